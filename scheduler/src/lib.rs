@@ -1,0 +1,4 @@
+//! Every decision that the gateway makes. Nothing here has a socket, a clock or a runtime:
+//! callers pass the time in, so the same code runs on a shard and in virtual time.
+
+pub mod blocks;

@@ -1,0 +1,3 @@
+//! What one serving core runs.
+
+pub mod json;
