@@ -1,1 +1,3 @@
+//! The load generator, and the simulated vLLM fleet that it can be aimed at.
 
+pub mod cpus;
