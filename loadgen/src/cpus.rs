@@ -6,7 +6,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 /// Reads a list such as `1-15` or `0,2,4-6`, as `taskset` writes them, into ascending order.
 pub fn parse(list: &str) -> Result<Vec<usize>, String> {
-    let number = |text: &str| match text.trim().parse() {
+    let number = |text: &str| match text.trim().parse::<usize>() {
         Ok(cpu) if cpu < CpuSet::MAX_CPU => Ok(cpu),
         Ok(cpu) => Err(format!("CPU {cpu} is past the last possible one, {}", CpuSet::MAX_CPU - 1)),
         Err(_) => Err(format!("`{list}` is not a list of CPUs such as `1-15` or `0,2,4-6`")),
