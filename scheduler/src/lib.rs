@@ -2,3 +2,8 @@
 //! callers pass the time in, so the same code runs on a shard and in virtual time.
 
 pub mod blocks;
+pub mod demand;
+pub mod ledger;
+pub mod prefix;
+pub mod replica;
+pub mod router;
