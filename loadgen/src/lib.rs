@@ -1,3 +1,4 @@
 //! The load generator, and the simulated vLLM fleet that it can be aimed at.
 
 pub mod cpus;
+pub mod engine;
