@@ -1,3 +1,4 @@
 //! What one serving core runs.
 
 pub mod json;
+pub mod prompt;

@@ -1,0 +1,132 @@
+//! Text to token ids. This is the only module that knows the `tokenizers` crate.
+
+use std::cell::RefCell;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use serde_json::Value;
+use tokenizers::pipeline::{
+    EncodeOptions, Override, PipelineToken, PipelineTokenizer, Segment, SpecialSegmentIterator,
+};
+use tokenizers::utils::byte_level::BYTES_CHAR_LOOKUP;
+
+use super::cache::Cache;
+
+/// For each thread that tokenizes: about two million tokens with their text.
+const CACHE_BYTES: usize = 16 << 20;
+/// Shorter segments cost no more to tokenize than to look up and store.
+const MIN_CACHED_BYTES: usize = 64;
+
+const TEXT_ONLY: EncodeOptions = EncodeOptions {
+    add_special_tokens: false,
+    encode_special_tokens: false,
+    padding: Override::Off,
+    truncation: Override::Off,
+};
+
+thread_local! {
+    static CACHE: RefCell<Cache> = RefCell::new(Cache::new(CACHE_BYTES));
+}
+
+pub struct Encoder {
+    pipeline: PipelineTokenizer,
+    /// Tells this encoder's cache entries from those of every other, past or present.
+    serial: u64,
+    /// Whether special tokens are found without regard to their neighbours, so that text may be cut at them.
+    can_split: bool,
+    /// Ids from here up stand for bytes that the vocabulary lacks.
+    first_filler_id: Option<u32>,
+}
+
+impl Encoder {
+    /// Builds the encoder that the contents of a `tokenizer.json` describe.
+    pub fn new(mut file: Value) -> Result<Self, tokenizers::Error> {
+        static SERIAL: AtomicU64 = AtomicU64::new(0);
+        tokenizers::canonicalize_value(&mut file)?;
+        let first_filler_id = fill_missing_bytes(&mut file);
+        let can_split = !added_tokens(&file).any(|token| token["single_word"] == true);
+        let json = file.to_string();
+        drop(file);
+        let pipeline = tokenizers::from_json(&json)?;
+        Ok(Self { pipeline, serial: SERIAL.fetch_add(1, Ordering::Relaxed), can_split, first_filler_id })
+    }
+
+    /// Tokenizes the text in one piece, without the cache.
+    pub fn encode_whole(&self, text: &str) -> Option<Vec<u32>> {
+        let mut ids = Vec::new();
+        self.append_ids(text, &mut Vec::new(), &mut ids)?;
+        Some(ids)
+    }
+
+    /// Tokenizes the text segment by segment, through this thread's cache.
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Option<Vec<u32>> {
+        let frame = &self.pipeline.get_post_processor().single;
+        let specials = |run: &'_ [(PipelineToken, u8)], ids: &mut Vec<u32>| {
+            ids.extend(run.iter().filter(|_| add_special_tokens).map(|(token, _)| token.id()));
+        };
+        let (mut ids, mut scratch) = (Vec::with_capacity(text.len() / 3), Vec::new());
+        specials(&frame.prefix, &mut ids);
+        for segment in self.segments(text) {
+            let mut encode = |ids: &mut Vec<u32>| self.append_ids(segment, &mut scratch, ids);
+            if segment.len() < MIN_CACHED_BYTES {
+                encode(&mut ids)?;
+            } else {
+                CACHE.with_borrow_mut(|cache| cache.append_ids(self.serial, segment, &mut ids, encode))?;
+            }
+        }
+        specials(&frame.suffix, &mut ids);
+        Some(ids)
+    }
+
+    /// Cuts the text before each run of special tokens, where the pipeline's own first step cuts it.
+    ///
+    /// A segment keeps the tokens that lead it, because SentencePiece-style tokenizers treat text
+    /// at the very start differently from text after a token.
+    fn segments<'a>(&self, text: &'a str) -> impl Iterator<Item = &'a str> {
+        let searched = if self.can_split { text } else { "" };
+        let pieces = SpecialSegmentIterator::new(searched, self.pipeline.get_added_vocabulary(), false, false);
+        let ends = pieces.filter_map(|piece| match piece {
+            Segment::Text { text, input_offset } => Some(input_offset + text.len()),
+            Segment::SpecialToken(_) => None,
+        });
+        let segments = ends.chain([text.len()]).scan(0, |start, end| Some(&text[std::mem::replace(start, end)..end]));
+        segments.filter(|segment| !segment.is_empty())
+    }
+
+    fn append_ids(&self, text: &str, scratch: &mut Vec<PipelineToken>, ids: &mut Vec<u32>) -> Option<()> {
+        scratch.clear();
+        self.pipeline.encode_into(text, &TEXT_ONLY, scratch).ok()?;
+        if let Some(first_filler_id) = self.first_filler_id {
+            scratch.retain(|token| token.id() < first_filler_id);
+        }
+        ids.extend_from_slice(PipelineToken::cast_slice(scratch));
+        Some(())
+    }
+}
+
+fn added_tokens(file: &Value) -> impl Iterator<Item = &Value> {
+    file["added_tokens"].as_array().into_iter().flatten()
+}
+
+/// Gives an id to each byte that a byte-level vocabulary lacks, and returns the first such id.
+///
+/// The crate refuses these vocabularies (SmolLM2's is one), whereas the engine drops the bytes. We
+/// load them with fillers, and drop the fillers.
+fn fill_missing_bytes(file: &mut Value) -> Option<u32> {
+    if file["model"]["byte_level"] != true {
+        return None;
+    }
+    let added: Vec<(String, Value)> =
+        added_tokens(file).filter_map(|token| Some((token["content"].as_str()?.into(), token["id"].clone()))).collect();
+    let vocabulary = file["model"]["vocab"].as_object_mut()?;
+    let utf8_bytes = (0..=0xBF).chain(0xC2..=0xF4);
+    let atoms = utf8_bytes.map(|byte| BYTES_CHAR_LOOKUP[byte].to_string());
+    let missing: Vec<String> = atoms.filter(|atom| !vocabulary.contains_key(atom)).collect();
+    if missing.is_empty() {
+        return None;
+    }
+    // Added tokens outside the vocabulary are numbered from its end, which is about to move.
+    vocabulary.extend(added);
+    let first = vocabulary.values().filter_map(Value::as_u64).max().map_or(0, |last| last.saturating_add(1));
+    vocabulary.extend(missing.into_iter().zip((first..=u64::MAX).map(Value::from)));
+    first.try_into().ok()
+}

@@ -1,0 +1,252 @@
+//! Counts and hashes a prompt by its bytes, where its tokens are unknown.
+//!
+//! The JSON text is taken as it came, undecoded: a message's punctuation stands in for the few
+//! tokens that a template puts around it, and a client writes the earlier turns of a conversation
+//! the same way each time, so they keep their hashes.
+
+use scheduler::blocks::{self, BLOCK_TOKENS, BlockHash};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::media::{self, Kind};
+use super::{Fallback, Form, Measured, Prompt, Settings, Truncation, completion};
+use crate::json::Object;
+
+const BYTES_PER_TOKEN: usize = 4;
+const BLOCK_BYTES: usize = BLOCK_TOKENS * BYTES_PER_TOKEN;
+/// One row of 1,536 16-bit numbers, in base64. Larger models are counted too high.
+const EMBEDDING_BYTES_PER_TOKEN: usize = 4096;
+/// A million tokens' worth for a whole request. A few bytes of media stand for many blocks, so the
+/// size of the body is no bound.
+const MAX_HASHES: usize = 65_536;
+
+/// What a template may put in the prompt besides the messages. Most put it first.
+pub const CHAT_EXTRAS: [&str; 5] = ["chat_template", "chat_template_kwargs", "reasoning_effort", "tools", "documents"];
+
+/// Measures a request without a tokenizer, in time linear in its size. Prompts that are given as
+/// token ids are still exact, and a request that has only those reports no fallback.
+pub fn estimate(form: Form, body: &Object, settings: Settings, why: Fallback) -> Measured {
+    let mut tally = Tally::new(settings, Truncation::of(body));
+    match form {
+        Form::Chat => Measured { prompts: vec![chat(body, &mut tally)], fallback: Some(why) },
+        Form::Completion => completions(body, &mut tally, why),
+    }
+}
+
+fn chat(body: &Object, tally: &mut Tally) -> Prompt {
+    for extra in CHAT_EXTRAS.iter().filter_map(|field| body.get(field)) {
+        tally.add_text(extra.as_bytes());
+    }
+    // Without its closing bracket, one turn's list is a prefix of the next turn's.
+    let messages = body.get("messages").unwrap_or_default();
+    let messages = messages.strip_suffix(']').unwrap_or(messages).trim_end();
+    let mut position = 0;
+    media::find(messages, |kind, place| {
+        tally.add_text(&messages.as_bytes()[position..place.start]);
+        position = place.end;
+        tally.add_media(kind, &messages.as_bytes()[place]);
+    });
+    tally.add_text(&messages.as_bytes()[position..]);
+    tally.finish()
+}
+
+fn completions(body: &Object, tally: &mut Tally, why: Fallback) -> Measured {
+    let mut measured = Measured { prompts: Vec::new(), fallback: None };
+    for tensor in completion::prompts(body, "prompt_embeds") {
+        tally.add_media(Kind::Embeddings, tensor.as_bytes());
+        measured.prompts.push(tally.finish());
+        measured.fallback = Some(why);
+    }
+    for prompt in completion::prompts(body, "prompt") {
+        if let Some(ids) = completion::given_ids(prompt) {
+            measured.prompts.push(Prompt::of_ids(&ids, tally.truncation, tally.settings.root));
+            continue;
+        }
+        let text = prompt.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
+        tally.add_text(text.unwrap_or(prompt).as_bytes());
+        if text.is_none() {
+            // The engine also takes ids written as `1.0` or `"1"`, and an id can be two bytes long.
+            tally.bytes = (memchr::memchr_iter(b',', prompt.as_bytes()).count() + 1) * BYTES_PER_TOKEN;
+        }
+        measured.prompts.push(tally.finish());
+        measured.fallback = Some(why);
+    }
+    if measured.prompts.is_empty() {
+        return Measured { prompts: vec![tally.finish()], fallback: Some(why) };
+    }
+    measured
+}
+
+/// Counts and hashes the prompts of one request, one after another, each as a stream of bytes.
+struct Tally {
+    settings: Settings,
+    truncation: Truncation,
+    hashes_left: usize,
+    bytes: usize,
+    hashes: Vec<BlockHash>,
+    /// The bytes after the last full block.
+    partial: Vec<u8>,
+}
+
+impl Tally {
+    fn new(settings: Settings, truncation: Truncation) -> Self {
+        let partial = Vec::with_capacity(BLOCK_BYTES);
+        Self { settings, truncation, hashes_left: MAX_HASHES, bytes: 0, hashes: Vec::new(), partial }
+    }
+
+    fn add_text(&mut self, text: &[u8]) {
+        self.bytes = self.bytes.saturating_add(text.len());
+        self.hash(text);
+    }
+
+    /// Adds as many bytes as the media's tokens would take, all made from its digest.
+    fn add_media(&mut self, kind: Kind, media: &[u8]) {
+        let tokens = match kind {
+            Kind::File => self.settings.media_tokens as usize,
+            Kind::Embeddings => (self.settings.media_tokens as usize).max(media.len() / EMBEDDING_BYTES_PER_TOKEN),
+        };
+        let mut bytes = tokens * BYTES_PER_TOKEN;
+        self.bytes = self.bytes.saturating_add(bytes);
+        let block = [xxh3_64(media).to_le_bytes(); BLOCK_BYTES / 8];
+        while bytes > 0 && self.hashes_left > 0 {
+            let filler = &block.as_flattened()[..bytes.min(BLOCK_BYTES)];
+            self.hash(filler);
+            bytes -= filler.len();
+        }
+    }
+
+    fn hash(&mut self, bytes: &[u8]) {
+        let (head, rest) = bytes.split_at(bytes.len().min(BLOCK_BYTES - self.partial.len()));
+        self.partial.extend_from_slice(head);
+        if self.partial.len() < BLOCK_BYTES {
+            return;
+        }
+        for run in [&self.partial, rest] {
+            let (parent, before) = (self.hashes.last().copied().unwrap_or(self.settings.root), self.hashes.len());
+            self.hashes.extend(blocks::hash_bytes(parent, run, BLOCK_BYTES).take(self.hashes_left));
+            self.hashes_left -= self.hashes.len() - before;
+        }
+        self.partial.clear();
+        self.partial.extend_from_slice(rest.as_chunks::<BLOCK_BYTES>().1);
+    }
+
+    /// Ends one prompt and starts the next.
+    fn finish(&mut self) -> Prompt {
+        let kept = self.truncation.kept(std::mem::take(&mut self.bytes).div_ceil(BYTES_PER_TOKEN));
+        let mut hashes = std::mem::take(&mut self.hashes);
+        self.partial.clear();
+        // A kept tail has the hashes of its place in the whole, so it matches only a repeat of itself.
+        hashes.drain(..hashes.len().min(kept.start / BLOCK_TOKENS));
+        hashes.truncate(kept.len() / BLOCK_TOKENS);
+        Prompt { tokens: kept.len().try_into().unwrap_or(u32::MAX), hashes }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    const SETTINGS: Settings = Settings { root: 7, media_tokens: 800 };
+
+    fn estimated(form: Form, body: Value) -> Measured {
+        estimate(form, &Object::parse(&body.to_string()).unwrap(), SETTINGS, Fallback::NoTokenizer)
+    }
+
+    fn of_chat(body: Value) -> Prompt {
+        estimated(Form::Chat, body).prompts.remove(0)
+    }
+
+    fn counts(body: Value) -> Vec<u32> {
+        estimated(Form::Completion, body).prompts.iter().map(|prompt| prompt.tokens).collect()
+    }
+
+    fn with_image(url: &str, text: &str) -> Value {
+        json!({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}, "text": text}]}]})
+    }
+
+    #[test]
+    fn the_next_turn_keeps_the_hashes_of_the_last() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut messages = Vec::new();
+        let mut last = Vec::new();
+        for turn in 0..100 {
+            let text: String = (0..random.usize(..300)).map(|_| random.char(' '..='é')).collect();
+            let content = if random.bool() { json!(text) } else { json!([{"image_url": text}]) };
+            messages.push(json!({"role": "user", "content": content}));
+            let prompt = of_chat(json!({"seed": turn, "messages": messages, "tools": [{"type": "function"}]}));
+            assert!(prompt.hashes.starts_with(&last));
+            assert!(prompt.hashes.len().abs_diff(prompt.tokens as usize / BLOCK_TOKENS) <= 1);
+            last = prompt.hashes;
+        }
+    }
+
+    #[test]
+    fn an_image_has_a_fixed_count_and_hashes_of_its_own() {
+        let [small, large] = ["a".to_owned(), "a".repeat(100_000)].map(|url| of_chat(with_image(&url, "")));
+        assert_eq!(small.tokens, large.tokens);
+        assert!((800..840).contains(&small.tokens));
+        assert_ne!(small.hashes.last(), large.hashes.last());
+        assert_eq!(of_chat(with_image("a", &"word".repeat(500))).tokens, small.tokens + 500);
+    }
+
+    #[test]
+    fn everything_that_can_reach_the_prompt_is_counted() {
+        let text = "word".repeat(1000);
+        for field in ["tools", "documents", "chat_template_kwargs", "chat_template", "messages"] {
+            assert!(of_chat(json!({field: [{"a": text}]})).tokens > 1000, "{field}");
+        }
+        assert_eq!(of_chat(json!({"user": text})).tokens, 0);
+        assert_eq!(counts(json!({"prompt": text, "prompt_embeds": ["AAAA", text.repeat(1024)]})), [800, 1000, 1000]);
+    }
+
+    #[test]
+    fn token_ids_are_exact() {
+        let ids: Vec<u32> = (0..40).collect();
+        let exact = Prompt { tokens: 40, hashes: blocks::hash_tokens(7, &ids).collect() };
+        let measured = estimated(Form::Completion, json!({"prompt": [ids, ids]}));
+        assert_eq!(measured, Measured { prompts: vec![exact.clone(), exact], fallback: None });
+        assert_eq!(counts(json!({"prompt": ids})), [40]);
+        assert_eq!(counts(json!({"prompt": [[1, 1, 1, 1, 1, "1"], [1.0]]})), [6, 1]);
+    }
+
+    #[test]
+    fn truncation_limits_the_count_and_the_hashes() {
+        let text = "word".repeat(100);
+        let whole =
+            estimated(Form::Completion, json!({"prompt": text, "truncate_prompt_tokens": -1})).prompts.remove(0);
+        assert_eq!(whole.tokens, 100);
+        for (side, hashes) in [("right", &whole.hashes[..2]), ("left", &whole.hashes[3..5])] {
+            let body = json!({"prompt": text, "truncate_prompt_tokens": "40", "truncation_side": side});
+            assert_eq!(estimated(Form::Completion, body).prompts, [Prompt { tokens: 40, hashes: hashes.to_vec() }]);
+        }
+    }
+
+    #[test]
+    fn a_flood_of_media_is_counted_in_full_and_hashed_in_part() {
+        let prompt = of_chat(json!({"messages": [{"content": vec![json!({"image_url": "a"}); 5000]}]}));
+        assert!(prompt.tokens > 5000 * 800);
+        assert_eq!(prompt.hashes.len(), MAX_HASHES);
+    }
+
+    #[test]
+    fn any_json_gives_at_least_one_prompt() {
+        fn value(random: &mut fastrand::Rng, depth: u32) -> Value {
+            let words = ["content", "image_url", "data", "\\", "\"", "é]", ""];
+            let word = |random: &mut fastrand::Rng| words[random.usize(..words.len())];
+            match random.u32(..if depth == 0 { 3 } else { 9 }) {
+                0 => Value::Null,
+                1 => random.i8(..).into(),
+                2 => word(random).into(),
+                3..6 => (0..random.u32(..4)).map(|_| value(random, depth - 1)).collect(),
+                _ => (0..random.u32(..4)).map(|_| (word(random), value(random, depth - 1))).collect(),
+            }
+        }
+        let mut random = fastrand::Rng::with_seed(2);
+        for _ in 0..3000 {
+            let odd = value(&mut random, 5);
+            assert_eq!(estimated(Form::Chat, json!({"messages": odd})).prompts.len(), 1);
+            assert!(!counts(json!({"prompt": odd})).is_empty());
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Rewrites a `tokenizer.json` into the tokenizer that Transformers 5, and so vLLM, really builds.
+//!
+//! When `tokenizer_config.json` names a class with a constructor of its own, Transformers takes the
+//! vocabulary, the merges and the post-processor from the file, and the rest from that constructor
+//! (`convert_to_native_format` in `tokenization_utils_tokenizers.py`). Other classes, such as
+//! Llama 3's, use the file as it is.
+
+use serde_json::{Value, json};
+
+/// Prefixes of the model types for which `AutoTokenizer` disregards the named class and uses the file.
+const USE_THE_FILE: [&str; 12] = [
+    "deepseek_v",
+    "ernie4_5",
+    "granite",
+    "internlm2",
+    "jamba",
+    "llava",
+    "minimax_m2",
+    "mistral",
+    "mixtral",
+    "olmo2",
+    "phi3",
+    "phimoe",
+];
+
+const QWEN2_WORDS: &str =
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
+/// `config` is the model's `tokenizer_config.json`, and `model_type` comes from its `config.json`.
+pub fn rebuild(file: &mut Value, config: &Value, model_type: &str) {
+    if !file["model"]["merges"].is_array() || USE_THE_FILE.iter().any(|prefix| model_type.starts_with(prefix)) {
+        return;
+    }
+    let class = match model_type {
+        "qwen2" => "Qwen2Tokenizer",
+        // Their own class has the pattern that their file has.
+        _ if model_type.starts_with("qwen3_5") => return,
+        _ => config["tokenizer_class"].as_str().unwrap_or_default().trim_end_matches("Fast"),
+    };
+    let add_prefix_space = config["add_prefix_space"].as_bool();
+    let byte_level = |use_regex: bool| json!({"type": "ByteLevel", "add_prefix_space": add_prefix_space.unwrap_or(false), "use_regex": use_regex});
+    let (normalizer, pre_tokenizer) = match class {
+        "GPT2Tokenizer" => (Value::Null, byte_level(true)),
+        "Qwen2Tokenizer" => {
+            let words =
+                json!({"type": "Split", "pattern": {"Regex": QWEN2_WORDS}, "behavior": "Isolated", "invert": false});
+            (json!({"type": "NFC"}), json!({"type": "Sequence", "pretokenizers": [words, byte_level(false)]}))
+        }
+        // Some byte-level models name this class by mistake, and Transformers exempts them by name.
+        "LlamaTokenizer" if file["model"]["byte_fallback"] == true => {
+            let scheme = match (add_prefix_space, config["legacy"].as_bool()) {
+                (Some(false), _) => "never",
+                (_, Some(true)) => "always",
+                _ => "first",
+            };
+            (Value::Null, json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false}))
+        }
+        _ => return,
+    };
+    file["normalizer"] = normalizer;
+    file["pre_tokenizer"] = pre_tokenizer;
+    file["model"]["ignore_merges"] = false.into();
+}

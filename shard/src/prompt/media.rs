@@ -1,0 +1,107 @@
+//! Finds the images, sounds, videos and embeddings in the JSON text of a chat's messages.
+//!
+//! This runs on a shard over bodies of many megabytes, so it is one pass that allocates nothing per
+//! message and skips strings at the speed of `memchr`. The text is known to be valid JSON.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use crate::json::Text;
+
+/// The brackets around the fields of a message, `[{`, and of one of its parts, `[{"content":[{`.
+const MESSAGE_DEPTH: usize = 2;
+const PART_DEPTH: usize = 4;
+
+#[derive(Clone, Copy, PartialEq, Debug)]
+pub enum Kind {
+    /// A file or its address, whose size says little about its tokens.
+    File,
+    /// A tensor with one row for each token.
+    Embeddings,
+}
+
+impl Kind {
+    /// What a content part holds under this key.
+    pub fn of_key(key: &str) -> Option<Self> {
+        match key {
+            "image_url" | "audio_url" | "video_url" | "input_audio" | "image_pil" => Some(Self::File),
+            // `data` is where a part of type `prompt_embeds` keeps its tensor.
+            "image_embeds" | "audio_embeds" | "video_embeds" | "data" => Some(Self::Embeddings),
+            _ => None,
+        }
+    }
+}
+
+/// Calls `found` with the place of each media value. Only the value is reported, never its whole
+/// part, so text cannot hide from a quota beside an image.
+pub fn find(messages: &str, mut found: impl FnMut(Kind, Range<usize>)) {
+    let bytes = messages.as_bytes();
+    let (mut position, mut depth) = (0, 0);
+    let mut last_string = 0..0;
+    let mut in_content = false;
+    let mut open_value = None;
+    while let Some(&byte) = bytes.get(position) {
+        if depth == PART_DEPTH
+            && matches!(byte, b',' | b'}')
+            && let Some((kind, start)) = open_value.take()
+        {
+            found(kind, start..position);
+        }
+        match byte {
+            b'"' => {
+                last_string = position..string_end(bytes, position);
+                position = last_string.end;
+                continue;
+            }
+            b'[' | b'{' => depth += 1,
+            b']' | b'}' => depth -= 1,
+            b':' if depth == MESSAGE_DEPTH => in_content = key(&messages[last_string.clone()]) == "content",
+            b':' if depth == PART_DEPTH && in_content => {
+                open_value = Kind::of_key(&key(&messages[last_string.clone()])).map(|kind| (kind, position + 1));
+            }
+            _ => {}
+        }
+        position += 1;
+    }
+}
+
+/// The position after the quote that closes the string opened at `start`.
+fn string_end(bytes: &[u8], start: usize) -> usize {
+    let is_escaped = |quote: usize| bytes[..quote].iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 1;
+    let mut quotes = memchr::memchr_iter(b'"', &bytes[start + 1..]).map(|offset| start + 1 + offset);
+    quotes.find(|&quote| !is_escaped(quote)).map_or(bytes.len(), |quote| quote + 1)
+}
+
+fn key(quoted: &str) -> Cow<'_, str> {
+    serde_json::from_str(quoted).map(|Text(key)| key).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn values(messages: &str) -> Vec<&str> {
+        let mut values = Vec::new();
+        find(messages, |_, place| values.push(messages[place].trim()));
+        values
+    }
+
+    #[test]
+    fn media_values_are_found_whatever_their_shape() {
+        let messages = r#"[{"content": [{"image_url": {"url": "a,}\"", "detail": "low"} , "text": "b\\"},
+            "plain", {"type": "prompt_embeds", "d\u0061ta": "c"}], "role": "user"}]"#;
+        assert_eq!(values(messages), [r#"{"url": "a,}\"", "detail": "low"}"#, r#""c""#]);
+    }
+
+    #[test]
+    fn only_content_parts_hold_media() {
+        for messages in [
+            r#"[{"content": "[{\"image_url\": 1}]", "image_url": "a"}]"#,
+            r#"[{"content": [], "tool_calls": [{"image_url": "a"}]}]"#,
+            r#"[{"content": [{"text": "image_url", "extra": {"image_url": "a"}}]}]"#,
+            r#""image_url""#,
+        ] {
+            assert_eq!(values(messages), [""; 0], "{messages}");
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! What a request's prompt will cost: its tokens, and the chained hashes of its blocks.
+//!
+//! [`measure`] renders and tokenizes a prompt as vLLM will. It never fails: what it cannot
+//! reproduce, it [`estimate`]s from the bytes, and says why.
+
+mod cache;
+mod chat;
+mod completion;
+mod encoder;
+mod estimate;
+mod family;
+mod media;
+mod python;
+mod template;
+mod tokenizer;
+
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use scheduler::blocks::{self, BlockHash};
+
+pub use self::estimate::estimate;
+pub use self::tokenizer::{FILES, LoadError, Tokenizer};
+use crate::json::Object;
+
+/// Where a request keeps its prompt.
+#[derive(Clone, Copy, PartialEq, Debug)]
+pub enum Form {
+    Chat,
+    Completion,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// The parent of every prompt's first block.
+    pub root: BlockHash,
+    /// What one image, sound or video counts as.
+    pub media_tokens: u32,
+}
+
+#[derive(Clone, PartialEq, Debug)]
+pub struct Prompt {
+    pub tokens: u32,
+    /// One hash for each full block.
+    pub hashes: Vec<BlockHash>,
+}
+
+#[derive(Clone, PartialEq, Debug)]
+pub struct Measured {
+    /// One for each prompt of a list, and never empty.
+    pub prompts: Vec<Prompt>,
+    /// Why the figures are estimates, if they are.
+    pub fallback: Option<Fallback>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub enum Fallback {
+    /// The pool has no tokenizer, or not yet.
+    NoTokenizer,
+    /// There is no chat template, the template failed, or the prompt has a shape that we cannot read.
+    Unrenderable,
+    /// The prompt holds images, sound, video or embeddings, which only the engine can count.
+    Media,
+    /// The prompt is too large to tokenize on a shard, and no worker had room for it.
+    WorkersBusy,
+}
+
+impl Fallback {
+    pub const ALL: [Self; 4] = [Self::NoTokenizer, Self::Unrenderable, Self::Media, Self::WorkersBusy];
+
+    /// The value of a metric's label.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::NoTokenizer => "no_tokenizer",
+            Self::Unrenderable => "unrenderable",
+            Self::Media => "media",
+            Self::WorkersBusy => "workers_busy",
+        }
+    }
+}
+
+/// Counts and hashes the prompts of a request, exactly where that is possible.
+pub fn measure(tokenizer: Option<&Tokenizer>, form: Form, body: &Object, settings: Settings) -> Measured {
+    let Some(tokenizer) = tokenizer else {
+        return estimate(form, body, settings, Fallback::NoTokenizer);
+    };
+    let truncation = Truncation::of(body);
+    let prompt = |ids: &[u32]| Prompt::of_ids(ids, truncation, settings.root);
+    let exact = || match form {
+        Form::Chat => Ok(vec![prompt(&tokenizer.chat_ids(body)?)]),
+        Form::Completion => completion::ids(tokenizer, body)?.map(|ids| Ok(prompt(&ids?))).collect(),
+    };
+    // Two libraries run here on a client's text and a model's template. A bug in either should cost
+    // the request its exact count and no more.
+    match catch_unwind(AssertUnwindSafe(exact)).unwrap_or(Err(Fallback::Unrenderable)) {
+        Ok(prompts) => Measured { prompts, fallback: None },
+        Err(why) => estimate(form, body, settings, why),
+    }
+}
+
+impl Prompt {
+    fn of_ids(ids: &[u32], truncation: Truncation, root: BlockHash) -> Self {
+        let ids = &ids[truncation.kept(ids.len())];
+        Self { tokens: ids.len().try_into().unwrap_or(u32::MAX), hashes: blocks::hash_tokens(root, ids).collect() }
+    }
+}
+
+/// A request's `truncate_prompt_tokens` and `truncation_side`.
+#[derive(Clone, Copy)]
+struct Truncation {
+    max_tokens: usize,
+    keeps_head: bool,
+}
+
+impl Truncation {
+    fn of(body: &Object) -> Self {
+        // -1 stands for the model's context length, which we do not know. Too many is the safe error.
+        let limit = body.integer("truncate_prompt_tokens").ok().flatten().and_then(|limit| limit.try_into().ok());
+        let side = body.string("truncation_side").ok().flatten();
+        Self { max_tokens: limit.unwrap_or(usize::MAX), keeps_head: side.is_some_and(|side| side == "right") }
+    }
+
+    /// The positions that remain of a prompt of `tokens`.
+    fn kept(self, tokens: usize) -> Range<usize> {
+        let kept = tokens.min(self.max_tokens);
+        if self.keeps_head { 0..kept } else { tokens - kept..tokens }
+    }
+}
+
+/// A boolean field. The engine refuses a request in which it is unreadable.
+fn flag(body: &Object, field: &'static str, default: bool) -> Result<bool, Fallback> {
+    body.boolean(field).map(|value| value.unwrap_or(default)).map_err(|_| Fallback::Unrenderable)
+}

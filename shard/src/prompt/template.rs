@@ -1,0 +1,126 @@
+//! A chat template, run as Transformers runs it and within bounds of time and output.
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{AutoEscape, Environment, Error, Value, context};
+
+use super::python::{self, BoundedBuffer};
+
+const NAME: &str = "chat_template";
+
+/// Requests up to this size may be rendered on a shard, and get little fuel.
+const SMALL_REQUEST_BYTES: usize = 32 << 10;
+/// A unit of fuel is about one template instruction. Common templates use 30 to 300 a message.
+const SMALL_REQUEST_FUEL: u64 = 100_000;
+const LARGE_REQUEST_FUEL: u64 = 10_000_000;
+/// The output may be so many times the input, plus the template's own words.
+const MAX_GROWTH: usize = 4;
+const MAX_OWN_BYTES: usize = 32 << 10;
+
+pub struct Template {
+    /// Fuel is a setting of the environment, so there is one for each size of request.
+    small: Environment<'static>,
+    large: Environment<'static>,
+    /// Whether a message's content must be a list of parts, and not a string.
+    pub takes_parts: bool,
+    pub knows_developer_role: bool,
+}
+
+impl Template {
+    pub fn compile(source: &str, special_tokens: &[(String, String)]) -> Result<Self, Error> {
+        let mut small = Environment::new();
+        small.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        small.set_auto_escape_callback(|_| AutoEscape::None);
+        small.set_debug(false);
+        python::add_builtins(&mut small);
+        for (name, token) in special_tokens {
+            small.add_global(name.clone(), token);
+        }
+        // Jinja reads every kind of line end in a template as a line feed.
+        let source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        small.add_template_owned(NAME, without_generation_tags(&source))?;
+        let mut large = small.clone();
+        small.set_fuel(Some(SMALL_REQUEST_FUEL));
+        large.set_fuel(Some(LARGE_REQUEST_FUEL));
+        let knows_developer_role = source.contains("'developer'") || source.contains("\"developer\"");
+        let template = Self { small, large, takes_parts: false, knows_developer_role };
+        Ok(Self { takes_parts: template.unpacks_parts(), ..template })
+    }
+
+    /// Renders `variables`, which were made from `input_bytes` of a request.
+    pub fn render(&self, variables: Value, input_bytes: usize) -> Option<String> {
+        let environment = if input_bytes <= SMALL_REQUEST_BYTES { &self.small } else { &self.large };
+        let mut output = BoundedBuffer::new(input_bytes + 256, input_bytes * MAX_GROWTH + MAX_OWN_BYTES);
+        environment.get_template(NAME).ok()?.render_captured_to(variables, &mut output).ok()?;
+        output.into_string()
+    }
+
+    /// vLLM searches the syntax tree for a loop over a message's content. We have no syntax tree, so
+    /// we try a list: a template with such a loop prints each part's text and not its structure.
+    fn unpacks_parts(&self) -> bool {
+        let texts = ["first probe", "second probe"];
+        let content = Value::from(texts.map(|text| context! { type => "text", text }));
+        let messages = Value::from([context! { role => "user", content }]);
+        let output = self.render(context! { messages, tools => (), documents => () }, 0).unwrap_or_default();
+        texts.iter().all(|text| output.contains(text)) && !output.contains("'text'") && !output.contains("\"text\"")
+    }
+}
+
+/// `{% generation %}` blocks mark the assistant's words for training, and render as their body.
+fn without_generation_tags(source: &str) -> String {
+    let rewrite = |piece: &str| {
+        let tag = piece.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+']).trim());
+        match tag {
+            Some("generation") => piece.replacen("generation", "if true", 1),
+            Some("endgeneration") => piece.replacen("endgeneration", "endif", 1),
+            _ => piece.to_owned(),
+        }
+    };
+    source.split_inclusive("{%").map(rewrite).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn compiled(source: &str) -> Template {
+        Template::compile(source, &[("bos_token".into(), "<s>".into())]).unwrap()
+    }
+
+    fn rendered(source: &str) -> Option<String> {
+        compiled(source).render(context! {}, 0)
+    }
+
+    #[test]
+    fn generation_blocks_render_as_their_body() {
+        let source = "a {%- generation -%} generation {% endgeneration %}\nb{%generation%}c{%endgeneration%}";
+        assert_eq!(rendered(source).unwrap(), "ageneration bc");
+    }
+
+    #[test]
+    fn a_template_saved_on_windows_renders_like_a_clean_one() {
+        assert_eq!(rendered("\u{feff}  {% if true %}\r\n{{ bos_token }}\r\n{% endif %}\r\n").unwrap(), "<s>\n");
+    }
+
+    #[test]
+    fn endless_work_and_endless_output_are_stopped() {
+        assert_eq!(rendered("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}"), None);
+        assert_eq!(rendered("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}"), None);
+        assert_eq!(rendered("{% for a in range(30) %}{{ 'x' * 1000 }}{% endfor %}").unwrap().len(), 30_000);
+        assert_eq!(rendered("{% for a in range(40) %}{{ 'x' * 1000 }}{% endfor %}"), None);
+    }
+
+    #[test]
+    fn only_templates_that_loop_over_content_take_parts() {
+        for (body, takes_parts) in [
+            ("{% for part in m.content %}{{ part.text }}{% endfor %}", true),
+            ("{{ m.content if m.content is string else m.content | map(attribute='text') | join }}", true),
+            ("{{ m.content | trim }}", false),
+            ("{{ m.content | tojson }}", false),
+            ("{{ 'said: ' + m.content }}", false),
+            ("{{ m.content if m.content is string }}", false),
+        ] {
+            let source = format!("{{% for m in messages %}}{body}{{% endfor %}}");
+            assert_eq!(compiled(&source).takes_parts, takes_parts, "{body}");
+        }
+    }
+}

@@ -1,0 +1,3 @@
+//! The program around the shards.
+
+pub mod hub;

@@ -1,0 +1,3 @@
+//! Token ids and block hashes, checked against what vLLM and Transformers produce.
+
+mod real_model;
