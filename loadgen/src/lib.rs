@@ -2,3 +2,4 @@
 
 pub mod cpus;
 pub mod engine;
+pub mod sim;

@@ -1,0 +1,42 @@
+//! Simulated replicas that speak vLLM's HTTP over real sockets.
+//!
+//! A replica lives on one thread, so its state needs no locks. Its tokens come from the
+//! [engine model](crate::engine), run in real time, or at a fixed pace for measuring overhead.
+
+mod adapters;
+mod completion;
+mod connection;
+mod driver;
+mod error;
+mod fields;
+mod fleet;
+mod kv_events;
+mod metrics;
+mod pace;
+mod replica;
+mod reply;
+mod routes;
+mod settings;
+mod words;
+
+pub use fleet::Fleet;
+pub use settings::Settings;
+
+/// The flags of `expediter sim`.
+pub type Args = Settings;
+
+/// A model's tokenizer and chat template.
+pub trait Tokenize: Send + Sync {
+    fn text(&self, text: &str) -> Vec<u32>;
+
+    /// The prompt of a chat request, or `None` if the template cannot render it.
+    fn chat(&self, request_body: &str) -> Option<Vec<u32>>;
+}
+
+/// The vLLM release whose replies are imitated.
+const VLLM_VERSION: &str = "0.33.0";
+
+/// Seconds since the Unix epoch.
+fn unix_time() -> f64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
+}

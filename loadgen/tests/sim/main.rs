@@ -1,0 +1,6 @@
+//! The simulated replicas, seen from outside through their sockets.
+
+mod captures;
+mod client;
+mod kv_events;
+mod serving;
