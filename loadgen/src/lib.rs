@@ -2,4 +2,6 @@
 
 pub mod cpus;
 pub mod engine;
+pub mod load;
 pub mod sim;
+pub mod workload;

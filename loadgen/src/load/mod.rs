@@ -1,0 +1,165 @@
+//! The load generator: it sends a workload to OpenAI-compatible servers and reports how they did.
+//!
+//! The loop is open. Requests leave when they are due, whatever became of earlier ones, and every
+//! time counts from that moment, so a slow target cannot hide by slowing the generator.
+
+mod alarm;
+mod args;
+mod body;
+mod command;
+mod failure;
+mod pool;
+mod report;
+mod stream;
+mod tally;
+mod target;
+mod worker;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+pub use args::{Args, parse_duration, parse_rate};
+pub use report::{Errors, Percentiles, Report};
+pub use tally::{Counts, Tokens};
+pub use target::{ApiKey, Model, Target};
+
+use crate::cpus;
+use crate::workload::{LARGE_PROMPT_TOKENS, Prose, Workload};
+
+/// Time for the workers to start before the first request is due.
+const HEAD_START: Duration = Duration::from_millis(20);
+
+/// The latency within which a request counts as served in time.
+#[derive(Clone, Copy, Debug)]
+pub struct Goals {
+    /// Holds for prompts up to 4,000 tokens, and grows in proportion beyond.
+    pub ttft: Duration,
+    pub tpot: Duration,
+}
+
+impl Goals {
+    pub fn are_met(&self, prompt_tokens: u32, ttft: Duration, tpot: Option<Duration>) -> bool {
+        let allowed = self.ttft.saturating_mul(prompt_tokens.max(LARGE_PROMPT_TOKENS)) / LARGE_PROMPT_TOKENS;
+        ttft <= allowed && tpot.is_none_or(|tpot| tpot <= self.tpot)
+    }
+}
+
+/// Everything about a run. It ends at most `timeout` and two seconds after its last request is due.
+#[derive(Clone)]
+pub struct Plan {
+    /// Requests go to each in turn.
+    pub targets: Vec<Target>,
+    pub model: String,
+    /// The model names of the workload's adapters.
+    pub adapters: Vec<String>,
+    /// Tenants take these in turn.
+    pub keys: Vec<ApiKey>,
+    pub workload: Workload,
+    pub prose: Arc<Prose>,
+    /// Asks vLLM for exactly the workload's output sizes. Other servers may refuse the field.
+    pub ignore_eos: bool,
+    /// Load that comes before `duration` and is not timed.
+    pub warm_up: Duration,
+    pub duration: Duration,
+    /// For a whole request.
+    pub timeout: Duration,
+    /// A worker is pinned to each.
+    pub cpus: Vec<usize>,
+    /// Requests in flight, divided among the workers. One that finds no room fails unsent.
+    pub max_connections: usize,
+    pub goals: Goals,
+    /// For a target known to send a token at this interval: times how far behind it each token arrives.
+    pub token_pace: Option<Duration>,
+}
+
+impl Plan {
+    /// A plan for one worker, on the last CPU that the caller may use.
+    pub fn new(targets: Vec<Target>, model: String, workload: Workload, prose: Arc<Prose>, duration: Duration) -> Self {
+        Self {
+            targets,
+            model,
+            adapters: Vec::new(),
+            keys: Vec::new(),
+            workload,
+            prose,
+            ignore_eos: true,
+            warm_up: Duration::ZERO,
+            duration,
+            timeout: Duration::from_secs(120),
+            cpus: cpus::allowed().pop().into_iter().collect(),
+            max_connections: 10_000,
+            goals: Goals { ttft: Duration::from_millis(400), tpot: Duration::from_millis(50) },
+            token_pace: None,
+        }
+    }
+
+    /// Sends the load and blocks until it is over, or until `progress` is stopped.
+    pub fn run(&self, progress: &Arc<Progress>) -> anyhow::Result<Report> {
+        ensure!(!self.targets.is_empty() && !self.cpus.is_empty(), "a run needs a target and a CPU");
+        // If this is refused, the report shows the requests that found no descriptor.
+        let limit = getrlimit(Resource::Nofile);
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+
+        let start = Instant::now() + HEAD_START;
+        let work = |index: usize, cpu: usize| {
+            cpus::pin(&[cpu])
+                .with_context(|| format!("cannot run on CPU {cpu}"))
+                .and_then(|()| Ok(worker::run(self.clone(), index, start, Arc::clone(progress))?))
+                .inspect_err(|_| progress.stop())
+        };
+        let mut total = tally::Tally::default();
+        thread::scope(|scope| {
+            let workers: Vec<_> =
+                self.cpus.iter().enumerate().map(|(i, &cpu)| scope.spawn(move || work(i, cpu))).collect();
+            workers.into_iter().try_for_each(|worker| {
+                worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map(|tally| total.add(tally))
+            })
+        })?;
+        Ok(Report::new(self, total))
+    }
+
+    /// When the last request may be due, from the start of the run.
+    fn end(&self) -> Duration {
+        self.warm_up.saturating_add(self.duration)
+    }
+}
+
+/// Lets other threads watch a run, and stop it.
+#[derive(Debug, Default)]
+pub struct Progress {
+    completed: AtomicU64,
+    failed: AtomicU64,
+    stopped: AtomicBool,
+}
+
+impl Progress {
+    pub fn completed(&self) -> u64 {
+        self.completed.load(Relaxed)
+    }
+
+    pub fn failed(&self) -> u64 {
+        self.failed.load(Relaxed)
+    }
+
+    /// Ends the run. Requests in flight are dropped, and left out of the report.
+    pub fn stop(&self) {
+        self.stopped.store(true, Relaxed);
+    }
+
+    fn is_stopped(&self) -> bool {
+        self.stopped.load(Relaxed)
+    }
+
+    fn count(&self, completed: bool) {
+        (if completed { &self.completed } else { &self.failed }).fetch_add(1, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests;

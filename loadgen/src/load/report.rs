@@ -1,0 +1,209 @@
+//! The result of a run. It serializes as JSON and displays as a table.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::Plan;
+use super::tally::{Counts, Tally, Timings, Tokens};
+use crate::workload::LARGE_PROMPT_TOKENS;
+
+/// Past either of these, the generator's own delays show in the figures.
+const MAX_SEND_LAG_MS: f64 = 10.0;
+const MAX_CPU_SHARE: f64 = 0.9;
+
+/// A distribution of times, in milliseconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Percentiles {
+    pub count: u64,
+    pub mean: f64,
+    pub p50: f64,
+    pub p95: f64,
+    pub p99: f64,
+    pub p99_9: f64,
+    pub max: f64,
+}
+
+impl Percentiles {
+    fn of(Timings(micros): &Timings) -> Option<Self> {
+        let [p50, p95, p99, p99_9, max] =
+            [0.5, 0.95, 0.99, 0.999, 1.0].map(|q| micros.value_at_quantile(q) as f64 / 1e3);
+        (!micros.is_empty()).then(|| Self { count: micros.len(), mean: micros.mean() / 1e3, p50, p95, p99, p99_9, max })
+    }
+}
+
+/// The requests that failed for one cause.
+#[derive(Clone, Debug, Serialize)]
+pub struct Errors {
+    pub cause: String,
+    pub count: u64,
+    pub example: String,
+}
+
+/// Only `warm_up` and `errors` include the warm-up's requests. What was never seen is `None`.
+#[derive(Clone, Debug, Serialize)]
+pub struct Report {
+    pub model: String,
+    pub seed: u64,
+    /// How long requests were offered for.
+    pub offered_seconds: f64,
+    /// That, and the wait for the last reply. Throughput is over this time.
+    pub elapsed_seconds: f64,
+    pub offered_per_second: f64,
+    pub completed_per_second: f64,
+    pub output_tokens_per_second: f64,
+    pub requests: Counts,
+    pub large_prompts: Counts,
+    pub tenants: BTreeMap<u32, Counts>,
+    pub warm_up: Counts,
+    pub errors: Vec<Errors>,
+    pub tokens: Tokens,
+    pub cache_hit_share: Option<f64>,
+    pub ttft_target_ms: f64,
+    pub tpot_target_ms: f64,
+    pub ttft_ms: Option<Percentiles>,
+    pub tpot_ms: Option<Percentiles>,
+    pub end_to_end_ms: Option<Percentiles>,
+    /// See [`Plan::token_pace`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token_delay_ms: Option<Percentiles>,
+    /// How long after it was due the generator began on a request.
+    pub send_lag_ms: Option<Percentiles>,
+    /// The share of its core that the generator's busiest thread used.
+    pub generator_cpu_share: f64,
+    /// Why the generator, and not the target, limited the run, if it did.
+    pub generator_bottleneck: Option<String>,
+}
+
+impl Report {
+    pub(super) fn new(plan: &Plan, tally: Tally) -> Self {
+        let offered_until = if tally.ended_early { tally.last_due } else { plan.end() };
+        let seconds = |until: Duration| until.saturating_sub(plan.warm_up).as_secs_f64();
+        let (offered_seconds, elapsed_seconds) = (seconds(offered_until), seconds(offered_until.max(tally.last_end)));
+        let per = |count: u64, whole: f64| (whole > 0.0).then(|| count as f64 / whole);
+        let errors = tally.failures.iter().map(|(cause, (count, example))| Errors {
+            cause: cause.to_string(),
+            count: *count,
+            example: example.clone(),
+        });
+        Self {
+            model: plan.model.clone(),
+            seed: plan.workload.seed,
+            offered_seconds,
+            elapsed_seconds,
+            offered_per_second: per(tally.requests.offered, offered_seconds).unwrap_or(0.0),
+            completed_per_second: per(tally.requests.completed, elapsed_seconds).unwrap_or(0.0),
+            output_tokens_per_second: per(tally.tokens.output, elapsed_seconds).unwrap_or(0.0),
+            requests: tally.requests,
+            large_prompts: tally.large_prompts,
+            warm_up: tally.warm_up,
+            errors: errors.collect(),
+            tokens: tally.tokens,
+            cache_hit_share: per(tally.tokens.cached, tally.tokens.cache_reported as f64),
+            ttft_target_ms: plan.goals.ttft.as_secs_f64() * 1e3,
+            tpot_target_ms: plan.goals.tpot.as_secs_f64() * 1e3,
+            ttft_ms: Percentiles::of(&tally.ttft),
+            tpot_ms: Percentiles::of(&tally.tpot),
+            end_to_end_ms: Percentiles::of(&tally.end_to_end),
+            token_delay_ms: Percentiles::of(&tally.token_delay),
+            send_lag_ms: Percentiles::of(&tally.send_lag),
+            generator_cpu_share: tally.busiest_cpu,
+            generator_bottleneck: bottleneck(&tally),
+            tenants: tally.tenants,
+        }
+    }
+
+    /// Requests that did not complete, the warm-up's among them.
+    pub fn failed(&self) -> u64 {
+        self.errors.iter().map(|errors| errors.count).sum()
+    }
+}
+
+fn bottleneck(tally: &Tally) -> Option<String> {
+    let unsent: u64 = tally.failures.iter().filter(|(cause, _)| cause.is_ours()).map(|(_, (count, _))| count).sum();
+    let lag_ms = Percentiles::of(&tally.send_lag).unwrap_or_default().p99;
+    if unsent > 0 {
+        Some(format!("it could not send {unsent} requests"))
+    } else if lag_ms > MAX_SEND_LAG_MS {
+        Some(format!("it sent requests {lag_ms:.1} ms late at p99"))
+    } else if tally.busiest_cpu > MAX_CPU_SHARE {
+        Some(format!("it used {:.0}% of a core", tally.busiest_cpu * 100.0))
+    } else {
+        None
+    }
+}
+
+impl fmt::Display for Counts {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        // Rounded down, so that 100% means all.
+        let in_time = (self.in_time * 1_000 / self.offered.max(1)) as f64 / 10.0;
+        write!(f, "{} offered, {} completed, {in_time:.1}% in time", self.offered, self.completed)
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        writeln!(f, "Model       {}, seed {}", self.model.escape_debug(), self.seed)?;
+        writeln!(f, "Offered     {:.1} requests/s for {:.1} s", self.offered_per_second, self.offered_seconds)?;
+        let (ttft, tpot) = (self.ttft_target_ms, self.tpot_target_ms);
+        writeln!(f, "Requests    {} (TTFT {ttft} ms, TPOT {tpot} ms)", self.requests)?;
+        if self.large_prompts.offered > 0 {
+            writeln!(f, "  large     {} (prompts over {LARGE_PROMPT_TOKENS} tokens)", self.large_prompts)?;
+        }
+        if self.tenants.len() > 1 {
+            let mut others = Counts::default();
+            self.tenants.range(1..).for_each(|(_, counts)| others += *counts);
+            writeln!(f, "  tenant 0  {}\n  others    {others}", self.tenants.get(&0).copied().unwrap_or_default())?;
+        }
+        let (requests, tokens, seconds) =
+            (self.completed_per_second, self.output_tokens_per_second, self.elapsed_seconds);
+        writeln!(f, "Throughput  {requests:.1} requests/s, {tokens:.0} output tokens/s over {seconds:.1} s")?;
+        let mean = |total: u64| total / self.requests.completed.max(1);
+        writeln!(f, "Mean size   {} tokens in, {} out", mean(self.tokens.prompt), mean(self.tokens.output))?;
+        match self.cache_hit_share {
+            Some(share) => writeln!(f, "Cache hits  {:.1}% of prompt tokens", share * 100.0)?,
+            None => writeln!(f, "Cache hits  not reported (vLLM needs --enable-prompt-tokens-details)")?,
+        }
+        writeln!(f, "Errors      {}", self.failed())?;
+        for Errors { cause, count, example } in &self.errors {
+            writeln!(f, "  {count:>8}  {cause}: {example}")?;
+        }
+
+        writeln!(f, "\nms                mean       p50       p95       p99     p99.9       max")?;
+        let rows = [
+            ("TTFT", self.ttft_ms),
+            ("TPOT", self.tpot_ms),
+            ("End to end", self.end_to_end_ms),
+            ("Send lag", self.send_lag_ms),
+        ];
+        for (name, times) in rows {
+            let Some(Percentiles { mean, p50, p95, p99, p99_9, max, .. }) = times else { continue };
+            writeln!(f, "{name:<12}{mean:>10.2}{p50:>10.2}{p95:>10.2}{p99:>10.2}{p99_9:>10.2}{max:>10.2}")?;
+        }
+        match &self.generator_bottleneck {
+            Some(why) => write!(f, "\nThe load generator, not the target, was the bottleneck: {why}."),
+            None => {
+                write!(f, "\nThe load generator kept up, using {:.0}% of a core.", self.generator_cpu_share * 100.0)
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lag_or_a_full_core_makes_the_generator_the_bottleneck() {
+        let verdict = |lag_ms, busiest_cpu| {
+            let mut tally = Tally { busiest_cpu, ..Tally::default() };
+            tally.send_lag.record(Duration::from_millis(lag_ms));
+            bottleneck(&tally)
+        };
+        assert_eq!(verdict(1, 0.5), None);
+        assert_eq!(verdict(30, 0.5).unwrap(), "it sent requests 30.0 ms late at p99");
+        assert_eq!(verdict(1, 0.97).unwrap(), "it used 97% of a core");
+    }
+}

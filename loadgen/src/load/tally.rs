@@ -1,0 +1,164 @@
+//! What a worker has seen, in a fixed amount of memory. Tallies add up at the end of a run.
+
+use std::collections::BTreeMap;
+use std::ops::AddAssign;
+use std::time::Duration;
+
+use hdrhistogram::Histogram;
+use serde::Serialize;
+
+use super::Plan;
+use super::failure::{Cause, Failure};
+use super::stream::Usage;
+use crate::workload::{LARGE_PROMPT_TOKENS, Request};
+
+const LONGEST_MICROS: u64 = 24 * 3_600 * 1_000_000;
+
+/// A completed request. Times count from when it was due.
+pub struct Reply {
+    pub first_output: Duration,
+    pub last_output: Duration,
+    pub end: Duration,
+    pub output_events: u32,
+    pub usage: Option<Usage>,
+}
+
+/// How a class of requests fared.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Counts {
+    pub offered: u64,
+    pub completed: u64,
+    /// Completed within the targets for TTFT and TPOT.
+    pub in_time: u64,
+}
+
+impl AddAssign for Counts {
+    fn add_assign(&mut self, other: Self) {
+        self.offered += other.offered;
+        self.completed += other.completed;
+        self.in_time += other.in_time;
+    }
+}
+
+/// Totals over completed requests: the server's counts, or ours where it sent no usage.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Tokens {
+    pub prompt: u64,
+    pub output: u64,
+    pub output_events: u64,
+    pub cached: u64,
+    /// The prompt tokens of the replies that said how many were cached.
+    pub cache_reported: u64,
+}
+
+impl AddAssign for Tokens {
+    fn add_assign(&mut self, other: Self) {
+        self.prompt += other.prompt;
+        self.output += other.output;
+        self.output_events += other.output_events;
+        self.cached += other.cached;
+        self.cache_reported += other.cache_reported;
+    }
+}
+
+/// Durations from a microsecond to a day, to three digits.
+pub struct Timings(pub Histogram<u64>);
+
+impl Default for Timings {
+    fn default() -> Self {
+        Self(Histogram::new_with_max(LONGEST_MICROS, 3).expect("the bounds are valid"))
+    }
+}
+
+impl Timings {
+    pub fn record(&mut self, time: Duration) {
+        self.0.saturating_record(time.as_micros().try_into().unwrap_or(u64::MAX));
+    }
+}
+
+#[derive(Default)]
+pub struct Tally {
+    pub warm_up: Counts,
+    pub requests: Counts,
+    pub large_prompts: Counts,
+    pub tenants: BTreeMap<u32, Counts>,
+    /// How many failed for each cause, warm-up included, and the detail of one of them.
+    pub failures: BTreeMap<Cause, (u64, String)>,
+    pub tokens: Tokens,
+    pub ttft: Timings,
+    pub tpot: Timings,
+    pub end_to_end: Timings,
+    pub token_delay: Timings,
+    pub send_lag: Timings,
+    /// When the last request was due and when the last reply ended, from the start of the run.
+    pub last_due: Duration,
+    pub last_end: Duration,
+    /// Whether a stop, or the end of a trace, came before the planned end.
+    pub ended_early: bool,
+    /// The share of its core that the busiest worker used while it was sending.
+    pub busiest_cpu: f64,
+}
+
+impl Tally {
+    pub fn record(&mut self, plan: &Plan, request: &Request, outcome: Result<Reply, Failure>) {
+        let reply =
+            outcome.map_err(|Failure { cause, detail }| self.failures.entry(cause).or_insert((0, detail)).0 += 1);
+        let mut counts = Counts { offered: 1, completed: reply.is_ok().into(), in_time: 0 };
+        if request.at < plan.warm_up {
+            self.warm_up += counts;
+            return;
+        }
+        self.last_due = self.last_due.max(request.at);
+        if let Ok(reply) = reply {
+            let tpot = self.record_reply(request, &reply);
+            counts.in_time = plan.goals.are_met(request.prompt_tokens(), reply.first_output, tpot).into();
+        }
+        self.requests += counts;
+        *self.tenants.entry(request.tenant).or_default() += counts;
+        if request.prompt_tokens() > LARGE_PROMPT_TOKENS {
+            self.large_prompts += counts;
+        }
+    }
+
+    /// Returns the reply's TPOT, which takes two tokens to measure.
+    fn record_reply(&mut self, request: &Request, reply: &Reply) -> Option<Duration> {
+        let prompt = reply.usage.map_or(request.prompt_tokens(), |usage| usage.prompt_tokens);
+        let output = reply.usage.map_or(reply.output_events, |usage| usage.completion_tokens);
+        let cached = reply.usage.and_then(|usage| usage.cached_tokens());
+        self.tokens += Tokens {
+            prompt: prompt.into(),
+            output: output.into(),
+            output_events: reply.output_events.into(),
+            cached: cached.unwrap_or(0).into(),
+            cache_reported: cached.map_or(0, |_| prompt.into()),
+        };
+        self.last_end = self.last_end.max(request.at + reply.end);
+        self.ttft.record(reply.first_output);
+        self.end_to_end.record(reply.end);
+        let tpot = (reply.last_output - reply.first_output).checked_div(output.saturating_sub(1))?;
+        self.tpot.record(tpot);
+        Some(tpot)
+    }
+
+    pub fn add(&mut self, other: Self) {
+        self.warm_up += other.warm_up;
+        self.requests += other.requests;
+        self.large_prompts += other.large_prompts;
+        for (tenant, counts) in other.tenants {
+            *self.tenants.entry(tenant).or_default() += counts;
+        }
+        for (cause, (count, detail)) in other.failures {
+            self.failures.entry(cause).or_insert((0, detail)).0 += count;
+        }
+        self.tokens += other.tokens;
+        self.ttft.0 += other.ttft.0;
+        self.tpot.0 += other.tpot.0;
+        self.end_to_end.0 += other.end_to_end.0;
+        self.token_delay.0 += other.token_delay.0;
+        self.send_lag.0 += other.send_lag.0;
+        self.last_due = self.last_due.max(other.last_due);
+        self.last_end = self.last_end.max(other.last_end);
+        self.ended_early |= other.ended_early;
+        self.busiest_cpu = self.busiest_cpu.max(other.busiest_cpu);
+    }
+}

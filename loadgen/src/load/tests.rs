@@ -1,0 +1,168 @@
+//! Whole runs against a scripted server.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpListener;
+use std::sync::{Barrier, Mutex};
+
+use clap::Parser;
+use serde_json::Value;
+
+use super::*;
+
+const TOKEN: &str = "data: {\"choices\":[{\"delta\":{\"content\":\"a\"}}]}\n\n";
+const USAGE: &str = "data: {\"usage\":{\"prompt_tokens\":40,\"completion_tokens\":2,\
+                     \"prompt_tokens_details\":{\"cached_tokens\":10}}}\n\n";
+const DONE: &str = "data: [DONE]\n\n";
+const MODELS: &str = r#"{"data":[{"id":"tuned","parent":"base"},{"id":"base","parent":null}]}"#;
+
+struct Server {
+    url: String,
+    /// The head and the body of each chat request.
+    seen: Arc<Mutex<Vec<(String, Value)>>>,
+}
+
+fn reply(status: u16, body: &str) -> String {
+    format!("HTTP/1.1 {status} X\r\ncontent-length: {}\r\n\r\n{body}", body.len())
+}
+
+fn success() -> String {
+    reply(200, &[TOKEN, TOKEN, USAGE, DONE].concat())
+}
+
+impl Server {
+    /// `script` gives the reply to the nth chat request. An empty one closes the connection.
+    fn start(script: impl Fn(usize) -> String + Send + Sync + 'static) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let server = Self { url: format!("http://{}", listener.local_addr().unwrap()), seen: Arc::default() };
+        let seen = Arc::clone(&server.seen);
+        let serve_one = move |client: &mut BufReader<std::net::TcpStream>| {
+            let lines = client.lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+            let head = lines.collect::<Vec<_>>().join("\n");
+            if head.starts_with("GET /v1/models ") {
+                return client.get_mut().write_all(reply(200, MODELS).as_bytes()).ok();
+            }
+            let length = head.lines().find_map(|line| line.strip_prefix("content-length: "))?.parse().unwrap();
+            let body = serde_json::from_reader(client.take(length)).ok()?;
+            let mut seen = seen.lock().unwrap();
+            let serial = seen.len();
+            seen.push((head, body));
+            drop(seen);
+            client.get_mut().write_all(Some(script(serial)).filter(|reply| !reply.is_empty())?.as_bytes()).ok()
+        };
+        thread::spawn(move || {
+            thread::scope(|scope| {
+                for mut client in listener.incoming().flatten().map(BufReader::new) {
+                    let serve_one = &serve_one;
+                    scope.spawn(move || while serve_one(&mut client).is_some() {});
+                }
+            });
+        });
+        server
+    }
+
+    /// Ten small requests.
+    fn plan(&self, flags: &str) -> Plan {
+        #[derive(Parser)]
+        struct Command {
+            #[command(flatten)]
+            args: Args,
+        }
+        let line = format!("loadgen {} --rate 100 --even --duration 100ms --prompt-tokens 60 {flags}", self.url);
+        Command::parse_from(line.split_whitespace()).args.plan(None).unwrap()
+    }
+
+    fn run(&self, flags: &str) -> Report {
+        self.plan(flags).run(&Arc::default()).unwrap()
+    }
+}
+
+fn errors(report: &Report) -> Vec<(&str, u64)> {
+    report.errors.iter().map(|errors| (errors.cause.as_str(), errors.count)).collect()
+}
+
+#[test]
+fn a_run_finds_the_model_sends_the_key_and_adds_up_the_usage() {
+    let server = Server::start(|_| success());
+    let report = server.run("--api-key sk-1 --output-tokens 2 --warm-up 50ms --ttft 1h --tpot 1h");
+    assert_eq!(report.requests, Counts { offered: 10, completed: 10, in_time: 10 });
+    assert_eq!((report.warm_up.completed, report.ttft_ms.unwrap().count), (5, 10));
+    assert_eq!((report.tokens.output, report.cache_hit_share), (20, Some(0.25)));
+
+    let (head, body) = &server.seen.lock().unwrap()[0];
+    assert!(head.starts_with("POST /v1/chat/completions ") && head.contains("authorization: Bearer sk-1"), "{head}");
+    assert_eq!((&body["model"], &body["max_tokens"]), (&"base".into(), &2.into()));
+    assert_eq!((&body["messages"][0]["role"], &body["messages"][1]["role"]), (&"system".into(), &"user".into()));
+}
+
+#[test]
+fn the_adapters_workload_asks_for_the_listed_adapters() {
+    let server = Server::start(|_| success());
+    assert_eq!(server.run("--workload adapters --ttft 0s").requests, Counts { offered: 10, completed: 10, in_time: 0 });
+    assert!(server.seen.lock().unwrap().iter().all(|(_, body)| body["model"] == "tuned"));
+}
+
+#[test]
+fn failures_are_counted_by_cause() {
+    let report = Server::start(|serial| match serial {
+        0 | 1 => reply(429, r#"{"error":{"message":"slow down"}}"#),
+        2 => reply(200, TOKEN),
+        3 => reply(200, &[TOKEN, "data: {\"error\":{}}\n\n", DONE].concat()),
+        4 => String::new(),
+        _ => success(),
+    })
+    .run("");
+    assert_eq!(errors(&report), [("HTTP 429", 2), ("connection broke", 1), ("error event", 1), ("no [DONE]", 1)]);
+    assert_eq!((report.requests.completed, report.errors[0].example.as_str()), (5, "slow down"));
+}
+
+#[test]
+fn requests_leave_while_earlier_ones_wait_and_the_wait_is_timed() {
+    let all_arrived = Barrier::new(10);
+    let report = Server::start(move |_| {
+        all_arrived.wait();
+        success()
+    })
+    .run("");
+    assert_eq!(report.requests.completed, 10);
+    // The first was answered only after the last, which was due 90 ms later.
+    assert!(report.ttft_ms.unwrap().max >= 90.0);
+}
+
+#[test]
+fn a_silent_server_costs_bounded_time_and_connections() {
+    let server = Server::start(|_| "HTTP/1.1 200 OK\r\n".to_owned());
+    let report = server.run(&format!("--max-connections 3 --timeout 1s --cpus {}", cpus::allowed()[0]));
+    assert_eq!(errors(&report), [("not sent: out of connections", 7), ("timed out", 3)]);
+    assert_eq!(report.generator_bottleneck.unwrap(), "it could not send 7 requests");
+}
+
+#[test]
+fn the_load_is_the_same_on_any_number_of_workers() {
+    let bodies = |workers| {
+        let server = Server::start(|_| success());
+        Plan { cpus: vec![cpus::allowed()[0]; workers], ..server.plan("--seed 3") }.run(&Arc::default()).unwrap();
+        server.seen.lock().unwrap().iter().map(|(_, body)| body.to_string()).collect::<std::collections::BTreeSet<_>>()
+    };
+    let alone = bodies(1);
+    assert_eq!((alone.len(), &alone), (10, &bodies(3)));
+}
+
+#[test]
+fn a_stop_ends_a_long_run() {
+    let progress = Arc::new(Progress::default());
+    let stopper = Arc::clone(&progress);
+    let server = Server::start(move |_| {
+        stopper.stop();
+        success()
+    });
+    let report = Plan { duration: Duration::MAX, ..server.plan("") }.run(&progress).unwrap();
+    assert!(report.offered_seconds < 3_600.0);
+}
+
+#[test]
+fn a_large_prompt_is_allowed_a_later_first_token() {
+    let ms = Duration::from_millis;
+    let goals = Goals { ttft: ms(400), tpot: ms(50) };
+    assert!(goals.are_met(10, ms(400), None) && goals.are_met(8_000, ms(800), Some(ms(50))));
+    assert!(!goals.are_met(4_000, ms(401), None) && !goals.are_met(10, ms(1), Some(ms(51))));
+}

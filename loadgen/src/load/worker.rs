@@ -1,0 +1,151 @@
+//! One core's part of a run: it sends its share of the requests on time and reads their replies.
+//!
+//! Every worker walks the whole workload and takes each nth request, so the load is the same on any
+//! number of cores. Workers share nothing but the progress counters.
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use http_body_util::{BodyExt, Limited};
+use rustix::time::{ClockId, clock_gettime};
+use tokio::task;
+
+use super::alarm::Alarm;
+use super::failure::{self, Cause, Failure};
+use super::pool::Pool;
+use super::stream::Stream;
+use super::tally::{Reply, Tally};
+use super::{Plan, Progress, body};
+use crate::workload::Request;
+
+/// A request this late is dropped, so that a generator that cannot keep up still ends on time.
+const MAX_LAG: Duration = Duration::from_secs(2);
+/// Overdue requests that start before replies get a turn.
+const MAX_BURST: usize = 32;
+/// How soon a waiting worker notices a stop, or the end of its last request.
+const CHECK_INTERVAL: Duration = Duration::from_millis(20);
+const MAX_ERROR_BODY_BYTES: usize = 64 << 10;
+
+struct Worker {
+    plan: Plan,
+    progress: Arc<Progress>,
+    start: Instant,
+    pools: Vec<Pool>,
+    in_flight: Cell<usize>,
+    tally: RefCell<Tally>,
+}
+
+/// Runs the `index`th worker of the plan on the calling thread.
+pub fn run(plan: Plan, index: usize, start: Instant, progress: Arc<Progress>) -> io::Result<Tally> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build_local(Default::default())?;
+    let pools = plan.targets.iter().cloned().map(Pool::new).collect();
+    let worker = Rc::new(Worker { plan, progress, start, pools, in_flight: Cell::new(0), tally: RefCell::default() });
+    // A task is woken without a system call, and the future that `block_on` polls is not.
+    runtime.block_on(runtime.spawn_local(Rc::clone(&worker).send_all(index)))??;
+    Ok(worker.tally.take())
+}
+
+impl Worker {
+    async fn send_all(self: Rc<Self>, index: usize) -> io::Result<()> {
+        let (alarm, workers, began) = (Alarm::new()?, self.plan.cpus.len(), Instant::now());
+        let max_in_flight = self.plan.max_connections.div_ceil(workers);
+        let mut ended_early = true;
+        for (serial, request) in self.plan.workload.requests().skip(index).step_by(workers).enumerate() {
+            if request.at >= self.plan.end() {
+                ended_early = false;
+                break;
+            }
+            let due = self.start + request.at;
+            while !self.progress.is_stopped() && Instant::now() < due {
+                alarm.sleep_until(due.min(Instant::now() + CHECK_INTERVAL)).await?;
+            }
+            if self.progress.is_stopped() {
+                break;
+            }
+            if due.elapsed() > MAX_LAG {
+                self.settle(&request, Err(Cause::Late.with(format_args!("over {MAX_LAG:?} late"))));
+            } else if self.in_flight.get() >= max_in_flight {
+                self.settle(&request, Err(Cause::NoConnection.with("every allowed connection is busy")));
+            } else {
+                self.in_flight.update(|count| count + 1);
+                task::spawn_local(Rc::clone(&self).send(request, (index + serial) % self.pools.len()));
+            }
+            if serial % MAX_BURST == MAX_BURST - 1 {
+                task::yield_now().await;
+            }
+        }
+        let cpu = Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+        self.tally.borrow_mut().busiest_cpu = cpu.div_duration_f64(began.elapsed().max(CHECK_INTERVAL));
+        self.tally.borrow_mut().ended_early = ended_early;
+        while self.in_flight.get() > 0 && !self.progress.is_stopped() {
+            tokio::time::sleep(CHECK_INTERVAL).await;
+        }
+        Ok(())
+    }
+
+    async fn send(self: Rc<Self>, request: Request, pool: usize) {
+        if request.at >= self.plan.warm_up {
+            self.tally.borrow_mut().send_lag.record(self.since_due(&request));
+        }
+        let timeout = self.plan.timeout;
+        let outcome = tokio::time::timeout(timeout, self.exchange(&request, &self.pools[pool])).await;
+        let outcome = outcome.unwrap_or_else(|_| Err(Cause::Timeout.with(format_args!("not over after {timeout:?}"))));
+        self.settle(&request, outcome);
+        self.in_flight.update(|count| count - 1);
+    }
+
+    async fn exchange(&self, request: &Request, pool: &Pool) -> Result<Reply, Failure> {
+        let mut sender = pool.take().await?;
+        let keys = &self.plan.keys;
+        let key = keys.get(request.tenant as usize % keys.len().max(1));
+        let http_request = pool.target.chat_request(key, body::chat(request, &self.plan));
+        let (head, mut body) = sender.send_request(http_request).await.map_err(broken)?.into_parts();
+        if !head.status.is_success() {
+            let body = Limited::new(body, MAX_ERROR_BODY_BYTES).collect().await.unwrap_or_default().to_bytes();
+            pool.put_back(sender);
+            return Err(Cause::Status(head.status.as_u16()).with(failure::message_in(&body)));
+        }
+
+        let mut stream = Stream::default();
+        let mut outputs = None;
+        while let Some(frame) = body.frame().await {
+            let before = stream.output_events;
+            stream.handle_bytes(&frame.map_err(broken)?.into_data().unwrap_or_default())?;
+            if stream.output_events > before {
+                let now = self.since_due(request);
+                outputs = Some((outputs.map_or(now, |(first, _)| first), now));
+                (before..stream.output_events).for_each(|position| self.time_token(request, position, now));
+            }
+        }
+        pool.put_back(sender);
+        stream.handle_end()?;
+        let end = self.since_due(request);
+        let (first_output, last_output) = outputs.unwrap_or((end, end));
+        Ok(Reply { first_output, last_output, end, output_events: stream.output_events, usage: stream.usage })
+    }
+
+    /// Tokens count by when they arrive, since streams begun in the warm-up make up the steady load.
+    fn time_token(&self, request: &Request, position: u32, since_due: Duration) {
+        let Some(pace) = self.plan.token_pace else { return };
+        if (self.plan.warm_up..self.plan.end()).contains(&(request.at + since_due)) {
+            self.tally.borrow_mut().token_delay.record(since_due.saturating_sub(pace.saturating_mul(position)));
+        }
+    }
+
+    fn settle(&self, request: &Request, outcome: Result<Reply, Failure>) {
+        self.progress.count(outcome.is_ok());
+        self.tally.borrow_mut().record(&self.plan, request, outcome);
+    }
+
+    /// Times run from when a request was due, so that a stall is charged to all who waited behind it.
+    fn since_due(&self, request: &Request) -> Duration {
+        (self.start + request.at).elapsed()
+    }
+}
+
+fn broken(error: hyper::Error) -> Failure {
+    Cause::Broken.because(&error)
+}
