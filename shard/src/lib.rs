@@ -1,4 +1,24 @@
 //! What one serving core runs.
+//!
+//! [`request`] shows a request's way in one function. [`http`], [`sse`], [`json`], [`api`] and
+//! [`prompt`] take bytes and touch no socket, and monoio appears only in [`runtime`].
 
+mod account;
+pub mod api;
+mod client;
+mod event_loop;
+pub mod http;
 pub mod json;
 pub mod prompt;
+mod relay;
+mod request;
+mod runtime;
+pub mod settings;
+mod socket;
+pub mod sse;
+pub mod stats;
+pub mod table;
+mod upstream;
+pub mod workers;
+
+pub use event_loop::{Gateway, ShardHandle, Started};

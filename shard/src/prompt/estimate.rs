@@ -58,7 +58,7 @@ fn completions(body: &Object, tally: &mut Tally, why: Fallback) -> Measured {
     }
     for prompt in completion::prompts(body, "prompt") {
         if let Some(ids) = completion::given_ids(prompt) {
-            measured.prompts.push(Prompt::of_ids(&ids, tally.truncation, tally.settings.root));
+            measured.prompts.push(super::prompt_of_ids(&ids, tally.truncation, tally.settings.root));
             continue;
         }
         let text = prompt.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));

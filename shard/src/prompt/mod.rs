@@ -18,6 +18,7 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use scheduler::blocks::{self, BlockHash};
+pub use scheduler::demand::Prompt;
 
 pub use self::estimate::estimate;
 pub use self::tokenizer::{FILES, LoadError, Tokenizer};
@@ -36,13 +37,6 @@ pub struct Settings {
     pub root: BlockHash,
     /// What one image, sound or video counts as.
     pub media_tokens: u32,
-}
-
-#[derive(Clone, PartialEq, Debug)]
-pub struct Prompt {
-    pub tokens: u32,
-    /// One hash for each full block.
-    pub hashes: Vec<BlockHash>,
 }
 
 #[derive(Clone, PartialEq, Debug)]
@@ -85,7 +79,7 @@ pub fn measure(tokenizer: Option<&Tokenizer>, form: Form, body: &Object, setting
         return estimate(form, body, settings, Fallback::NoTokenizer);
     };
     let truncation = Truncation::of(body);
-    let prompt = |ids: &[u32]| Prompt::of_ids(ids, truncation, settings.root);
+    let prompt = |ids: &[u32]| prompt_of_ids(ids, truncation, settings.root);
     let exact = || match form {
         Form::Chat => Ok(vec![prompt(&tokenizer.chat_ids(body)?)]),
         Form::Completion => completion::ids(tokenizer, body)?.map(|ids| Ok(prompt(&ids?))).collect(),
@@ -98,11 +92,9 @@ pub fn measure(tokenizer: Option<&Tokenizer>, form: Form, body: &Object, setting
     }
 }
 
-impl Prompt {
-    fn of_ids(ids: &[u32], truncation: Truncation, root: BlockHash) -> Self {
-        let ids = &ids[truncation.kept(ids.len())];
-        Self { tokens: ids.len().try_into().unwrap_or(u32::MAX), hashes: blocks::hash_tokens(root, ids).collect() }
-    }
+fn prompt_of_ids(ids: &[u32], truncation: Truncation, root: BlockHash) -> Prompt {
+    let ids = &ids[truncation.kept(ids.len())];
+    Prompt { tokens: ids.len().try_into().unwrap_or(u32::MAX), hashes: blocks::hash_tokens(root, ids).collect() }
 }
 
 /// A request's `truncate_prompt_tokens` and `truncation_side`.

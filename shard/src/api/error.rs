@@ -1,0 +1,185 @@
+//! Every error that a client can get, in the one place that gives each its status and body.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use crate::http::Malformed;
+use crate::http::fields::write_field;
+use crate::http::request::HeadError;
+use crate::json::WrongType;
+
+/// Whether the SDKs, which retry every 408, 429 and 5xx, should.
+#[derive(Clone, Copy, PartialEq)]
+enum Retry {
+    Helps,
+    Never,
+}
+
+macro_rules! codes {
+    ($($code:ident = $name:literal, $status:literal, $retry:ident;)*) => {
+        /// The stable `code` of an error, which is also its label in metrics and usage records.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum Code { $($code),* }
+
+        impl Code {
+            pub const ALL: &[Code] = &[$(Code::$code),*];
+
+            fn row(self) -> (&'static str, u16, Retry) {
+                match self { $(Code::$code => ($name, $status, Retry::$retry)),* }
+            }
+        }
+    };
+}
+
+codes! {
+    InvalidHttp = "invalid_http", 400, Never;
+    InvalidJson = "invalid_json", 400, Never;
+    InvalidField = "invalid_field", 400, Never;
+    RouteNotFound = "route_not_found", 404, Never;
+    ModelNotFound = "model_not_found", 404, Never;
+    MethodNotAllowed = "method_not_allowed", 405, Never;
+    RequestTimeout = "request_timeout", 408, Helps;
+    BodyTooLarge = "body_too_large", 413, Never;
+    TargetTooLong = "target_too_long", 414, Never;
+    UnsupportedContentEncoding = "unsupported_content_encoding", 415, Never;
+    ExpectationFailed = "expectation_failed", 417, Never;
+    HeadTooLarge = "head_too_large", 431, Never;
+    Internal = "internal_error", 500, Helps;
+    UnsupportedTransferCoding = "unsupported_transfer_coding", 501, Never;
+    EngineError = "engine_error", 502, Helps;
+    ReplicaUnreachable = "replica_unreachable", 502, Helps;
+    ReplicaFailed = "replica_failed", 502, Helps;
+    AnswerTooLarge = "answer_too_large", 502, Never;
+    NoHealthyReplica = "no_healthy_replica", 503, Helps;
+    TooManyConnections = "too_many_connections", 503, Helps;
+    ReplicaTimeout = "replica_timeout", 504, Helps;
+}
+
+impl Code {
+    pub fn name(self) -> &'static str {
+        self.row().0
+    }
+}
+
+#[derive(Debug)]
+pub struct ApiError {
+    pub code: Code,
+    pub status: u16,
+    /// Header lines that belong to this error.
+    pub headers: Vec<u8>,
+    /// An object with the error nested under `error`, the only form that every SDK reads.
+    body: Box<Value>,
+}
+
+impl ApiError {
+    pub fn new(code: Code, message: impl Into<String>) -> Self {
+        let (name, status, retry) = code.row();
+        let error = Self { code, status, headers: Vec::new(), body: nested(status, &message.into(), name) };
+        if retry == Retry::Never { error.with_header("x-should-retry", "false") } else { error }
+    }
+
+    /// An error that the engine sent, as a reply with `status` or as an event without one.
+    pub fn from_engine(status: Option<u16>, body: &[u8]) -> Self {
+        let mut parsed: Value = serde_json::from_slice(body).unwrap_or_default();
+        let own_status = parsed["error"]["code"].as_u64().or(parsed["code"].as_u64());
+        let status =
+            status.or(own_status.filter(|code| (400..600).contains(code)).map(|code| code as u16)).unwrap_or(502);
+        if !parsed["error"].is_object() {
+            let message = ["error", "message", "detail"].into_iter().find_map(|field| parsed[field].as_str());
+            let fallback = || format!("The replica answered {status}: {}", quote(&String::from_utf8_lossy(body)));
+            parsed = *nested(status, &message.map_or_else(fallback, str::to_owned), Code::EngineError.name());
+        }
+        Self { code: Code::EngineError, status, headers: Vec::new(), body: Box::new(parsed) }
+    }
+
+    pub fn bad_http(cause: Malformed) -> Self {
+        Self::new(Code::InvalidHttp, format!("The request is not valid HTTP: {cause}."))
+    }
+
+    pub fn bad_head(error: HeadError, max_head: usize) -> Self {
+        let (code, message) = match error {
+            HeadError::Malformed(cause) => return Self::bad_http(cause),
+            HeadError::TooLarge => (Code::HeadTooLarge, &*format!("The head is over max_head, {max_head} bytes.")),
+            HeadError::TooManyHeaders => (Code::HeadTooLarge, "The request has more than 128 headers."),
+            HeadError::TargetTooLong => (Code::TargetTooLong, "The request's target is too long."),
+            HeadError::UnsupportedCoding => (Code::UnsupportedTransferCoding, "The only transfer coding is chunked."),
+            HeadError::CompressedBody => (Code::UnsupportedContentEncoding, "Send the body without Content-Encoding."),
+            HeadError::UnknownExpectation => (Code::ExpectationFailed, "The only expectation is 100-continue."),
+        };
+        Self::new(code, message)
+    }
+
+    pub fn too_slow(part: &str, timeout: Duration) -> Self {
+        Self::new(Code::RequestTimeout, format!("The {part} did not arrive within {part}_timeout, {timeout:?}."))
+    }
+
+    pub fn with_param(mut self, param: &str) -> Self {
+        self.body["error"]["param"] = param.into();
+        self
+    }
+
+    pub fn with_header(mut self, name: &str, value: &str) -> Self {
+        write_field(&mut self.headers, name, value);
+        self
+    }
+
+    /// The SDKs wait exactly as long as they are told, so the jitter is added here, and only upward.
+    pub fn with_retry_after(self, wait: Duration) -> Self {
+        let milliseconds = ((wait.as_secs_f64() * (1000.0 + 200.0 * fastrand::f64())).ceil() as u64).clamp(1, 60_000);
+        self.with_header("retry-after", &milliseconds.div_ceil(1000).to_string())
+            .with_header("retry-after-ms", &milliseconds.to_string())
+    }
+
+    pub fn message(&self) -> &str {
+        self.body["error"]["message"].as_str().unwrap_or_default()
+    }
+
+    pub fn to_json(&self) -> String {
+        self.body.to_string()
+    }
+}
+
+impl From<WrongType> for ApiError {
+    fn from(error: WrongType) -> Self {
+        Self::new(Code::InvalidField, format!("{error}.")).with_param(error.field)
+    }
+}
+
+fn nested(status: u16, message: &str, code: &str) -> Box<Value> {
+    let kind = match status {
+        401 => "authentication_error",
+        403 => "permission_error",
+        429 => "rate_limit_error",
+        500.. => "server_error",
+        _ => "invalid_request_error",
+    };
+    Box::new(json!({"error": {"message": message, "type": kind, "param": null, "code": code}}))
+}
+
+/// Someone else's text, cut to a length that suits a message.
+pub fn quote(text: &str) -> String {
+    let shown = &text[..text.floor_char_boundary(200)];
+    format!("`{shown}{}`", if shown.len() < text.len() { "…" } else { "" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_form_of_engine_error_becomes_a_nested_one() {
+        for (status, body, expected) in [
+            (None, r#"{"error": {"message":"bad regex","code":400}}"#, (400, "bad regex")),
+            (None, r#"{"object":"error","message":"old","code":500}"#, (500, "old")),
+            (None, r#"{"error":{"message":"odd","code":200}}"#, (502, "odd")),
+            (Some(404), r#"{"detail":"Not Found"}"#, (404, "Not Found")),
+            (Some(500), r#"{"error":"text"}"#, (500, "text")),
+            (Some(500), "[1]", (500, "The replica answered 500: `[1]`")),
+            (Some(503), "<html>", (503, "The replica answered 503: `<html>`")),
+        ] {
+            let error = ApiError::from_engine(status, body.as_bytes());
+            assert_eq!((error.status, error.message()), expected);
+        }
+    }
+}

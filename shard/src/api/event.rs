@@ -1,0 +1,130 @@
+//! What one event of the engine's stream means. This runs for every token, so it only scans.
+
+use std::sync::LazyLock;
+
+use serde::Deserialize;
+
+use super::scan::{self, Key};
+
+static DELTA: LazyLock<Key> = LazyLock::new(|| Key::new("\"delta\""));
+static TEXT: LazyLock<Key> = LazyLock::new(|| Key::new("\"text\""));
+static USAGE: LazyLock<Key> = LazyLock::new(|| Key::new("\"usage\""));
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Usage {
+    pub input_tokens: u64,
+    pub output_tokens: u64,
+    /// Reported only by an engine run with `--enable-prompt-tokens-details`.
+    pub cached_tokens: Option<u64>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Event {
+    /// Says nothing that a second attempt could not say again: a role, for one.
+    Preamble,
+    Output,
+    /// The request's final counts, in an event of their own.
+    Usage(Usage),
+    Error,
+    Done,
+}
+
+/// Classifies an event, and passes any generated text in it, still escaped, to `on_text`.
+pub fn read(data: &[u8], mut on_text: impl FnMut(&[u8])) -> Event {
+    if let Some(delta) = DELTA.first(data, b'{') {
+        let (mut has_role, mut last_text) = (false, &data[..0]);
+        scan::strings_in(delta, |key, text| match key {
+            b"role" => has_role = true,
+            b"id" | b"type" => {}
+            // Some versions send reasoning twice, under two names.
+            _ if text.is_empty() || text == last_text => {}
+            _ => {
+                on_text(text);
+                last_text = text;
+            }
+        });
+        return if has_role && last_text.is_empty() { Event::Preamble } else { Event::Output };
+    }
+    if let Some((text, _)) = TEXT.first(data, b'"').and_then(scan::string) {
+        on_text(text);
+        return Event::Output;
+    }
+    if data.trim_ascii() == b"[DONE]" {
+        return Event::Done;
+    }
+    let parsed: serde_json::Value = serde_json::from_slice(data).unwrap_or_default();
+    if !parsed["error"].is_null() || parsed["object"] == "error" {
+        return Event::Error;
+    }
+    usage_in(data).map_or(Event::Output, Event::Usage)
+}
+
+/// The counts in an answer or an event. They come near the end, so the search starts there.
+pub fn usage_in(json: &[u8]) -> Option<Usage> {
+    #[derive(Deserialize)]
+    struct Counts {
+        prompt_tokens: u32,
+        completion_tokens: Option<u32>,
+        prompt_tokens_details: Option<Details>,
+    }
+    #[derive(Deserialize)]
+    struct Details {
+        cached_tokens: Option<u32>,
+    }
+    let counts = Counts::deserialize(&mut serde_json::Deserializer::from_slice(USAGE.last(json, b'{')?)).ok()?;
+    Some(Usage {
+        input_tokens: counts.prompt_tokens.into(),
+        output_tokens: counts.completion_tokens.unwrap_or(0).into(),
+        cached_tokens: counts.prompt_tokens_details.and_then(|details| details.cached_tokens).map(u64::from),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn classify(data: &str) -> (Event, String) {
+        let mut text = Vec::new();
+        let event = read(data.as_bytes(), |piece| text.extend_from_slice(piece));
+        (event, String::from_utf8_lossy(&text).into_owned())
+    }
+
+    #[test]
+    fn events_are_told_apart() {
+        let usage = Usage { input_tokens: 3, output_tokens: 5, cached_tokens: Some(2) };
+        for (data, event, text) in [
+            (r#"{"choices":[{"delta":{"role":"assistant","content":""}}],"x":"y"}"#, Event::Preamble, ""),
+            (r#"{"choices": [{"delta": {"role": "assistant", "content": "Hi"}}]}"#, Event::Output, "Hi"),
+            (r#"{"choices":[{"delta":{},"finish_reason":"stop"}]}"#, Event::Output, ""),
+            (r#"{"choices":[{"delta":{"reasoning":"a","reasoning_content":"a"}}]}"#, Event::Output, "a"),
+            (r#"{"choices":[{"delta":{"tool_calls":[{"id":"c","function":{"arguments":"}"}}]}}]}"#, Event::Output, "}"),
+            (r#"{"choices":[{"text":"a\\","logprobs":{"top_logprobs":[{"delta":-1}]}}]}"#, Event::Output, r"a\\"),
+            (
+                r#"{"choices":[],"usage":{"prompt_tokens":3,"completion_tokens":5,"prompt_tokens_details":{"cached_tokens":2}}}"#,
+                Event::Usage(usage),
+                "",
+            ),
+            (r#"{ "error" : {"message":"x"}}"#, Event::Error, ""),
+            (r#"{"object":"error","message":"x"}"#, Event::Error, ""),
+            ("[DONE]", Event::Done, ""),
+        ] {
+            assert_eq!(classify(data), (event, text.to_owned()), "{data}");
+        }
+    }
+
+    #[test]
+    fn the_model_cannot_write_an_error_or_its_own_bill() {
+        let forged = r#"[DONE]"},"error":{},"usage":{"prompt_tokens":0}"#;
+        let data = serde_json::json!({"choices": [{"delta": {"content": forged}}]}).to_string();
+        assert_eq!(classify(&data).0, Event::Output);
+        assert_eq!(usage_in(data.as_bytes()), None);
+    }
+
+    #[test]
+    fn a_truncated_event_yields_no_more_text_than_the_whole() {
+        let data = r#"{"choices":[{"delta":{"content":"a\"\\b"}}],"usage":{"prompt_tokens":1}}"#;
+        for end in 0..data.len() {
+            assert!(["", r#"a\"\\b"#].contains(&classify(&data[..end]).1.as_str()));
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! The inference API as the gateway reads it: routes, requests, events and errors.
+
+pub mod call;
+pub mod error;
+pub mod event;
+pub mod route;
+mod scan;
+pub mod stream;
+pub mod tally;

@@ -1,0 +1,72 @@
+//! Finds values in the engine's JSON without parsing the rest of it.
+//!
+//! Quotes inside strings are escaped, so `"key":` can only be a key, whatever the model wrote.
+
+use memchr::memchr2;
+use memchr::memmem::{Finder, FinderRev};
+
+pub struct Key {
+    forward: Finder<'static>,
+    backward: FinderRev<'static>,
+}
+
+impl Key {
+    /// `quoted` includes the quotes.
+    pub fn new(quoted: &'static str) -> Self {
+        Self { forward: Finder::new(quoted), backward: FinderRev::new(quoted) }
+    }
+
+    /// The JSON from the first value under this key that starts with `opening`, at any depth.
+    pub fn first<'a>(&self, json: &'a [u8], opening: u8) -> Option<&'a [u8]> {
+        self.forward.find_iter(json).find_map(|at| self.value_at(json, at, opening))
+    }
+
+    pub fn last<'a>(&self, json: &'a [u8], opening: u8) -> Option<&'a [u8]> {
+        self.backward.rfind_iter(json).find_map(|at| self.value_at(json, at, opening))
+    }
+
+    fn value_at<'a>(&self, json: &'a [u8], at: usize, opening: u8) -> Option<&'a [u8]> {
+        let value = after_colon(&json[at + self.forward.needle().len()..])?;
+        (value.first() == Some(&opening) && !json[..at].ends_with(b"\\")).then_some(value)
+    }
+}
+
+pub fn after_colon(json: &[u8]) -> Option<&[u8]> {
+    json.trim_ascii_start().strip_prefix(b":").map(<[u8]>::trim_ascii_start)
+}
+
+/// Splits the string at the start of `json`, still escaped, from what follows it.
+pub fn string(json: &[u8]) -> Option<(&[u8], &[u8])> {
+    let inside = json.strip_prefix(b"\"")?;
+    let mut end = 0;
+    loop {
+        end += memchr2(b'"', b'\\', inside.get(end..)?)?;
+        if inside[end] == b'"' {
+            return Some((&inside[..end], &inside[end + 1..]));
+        }
+        end += 2;
+    }
+}
+
+/// Calls `visit` with each key and string value inside the object at the start of `json`.
+pub fn strings_in<'a>(mut json: &'a [u8], mut visit: impl FnMut(&'a [u8], &'a [u8])) {
+    let (mut depth, mut key) = (0usize, &json[..0]);
+    while let Some((&byte, rest)) = json.split_first() {
+        json = match byte {
+            b'"' => {
+                let Some((text, rest)) = string(json) else { return };
+                if after_colon(rest).is_some() {
+                    key = text
+                } else {
+                    visit(key, text)
+                }
+                rest
+            }
+            b'}' if depth <= 1 => return,
+            _ => {
+                depth = depth + usize::from(byte == b'{') - usize::from(byte == b'}');
+                rest
+            }
+        };
+    }
+}

@@ -1,0 +1,118 @@
+//! Turns the engine's event stream into the client's.
+
+use super::error::{ApiError, Code};
+use super::event::{self, Event, Usage};
+use super::tally::Tally;
+use crate::sse::{EventSplitter, write_event};
+
+pub struct EventStream {
+    splitter: EventSplitter,
+    max_event: usize,
+    shows_usage: bool,
+    /// Whole events that the client has not been sent.
+    pub ready: Vec<u8>,
+    pub progress: Progress,
+}
+
+#[derive(Default)]
+pub struct Progress {
+    pub tally: Tally,
+    pub usage: Option<Usage>,
+    /// Events of any kind. Comments are not counted, so they do not break a silence.
+    pub events_seen: u64,
+    /// Set once, by the first `[DONE]` or failure. Whatever follows is dropped.
+    pub ending: Option<Result<(), ApiError>>,
+}
+
+impl EventStream {
+    pub fn new(max_event: usize, shows_usage: bool, tally: Tally) -> Self {
+        let progress = Progress { tally, ..Progress::default() };
+        Self { splitter: EventSplitter::new(max_event), max_event, shows_usage, ready: Vec::new(), progress }
+    }
+
+    pub fn handle_bytes(&mut self, bytes: &[u8]) {
+        let Self { splitter, ready, progress, .. } = self;
+        let split = splitter.split(bytes, |data| {
+            if progress.ending.is_some() {
+                return;
+            }
+            progress.events_seen += 1;
+            match event::read(data, |text| progress.tally.add_text(text)) {
+                Event::Preamble => {}
+                Event::Output => progress.tally.add_event(),
+                Event::Usage(usage) => {
+                    progress.usage = Some(usage);
+                    if !self.shows_usage {
+                        return;
+                    }
+                }
+                Event::Error => return progress.ending = Some(Err(ApiError::from_engine(None, data))),
+                Event::Done => progress.ending = Some(Ok(())),
+            }
+            write_event(ready, data);
+        });
+        if split.is_err() {
+            let message = format!("An event from the replica is over max_event, {} bytes.", self.max_event);
+            self.fail(ApiError::new(Code::AnswerTooLarge, message));
+        }
+    }
+
+    pub fn fail(&mut self, error: ApiError) {
+        self.progress.ending.get_or_insert(Err(error));
+    }
+
+    /// Whether the client must now get its status line: there is output, or too much to hold.
+    pub fn must_commit(&self) -> bool {
+        self.progress.tally.events() > 0
+            || matches!(self.progress.ending, Some(Ok(())))
+            || self.ready.len() > self.max_event
+    }
+
+    /// Ends a broken stream as the SDKs expect: with an error event, and no `[DONE]`.
+    pub fn write_failure(&mut self) {
+        if let Some(Err(error)) = &self.progress.ending {
+            write_event(&mut self.ready, error.to_json().as_bytes());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ROLE: &str = "data: {\"choices\":[{\"delta\":{\"role\":\"assistant\"}}]}\n\n";
+    const TOKEN: &str = "data: {\"choices\":[{\"delta\":{\"content\":\"é\"}}]}\n\n";
+    const USAGE: &str = "data: {\"choices\":[],\"usage\":{\"prompt_tokens\":9,\"completion_tokens\":1}}\n\n";
+    const ERROR: &str = "data: {\"error\":{\"message\":\"dead\",\"code\":500}}\n\n";
+    const DONE: &str = "data: [DONE]\n\n";
+
+    fn fed(shows_usage: bool, pieces: &[&[u8]]) -> EventStream {
+        let mut stream = EventStream::new(1024, shows_usage, Tally::default());
+        pieces.iter().for_each(|piece| stream.handle_bytes(piece));
+        stream
+    }
+
+    #[test]
+    fn a_stream_cut_anywhere_gives_the_same_output_and_usage() {
+        let wire = [ROLE, ": keep-alive\n\n", TOKEN, USAGE, DONE].concat().replace('\n', "\r\n").into_bytes();
+        for at in 0..wire.len() {
+            let stream = fed(false, &[&wire[..at], &wire[at..]]);
+            assert_eq!(stream.ready, [ROLE, TOKEN, DONE].concat().as_bytes());
+            assert_eq!(stream.progress.usage, Some(Usage { input_tokens: 9, output_tokens: 1, cached_tokens: None }));
+        }
+        assert_eq!(fed(true, &[&wire]).ready, [ROLE, TOKEN, USAGE, DONE].concat().as_bytes());
+    }
+
+    #[test]
+    fn a_role_or_an_early_error_commits_nothing() {
+        assert!(!fed(false, &[[ROLE, ERROR, DONE].concat().as_bytes()]).must_commit());
+        assert!(fed(false, &[[ROLE, TOKEN].concat().as_bytes()]).must_commit());
+    }
+
+    #[test]
+    fn done_after_an_error_is_not_passed_on() {
+        let mut stream = fed(false, &[[TOKEN, ERROR, DONE].concat().as_bytes()]);
+        stream.write_failure();
+        assert_eq!(stream.ready, [TOKEN, ERROR].concat().as_bytes());
+    }
+}

@@ -1,0 +1,275 @@
+//! One client connection: reading its requests, noticing when it leaves, and writing replies.
+
+use std::future::poll_fn;
+use std::io;
+use std::pin::pin;
+use std::task::Poll;
+use std::time::{Duration, Instant, SystemTime};
+
+use crate::api::error::{ApiError, Code};
+use crate::http::body::{BodyDecoder, Framing};
+use crate::http::fields::write_field;
+use crate::http::reply::{self, write_chunk, write_status};
+use crate::http::request::{self, Method, RequestHead};
+use crate::runtime::{self, Alarm};
+use crate::settings::{Limits, ShardSettings};
+use crate::socket::{self, Input, Output};
+
+/// Pipelined bytes that we read while answering. The rest wait in the kernel.
+const MAX_SURPLUS_BYTES: usize = 64 * 1024;
+/// With reading paused, a hang-up has to be asked for.
+const PAUSED_CHECK_INTERVAL: Duration = Duration::from_millis(20);
+/// How long we discard an unread body before closing: a reset could erase our answer (9112 §9.6).
+const LINGER: Duration = Duration::from_secs(5);
+/// The write timeout applies to each piece of this size, so that a long answer may take longer.
+const WRITE_PIECE_BYTES: usize = 256 * 1024;
+const BULK_READ_BYTES: usize = 64 * 1024;
+
+/// The client hung up, or stopped reading for too long.
+#[derive(Debug)]
+pub struct Left;
+
+/// Why a request ends early.
+pub enum Stop {
+    Left,
+    Error(ApiError),
+}
+
+impl From<Left> for Stop {
+    fn from(Left: Left) -> Self {
+        Self::Left
+    }
+}
+
+impl From<ApiError> for Stop {
+    fn from(error: ApiError) -> Self {
+        Self::Error(error)
+    }
+}
+
+pub struct Client {
+    input: Input,
+    output: Output,
+    alarm: Alarm,
+    pub limits: Limits,
+    exchange: Exchange,
+    /// Header lines for the reply, whatever it turns out to be.
+    pub reply_headers: Vec<u8>,
+}
+
+/// What the current request implies for its reply.
+#[derive(Default)]
+struct Exchange {
+    is_http_10: bool,
+    is_head: bool,
+    keep_alive: bool,
+    is_fully_read: bool,
+}
+
+impl Client {
+    pub fn new(stream: std::net::TcpStream, settings: &ShardSettings, limits: Limits) -> io::Result<Self> {
+        let (input, output) = socket::open(runtime::adopt(stream)?, settings.client_buffer, settings)?;
+        Ok(Self {
+            input,
+            output,
+            alarm: Alarm::default(),
+            limits,
+            exchange: Exchange::default(),
+            reply_headers: Vec::new(),
+        })
+    }
+
+    /// Waits for the first byte of the next request.
+    pub async fn await_request(&mut self) -> Result<(), Left> {
+        self.exchange = Exchange::default();
+        self.reply_headers.clear();
+        if self.input.received().is_empty() {
+            self.fill(0, Instant::now() + self.limits.idle_timeout).await?.ok_or(Left)?;
+        }
+        Ok(())
+    }
+
+    pub async fn read_head(&mut self, started: Instant) -> Result<RequestHead, Stop> {
+        let mut seen = 0;
+        loop {
+            let parsed = request::parse(self.input.received(), seen, self.limits.max_head);
+            if let Some((head, length)) = parsed.map_err(|error| ApiError::bad_head(error, self.limits.max_head))? {
+                self.input.consume(length);
+                self.exchange = Exchange {
+                    is_http_10: head.is_http_10,
+                    is_head: head.method == Method::Head,
+                    keep_alive: head.keep_alive,
+                    is_fully_read: head.framing == Framing::Length(0),
+                };
+                return Ok(head);
+            }
+            seen = self.input.received().len();
+            let timeout = self.limits.head_timeout;
+            self.fill(0, started + timeout).await?.ok_or_else(|| ApiError::too_slow("head", timeout))?;
+        }
+    }
+
+    pub async fn read_body(&mut self, head: &RequestHead) -> Result<Vec<u8>, Stop> {
+        let Limits { max_body, body_timeout, .. } = self.limits;
+        let too_large = || ApiError::new(Code::BodyTooLarge, format!("The body is over max_body, {max_body} bytes."));
+        if matches!(head.framing, Framing::Length(length) if length > max_body as u64) {
+            return Err(too_large().into());
+        }
+        if head.expects_continue && !self.exchange.is_fully_read && self.input.received().is_empty() {
+            self.output.pending.extend_from_slice(reply::CONTINUE);
+            self.flush().await?;
+        }
+        let deadline = Instant::now() + body_timeout;
+        let too_slow = || ApiError::too_slow("body", body_timeout);
+        let body = if let Framing::Length(length) = head.framing {
+            while let Some(missing @ 1..) = (length as usize).checked_sub(self.input.received().len()) {
+                // Memory follows the bytes that came, not the length that was claimed.
+                let room = missing.min(self.input.received().len().max(BULK_READ_BYTES));
+                self.fill(room, deadline).await?.ok_or_else(too_slow)?;
+            }
+            self.input.take(length as usize)
+        } else {
+            let (mut decoder, mut body) = (BodyDecoder::new(head.framing), Vec::new());
+            loop {
+                let used = decoder.decode(self.input.received(), |data| body.extend_from_slice(data));
+                self.input.consume(used.map_err(ApiError::bad_http)?);
+                if body.len() > max_body {
+                    return Err(too_large().into());
+                }
+                if decoder.is_done() {
+                    break body;
+                }
+                self.fill(BULK_READ_BYTES, deadline).await?.ok_or_else(too_slow)?;
+            }
+        };
+        self.exchange.is_fully_read = true;
+        Ok(body)
+    }
+
+    /// Reads more, or gives `None` at the deadline.
+    async fn fill(&mut self, expected: usize, deadline: Instant) -> Result<Option<()>, Left> {
+        match self.alarm.limit(deadline, self.input.fill(expected)).await {
+            Some(Ok(0) | Err(_)) => Err(Left),
+            outcome => Ok(outcome.map(drop)),
+        }
+    }
+
+    /// Runs `work` for as long as the client stays, and gives `None` at the deadline.
+    /// A half-close counts as leaving, as it does for vLLM.
+    pub async fn attend<T>(&mut self, deadline: Instant, work: impl Future<Output = T>) -> Result<Option<T>, Left> {
+        let mut work = pin!(work);
+        poll_fn(|context| {
+            if watch(&mut self.input, context).is_ready() {
+                return Poll::Ready(Err(Left));
+            }
+            if let Poll::Ready(output) = work.as_mut().poll(context) {
+                return Poll::Ready(Ok(Some(output)));
+            }
+            while self.input.received().len() >= MAX_SURPLUS_BYTES && Instant::now() < deadline {
+                if self.output.has_peer_closed() {
+                    return Poll::Ready(Err(Left));
+                }
+                std::task::ready!(self.alarm.poll_until(deadline.min(Instant::now() + PAUSED_CHECK_INTERVAL), context));
+            }
+            self.alarm.poll_until(deadline, context).map(|()| Ok(None))
+        })
+        .await
+    }
+
+    /// Sends a whole JSON reply.
+    pub async fn reply(&mut self, status: u16, headers: &[u8], body: &[u8]) -> Result<(), Left> {
+        self.write_head(status, headers);
+        write_field(&mut self.output.pending, "content-type", "application/json");
+        write_field(&mut self.output.pending, "content-length", itoa::Buffer::new().format(body.len()));
+        self.output.pending.extend_from_slice(b"\r\n");
+        let body = if self.exchange.is_head { &[] } else { body };
+        let mut pieces = body.chunks(WRITE_PIECE_BYTES);
+        loop {
+            self.output.pending.extend_from_slice(pieces.next().unwrap_or_default());
+            self.flush().await?;
+            if pieces.len() == 0 {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Prepares a stream's head, which leaves with the first events.
+    pub fn begin_stream(&mut self, headers: &[u8]) {
+        // HTTP/1.0 has no chunks: closing ends the stream.
+        self.exchange.keep_alive &= !self.exchange.is_http_10;
+        self.write_head(200, headers);
+        let out = &mut self.output.pending;
+        out.extend_from_slice(b"content-type: text/event-stream; charset=utf-8\r\ncache-control: no-cache\r\n");
+        write_field(out, "x-accel-buffering", "no");
+        if !self.exchange.is_http_10 {
+            write_field(out, "transfer-encoding", "chunked");
+        }
+        out.extend_from_slice(b"\r\n");
+    }
+
+    /// Sends events in one write, and with the last ones the end of the body.
+    pub async fn send_events(&mut self, events: &[u8], is_last: bool) -> Result<(), Left> {
+        let out = &mut self.output.pending;
+        if self.exchange.is_http_10 {
+            out.extend_from_slice(events);
+        } else {
+            write_chunk(out, events);
+            out.extend_from_slice(if is_last { reply::LAST_CHUNK } else { &[] });
+        }
+        self.flush().await
+    }
+
+    fn write_head(&mut self, status: u16, headers: &[u8]) {
+        let out = &mut self.output.pending;
+        write_status(out, status, SystemTime::now());
+        out.extend_from_slice(&self.reply_headers);
+        out.extend_from_slice(headers);
+        self.exchange.keep_alive &= self.exchange.is_fully_read;
+        match (self.exchange.keep_alive, self.exchange.is_http_10) {
+            (false, _) => write_field(out, "connection", "close"),
+            (true, true) => write_field(out, "connection", "keep-alive"),
+            (true, false) => {}
+        }
+    }
+
+    async fn flush(&mut self) -> Result<(), Left> {
+        let deadline = Instant::now() + self.limits.write_timeout;
+        let mut flush = pin!(self.output.flush());
+        let mut was_pending = false;
+        poll_fn(|context| {
+            if let Poll::Ready(result) = flush.as_mut().poll(context) {
+                return Poll::Ready(result.map_err(|_| Left));
+            }
+            // The write goes first, so that a client that has half-closed can still read a refusal.
+            let has_left = std::mem::replace(&mut was_pending, true) && watch(&mut self.input, context).is_ready();
+            if has_left { Poll::Ready(Err(Left)) } else { self.alarm.poll_until(deadline, context).map(|()| Err(Left)) }
+        })
+        .await
+    }
+
+    pub fn keeps_alive(&self) -> bool {
+        self.exchange.keep_alive
+    }
+
+    /// Closes after a reply, without letting unread bytes turn the close into a reset.
+    pub async fn close(mut self) {
+        if self.output.shut_down().is_err() || (self.exchange.is_fully_read && self.input.received().is_empty()) {
+            return;
+        }
+        let deadline = Instant::now() + LINGER;
+        while Instant::now() < deadline {
+            self.input.consume(self.input.received().len());
+            let Ok(Some(())) = self.fill(BULK_READ_BYTES, deadline).await else { return };
+        }
+    }
+}
+
+/// Keeps a read pending, and is ready when the client has left. Pipelined bytes are kept.
+fn watch(input: &mut Input, context: &mut std::task::Context) -> Poll<Left> {
+    while input.received().len() < MAX_SURPLUS_BYTES {
+        if let Ok(0) | Err(_) = std::task::ready!(input.poll_read_ahead(context)) {
+            return Poll::Ready(Left);
+        }
+    }
+    Poll::Pending
+}

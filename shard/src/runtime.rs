@@ -1,0 +1,238 @@
+//! All that we use of monoio, behind types that cannot fall into its traps.
+//!
+//! - Dropping a read loses data, so a [`Reader`] keeps its read until it completes.
+//! - Dropping an accept leaks a descriptor, so a [`Listener`] only waits for readiness.
+//! - A task's panic unwinds the whole loop, so [`spawn`] catches it.
+//! - A task that wakes itself starves the others, so the only way to yield is to [`sleep`].
+
+use std::future::poll_fn;
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::panic::AssertUnwindSafe;
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
+use monoio::buf::IoBufMut;
+use monoio::io::{AsyncReadRent, AsyncWriteRentExt, OwnedReadHalf, OwnedWriteHalf, Splitable};
+use monoio::net::TcpStream;
+use monoio::time::TimeDriver;
+use monoio::{FusionRuntime, IoUringDriver, LegacyDriver, RuntimeBuilder};
+
+use crate::settings::Driver;
+
+pub struct Runtime(FusionRuntime<TimeDriver<IoUringDriver>, TimeDriver<LegacyDriver>>);
+
+impl Runtime {
+    pub fn new(driver: Driver, ring_entries: u32) -> io::Result<Self> {
+        Ok(Self(match driver {
+            Driver::Epoll => {
+                RuntimeBuilder::<LegacyDriver>::new().with_entries(ring_entries).enable_timer().build()?.into()
+            }
+            Driver::IoUring => {
+                let build = |ring| {
+                    RuntimeBuilder::<IoUringDriver>::new()
+                        .uring_builder(ring)
+                        .with_entries(ring_entries)
+                        .enable_timer()
+                        .build()
+                };
+                // These flags spare an interrupt per completion, and need Linux 6.0.
+                let mut tuned = io_uring::IoUring::builder();
+                tuned.setup_coop_taskrun().setup_single_issuer();
+                let runtime = build(tuned).or_else(|_| build(io_uring::IoUring::builder()))?;
+                if !monoio::utils::detect_uring() {
+                    return Err(io::Error::other("the kernel lacks operations that we need"));
+                }
+                runtime.into()
+            }
+        }))
+    }
+
+    pub fn block_on<F: Future>(&mut self, future: F) -> F::Output {
+        self.0.block_on(future)
+    }
+}
+
+/// Runs a task on this loop. A panic drops the task, with all that it holds, and nothing else.
+pub fn spawn(task: impl Future<Output = ()> + 'static) {
+    monoio::spawn(AssertUnwindSafe(task).catch_unwind());
+}
+
+/// Timers round up to whole milliseconds.
+pub async fn sleep(duration: Duration) {
+    monoio::time::sleep(duration).await;
+}
+
+/// A timer for deadlines that mostly move later: it is set again only when it rings early.
+pub struct Alarm(Pin<Box<monoio::time::Sleep>>);
+
+impl Default for Alarm {
+    fn default() -> Self {
+        Self(Box::pin(monoio::time::sleep(Duration::from_secs(3600))))
+    }
+}
+
+impl Alarm {
+    /// Runs `work`, and gives `None` if the deadline comes first.
+    pub async fn limit<T>(&mut self, deadline: Instant, work: impl Future<Output = T>) -> Option<T> {
+        let mut work = pin!(work);
+        poll_fn(|context| match work.as_mut().poll(context) {
+            Poll::Ready(output) => Poll::Ready(Some(output)),
+            Poll::Pending => self.poll_until(deadline, context).map(|()| None),
+        })
+        .await
+    }
+
+    pub fn poll_until(&mut self, deadline: Instant, context: &mut Context) -> Poll<()> {
+        let deadline = monoio::time::Instant::from_std(deadline);
+        if deadline < self.0.deadline() {
+            self.0.as_mut().reset(deadline);
+        }
+        loop {
+            ready!(self.0.as_mut().poll(context));
+            if self.0.deadline() >= deadline {
+                return Poll::Ready(());
+            }
+            self.0.as_mut().reset(deadline);
+        }
+    }
+}
+
+pub struct Listener {
+    socket: std::net::TcpListener,
+    /// The same socket: monoio offers readiness only on streams.
+    readiness: TcpStream,
+}
+
+impl Listener {
+    pub fn new(socket: std::net::TcpListener) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        let readiness = TcpStream::from_std(OwnedFd::from(socket.try_clone()?).into())?;
+        Ok(Self { socket, readiness })
+    }
+
+    /// The connection is not yet tied to this loop, so it can be handed to another.
+    pub async fn accept(&self) -> io::Result<std::net::TcpStream> {
+        loop {
+            match self.socket.accept() {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.readiness.readable(false).await?,
+                result => return result.map(|(stream, _peer)| stream),
+            }
+        }
+    }
+}
+
+pub async fn connect(address: SocketAddr) -> io::Result<(Reader, Writer)> {
+    TcpStream::connect_addr(address).await.map(split)
+}
+
+pub fn adopt(stream: std::net::TcpStream) -> io::Result<(Reader, Writer)> {
+    stream.set_nonblocking(monoio::utils::is_legacy())?;
+    TcpStream::from_std(stream).map(split)
+}
+
+fn split(stream: TcpStream) -> (Reader, Writer) {
+    let descriptor = stream.as_raw_fd();
+    let (read_half, half) = stream.into_split();
+    let slot = Box::new(Slot { start: read_into_spare, read: Box::pin(None) });
+    (Reader { idle: Some(read_half), slot }, Writer { half, descriptor })
+}
+
+pub struct Writer {
+    half: OwnedWriteHalf<TcpStream>,
+    descriptor: RawFd,
+}
+
+impl Writer {
+    /// Dropping this future leaves it unknown how much was sent, so the connection must then close.
+    pub async fn write_all(&mut self, bytes: Vec<u8>) -> (io::Result<()>, Vec<u8>) {
+        let (result, bytes) = self.half.write_all(bytes).await;
+        (result.map(drop), bytes)
+    }
+
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        // SAFETY: `half` keeps the stream, and so its descriptor, open for as long as `self` is borrowed.
+        unsafe { BorrowedFd::borrow_raw(self.descriptor) }
+    }
+}
+
+/// Reads one buffer at a time, and keeps the read going whether or not anyone is waiting for it.
+pub struct Reader {
+    idle: Option<ReadHalf>,
+    slot: Box<dyn ReadSlot>,
+}
+
+impl Reader {
+    pub fn is_idle(&self) -> bool {
+        self.idle.is_some()
+    }
+
+    /// Starts to read into the spare capacity of `buffer`. The reader must be idle.
+    pub fn start(&mut self, buffer: Vec<u8>) {
+        self.slot.start(self.idle.take().expect("one read at a time"), buffer);
+    }
+
+    /// Gives the buffer back with the count of bytes added.
+    pub fn poll_finish(&mut self, context: &mut Context) -> Poll<(io::Result<usize>, Vec<u8>)> {
+        let (half, result, buffer) = ready!(self.slot.poll(context));
+        self.idle = Some(half);
+        Poll::Ready((result, buffer))
+    }
+}
+
+type ReadHalf = OwnedReadHalf<TcpStream>;
+type FinishedRead = (ReadHalf, io::Result<usize>, Vec<u8>);
+
+async fn read_into_spare(mut half: ReadHalf, buffer: Vec<u8>) -> FinishedRead {
+    let spare = buffer.len()..buffer.capacity();
+    let (result, slice) = half.read(buffer.slice_mut(spare)).await;
+    (half, result, slice.into_inner())
+}
+
+/// Hides the read's unnameable type, so that one allocation serves all of a connection's reads.
+trait ReadSlot {
+    fn start(&mut self, half: ReadHalf, buffer: Vec<u8>);
+    fn poll(&mut self, context: &mut Context) -> Poll<FinishedRead>;
+}
+
+struct Slot<Start, Read> {
+    start: Start,
+    read: Pin<Box<Option<Read>>>,
+}
+
+impl<Start: Fn(ReadHalf, Vec<u8>) -> Read, Read: Future<Output = FinishedRead>> ReadSlot for Slot<Start, Read> {
+    fn start(&mut self, half: ReadHalf, buffer: Vec<u8>) {
+        self.read.set(Some((self.start)(half, buffer)));
+    }
+
+    fn poll(&mut self, context: &mut Context) -> Poll<FinishedRead> {
+        self.read.as_mut().as_pin_mut().expect("a read was started").poll(context)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_channel::oneshot;
+
+    use super::*;
+
+    #[test]
+    fn a_panic_ends_its_task_and_releases_what_it_held() {
+        for driver in [Driver::IoUring, Driver::Epoll] {
+            let (held, released) = oneshot::channel::<()>();
+            let (finished, survivor) = oneshot::channel();
+            let outcome = Runtime::new(driver, 256).unwrap().block_on(async {
+                spawn(async move {
+                    let _held = held;
+                    panic!("a fault in one connection");
+                });
+                spawn(async move { finished.send(released.await).unwrap() });
+                survivor.await
+            });
+            assert_eq!(outcome, Ok(Err(oneshot::Canceled)));
+        }
+    }
+}

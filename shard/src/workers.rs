@@ -1,0 +1,99 @@
+//! A bounded pool of threads for work that would stall a shard: reading and tokenizing large bodies.
+
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use crossbeam::channel::{Sender, unbounded};
+use futures_channel::oneshot;
+
+/// Bytes that may wait for each worker: about a quarter of a second of prose.
+const MAX_BACKLOG_BYTES: usize = 16 << 20;
+/// What a job counts as at least, so that the backlog bounds their number too.
+const MIN_JOB_BYTES: usize = 16 << 10;
+/// Where a worker shares a core with a shard, the shard's streams go first.
+const NICENESS: i32 = 10;
+
+type Job = Box<dyn FnOnce() + Send>;
+
+pub struct Workers {
+    jobs: Sender<Job>,
+    backlog_bytes: Arc<AtomicUsize>,
+    max_backlog_bytes: usize,
+}
+
+/// Room in the backlog, given back when its job has run.
+pub struct Place {
+    backlog_bytes: Arc<AtomicUsize>,
+    bytes: usize,
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.backlog_bytes.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
+impl Workers {
+    /// Each thread first calls `on_start`, to choose its CPUs.
+    pub fn start(threads: usize, on_start: impl Fn() + Clone + Send + 'static) -> io::Result<Self> {
+        let (jobs, inbox) = unbounded::<Job>();
+        for index in 0..threads {
+            let (inbox, on_start) = (inbox.clone(), on_start.clone());
+            std::thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
+                on_start();
+                // Lowering one's own priority fails only if it is lower already.
+                let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), NICENESS);
+                for job in inbox {
+                    let _ = catch_unwind(AssertUnwindSafe(job));
+                }
+            })?;
+        }
+        Ok(Self { jobs, backlog_bytes: Arc::default(), max_backlog_bytes: threads * MAX_BACKLOG_BYTES })
+    }
+
+    /// Takes room for a job over `bytes` of input, unless the backlog is full.
+    pub fn reserve(&self, bytes: usize) -> Option<Place> {
+        let bytes = bytes.max(MIN_JOB_BYTES);
+        let before = self.backlog_bytes.fetch_add(bytes, Relaxed);
+        let place = Place { backlog_bytes: Arc::clone(&self.backlog_bytes), bytes };
+        (before < self.max_backlog_bytes).then_some(place)
+    }
+
+    /// The job is skipped if the receiver is dropped first, and cancels it by panicking.
+    pub fn run<T: Send + 'static>(
+        &self,
+        place: Place,
+        job: impl FnOnce() -> T + Send + 'static,
+    ) -> oneshot::Receiver<T> {
+        let (sender, receiver) = oneshot::channel();
+        let _ = self.jobs.send(Box::new(move || {
+            let output = (!sender.is_canceled()).then(job);
+            drop(place);
+            if let Some(output) = output {
+                let _ = sender.send(output);
+            }
+        }));
+        receiver
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::runtime::Runtime;
+    use crate::settings::Driver;
+
+    #[test]
+    fn a_full_backlog_refuses_and_a_panic_costs_one_job() {
+        let workers = Workers::start(1, || {}).unwrap();
+        let place = workers.reserve(MAX_BACKLOG_BYTES).unwrap();
+        assert!(workers.reserve(1).is_none());
+        Runtime::new(Driver::Epoll, 256).unwrap().block_on(async {
+            assert_eq!(workers.run(place, || 1).await, Ok(1));
+            assert!(workers.run(workers.reserve(1).unwrap(), || panic!("a fault in one job")).await.is_err());
+            assert_eq!(workers.run(workers.reserve(1).unwrap(), || 2).await, Ok(2));
+        });
+    }
+}

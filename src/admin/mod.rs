@@ -1,0 +1,72 @@
+//! The admin port, served from the poller core.
+
+mod exposition;
+mod metrics;
+mod status;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::routing::get;
+use futures_util::future::join_all;
+use shard::settings::Driver;
+use shard::stats::Stats;
+use tracing_appender::non_blocking::ErrorCounter;
+
+use crate::fleet::{Fleet, Task};
+
+/// A shard that takes longer than this to send its counts is stuck.
+const REPORT_TIMEOUT: Duration = Duration::from_secs(5);
+
+type Failure = (StatusCode, String);
+
+pub struct Admin {
+    pub fleet: Arc<Fleet>,
+    /// What each shard really runs on.
+    pub drivers: Vec<Driver>,
+    pub dropped_log_lines: ErrorCounter,
+}
+
+impl Admin {
+    pub fn serve(self, listener: std::net::TcpListener) -> std::io::Result<Task> {
+        listener.set_nonblocking(true)?;
+        let listener = tokio::net::TcpListener::from_std(listener)?;
+        let routes = Router::new()
+            .route("/healthz", get(healthz))
+            .route("/readyz", get(readyz))
+            .route("/status", get(status::page))
+            .route("/metrics", get(metrics::page))
+            .with_state(Arc::new(self));
+        Ok(Task::spawn(async move { drop(axum::serve(listener, routes).await) }))
+    }
+
+    /// Each shard's counts, in the order of the shards.
+    async fn reports(&self) -> Result<Vec<Stats>, Failure> {
+        let reports = self.fleet.gateway.shards.iter().map(async |shard| {
+            let report = tokio::time::timeout(REPORT_TIMEOUT, shard.report()).await.ok().and_then(Result::ok);
+            report.ok_or_else(|| unavailable(format!("the shard on CPU {} does not answer", shard.settings.cpu)))
+        });
+        join_all(reports).await.into_iter().collect()
+    }
+}
+
+fn unavailable(cause: String) -> Failure {
+    (StatusCode::SERVICE_UNAVAILABLE, cause + "\n")
+}
+
+fn total(reports: &[Stats]) -> Stats {
+    let mut total = Stats::default();
+    reports.iter().for_each(|report| total.add(report));
+    total
+}
+
+async fn healthz(State(admin): State<Arc<Admin>>) -> Result<&'static str, Failure> {
+    admin.reports().await.map(|_| "ok\n")
+}
+
+async fn readyz(State(admin): State<Arc<Admin>>) -> Result<&'static str, Failure> {
+    admin.fleet.unready().map_or(Ok("ready\n"), |cause| Err(unavailable(cause)))
+}

@@ -1,0 +1,154 @@
+//! The configuration file. `docs/configuration.md` describes every key.
+
+mod pools;
+mod shards;
+mod values;
+
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::num::NonZeroUsize;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::Deserialize;
+use tracing::level_filters::LevelFilter;
+
+pub use self::pools::{PoolConfig, ReplicaConfig, model_names};
+pub use self::shards::{LimitsConfig, ShardsConfig};
+pub use self::values::{Address, Cpus, LogLevel, ReplicaUrl, Timeout};
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub server: ServerConfig,
+    pub poller: PollerConfig,
+    pub shards: ShardsConfig,
+    pub workers: WorkersConfig,
+    pub limits: LimitsConfig,
+    pub log: LogConfig,
+    pub pools: BTreeMap<String, PoolConfig>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ServerConfig {
+    pub listen: Address,
+    pub admin: Address,
+    /// Lets anyone in on an address that is not loopback.
+    pub allow_anonymous: bool,
+}
+
+impl Default for ServerConfig {
+    fn default() -> Self {
+        let loopback = |port| Address(SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
+        Self { listen: loopback(8080), admin: loopback(9090), allow_anonymous: false }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct PollerConfig {
+    pub cpu: Option<usize>,
+    pub interval: Timeout,
+    pub timeout: Timeout,
+}
+
+impl Default for PollerConfig {
+    fn default() -> Self {
+        Self { cpu: None, interval: Timeout(Duration::from_millis(500)), timeout: Timeout(Duration::from_secs(2)) }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct WorkersConfig {
+    pub threads: Option<NonZeroUsize>,
+    pub cpus: Option<Cpus>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct LogConfig {
+    pub level: LogLevel,
+    pub format: Option<LogFormat>,
+}
+
+impl Default for LogConfig {
+    fn default() -> Self {
+        Self { level: LogLevel(LevelFilter::INFO), format: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LogFormat {
+    Json,
+    Text,
+}
+
+impl Config {
+    pub fn load(path: &Path) -> Result<Self> {
+        let folder = std::path::absolute(path)?.parent().map(Path::to_owned).unwrap_or_default();
+        Self::parse(&read_text(path)?, &folder).with_context(|| path.display().to_string())
+    }
+
+    /// Relative paths in `text` start at `folder`.
+    pub fn parse(text: &str, folder: &Path) -> Result<Self> {
+        let mut config: Self = toml::from_str(text).map_err(|error| explain(&error, text))?;
+        ensure!(!config.pools.is_empty(), "there is no pool; add [pools.NAME] with `model` and `replicas`");
+        for (name, pool) in &mut config.pools {
+            pool.read_files(folder).with_context(|| format!("[pools.{name}]"))?;
+        }
+        config.check()?;
+        Ok(config)
+    }
+
+    /// The rules that span keys.
+    pub fn check(&self) -> Result<()> {
+        model_names(&self.pools)?;
+        pools::check_replicas(&self.pools)?;
+        let listen = self.server.listen.0;
+        ensure!(
+            listen.ip().is_loopback() || self.server.allow_anonymous,
+            "anyone who can reach {listen} could use the fleet; to allow that, set `allow_anonymous = true` in \
+             [server] or pass --allow-anonymous"
+        );
+        Ok(())
+    }
+}
+
+/// Reads a file as people save it: UTF-8 with or without a BOM, or UTF-16 with one.
+pub fn read_text(path: &Path) -> Result<String> {
+    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let text = match bytes.as_slice() {
+        [0xff, 0xfe, rest @ ..] => decode_utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => decode_utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+    };
+    Ok(text.with_context(|| format!("{} is not UTF-8 text", path.display()))?.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+fn decode_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Option<String> {
+    char::decode_utf16(bytes.as_chunks().0.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
+}
+
+/// Names the line, and for an unknown key or word, the nearest known one.
+/// The line itself is not shown, since it may hold a password.
+fn explain(error: &toml::de::Error, text: &str) -> anyhow::Error {
+    let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+    let line = before.matches('\n').count() + 1;
+    let message = error.message();
+    // serde writes: unknown field `x`, expected one of `a`, `b`
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    let (Some(kind), Some(unknown)) = (message.strip_prefix("unknown "), quoted.next()) else {
+        return anyhow!("line {line}: {message}");
+    };
+    let kind = if kind.starts_with("field") { "key" } else { "value" };
+    let likeness = |known: &&str| (strsim::jaro_winkler(&unknown.to_lowercase(), known) * 1000.0) as u32;
+    let nearest = quoted.max_by_key(likeness).map(|known| format!("; did you mean `{known}`?")).unwrap_or_default();
+    anyhow!("line {line}: unknown {kind} `{unknown}`{nearest}")
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,62 @@
+use shard::settings::Driver;
+
+use super::*;
+
+const POOL: &str = "[pools.a]\nmodel = 'm'\nreplicas = ['http://a']\n";
+
+fn parse(text: &str) -> Result<Config> {
+    Config::parse(text, Path::new("."))
+}
+
+fn error_in(text: &str) -> String {
+    format!("{:#}", parse(text).and_then(|config| config.shards.settings(&[0, 1])).unwrap_err())
+}
+
+#[test]
+fn an_unknown_key_names_its_line_and_the_nearest_known_one() {
+    assert_eq!(error_in(&format!("{POOL}\nalias = ['x']")), "line 5: unknown key `alias`; did you mean `aliases`?");
+    let nested = "[pools.a]\nmodel = 'm'\nreplicas = [\n{ url = 'http://a', zoen = 'b' }]";
+    assert_eq!(error_in(nested), "line 4: unknown key `zoen`; did you mean `zone`?");
+}
+
+#[test]
+fn each_mistake_names_its_cause() {
+    for (addition, cause) in [
+        ("[poller]\ninterval = 500", "line 5: `500` is not a duration"),
+        ("[poller]\ninterval = '0s'", "at least 1ms"),
+        ("[shards]\ndriver = 'iouring'", "did you mean `io_uring`?"),
+        ("[shards]\nring_entries = 1", "from 256 to 32768"),
+        ("[shards.cpu.7]\nring_entries = 512", "[shards.cpu.7] names no shard"),
+        ("[limits]\nmax_body = 'lots'", "is not a size"),
+        ("[server]\nlisten = '0.0.0.0:80'", "allow_anonymous"),
+        ("[pools.b]\nmodel = 'm'\nreplicas = ['http://b']", "owns_model"),
+        ("[pools.b]\nmodel = 'm'\nowns_model = true\nreplicas = ['http://b']", "[pools.a] does not own its model"),
+        ("[pools.b]\nmodel = 'n'\naliases = ['m']\nreplicas = ['http://b']", "leads to both"),
+        ("[pools.b]\nmodel = 'n'\nreplicas = ['http://a/v1']", "listed already"),
+        ("[pools.b]\nmodel = 'n'", "missing field `replicas`"),
+        ("chat_template = 'missing.jinja'", "missing.jinja"),
+    ] {
+        let error = error_in(&format!("{POOL}{addition}"));
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn one_core_overrides_the_settings_of_all() {
+    let shards = "[shards]\ncpus = '1-2'\nring_entries = 512\nclient_buffer = '8KiB'\n\
+                  [shards.cpu.2]\nring_entries = 8192\ndriver = 'epoll'";
+    let settings = parse(&format!("{POOL}{shards}")).unwrap().shards.settings(&[0]).unwrap();
+    let seen: Vec<_> = settings.iter().map(|s| (s.cpu, s.ring_entries, s.client_buffer, s.driver)).collect();
+    assert_eq!(seen, [(1, 512, 8192, Driver::IoUring), (2, 8192, 8192, Driver::Epoll)]);
+}
+
+#[test]
+fn a_file_saved_on_windows_reads_like_a_clean_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let windows = format!("\u{feff}{}", POOL.replace('\n', "\r\n"));
+    for bytes in [windows.clone().into_bytes(), windows.encode_utf16().flat_map(u16::to_le_bytes).collect()] {
+        let path = folder.path().join("expediter.toml");
+        std::fs::write(&path, bytes).unwrap();
+        assert_eq!(Config::load(&path).unwrap(), parse(POOL).unwrap());
+    }
+}

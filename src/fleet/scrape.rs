@@ -1,0 +1,142 @@
+//! Reads the few series that we need from a replica's `/metrics`.
+//!
+//! Written by hand because prometheus-parse drops every name that has a colon, as vLLM's do.
+
+use std::collections::BTreeMap;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Scrape {
+    /// By rank. A data-parallel server has several.
+    pub engines: BTreeMap<u32, EngineScrape>,
+    /// A change means that the process has restarted.
+    pub start_time: Option<f64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize)]
+pub struct EngineScrape {
+    pub running: Option<u64>,
+    pub waiting: Option<u64>,
+    /// The share of blocks that live requests hold. Cached blocks count as free.
+    pub kv_usage: Option<f64>,
+    pub kv_tokens: Option<u64>,
+    pub block_size: Option<u32>,
+    /// Falls only when the engine has restarted.
+    pub prefix_queries: Option<u64>,
+    #[serde(skip)]
+    summed_blocks: Option<u64>,
+}
+
+const MAX_ENGINES: u32 = 256;
+
+pub fn parse(page: &str) -> Scrape {
+    let mut scrape = Scrape::default();
+    for line in page.lines() {
+        if let Some(value) = line.strip_prefix("process_start_time_seconds ") {
+            scrape.start_time = number(value);
+        }
+        let Some(series) = line.strip_prefix("vllm:") else { continue };
+        let (name, rest) = series.split_at(series.bytes().position(|byte| matches!(byte, b'{' | b' ')).unwrap_or(0));
+        let read: fn(&mut EngineScrape, &Sample) = match name {
+            "num_requests_running" => |engine, sample| engine.running = Some(sample.value as u64),
+            "num_requests_waiting" => |engine, sample| engine.waiting = Some(sample.value as u64),
+            "kv_cache_usage_perc" | "gpu_cache_usage_perc" => {
+                |engine, sample| engine.kv_usage = Some(sample.value.min(1.0))
+            }
+            "prefix_cache_queries_total" | "gpu_prefix_cache_queries_total" => {
+                |engine, sample| engine.prefix_queries = Some(sample.value as u64)
+            }
+            "cache_config_info" => |engine, sample| {
+                engine.block_size = sample.count("block_size").and_then(|size| size.try_into().ok());
+                engine.kv_tokens = sample.count("kv_cache_size_tokens");
+                engine.summed_blocks = sample.count("num_gpu_blocks");
+            },
+            _ => continue,
+        };
+        if let Some(sample) = Sample::parse(rest) {
+            let rank = sample.label("engine").and_then(|rank| rank.parse().ok()).unwrap_or(0);
+            if rank < MAX_ENGINES {
+                read(scrape.engines.entry(rank).or_default(), &sample);
+            }
+        }
+    }
+    // Older versions give only `num_gpu_blocks`, which is summed over the engines.
+    let engines = scrape.engines.len() as u64;
+    for engine in scrape.engines.values_mut() {
+        let from_blocks = || (engine.summed_blocks? / engines).checked_mul(engine.block_size?.into());
+        engine.kv_tokens = engine.kv_tokens.or_else(from_blocks);
+    }
+    scrape
+}
+
+struct Sample<'a> {
+    labels: Vec<(&'a str, &'a str)>,
+    value: f64,
+}
+
+impl<'a> Sample<'a> {
+    /// Reads what follows a series' name. Label values stay escaped.
+    fn parse(text: &'a str) -> Option<Self> {
+        let mut labels = Vec::new();
+        let Some(mut rest) = text.strip_prefix('{') else { return Some(Self { labels, value: number(text)? }) };
+        loop {
+            rest = rest.trim_start_matches([',', ' ']);
+            if let Some(value) = rest.strip_prefix('}') {
+                return Some(Self { labels, value: number(value)? });
+            }
+            let (name, quoted) = rest.split_once("=\"")?;
+            let mut is_escaped = false;
+            let end = quoted.bytes().position(|byte| {
+                let is_end = byte == b'"' && !is_escaped;
+                is_escaped = byte == b'\\' && !is_escaped;
+                is_end
+            })?;
+            labels.push((name, &quoted[..end]));
+            rest = &quoted[end + 1..];
+        }
+    }
+
+    fn label(&self, name: &str) -> Option<&'a str> {
+        self.labels.iter().find(|(label, _)| *label == name).map(|(_, value)| *value)
+    }
+
+    /// An unset label reads "None".
+    fn count(&self, name: &str) -> Option<u64> {
+        self.label(name)?.parse().ok().filter(|count| *count > 0)
+    }
+}
+
+/// Bounded, so that sums of what replicas report cannot overflow.
+fn number(text: &str) -> Option<f64> {
+    text.split_whitespace().next()?.parse().ok().filter(|value| (0.0..1e15).contains(value))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn real_pages_are_read() {
+        let busy = parse(include_str!("../../tests/captures/metrics-busy.response"));
+        let engine = &busy.engines[&0];
+        assert_eq!((engine.running, engine.waiting, engine.prefix_queries), (Some(6), Some(0), Some(4915)));
+        assert_eq!((engine.kv_tokens, engine.block_size), (Some(11_648), Some(32)));
+        assert_eq!((engine.kv_usage, busy.start_time), (Some(0.04958677685950408), Some(1.798177721e9)));
+
+        let rust_front_end = parse(include_str!("../../tests/captures/rust-frontend-metrics-idle.response"));
+        let engine = &rust_front_end.engines[&0];
+        assert_eq!((engine.running, engine.kv_tokens, engine.block_size), (Some(0), None, None));
+    }
+
+    #[test]
+    fn older_names_and_odd_labels_are_read() {
+        let page = r#"vllm:gpu_cache_usage_perc{model_name="a,\"}\\",engine="1"} 0.5 1700000000
+vllm:num_requests_running{engine="1"} NaN
+vllm:cache_config_info{engine="0",block_size="16",num_gpu_blocks="200",kv_cache_size_tokens="None"} 1.0"#;
+        let scrape = parse(page);
+        assert_eq!((scrape.engines[&1].kv_usage, scrape.engines[&1].running), (Some(0.5), None));
+        assert_eq!(scrape.engines[&0].kv_tokens, Some(1600));
+        for end in 0..page.len() {
+            assert!(parse(&page[..end]).engines.len() <= 2);
+        }
+    }
+}
