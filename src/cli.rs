@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::serve;
+use crate::{demo, serve, sim};
 
 /// An OpenAI-compatible gateway that routes to vLLM replicas by GPU cost
 #[derive(Parser)]
@@ -17,8 +17,12 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a gateway, a simulated fleet and some traffic
+    Demo(demo::Args),
     /// Run the gateway
     Serve(serve::Args),
+    /// Run simulated vLLM replicas
+    Sim(Box<sim::Args>),
 }
 
 pub fn main() -> ExitCode {
@@ -26,9 +30,10 @@ pub fn main() -> ExitCode {
     // Every stream holds two descriptors, and the usual soft limit is 1,024.
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    let _ = rustls::crypto::ring::default_provider().install_default();
     let result = match command {
+        Command::Demo(args) => demo::run(args),
         Command::Serve(args) => serve::run(args),
+        Command::Sim(args) => sim::run(*args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -3,7 +3,10 @@
 mod admin;
 pub mod cli;
 pub mod config;
+mod demo;
 mod fleet;
 pub mod hub;
 mod logging;
 mod serve;
+mod sim;
+mod tls;

@@ -81,7 +81,7 @@ impl<'a> Object<'a> {
     /// holding the given JSON text. Every other byte is copied as it is.
     pub fn splice(&self, remove: &[&str], set: &[(&str, &str)], out: &mut Vec<u8>) {
         let mut position = self.text.find('{').map_or(0, |brace| brace + 1);
-        out.extend_from_slice(self.text[..position].as_bytes());
+        out.extend_from_slice(&self.text.as_bytes()[..position]);
         let mut is_empty = true;
         for (index, member) in self.members.iter().enumerate() {
             let value_start = member.value.as_ptr().addr() - self.text.as_ptr().addr();
@@ -107,7 +107,7 @@ impl<'a> Object<'a> {
                 is_empty = false;
             }
         }
-        out.extend_from_slice(self.text[position..].as_bytes());
+        out.extend_from_slice(&self.text.as_bytes()[position..]);
     }
 }
 

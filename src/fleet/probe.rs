@@ -44,6 +44,7 @@ pub struct ModelCard {
 
 /// Shards connect directly, so the poller too must ignore any proxy in the environment.
 pub fn client() -> reqwest::Result<reqwest::Client> {
+    crate::tls::choose_provider();
     let builder = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
     builder.pool_idle_timeout(MAX_IDLE).tls_certs_only([]).build()
 }

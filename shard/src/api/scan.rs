@@ -50,17 +50,15 @@ pub fn string(json: &[u8]) -> Option<(&[u8], &[u8])> {
 
 /// Calls `visit` with each key and string value inside the object at the start of `json`.
 pub fn strings_in<'a>(mut json: &'a [u8], mut visit: impl FnMut(&'a [u8], &'a [u8])) {
-    let (mut depth, mut key) = (0usize, &json[..0]);
+    let mut depth = 0usize;
     while let Some((&byte, rest)) = json.split_first() {
         json = match byte {
             b'"' => {
-                let Some((text, rest)) = string(json) else { return };
-                if after_colon(rest).is_some() {
-                    key = text
-                } else {
-                    visit(key, text)
-                }
-                rest
+                let Some((key, rest)) = string(json) else { return };
+                after_colon(rest).and_then(string).map_or(rest, |(value, rest)| {
+                    visit(key, value);
+                    rest
+                })
             }
             b'}' if depth <= 1 => return,
             _ => {

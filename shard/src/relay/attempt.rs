@@ -105,8 +105,8 @@ async fn attempt(
     let failed =
         |cause| Err(ApiError::new(Code::ReplicaFailed, format!("The replica answered {}: {cause}.", head.status)));
     match head.status {
-        200..300 => Ok((head.forwarded, Content::Whole { status: head.status, body })),
-        300..400 => failed("redirects are not followed"),
+        200..=299 => Ok((head.forwarded, Content::Whole { status: head.status, body })),
+        300..=399 => failed("redirects are not followed"),
         // Passed on, this would tell the client that its own key is wrong.
         401 => failed("it refuses the gateway's key"),
         status => {
