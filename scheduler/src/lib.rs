@@ -1,9 +1,36 @@
 //! Every decision that the gateway makes. Nothing here has a socket, a clock or a runtime:
 //! callers pass the time in, so the same code runs on a shard and in virtual time.
 
+pub mod adapters;
 pub mod blocks;
 pub mod demand;
+pub mod kv_events;
 pub mod ledger;
+pub mod pool;
 pub mod prefix;
+pub mod queue;
 pub mod replica;
+pub mod request;
 pub mod router;
+pub mod scrape;
+pub mod speed;
+
+mod estimate;
+#[cfg(test)]
+mod testing;
+
+use std::time::Duration;
+
+/// A moment, counted from any origin that all callers in the process share.
+pub type Time = Duration;
+
+/// Forecasts are in seconds. One beyond a day is as good as a day.
+fn seconds(seconds: f64) -> Duration {
+    Duration::try_from_secs_f64(seconds.clamp(0.0, 86_400.0)).unwrap_or_default()
+}
+
+/// A quick hash of two words, the same in every process.
+fn mix(a: u64, b: u64) -> u64 {
+    let product = u128::from(a ^ 0x9e37_79b9_7f4a_7c15) * u128::from(b ^ 0xbf58_476d_1ce4_e5b9);
+    (product >> 64) as u64 ^ product as u64
+}

@@ -5,27 +5,47 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::adapters::{AdapterId, Slots};
 use crate::ledger::Ledger;
 use crate::prefix::PrefixMap;
+use crate::scrape::Observed;
+use crate::speed::{Learner, Speed};
+
+/// What the prefix map assumes of a replica that does not tell: an 8B model on one A100.
+const USUAL_CAPACITY: Capacity = Capacity { kv_tokens: 440_000, block_size: 16 };
 
 /// Unique within the process, and never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ReplicaId(u64);
 
-/// Outlives snapshots, so that a charge is always released where it was made.
+/// One engine: a data-parallel server has several. It outlives snapshots, so that a charge is
+/// always released where it was made.
 pub struct Replica {
     pub id: ReplicaId,
     pub name: String,
     pub ledger: Ledger,
     /// The same on every gateway, so that they break ties alike.
     pub(crate) name_hash: u64,
+    pub(crate) learner: Learner,
+    pub(crate) slots: Slots,
 }
 
 impl Replica {
     pub fn new(name: String) -> Arc<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let id = ReplicaId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
-        Arc::new(Self { id, name_hash: xxh3_64(name.as_bytes()), name, ledger: Ledger::default() })
+        Arc::new(Self {
+            id: ReplicaId(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
+            name_hash: xxh3_64(name.as_bytes()),
+            name,
+            ledger: Ledger::default(),
+            learner: Learner::default(),
+            slots: Slots::default(),
+        })
+    }
+
+    /// As learned so far.
+    pub fn speed(&self) -> Speed {
+        self.learner.speed()
     }
 }
 
@@ -36,13 +56,55 @@ pub struct Capacity {
     pub block_size: u32,
 }
 
-/// One row of the replica table, as old as the last poll.
+/// One row of the replica table, as old as the last poll. The poller keeps one for each replica,
+/// and publishes clones.
 #[derive(Clone)]
 pub struct Candidate {
     pub replica: Arc<Replica>,
-    /// Replaced by an empty one when the replica restarts.
     pub prefixes: Arc<PrefixMap>,
     pub healthy: bool,
-    /// Sequences that others sent to the replica. `None` when its metrics cannot be read.
-    pub foreign_sequences: Option<u64>,
+    /// In (0, 1]: the part of a full share that a new or readmitted replica should get.
+    pub ramp: f64,
+    /// In the gateway's own zone, which decides only between close scores.
+    pub is_local: bool,
+    /// Change it with [`Self::set_capacity`]. While it is unknown, KV room holds nothing back.
+    pub capacity: Option<Capacity>,
+    /// Set by [`Self::handle_scrape`].
+    pub observed: Option<Observed>,
+    /// vLLM's `--max-loras`, if known.
+    pub adapter_slots: Option<u32>,
+    /// The adapters that the replica would accept a request for.
+    pub adapters: Vec<AdapterId>,
+}
+
+impl Candidate {
+    /// Healthy, at its full share, and with an empty cache.
+    pub fn new(replica: Arc<Replica>, capacity: Option<Capacity>) -> Self {
+        Self {
+            replica,
+            prefixes: Arc::new(PrefixMap::new(capacity.unwrap_or(USUAL_CAPACITY))),
+            healthy: true,
+            ramp: 1.0,
+            is_local: false,
+            capacity,
+            observed: None,
+            adapter_slots: None,
+            adapters: Vec::new(),
+        }
+    }
+
+    /// A change of capacity starts a new prefix map.
+    pub fn set_capacity(&mut self, capacity: Option<Capacity>) {
+        if std::mem::replace(&mut self.capacity, capacity) != capacity {
+            self.prefixes = Arc::new(PrefixMap::new(capacity.unwrap_or(USUAL_CAPACITY)));
+        }
+    }
+
+    /// The engine has lost its cache and its adapters.
+    pub fn handle_restart(&mut self) {
+        self.prefixes.clear();
+        self.replica.slots.forget_idle();
+        self.adapters.clear();
+        self.observed = None;
+    }
 }

@@ -6,6 +6,7 @@
 mod account;
 pub mod api;
 mod client;
+pub mod clock;
 mod event_loop;
 pub mod http;
 pub mod json;

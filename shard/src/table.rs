@@ -39,6 +39,7 @@ pub struct Pool {
     /// What one image, clip or recording counts as.
     pub media_tokens: u32,
     pub replicas: Arc<ArcSwap<Replicas>>,
+    pub admission: Arc<scheduler::pool::Pool>,
 }
 
 #[derive(Default)]

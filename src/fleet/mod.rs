@@ -160,6 +160,7 @@ impl Fleet {
                 tokenizer: pool.tokenizer.tokenizer(),
                 media_tokens: pool.config.media_tokens.unwrap_or(DEFAULT_MEDIA_TOKENS),
                 replicas: Arc::clone(&running.state.snapshot),
+                admission: Arc::clone(&running.state.admission),
             })
         };
         let pools: BTreeMap<&str, _> =

@@ -64,8 +64,7 @@ impl ReplicaPoller {
     }
 
     async fn poll_metrics(&self) {
-        let own_sequences = self.replica.ledger.load().sequences;
         let result = self.prober.metrics().await;
-        self.pool.update(self.replica.id, |state| state.handle_metrics(result, own_sequences));
+        self.pool.update(self.replica.id, |state| state.handle_metrics(result));
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use arc_swap::ArcSwap;
+use scheduler::pool::Pool;
 use scheduler::replica::ReplicaId;
 use shard::table::Replicas;
 
@@ -13,6 +14,7 @@ use crate::config::PoolConfig;
 pub struct PoolState {
     pub name: Arc<str>,
     pub snapshot: Arc<ArcSwap<Replicas>>,
+    pub admission: Arc<Pool>,
     /// Locked only on the poller core, and never across an await.
     inner: Mutex<PoolInner>,
 }
@@ -26,7 +28,7 @@ pub struct PoolInner {
 impl PoolState {
     pub fn new(name: &str, config: PoolConfig, tokenizer: TokenizerState) -> Arc<Self> {
         let inner = Mutex::new(PoolInner { config, replicas: Vec::new(), tokenizer });
-        Arc::new(Self { name: name.into(), snapshot: Arc::default(), inner })
+        Arc::new(Self { name: name.into(), snapshot: Arc::default(), admission: Pool::new(|| {}), inner })
     }
 
     pub fn lock(&self) -> MutexGuard<'_, PoolInner> {

@@ -3,7 +3,6 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use scheduler::prefix::PrefixMap;
 use scheduler::replica::{Candidate, Capacity, Replica};
 use shard::http::fields::write_field;
 use shard::table::Endpoint;
@@ -22,7 +21,7 @@ pub struct ReplicaState {
     pub shared: Arc<Replica>,
     model: String,
     pub capacity: Capacity,
-    prefixes: Arc<PrefixMap>,
+    row: Candidate,
     pub endpoint: Option<Arc<Endpoint>>,
     missed_probes: u32,
     /// Why the replica gets no requests.
@@ -31,7 +30,6 @@ pub struct ReplicaState {
     other_models: Option<Vec<String>>,
     pub models_problem: Option<String>,
     pub scrape: Option<Scrape>,
-    foreign_sequences: Option<u64>,
     pub metrics_problem: Option<String>,
 }
 
@@ -41,12 +39,13 @@ impl ReplicaState {
         config.kv_tokens = config.kv_tokens.or(pool.kv_tokens);
         config.block_size = config.block_size.or(pool.block_size);
         let capacity = capacity(&config, None);
+        let shared = Replica::new(config.url.to_string());
         Self {
-            shared: Replica::new(config.url.to_string()),
+            row: Candidate::new(Arc::clone(&shared), Some(capacity)),
+            shared,
             config,
             model: pool.model.clone(),
             capacity,
-            prefixes: Arc::new(PrefixMap::new(capacity)),
             endpoint: None,
             missed_probes: 0,
             health_problem: Some("not probed yet".to_owned()),
@@ -54,7 +53,6 @@ impl ReplicaState {
             other_models: None,
             models_problem: None,
             scrape: None,
-            foreign_sequences: None,
             metrics_problem: None,
         }
     }
@@ -97,14 +95,13 @@ impl ReplicaState {
         }
     }
 
-    /// `own_sequences` is what our ledger held when the scrape began.
-    pub fn handle_metrics(&mut self, result: Result<Scrape, ProbeError>, own_sequences: u64) {
+    pub fn handle_metrics(&mut self, result: Result<Scrape, ProbeError>) {
         self.metrics_problem = result.as_ref().err().map(|error| format!("/metrics: {error}"));
-        self.foreign_sequences = None;
         let Ok(scrape) = result else { return };
-        let own_sequences = own_sequences.max(self.shared.ledger.load().sequences);
         let sequences = scrape.engines.values().filter_map(|engine| Some(engine.running? + engine.waiting?));
-        self.foreign_sequences = sequences.reduce(|a, b| a + b).map(|all| all.saturating_sub(own_sequences));
+        if let Some(running) = sequences.reduce(|a, b| a + b) {
+            self.row.handle_scrape(&scheduler::scrape::Scrape { running, ..Default::default() }, shard::clock::now());
+        }
 
         let capacity = capacity(&self.config, scrape.engines.values().next());
         let queries = |scrape: &Scrape| scrape.engines.values().filter_map(|engine| engine.prefix_queries).sum::<u64>();
@@ -119,16 +116,14 @@ impl ReplicaState {
     }
 
     fn forget_cache(&mut self) {
-        self.prefixes = Arc::new(PrefixMap::new(self.capacity));
+        self.row.set_capacity(Some(self.capacity));
+        self.row.handle_restart();
     }
 
     pub fn candidate(&self) -> Candidate {
-        Candidate {
-            replica: Arc::clone(&self.shared),
-            prefixes: Arc::clone(&self.prefixes),
-            healthy: self.health_problem.is_none() && self.other_models.is_none(),
-            foreign_sequences: self.foreign_sequences,
-        }
+        let healthy = self.health_problem.is_none() && self.other_models.is_none();
+        // With no capacity, admission holds nothing back, and the engine's own queue does the waiting.
+        Candidate { healthy, capacity: None, ..self.row.clone() }
     }
 }
 

@@ -20,7 +20,7 @@ pub struct Call {
     pub is_streamed: bool,
     /// Whether the client itself asked for the usage event.
     pub shows_usage: bool,
-    pub demand: Demand,
+    pub demand: Arc<Demand>,
     /// Why the prompt's size is only an estimate.
     pub fallback: Option<Fallback>,
     /// What the engine gets.
@@ -60,7 +60,7 @@ pub fn prepare(
     let mut spliced = Vec::with_capacity(body.len() + 128);
     fields.splice(&WITHHELD_FIELDS, &changes, &mut spliced);
 
-    let demand = Demand { prompts: measured.prompts, choices, output_limit };
+    let demand = Arc::new(Demand { prompts: measured.prompts, choices, output_limit });
     Ok(Call {
         route,
         model: Arc::clone(model),

@@ -1,9 +1,11 @@
 //! Choosing a replica and trying it, up to the point where the client must be answered.
 
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use scheduler::router::{self, Grant};
+use scheduler::request::Request;
+use scheduler::router::{self, Admission, Grant};
 
 use super::{Answer, Content, read_events, silent_for};
 use crate::account::Account;
@@ -12,6 +14,7 @@ use crate::api::error::{ApiError, Code};
 use crate::api::stream::EventStream;
 use crate::api::tally::Tally;
 use crate::client::{Client, Stop};
+use crate::clock;
 use crate::event_loop::Shard;
 use crate::http::fields::write_field;
 use crate::settings::Limits;
@@ -31,14 +34,17 @@ pub async fn attempt_until_committed(
     call: Call,
     headers: Vec<u8>,
 ) -> Result<Answer, Stop> {
-    let (mut tried, mut last_error) = (Vec::new(), None);
-    while tried.len() < MAX_ATTEMPTS {
+    let (mut request, mut last_error) = (Request::new(Arc::clone(&call.demand), clock::now()), None);
+    while request.tried.len() < MAX_ATTEMPTS {
         let Some((Grant { mut charge, expected_prefill, .. }, endpoint, patience)) = ({
             let replicas = call.model.pool.replicas.load();
-            router::dispatch(&replicas.candidates, &call.demand, &tried).map(|grant| {
-                let endpoint = replicas.endpoints[&grant.charge.replica().id].clone();
-                (grant, endpoint, patience(&call, replicas.max_model_len, &client.limits))
-            })
+            match router::admit(&call.model.pool.admission, &replicas.candidates, &request, clock::now()) {
+                Admission::Granted(grant) => {
+                    let endpoint = replicas.endpoints[&grant.charge.replica().id].clone();
+                    Some((grant, endpoint, patience(&call, replicas.max_model_len, &client.limits)))
+                }
+                Admission::Wait | Admission::Refused(_) => None,
+            }
         }) else {
             break;
         };
@@ -47,7 +53,7 @@ pub async fn attempt_until_committed(
         let mut attempt = pin!(attempt(shard, &call, &headers, &endpoint, client.limits));
         let first_wait = if call.is_streamed { patience } else { expected_prefill.min(patience) };
         let mut outcome = client.attend(started + first_wait, &mut attempt).await?;
-        charge.finish_prefill();
+        charge.finish_prefill(clock::now());
         if outcome.is_none() {
             outcome = client.attend(started + patience, attempt).await?;
         }
@@ -62,7 +68,7 @@ pub async fn attempt_until_committed(
         if error.code != Code::ReplicaUnreachable {
             return Err(error.into());
         }
-        tried.push(charge.replica().id);
+        request.tried.push(charge.replica().id);
         last_error = Some(error);
     }
     let none_healthy = || {

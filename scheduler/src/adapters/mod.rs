@@ -1,0 +1,41 @@
+//! Where LoRA adapters are.
+//!
+//! An adapter is *registered* on a replica that accepts requests for it, and *resident* while it
+//! also has one of the engine's few slots. The router prices both, so an adapter stays where it is
+//! until waiting there costs more than loading it elsewhere: that is how a hot one spreads. A grant
+//! says when its replica must register the adapter first, and the [`Loader`] turns any number of
+//! such needs into one call.
+
+mod loader;
+mod slots;
+
+use std::num::NonZeroU32;
+
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+pub use loader::{Action, Loader, Source};
+pub use slots::Residency;
+pub(crate) use slots::{Slot, Slots};
+
+/// Names one set of weights: the same name at another path is another adapter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct AdapterId(NonZeroU32);
+
+impl AdapterId {
+    pub fn new(name: &str, path: &str) -> Self {
+        let hash = xxh3_64_with_seed(path.as_bytes(), xxh3_64(name.as_bytes()));
+        Self(NonZeroU32::new(hash as u32).unwrap_or(NonZeroU32::MIN))
+    }
+
+    pub(crate) fn bits(self) -> u32 {
+        self.0.get()
+    }
+}
+
+/// The adapter that a request selects.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Adapter {
+    pub id: AdapterId,
+    /// It is configured, so any replica can be told to load it. Otherwise only those that have it serve it.
+    pub is_loadable: bool,
+}

@@ -1,0 +1,194 @@
+//! Keeps a prefix map in step with the KV events that its engine publishes.
+//!
+//! The engine names blocks by hashes that we cannot compute, but a stored block comes with its token
+//! ids, from which we compute ours. A table no larger than the engine's cache remembers the pairs.
+//! Whatever events never mention ages out of the map as usual.
+
+use std::collections::hash_map::Entry;
+
+use ahash::AHashMap;
+
+use crate::blocks::{self, BLOCK_TOKENS, BlockHash};
+use crate::prefix::PrefixMap;
+
+/// The last eight bytes of the engine's digest.
+pub type EngineHash = u64;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    Stored {
+        hashes: Vec<EngineHash>,
+        parent: Parent,
+        /// Those of all the blocks, in order.
+        token_ids: Vec<u32>,
+    },
+    Removed(Vec<EngineHash>),
+    Cleared,
+}
+
+/// What comes before a run of stored blocks.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Parent {
+    /// Nothing. This is the [`blocks::root`] of their model or adapter, and salt.
+    Root(BlockHash),
+    Block(EngineHash),
+}
+
+/// Batches were missed. Have them replayed, or else call [`Mirror::handle_loss`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Gap {
+    pub replay_from: u64,
+}
+
+/// One for each engine. Start a new one when the engine restarts or its map is replaced.
+#[derive(Default)]
+pub struct Mirror {
+    blocks: AHashMap<EngineHash, Block>,
+    /// `None` until the first batch, which may have any number.
+    next_sequence: Option<u64>,
+}
+
+struct Block {
+    hash: BlockHash,
+    /// The engine may store one hash twice, and then removes it twice.
+    copies: u32,
+}
+
+impl Mirror {
+    /// Applies the next batch. One that was already applied is ignored, and one that follows a gap
+    /// is refused: offer it again after the replay.
+    pub fn handle_batch(&mut self, sequence: u64, events: &[Event], map: &PrefixMap) -> Result<(), Gap> {
+        match self.next_sequence {
+            Some(next) if sequence > next => return Err(Gap { replay_from: next }),
+            Some(next) if sequence < next => return Ok(()),
+            _ => self.next_sequence = Some(sequence.saturating_add(1)),
+        }
+        for event in events {
+            match event {
+                Event::Stored { hashes, parent, token_ids } => self.store(hashes, *parent, token_ids, map),
+                Event::Removed(hashes) => hashes.iter().for_each(|&hash| self.remove(hash, map)),
+                Event::Cleared => {
+                    self.blocks.clear();
+                    map.clear();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Events are lost for good, or the subscription has ended. What they confirmed ages out again.
+    pub fn handle_loss(&mut self, map: &PrefixMap) {
+        *self = Self::default();
+        map.doubt_all();
+    }
+
+    fn store(&mut self, hashes: &[EngineHash], parent: Parent, token_ids: &[u32], map: &PrefixMap) {
+        let parent = match parent {
+            Parent::Root(root) => Some(root),
+            Parent::Block(hash) => self.blocks.get(&hash).map(|block| block.hash),
+        };
+        // Blocks under a parent that we never saw, or of another size than the map's, tell us nothing.
+        let Some(parent) = parent.filter(|_| token_ids.len() == hashes.len() * map.block_tokens()) else { return };
+        // Only unreported removals can leave us with so many more blocks than the engine has.
+        if self.blocks.len() + hashes.len() > 2 * map.capacity_blocks() {
+            self.blocks.clear();
+            return map.doubt_all();
+        }
+        let stride = map.block_tokens() / BLOCK_TOKENS;
+        let ours = blocks::hash_tokens(parent, token_ids).skip(stride - 1).step_by(stride);
+        for (&theirs, hash) in hashes.iter().zip(ours) {
+            let block = self.blocks.entry(theirs).or_insert(Block { hash, copies: 0 });
+            block.copies = block.copies.saturating_add(1);
+            map.confirm(hash);
+        }
+    }
+
+    fn remove(&mut self, hash: EngineHash, map: &PrefixMap) {
+        if let Entry::Occupied(mut block) = self.blocks.entry(hash) {
+            block.get_mut().copies -= 1;
+            if block.get().copies == 0 {
+                map.remove(block.remove().hash);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ops::Range;
+
+    use super::*;
+    use crate::replica::Capacity;
+    use crate::testing::prompt;
+
+    fn map() -> PrefixMap {
+        PrefixMap::new(Capacity { kv_tokens: 3_200, block_size: 32 })
+    }
+
+    fn stored(hashes: Range<u64>, parent: Parent, tokens: Range<u32>) -> Event {
+        Event::Stored { hashes: hashes.collect(), parent, token_ids: tokens.collect() }
+    }
+
+    fn flush(map: &PrefixMap) {
+        (1..20).for_each(|round| map.insert(&prompt(round * 1000..round * 1000 + 320)));
+    }
+
+    #[test]
+    fn events_add_and_remove_blocks_that_another_gateway_sent() {
+        let (map, mut mirror) = (map(), Mirror::default());
+        let events = [stored(1..3, Parent::Root(0), 0..64), stored(3..4, Parent::Block(2), 64..96)];
+        mirror.handle_batch(0, &events, &map).unwrap();
+        assert_eq!(map.cached_tokens(&prompt(0..200)), 96);
+        mirror.handle_batch(1, &[Event::Removed(vec![3, 99])], &map).unwrap();
+        assert_eq!(map.cached_tokens(&prompt(0..200)), 64);
+        mirror.handle_batch(2, &[Event::Cleared], &map).unwrap();
+        assert_eq!(map.cached_tokens(&prompt(0..200)), 0);
+    }
+
+    #[test]
+    fn a_block_stored_twice_stays_until_removed_twice() {
+        let (map, mut mirror) = (map(), Mirror::default());
+        let (store, remove) = (stored(1..2, Parent::Root(0), 0..32), Event::Removed(vec![1]));
+        mirror.handle_batch(0, &[store.clone(), store, remove.clone()], &map).unwrap();
+        assert_eq!(map.cached_tokens(&prompt(0..40)), 32);
+        mirror.handle_batch(1, &[remove], &map).unwrap();
+        assert_eq!(map.cached_tokens(&prompt(0..40)), 0);
+    }
+
+    #[test]
+    fn a_confirmed_block_ages_only_once_events_are_lost() {
+        let (map, mut mirror) = (map(), Mirror::default());
+        mirror.handle_batch(0, &[stored(1..2, Parent::Root(0), 0..32)], &map).unwrap();
+        flush(&map);
+        assert_eq!(map.cached_tokens(&prompt(0..40)), 32);
+        mirror.handle_loss(&map);
+        flush(&map);
+        assert_eq!(map.cached_tokens(&prompt(0..40)), 0);
+    }
+
+    #[test]
+    fn affinity_survives_an_engine_that_tokenizes_differently() {
+        let (map, mut mirror) = (map(), Mirror::default());
+        map.insert(&prompt(0..70));
+        mirror.handle_batch(0, &[stored(1..3, Parent::Root(0), 500..564)], &map).unwrap();
+        assert_eq!(map.cached_tokens(&prompt(0..70)), 64);
+    }
+
+    #[test]
+    fn a_gap_asks_for_a_replay_and_a_repeat_is_ignored() {
+        let (map, mut mirror) = (map(), Mirror::default());
+        mirror.handle_batch(5, &[stored(1..2, Parent::Root(0), 0..32)], &map).unwrap();
+        assert_eq!(mirror.handle_batch(8, &[Event::Cleared], &map), Err(Gap { replay_from: 6 }));
+        assert_eq!(mirror.handle_batch(5, &[Event::Cleared], &map), Ok(()));
+        assert_eq!(map.cached_tokens(&prompt(0..40)), 32);
+    }
+
+    #[test]
+    fn the_table_stays_bounded_when_nothing_is_ever_removed() {
+        let (map, mut mirror) = (map(), Mirror::default());
+        for n in 0..5_000 {
+            mirror.handle_batch(n, &[stored(n..n + 1, Parent::Root(n), 0..32)], &map).unwrap();
+            assert!(mirror.blocks.len() <= 200);
+        }
+    }
+}

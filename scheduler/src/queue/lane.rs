@@ -1,0 +1,95 @@
+//! The tickets of one priority, in an order that is fair between tenants by tokens.
+//!
+//! This is the virtual token counter of arXiv 2401.00588: the tenant that has been served least goes
+//! next, and one that was away starts level with those who wait, so idling earns no credit.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
+
+use super::TicketId;
+use crate::request::TenantId;
+
+#[derive(Default)]
+pub(super) struct Lane {
+    /// Those who wait, and those who have had more than the ones who do.
+    tenants: BTreeMap<TenantId, Tenant>,
+    waiting_tokens: u64,
+    tickets: usize,
+    /// Grants to higher tiers since this one's last.
+    pub passed_over: u32,
+}
+
+#[derive(Default)]
+struct Tenant {
+    served_tokens: u64,
+    waiting_tokens: u64,
+    /// With the tokens of each. Ids rise, so this is the order of arrival.
+    tickets: BTreeMap<TicketId, u64>,
+}
+
+/// One pass over a lane, which may lose tickets meanwhile. It holds each tenant's next ticket, under
+/// the tokens that the tenant will have had by then.
+pub(super) struct Turns(BinaryHeap<Reverse<(u64, TicketId, TenantId)>>);
+
+impl Lane {
+    pub fn is_empty(&self) -> bool {
+        self.tickets == 0
+    }
+
+    pub fn waiting_tokens(&self) -> u64 {
+        self.waiting_tokens
+    }
+
+    pub fn push(&mut self, tenant: TenantId, id: TicketId, tokens: u64) {
+        let level = self.waiting().map(|(_, tenant)| tenant.served_tokens).min().unwrap_or(0);
+        self.tenants.retain(|_, tenant| !tenant.tickets.is_empty() || tenant.served_tokens > level);
+        let tenant = self.tenants.entry(tenant).or_insert_with(|| Tenant { served_tokens: level, ..Tenant::default() });
+        tenant.tickets.insert(id, tokens);
+        tenant.waiting_tokens += tokens;
+        self.waiting_tokens += tokens;
+        self.tickets += 1;
+    }
+
+    pub fn remove(&mut self, tenant: TenantId, id: TicketId) {
+        if let Some(tenant) = self.tenants.get_mut(&tenant)
+            && let Some(tokens) = tenant.tickets.remove(&id)
+        {
+            tenant.waiting_tokens -= tokens;
+            self.waiting_tokens -= tokens;
+            self.tickets -= 1;
+        }
+    }
+
+    pub fn note_grant(&mut self, tenant: TenantId, tokens: u64) {
+        self.passed_over = 0;
+        self.tenants.entry(tenant).or_default().served_tokens += tokens;
+    }
+
+    /// The newest ticket of the tenant that has the most tickets.
+    pub fn last_of_heaviest(&self) -> Option<TicketId> {
+        let lasts =
+            self.waiting().filter_map(|(_, tenant)| Some((tenant.tickets.len(), *tenant.tickets.keys().last()?)));
+        lasts.max().map(|(_, id)| id)
+    }
+
+    pub fn turns(&self) -> Turns {
+        let first =
+            |(&name, tenant): (_, &Tenant)| Some(Reverse((tenant.served_tokens, *tenant.tickets.keys().next()?, name)));
+        Turns(self.tenants.iter().filter_map(first).collect())
+    }
+
+    fn waiting(&self) -> impl Iterator<Item = (&TenantId, &Tenant)> {
+        self.tenants.iter().filter(|(_, tenant)| !tenant.tickets.is_empty())
+    }
+}
+
+impl Turns {
+    pub fn next(&mut self, lane: &Lane) -> Option<TicketId> {
+        let Reverse((served_tokens, id, tenant)) = self.0.pop()?;
+        let mut tickets = lane.tenants[&tenant].tickets.range(id..);
+        if let (Some((_, tokens)), Some((&next, _))) = (tickets.next(), tickets.next()) {
+            self.0.push(Reverse((served_tokens + tokens, next, tenant)));
+        }
+        Some(id)
+    }
+}

@@ -1,0 +1,122 @@
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use super::*;
+use crate::request::{MAX_WAIT, TenantId, Tier};
+use crate::router::{Admission, admit};
+use crate::testing::*;
+
+/// One replica, which `holder` fills.
+struct Full {
+    fleet: Vec<Candidate>,
+    queue: Queue<&'static str>,
+    holder: Option<Grant>,
+    wakes: Arc<AtomicU32>,
+}
+
+impl Full {
+    fn new(max_tickets: usize) -> Self {
+        let wakes = Arc::new(AtomicU32::new(0));
+        let counter = Arc::clone(&wakes);
+        let (pool, fleet) = (Pool::new(move || _ = counter.fetch_add(1, Relaxed)), fleet(1));
+        let holder = Some(granted(&pool, &fleet, &request(1_000_000..1_090_000)));
+        Self { fleet, queue: Queue::new(pool, max_tickets), holder, wakes }
+    }
+
+    fn push(&mut self, name: &'static str, priority: i32, tenant: u64, tokens: u32) -> TicketId {
+        let tier = Tier { priority, ..Tier::default() };
+        let request = Request { tier, tenant: TenantId(tenant), ..request(0..tokens) };
+        self.queue.handle_ticket(request, name, &self.fleet, ms(0))
+    }
+
+    /// The names of the tickets that were granted, and of those refused.
+    fn poll(&mut self, now: Time) -> (Vec<&'static str>, Vec<&'static str>) {
+        let outcomes = self.queue.poll(&self.fleet, now);
+        let names = |ok| outcomes.iter().filter(|(_, result)| result.is_ok() == ok).map(|(name, _)| *name).collect();
+        (names(true), names(false))
+    }
+
+    fn drain(&mut self) -> Vec<&'static str> {
+        self.holder = None;
+        std::iter::from_fn(|| Some(self.poll(ms(1)).0).filter(|granted| !granted.is_empty())).flatten().collect()
+    }
+}
+
+#[test]
+fn tiers_go_in_order_and_tenants_take_turns_by_tokens() {
+    let mut full = Full::new(100);
+    full.push("low", 0, 1, 100);
+    (0..3).for_each(|_| _ = full.push("large", 5, 1, 2_300));
+    (0..4).for_each(|_| _ = full.push("small", 5, 2, 400));
+    assert_eq!(full.drain(), ["large", "small", "small", "small", "large", "small", "large", "low"]);
+}
+
+#[test]
+fn a_low_tier_is_not_starved() {
+    let mut full = Full::new(100);
+    full.push("low", 0, 1, 60_000);
+    (0..40).for_each(|_| _ = full.push("high", 5, 2, 60_000));
+    assert_eq!(full.drain().iter().position(|&name| name == "low"), Some(MAX_PASSED_OVER as usize));
+}
+
+#[test]
+fn small_requests_do_not_take_the_room_that_a_large_one_waits_for() {
+    let mut full = Full::new(100);
+    full.holder = None;
+    full.holder = Some(granted(&full.queue.pool, &full.fleet, &request(500_000..540_000)));
+    full.push("large", 0, 1, 60_000);
+    full.push("small", 0, 1, 100);
+    assert_eq!(full.poll(ms(0)), (vec![], vec![]));
+    assert_eq!(full.drain(), ["large", "small"]);
+}
+
+#[test]
+fn only_a_higher_tier_overtakes_those_who_wait() {
+    let mut full = Full::new(100);
+    full.push("waiter", 5, 1, 100);
+    full.holder = None;
+    let arrive = |priority| {
+        let request = Request { tier: Tier { priority, ..Tier::default() }, ..request(0..10) };
+        matches!(admit(&full.queue.pool, &full.fleet, &request, ms(0)), Admission::Granted(_))
+    };
+    assert_eq!([4, 5, 6].map(arrive), [false, false, true]);
+}
+
+#[test]
+fn a_release_wakes_the_queue_once_and_only_if_someone_waits() {
+    let mut full = Full::new(100);
+    full.push("waiter", 0, 1, 100);
+    full.holder.as_mut().unwrap().charge.handle_first_token(ms(7_000));
+    assert_eq!(full.wakes.load(Relaxed), 1);
+    assert_eq!(full.drain(), ["waiter"]);
+    assert_eq!(full.wakes.load(Relaxed), 1);
+}
+
+#[test]
+fn a_full_queue_sheds_the_flood_and_not_the_newcomer() {
+    let mut full = Full::new(3);
+    (0..3).for_each(|_| _ = full.push("flood", 0, 1, 100));
+    full.push("newcomer", 0, 2, 100);
+    assert_eq!(full.poll(ms(0)), (vec![], vec!["flood"]));
+    assert_eq!(full.queue.len(), 3);
+}
+
+#[test]
+fn a_cancelled_ticket_leaves_at_once() {
+    let mut full = Full::new(100);
+    let id = full.push("gone", 0, 1, 100);
+    assert_eq!((full.queue.handle_cancel(id), full.queue.handle_cancel(id)), (Some("gone"), None));
+    assert_eq!(full.queue.next_deadline(), None);
+    assert!(!full.queue.pool.has_waiters_from(i32::MIN));
+}
+
+#[test]
+fn a_ticket_is_refused_at_its_deadline_or_when_no_replica_is_left() {
+    let mut full = Full::new(100);
+    full.push("late", 0, 1, 100);
+    assert_eq!(full.poll(MAX_WAIT - ms(1)), (vec![], vec![]));
+    assert_eq!(full.queue.next_deadline(), Some(MAX_WAIT));
+    assert_eq!(full.poll(MAX_WAIT), (vec![], vec!["late"]));
+    full.push("stranded", 0, 1, 100);
+    full.fleet[0].healthy = false;
+    assert_eq!(full.queue.poll(&full.fleet, ms(0))[0].1.as_ref().err(), Some(&Refusal::NoHealthyReplica));
+}

@@ -1,0 +1,178 @@
+use super::*;
+use crate::adapters::{Adapter, AdapterId};
+use crate::ledger::{Load, Usage};
+use crate::scrape::Scrape;
+use crate::testing::*;
+
+fn place_of(grant: &Grant, fleet: &[Candidate]) -> usize {
+    fleet.iter().position(|candidate| candidate.replica.id == grant.charge.replica().id).unwrap()
+}
+
+fn waits(pool: &Arc<Pool>, fleet: &[Candidate], request: &Request) -> bool {
+    matches!(admit(pool, fleet, request, request.since), Admission::Wait)
+}
+
+fn refused(fleet: &[Candidate], request: &Request) -> Option<Refusal> {
+    if let Admission::Refused(refusal) = admit(&pool(), fleet, request, ms(0)) { Some(refusal) } else { None }
+}
+
+fn running(sequences: u64) -> Scrape {
+    Scrape { running: sequences, kv_usage: sequences as f64 * 0.02, ..Scrape::default() }
+}
+
+fn with_adapter(name: &str, tokens: std::ops::Range<u32>) -> Request {
+    Request { adapter: Some(Adapter { id: AdapterId::new(name, "/"), is_loadable: true }), ..request(tokens) }
+}
+
+#[test]
+fn a_follow_up_goes_to_its_prefix_although_that_replica_is_busier() {
+    let (pool, fleet) = (pool(), fleet(70));
+    let mut first = granted(&pool, &fleet, &request(0..2000));
+    first.charge.handle_first_token(ms(180));
+    let second = granted(&pool, &fleet, &request(0..2100));
+    assert_eq!((place_of(&second, &fleet), second.cached_tokens), (place_of(&first, &fleet), 2000));
+}
+
+#[test]
+fn a_long_prefill_outweighs_a_cached_prefix() {
+    let (pool, fleet) = (pool(), fleet(2));
+    let long = granted(&pool, &fleet, &request(0..30_000));
+    assert_ne!(place_of(&granted(&pool, &fleet, &request(0..1000)), &fleet), place_of(&long, &fleet));
+}
+
+#[test]
+fn a_restarted_replica_has_no_cache_credit() {
+    let (pool, mut fleet) = (pool(), fleet(1));
+    drop(granted(&pool, &fleet, &request(0..2000)));
+    fleet[0].handle_restart();
+    assert_eq!(granted(&pool, &fleet, &request(0..2000)).cached_tokens, 0);
+}
+
+#[test]
+fn unknown_or_stale_load_is_not_read_as_none() {
+    let mut fleet = fleet(4);
+    fleet[1].handle_scrape(&running(0), ms(0));
+    fleet[2].handle_scrape(&running(30), ms(6_000));
+    fleet[3].handle_scrape(&running(3), ms(6_000));
+    assert_eq!(place_of(&granted(&pool(), &fleet, &Request { since: ms(6_000), ..request(0..100) }), &fleet), 3);
+}
+
+#[test]
+fn ten_streams_stay_ten_across_twenty_scrapes() {
+    let (pool, mut fleet) = (pool(), fleet(1));
+    let _streams: Vec<_> = (0..10).map(|n| granted(&pool, &fleet, &request(n..n + 1_700))).collect();
+    (0..20).for_each(|poll| fleet[0].handle_scrape(&running(10), ms(poll * 500)));
+    assert_eq!((fleet[0].replica.ledger.load().sequences, fleet[0].observed.unwrap().foreign.sequences), (10, 0));
+}
+
+#[test]
+fn unhealthy_and_tried_replicas_get_nothing() {
+    let mut fleet = fleet(2);
+    fleet[0].healthy = false;
+    let retry = Request { tried: vec![fleet[1].replica.id], ..request(0..10) };
+    assert_eq!(refused(&fleet, &retry), Some(Refusal::NoHealthyReplica));
+    assert_eq!(refused(&[], &retry), Some(Refusal::NoHealthyReplica));
+}
+
+#[test]
+fn only_an_exact_count_can_refuse_a_prompt_for_good() {
+    let (mut fleet, huge) = (fleet(2), request(0..120_000));
+    assert_eq!(refused(&fleet, &huge), Some(Refusal::NeverFits { prompt_tokens: 120_000, kv_tokens: 100_000 }));
+    assert_eq!(refused(&fleet, &Request { is_estimated: true, ..huge.clone() }), None);
+    fleet[0].set_capacity(None);
+    fleet[0].healthy = false;
+    assert_eq!(refused(&fleet, &huge), Some(Refusal::NoHealthyReplica));
+}
+
+#[test]
+fn the_headroom_holds_except_on_an_idle_replica() {
+    let (pool, fleet) = (pool(), fleet(1));
+    drop(granted(&pool, &fleet, &request(0..95_000)));
+    let _first = granted(&pool, &fleet, &request(100_000..150_000));
+    assert!(waits(&pool, &fleet, &request(200_000..236_000)));
+    pool.set_headroom(0.1);
+    granted(&pool, &fleet, &request(200_000..236_000));
+}
+
+#[test]
+fn racing_shards_never_overfill_a_replica_and_every_charge_returns() {
+    let (pool, fleet) = (pool(), fleet(1));
+    let barrier = std::sync::Barrier::new(4);
+    let race = |shard: u32| {
+        let request = request(shard * 100_000..shard * 100_000 + 30_000);
+        let round = |_| {
+            barrier.wait();
+            let admission = admit(&pool, &fleet, &request, ms(0));
+            barrier.wait();
+            let held = fleet[0].replica.ledger.load().sequences;
+            barrier.wait();
+            drop(admission);
+            held
+        };
+        (0..100).map(round).max()
+    };
+    std::thread::scope(|scope| {
+        let shards = [0, 1, 2, 3].map(|shard| scope.spawn(move || race(shard)));
+        shards.into_iter().for_each(|shard| assert_eq!(shard.join().unwrap(), Some(2)));
+    });
+    assert_eq!(fleet[0].replica.ledger.load(), Load::default());
+}
+
+#[test]
+fn answers_teach_the_expected_output_and_the_cache_accuracy() {
+    let (pool, fleet) = (pool(), fleet(1));
+    for _ in 0..200 {
+        let usage = Usage { output_tokens: 2_000, cached_tokens: Some(80) };
+        granted(&pool, &fleet, &request(0..100)).charge.finish(usage, ms(20_000));
+    }
+    assert!(pool.expected_output(&request(0..100)) > 1_950);
+    let accuracy = pool.cache_accuracy();
+    assert_eq!((accuracy.predicted_tokens, accuracy.actual_tokens), (199 * 96, 200 * 80));
+    assert_eq!(accuracy.mispredicted_tokens, 80 + 199 * 16);
+}
+
+#[test]
+fn a_pool_that_is_slower_than_its_tier_says_so_and_keeps_serving() {
+    let (pool, fleet) = (pool(), fleet(1));
+    assert!(!is_out_of_reach(&fleet, &INTERACTIVE));
+    let mut first = granted(&pool, &fleet, &request(0..2_000));
+    first.charge.handle_first_token(ms(750));
+    first.charge.finish(Usage { output_tokens: 101, cached_tokens: None }, ms(750 + 5_500));
+    assert!(is_out_of_reach(&fleet, &INTERACTIVE));
+    let send = |n| granted(&pool, &fleet, &Request { tier: INTERACTIVE, since: ms(7_000), ..request(n..n + 2_000) });
+    let _all_served: Vec<_> = (1..30).map(send).collect();
+}
+
+#[test]
+fn the_own_zone_wins_only_a_close_call() {
+    let (pool, mut fleet) = (pool(), fleet(8));
+    fleet[5].is_local = true;
+    assert_eq!(place_of(&granted(&pool, &fleet, &request(0..100)), &fleet), 5);
+    fleet[2].prefixes.insert(&prompt(1_000..3_000));
+    assert_eq!(place_of(&granted(&pool, &fleet, &request(1_000..3_100)), &fleet), 2);
+}
+
+#[test]
+fn an_adapter_stays_where_it_is_and_waits_for_a_slot() {
+    let (pool, mut fleet) = (pool(), fleet(2));
+    fleet.iter_mut().for_each(|candidate| candidate.adapter_slots = Some(1));
+    let first = granted(&pool, &fleet, &with_adapter("a", 0..100));
+    assert!(first.must_load_adapter);
+    let home = place_of(&first, &fleet);
+    fleet[home].adapters.push(AdapterId::new("a", "/"));
+    drop(first);
+    // Idle, it has left the engine's metrics.
+    fleet[home].handle_scrape(&running(0), ms(0));
+    let again = granted(&pool, &fleet, &with_adapter("a", 500..600));
+    assert_eq!((place_of(&again, &fleet), again.must_load_adapter), (home, false));
+    let _other = granted(&pool, &fleet, &with_adapter("b", 0..100));
+    assert!(waits(&pool, &fleet, &with_adapter("c", 0..100)));
+}
+
+#[test]
+fn an_explanation_lists_every_candidate_and_marks_the_choice() {
+    let fleet = fleet(3);
+    let grant = granted(&pool(), &fleet, &Request { explain: true, ..request(0..100) });
+    let chosen: Vec<_> = grant.explanation.iter().flatten().map(|considered| considered.chosen).collect();
+    assert_eq!(chosen, [0, 1, 2].map(|index| index == place_of(&grant, &fleet)));
+}
