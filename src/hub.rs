@@ -104,7 +104,12 @@ impl Hub {
             let response = self.request(&client, Method::GET, model.id, &commit, file).await?;
             match response.status() {
                 StatusCode::OK => store(snapshot.join(file), body_of(response, file).await?).await?,
-                StatusCode::NOT_FOUND if file != TOKENIZER => store(absence, Vec::new()).await?,
+                StatusCode::NOT_FOUND if file != TOKENIZER => {
+                    // Every user of the cache trusts this mark for good, so a bare 404 does not earn it.
+                    if header(&response, "x-error-code") == Some("EntryNotFound") {
+                        store(absence, Vec::new()).await?;
+                    }
+                }
                 _ => return Err(self.refusal(&response)),
             }
         }

@@ -1,3 +1,8 @@
-//! Token ids and block hashes, checked against what vLLM and Transformers produce.
+//! Finding a tokenizer, loading it, and getting from it the ids that vLLM gets.
 
+mod chat;
+mod families;
+mod hub;
+mod loading;
 mod real_model;
+mod toy;

@@ -1,16 +1,11 @@
 //! SmolLM2's tokenizer, which is downloaded on first use, against ids recorded from vLLM 0.33.
 
-use std::sync::LazyLock;
-
-use scheduler::blocks::hash_tokens;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use shard::json::Object;
-use shard::prompt::{Form, Measured, Prompt, Settings, Tokenizer, measure};
+use shard::prompt::{Form, Tokenizer, measure};
 
-const SETTINGS: Settings = Settings { root: 7, media_tokens: 500 };
-
-static SMOL: LazyLock<Tokenizer> = LazyLock::new(|| load(None));
+use crate::toy::{self, FIRST_MESSAGE, SETTINGS};
 
 fn load(chat_template: Option<&str>) -> Tokenizer {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
@@ -29,17 +24,23 @@ struct Case {
 
 #[test]
 fn every_recorded_request_gets_the_ids_that_vllm_gave_it() {
-    let with_tools = load(Some(include_str!("tools-template.jinja")));
+    let (plain, with_tools) = (load(None), load(Some(include_str!("tools-template.jinja"))));
     for line in include_str!("token-cases.jsonl").lines() {
         let case: Case = serde_json::from_str(line).unwrap();
-        let tokenizer = if case.template.as_deref() == Some("tools-template.jinja") { &with_tools } else { &*SMOL };
+        let tokenizer = if case.template.as_deref() == Some("tools-template.jinja") { &with_tools } else { &plain };
         let body = Object::parse(case.request.get()).unwrap();
         let form = if case.path == "/v1/completions" { Form::Completion } else { Form::Chat };
         if form == Form::Chat {
             assert_eq!(tokenizer.encode_chat(&body).as_ref(), case.prompt_token_ids.first(), "{}", case.name);
         }
-        let prompt = |ids: &Vec<u32>| Prompt { tokens: ids.len() as u32, hashes: hash_tokens(7, ids).collect() };
-        let expected = Measured { prompts: case.prompt_token_ids.iter().map(prompt).collect(), fallback: None };
+        let expected = toy::exactly(&case.prompt_token_ids);
         assert_eq!(measure(Some(tokenizer), form, &body, SETTINGS), expected, "{}", case.name);
     }
+}
+
+#[test]
+fn the_cache_changes_no_id() {
+    let words =
+        "<|im_start|>,<|im_end|>,<|im_, ,  ,\n,\n\n,12,'s,\u{4},今日は,🦀,The quick brown fox, jumps over the dog";
+    toy::assert_the_cache_changes_no_id(&load(Some(FIRST_MESSAGE)), &words.split(',').collect::<Vec<_>>());
 }

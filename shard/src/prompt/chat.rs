@@ -14,6 +14,9 @@ use crate::json::Object;
 
 /// Appended to a message that the model is to continue, to find where it ends in the output.
 const CONTINUE_HERE: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
+/// Starts a line of a system prompt that differs in every request from some clients. vLLM drops the
+/// line, so that such prompts still share a prefix.
+const BILLING_LINE: &str = "x-anthropic-billing-header";
 
 pub fn render(template: &Template, body: &Object) -> Result<String, Fallback> {
     if body.get("chat_template").is_some() {
@@ -70,7 +73,7 @@ struct Message {
 impl Message {
     fn read(given: Value) -> Result<Self, Fallback> {
         let role = field(&given, "role").ok_or(Fallback::Unrenderable)?;
-        let texts = match field(&given, "content") {
+        let mut texts = match field(&given, "content") {
             None => Vec::new(),
             Some(text) if text.kind() == ValueKind::String => vec![text],
             Some(parts) => list(&parts)?.map(text_of_part).collect::<Result<_, _>>()?,
@@ -88,6 +91,7 @@ impl Message {
                     fields.extend([("reasoning", reasoning.clone()), ("reasoning_content", reasoning)]);
                 }
             }
+            "system" => texts = texts.into_iter().filter_map(without_billing_line).collect(),
             "tool" => fields.extend(copied("tool_call_id")),
             "developer" => fields.push(("tools", field(&given, "tools").into())),
             _ => {}
@@ -120,6 +124,8 @@ fn text_of_part(part: Value) -> Result<Value, Fallback> {
         return Ok(part);
     }
     let text = match field(&part, "type").as_ref().and_then(Value::as_str) {
+        // vLLM takes any part with a `uuid` for media.
+        _ if field(&part, "uuid").is_some() => None,
         Some("text" | "input_text" | "output_text") => field(&part, "text"),
         Some(kind @ ("refusal" | "thinking")) => field(&part, kind),
         _ => None,
@@ -128,6 +134,11 @@ fn text_of_part(part: Value) -> Result<Value, Fallback> {
         let has_media = pairs(&part).any(|(key, _)| key.as_str().and_then(media::Kind::of_key).is_some());
         if has_media { Fallback::Media } else { Fallback::Unrenderable }
     })
+}
+
+fn without_billing_line(text: Value) -> Option<Value> {
+    let Some(line) = text.as_str().and_then(|text| text.strip_prefix(BILLING_LINE)) else { return Some(text) };
+    line.split_once('\n').map(|(_, rest)| rest).filter(|rest| !rest.is_empty()).map(Value::from)
 }
 
 /// For a template without the `developer` role: those messages and the system's become the first.

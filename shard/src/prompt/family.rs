@@ -7,28 +7,16 @@
 
 use serde_json::{Value, json};
 
-/// Prefixes of the model types for which `AutoTokenizer` disregards the named class and uses the file.
-const USE_THE_FILE: [&str; 12] = [
-    "deepseek_v",
-    "ernie4_5",
-    "granite",
-    "internlm2",
-    "jamba",
-    "llava",
-    "minimax_m2",
-    "mistral",
-    "mixtral",
-    "olmo2",
-    "phi3",
-    "phimoe",
-];
+/// Prefixes of the common model types for which `AutoTokenizer` uses the file, whatever class is named.
+const USE_THE_FILE: &str = "deepseek_ ernie4_5 glm gpt_bigcode granite hyperclovax internlm2 jamba kimi_ llava \
+    minicpm minimax_m2 ministral mistral mixtral molmo olmo2 olmo3 phi3 phimoe pixtral smolvlm stablelm step3";
 
 const QWEN2_WORDS: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 /// `config` is the model's `tokenizer_config.json`, and `model_type` comes from its `config.json`.
 pub fn rebuild(file: &mut Value, config: &Value, model_type: &str) {
-    if !file["model"]["merges"].is_array() || USE_THE_FILE.iter().any(|prefix| model_type.starts_with(prefix)) {
+    if !file["model"]["merges"].is_array() || USE_THE_FILE.split(' ').any(|prefix| model_type.starts_with(prefix)) {
         return;
     }
     let class = match model_type {
@@ -38,7 +26,10 @@ pub fn rebuild(file: &mut Value, config: &Value, model_type: &str) {
         _ => config["tokenizer_class"].as_str().unwrap_or_default().trim_end_matches("Fast"),
     };
     let add_prefix_space = config["add_prefix_space"].as_bool();
-    let byte_level = |use_regex: bool| json!({"type": "ByteLevel", "add_prefix_space": add_prefix_space.unwrap_or(false), "use_regex": use_regex});
+    let byte_level = |use_regex: bool| {
+        let add_prefix_space = add_prefix_space.unwrap_or(false);
+        json!({"type": "ByteLevel", "add_prefix_space": add_prefix_space, "use_regex": use_regex})
+    };
     let (normalizer, pre_tokenizer) = match class {
         "GPT2Tokenizer" => (Value::Null, byte_level(true)),
         "Qwen2Tokenizer" => {

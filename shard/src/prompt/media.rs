@@ -44,6 +44,7 @@ pub fn find(messages: &str, mut found: impl FnMut(Kind, Range<usize>)) {
         if depth == PART_DEPTH
             && matches!(byte, b',' | b'}')
             && let Some((kind, start)) = open_value.take()
+            && messages[start..position].trim() != "null"
         {
             found(kind, start..position);
         }
@@ -99,6 +100,7 @@ mod tests {
             r#"[{"content": "[{\"image_url\": 1}]", "image_url": "a"}]"#,
             r#"[{"content": [], "tool_calls": [{"image_url": "a"}]}]"#,
             r#"[{"content": [{"text": "image_url", "extra": {"image_url": "a"}}]}]"#,
+            r#"[{"content": [{"text": "a", "image_url": null }]}]"#,
             r#""image_url""#,
         ] {
             assert_eq!(values(messages), [""; 0], "{messages}");
