@@ -16,6 +16,8 @@ const MAX_JSON_DEPTH: usize = 256;
 pub fn add_builtins(environment: &mut Environment) {
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", tojson);
+    // minijinja can loop over `none`. Templates such as Qwen3-Coder's rely on Python's refusing to.
+    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_function("raise_exception", |message: String| Err::<Value, _>(failure(message)));
     // Finding the zone reads files, so it is done now and not on a shard.
     let zone = TimeZone::system();
@@ -187,6 +189,13 @@ mod tests {
     fn tojson_output_is_bounded() {
         let nested = format!("{}{}1{}", "[".repeat(100), "1,".repeat(1000), "]".repeat(100));
         assert!(evaluated("x | tojson(indent=100)", &nested).is_err());
+    }
+
+    #[test]
+    fn none_is_not_iterable() {
+        for (json, expected) in [("null", "False"), ("1", "False"), ("[]", "True"), (r#""a""#, "True")] {
+            assert_eq!(evaluated("x is iterable", json).unwrap(), expected);
+        }
     }
 
     #[test]
