@@ -6,7 +6,8 @@ use fastrand::Rng;
 
 /// Spreads neighbouring numbers over all 64 bits. No two inputs give the same output.
 pub fn scramble(mut value: u64) -> u64 {
-    // The finalizer of SplitMix64.
+    // One step of SplitMix64.
+    value = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
     value = (value ^ (value >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     value = (value ^ (value >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
     value ^ (value >> 31)
