@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::{demo, serve, sim};
+use crate::{demo, load, serve, sim, verify};
 
 /// An OpenAI-compatible gateway that routes to vLLM replicas by GPU cost
 #[derive(Parser)]
@@ -21,6 +21,10 @@ enum Command {
     Demo(demo::Args),
     /// Run the gateway
     Serve(serve::Args),
+    /// Measure what the gateway adds on this host, and pass or fail
+    Verify(Box<verify::Args>),
+    /// Send load to any OpenAI-compatible server
+    Loadgen(Box<load::Args>),
     /// Run simulated vLLM replicas
     Sim(Box<sim::Args>),
 }
@@ -33,6 +37,8 @@ pub fn main() -> ExitCode {
     let result = match command {
         Command::Demo(args) => demo::run(args),
         Command::Serve(args) => serve::run(args),
+        Command::Verify(args) => verify::run(&args),
+        Command::Loadgen(args) => load::run(*args),
         Command::Sim(args) => sim::run(*args),
     };
     match result {

@@ -1,0 +1,113 @@
+//! The figures of a round, and their medians over several.
+
+use std::fmt;
+
+use loadgen::load::{self, Errors, Percentiles};
+use serde::Serialize;
+
+use super::{Kind, Phase};
+
+/// One side of one round. Counts of requests include the warm-up.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Run {
+    /// Of a whole request, or of a token in the phase of streams.
+    pub latency_ms: Percentiles,
+    /// Requests a second, or tokens in the phase of streams.
+    pub rate: f64,
+    /// In the same unit. Poisson arrivals put it a little off the rate that was asked for.
+    pub offered_rate: f64,
+    pub completed: u64,
+    pub errors: Vec<Errors>,
+    /// Tokens that timed requests asked for and did not get, though they ended well.
+    pub missing_tokens: u64,
+    /// How much later than its schedule the run ended.
+    pub overrun_ms: f64,
+    pub send_lag_p99_ms: f64,
+    pub generator_cpu_share: f64,
+}
+
+impl Run {
+    pub fn new(phase: &Phase, report: &load::Report) -> Self {
+        let tokens = report.token_delay_ms.unwrap_or_default();
+        let (latency_ms, rate, units_a_request) = match phase.kind {
+            Kind::Requests => (report.end_to_end_ms.unwrap_or_default(), report.completed_per_second, 1),
+            Kind::Streams => (tokens, tokens.count as f64 / report.offered_seconds, phase.output_tokens),
+        };
+        let asked_for = report.requests.completed * u64::from(phase.output_tokens);
+        let overrun = report.elapsed_seconds - report.offered_seconds - phase.stream_time().as_secs_f64();
+        Self {
+            latency_ms,
+            rate,
+            offered_rate: report.offered_per_second * f64::from(units_a_request),
+            completed: report.warm_up.completed + report.requests.completed,
+            errors: report.errors.clone(),
+            missing_tokens: asked_for.saturating_sub(report.tokens.output_events),
+            overrun_ms: overrun.max(0.0) * 1e3,
+            send_lag_p99_ms: report.send_lag_ms.unwrap_or_default().p99,
+            generator_cpu_share: report.generator_cpu_share,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Round {
+    pub direct: Run,
+    pub gateway: Run,
+    pub gateway_cpu_seconds: f64,
+}
+
+impl fmt::Display for Round {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(
+            f,
+            "p99 {:.2} ms direct, {:.2} ms through the gateway",
+            self.direct.latency_ms.p99, self.gateway.latency_ms.p99
+        )
+    }
+}
+
+/// One figure over the rounds.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Spread {
+    pub median: f64,
+    pub min: f64,
+    pub max: f64,
+}
+
+impl Spread {
+    /// There is always at least one round.
+    pub fn over(rounds: &[Round], figure: impl Fn(&Round) -> f64) -> Self {
+        let mut values: Vec<f64> = rounds.iter().map(figure).collect();
+        values.sort_by(f64::total_cmp);
+        let last = values.len() - 1;
+        Self { median: values[last / 2].midpoint(values[last.div_ceil(2)]), min: values[0], max: values[last] }
+    }
+}
+
+impl fmt::Display for Spread {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(&format!("{:.2} ({:.2} to {:.2})", self.median, self.min, self.max))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Tail {
+    pub p50: Spread,
+    pub p99: Spread,
+    pub p99_9: Spread,
+}
+
+impl Tail {
+    pub fn of(rounds: &[Round], side: fn(&Round) -> &Run) -> Self {
+        Self::each(|percentile| Spread::over(rounds, |round| percentile(&side(round).latency_ms)))
+    }
+
+    /// Differences are taken within a round, whose two sides ran closest in time.
+    pub fn added(rounds: &[Round]) -> Self {
+        Self::each(|at| Spread::over(rounds, |round| at(&round.gateway.latency_ms) - at(&round.direct.latency_ms)))
+    }
+
+    fn each(spread: impl Fn(fn(&Percentiles) -> f64) -> Spread) -> Self {
+        Self { p50: spread(|times| times.p50), p99: spread(|times| times.p99), p99_9: spread(|times| times.p99_9) }
+    }
+}

@@ -1,0 +1,129 @@
+//! What `verify` prints. It serializes as JSON and displays as text.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use loadgen::cpus;
+use serde::Serialize;
+
+use super::measure::Tail;
+use super::setup::{Cpus, Setup};
+use super::verdict::{Outcome, Terms, millis};
+use super::{Args, Kind, Phase};
+
+#[derive(Serialize)]
+pub struct Report {
+    pub passed: bool,
+    failures: Vec<String>,
+    bound_ms: f64,
+    config: Option<PathBuf>,
+    /// None for byte estimates.
+    tokenizer: Option<String>,
+    cpus: Cpus,
+    simulated_replicas: u32,
+    rounds: u32,
+    round_seconds: f64,
+    debug_build: bool,
+    phases: Vec<Outcome>,
+}
+
+impl Report {
+    pub fn new(args: &Args, setup: &Setup, phases: Vec<Outcome>) -> Self {
+        let terms = Terms { bound: args.bound, round: args.duration, allow_estimates: args.estimates };
+        let faults_of = |phase: &Outcome| {
+            let kind = phase.workload.kind;
+            phase.faults(terms).into_iter().map(move |fault| format!("{kind:?}: {fault}"))
+        };
+        let failures: Vec<String> = phases.iter().flat_map(faults_of).collect();
+        Self {
+            passed: failures.is_empty(),
+            failures,
+            bound_ms: millis(args.bound),
+            config: args.config.clone(),
+            tokenizer: setup.tokenizer.clone(),
+            cpus: setup.cpus.clone(),
+            simulated_replicas: args.replicas,
+            rounds: args.rounds,
+            round_seconds: args.duration.as_secs_f64(),
+            debug_build: cfg!(debug_assertions),
+            phases,
+        }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let [gateway, load, replicas] =
+            [&self.cpus.gateway, &self.cpus.load, &self.cpus.replicas].map(|c| cpus::format(c));
+        let settings = self
+            .config
+            .as_ref()
+            .map_or("default settings".into(), |file| format!("the settings of {}", file.display()));
+        writeln!(f, "Gateway    CPU {gateway}, one shard a CPU, with {settings}")?;
+        writeln!(f, "Tokenizer  {}", self.tokenizer.as_deref().unwrap_or("none: byte estimates, as asked"))?;
+        writeln!(f, "Load       CPU {load}, against {} simulated replicas on CPU {replicas}", self.simulated_replicas)?;
+        writeln!(
+            f,
+            "Rounds     {} of {} s on each side; figures are median (least to most)",
+            self.rounds, self.round_seconds
+        )?;
+        if self.cpus.overlap() {
+            writeln!(f, "Note       the gateway shares a CPU with the load, which inflates what it adds")?;
+        }
+        if self.debug_build {
+            writeln!(f, "Note       this is a debug build, many times slower than a release build")?;
+        }
+        self.phases.iter().try_for_each(|phase| write!(f, "\n{phase}"))?;
+        if self.passed {
+            return write!(
+                f,
+                "\nPASS: at most {} ms added at p99, at the offered rate, with no failed request",
+                self.bound_ms
+            );
+        }
+        self.failures.iter().try_for_each(|failure| write!(f, "\nFAIL: {failure}"))
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (timed, unit, cpu_us) = match self.workload.kind {
+            Kind::Requests => ("ms a request", "request", self.cpu_us_per_request),
+            Kind::Streams => ("ms a token", "token", self.cpu_us_per_token),
+        };
+        writeln!(f, "{}\n  {timed:<14}{:<24}{:<24}p99.9", self.workload, "p50", "p99")?;
+        for (name, Tail { p50, p99, p99_9 }) in
+            [("direct", self.direct_ms), ("gateway", self.gateway_ms), ("added", self.added_ms)]
+        {
+            writeln!(f, "  {name:<14}{p50:<23} {p99:<23} {p99_9}")?;
+        }
+        let (rate, offered) = (self.rate.median, self.offered_rate.median);
+        writeln!(
+            f,
+            "  Reached {rate:.0} of {offered:.0} {unit}s/s offered. Gateway CPU: {cpu_us:.1} µs a {unit}, {:.2} cores.",
+            cpu_us * rate / 1e6
+        )
+    }
+}
+
+impl fmt::Display for Phase {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { requests_per_second: rate, prompt_tokens, output_tokens, pace_ms, .. } = *self;
+        let mix = self.mix();
+        match self.kind {
+            Kind::Requests => write!(
+                f,
+                "Requests: {rate} a second, Poisson. Prose prompts of {prompt_tokens} tokens: {} from one of {} system\n\
+                 prompts, the rest unique. Answers of {output_tokens} tokens, written back to back.",
+                mix.system_tokens, mix.system_prompts
+            ),
+            Kind::Streams => write!(
+                f,
+                "Streams: {:.0} tokens a second. The same prompts, with answers of {output_tokens} tokens, one every \
+                 {pace_ms} ms:\n{:.0} streams at once. Each token is timed from when it was due.",
+                rate * f64::from(output_tokens),
+                rate * self.stream_time().as_secs_f64()
+            ),
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! What a phase came to, and the reasons for which it fails.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::Phase;
+use super::measure::{Round, Run, Spread, Tail};
+
+/// A side that ends later than this share of a round, and than the bound, was building a backlog.
+const MAX_OVERRUN_SHARE: f64 = 0.02;
+
+/// What a phase is judged by.
+#[derive(Clone, Copy)]
+pub struct Terms {
+    pub bound: Duration,
+    pub round: Duration,
+    pub allow_estimates: bool,
+}
+
+#[derive(Serialize)]
+pub struct Outcome {
+    pub workload: Phase,
+    pub direct_ms: Tail,
+    pub gateway_ms: Tail,
+    pub added_ms: Tail,
+    /// As reached through the gateway: requests a second, or tokens in the phase of streams.
+    pub rate: Spread,
+    pub offered_rate: Spread,
+    /// The whole process's CPU time, divided by the requests or by the tokens.
+    pub cpu_us_per_request: f64,
+    pub cpu_us_per_token: f64,
+    pub tokenizer_fallbacks: BTreeMap<String, u64>,
+    pub rounds: Vec<Round>,
+}
+
+impl Outcome {
+    pub fn new(workload: Phase, rounds: Vec<Round>, tokenizer_fallbacks: BTreeMap<String, u64>) -> Self {
+        let cpu_seconds: f64 = rounds.iter().map(|round| round.gateway_cpu_seconds).sum();
+        let requests: u64 = rounds.iter().map(|round| round.gateway.completed).sum();
+        let cpu_us_per_request = cpu_seconds * 1e6 / requests.max(1) as f64;
+        Self {
+            workload,
+            direct_ms: Tail::of(&rounds, |round| &round.direct),
+            gateway_ms: Tail::of(&rounds, |round| &round.gateway),
+            added_ms: Tail::added(&rounds),
+            rate: Spread::over(&rounds, |round| round.gateway.rate),
+            offered_rate: Spread::over(&rounds, |round| round.gateway.offered_rate),
+            cpu_us_per_request,
+            cpu_us_per_token: cpu_us_per_request / f64::from(workload.output_tokens),
+            tokenizer_fallbacks,
+            rounds,
+        }
+    }
+
+    /// Every reason for which the phase fails.
+    pub fn faults(&self, terms: Terms) -> Vec<String> {
+        let mut faults = Vec::new();
+        let added = self.added_ms.p99.median;
+        if added > millis(terms.bound) {
+            faults.push(format!("the gateway added {added:.2} ms at p99, above the bound of {:?}", terms.bound));
+        }
+        faults.extend(self.side_faults(terms, |round| &round.direct).map(|fault| format!("directly, {fault}")));
+        faults.extend(
+            self.side_faults(terms, |round| &round.gateway).map(|fault| format!("through the gateway, {fault}")),
+        );
+        if !terms.allow_estimates {
+            let fault = |(cause, count)| format!("{count} requests fell back to byte estimates ({cause})");
+            faults.extend(self.tokenizer_fallbacks.iter().map(fault));
+        }
+        faults
+    }
+
+    fn side_faults(&self, terms: Terms, side: fn(&Round) -> &Run) -> impl Iterator<Item = String> {
+        let runs = || self.rounds.iter().map(side);
+        let mut by_cause = BTreeMap::new();
+        for errors in runs().flat_map(|run| &run.errors) {
+            by_cause.entry(&errors.cause).or_insert((0, &errors.example)).0 += errors.count;
+        }
+        let failed = |(cause, (count, example))| format!("{count} requests failed ({cause}: {example})");
+        let mut faults: Vec<String> = by_cause.into_iter().map(failed).collect();
+
+        let missing: u64 = runs().map(|run| run.missing_tokens).sum();
+        if missing > 0 {
+            faults.push(format!("{missing} tokens were missing from streams that ended well"));
+        }
+        let median = |figure: fn(&Run) -> f64| Spread::over(&self.rounds, |round| figure(side(round))).median;
+        let (lag, overrun) = (median(|run| run.send_lag_p99_ms), median(|run| run.overrun_ms));
+        let shortfall = if runs().any(|run| run.latency_ms.count == 0) {
+            Some("a round had nothing to time".to_owned())
+        } else if lag > millis(terms.bound) {
+            // A delay of this size on both sides could hide the gateway's.
+            Some(format!("the load generator ran {lag:.1} ms late at p99, and needs more or quieter --load-cpus"))
+        } else if overrun > millis(terms.bound).max(millis(terms.round) * MAX_OVERRUN_SHARE) {
+            Some(format!("a backlog took {overrun:.0} ms to clear"))
+        } else {
+            None
+        };
+        faults.into_iter().chain(shortfall.map(|why| format!("the offered rate was not reached: {why}")))
+    }
+}
+
+pub fn millis(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e3
+}
+
+#[cfg(test)]
+mod tests {
+    use loadgen::load::{Errors, Percentiles};
+
+    use super::super::Kind;
+    use super::*;
+
+    const PHASE: Phase =
+        Phase { kind: Kind::Requests, requests_per_second: 100.0, prompt_tokens: 60, output_tokens: 5, pace_ms: 0 };
+    const TERMS: Terms =
+        Terms { bound: Duration::from_millis(10), round: Duration::from_secs(5), allow_estimates: false };
+
+    fn round(direct_p99: f64, gateway_p99: f64) -> Round {
+        let run = |p99| Run {
+            latency_ms: Percentiles { count: 500, p99, ..Percentiles::default() },
+            completed: 500,
+            ..Run::default()
+        };
+        Round { direct: run(direct_p99), gateway: run(gateway_p99), gateway_cpu_seconds: 0.05 }
+    }
+
+    fn outcome(rounds: &[Round]) -> Outcome {
+        Outcome::new(PHASE, rounds.to_vec(), BTreeMap::new())
+    }
+
+    #[test]
+    fn the_median_round_is_held_to_the_bound() {
+        let noisy = outcome(&[round(1.0, 90.0), round(20.0, 23.0), round(5.0, 4.0)]);
+        assert_eq!(noisy.added_ms.p99, Spread { median: 3.0, min: -1.0, max: 89.0 });
+        assert_eq!((noisy.cpu_us_per_request.round(), noisy.cpu_us_per_token.round()), (100.0, 20.0));
+        assert_eq!(noisy.faults(TERMS), [""; 0]);
+        let slow = outcome(&[round(1.0, 10.0), round(1.0, 13.0)]);
+        assert_eq!(slow.faults(TERMS), ["the gateway added 10.50 ms at p99, above the bound of 10ms"]);
+    }
+
+    #[test]
+    fn one_failed_request_or_lost_token_in_any_round_fails() {
+        let mut bad = round(1.0, 2.0);
+        bad.direct.missing_tokens = 1;
+        bad.gateway.errors.push(Errors { cause: "HTTP 502".into(), count: 1, example: "no replica".into() });
+        assert_eq!(
+            outcome(&[round(1.0, 2.0), round(1.0, 2.0), bad]).faults(TERMS),
+            [
+                "directly, 1 tokens were missing from streams that ended well",
+                "through the gateway, 1 requests failed (HTTP 502: no replica)"
+            ]
+        );
+    }
+
+    #[test]
+    fn a_late_generator_a_backlog_or_an_empty_round_is_a_rate_not_reached() {
+        let spoilers: [fn(&mut Run); 3] =
+            [|run| run.send_lag_p99_ms = 11.0, |run| run.overrun_ms = 101.0, |run| run.latency_ms.count = 0];
+        for spoil in spoilers {
+            let mut bad = round(1.0, 2.0);
+            spoil(&mut bad.direct);
+            assert!(outcome(&[bad]).faults(TERMS)[0].starts_with("directly, the offered rate was not reached"));
+        }
+    }
+
+    #[test]
+    fn estimates_fail_unless_asked_for() {
+        let estimated = Outcome::new(PHASE, vec![round(1.0, 2.0)], [("workers_busy".to_owned(), 3)].into());
+        assert_eq!(estimated.faults(TERMS), ["3 requests fell back to byte estimates (workers_busy)"]);
+        assert_eq!(estimated.faults(Terms { allow_estimates: true, ..TERMS }), [""; 0]);
+    }
+}
