@@ -1,0 +1,160 @@
+//! Runs the binary.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Output, Stdio};
+
+use rustix::process::{Signal, set_parent_process_death_signal};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::{Connection, Message, eventually, post_bytes};
+
+/// The binary, kept off the hub, and killed if the test's thread ends first.
+pub fn expediter() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_expediter"));
+    command.env("HF_HUB_OFFLINE", "1");
+    // SAFETY: the closure makes one system call, and touches no memory or lock of the parent.
+    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+    command
+}
+
+/// Runs a command to its end, and gives whether it succeeded and all that it printed.
+pub fn run(command: &mut Command) -> (bool, String) {
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    (status.success(), String::from_utf8([stdout, stderr].concat()).unwrap())
+}
+
+/// Runs `test` with the `[shards]` table of two shards on each driver.
+pub fn on_both_drivers(test: impl Fn(&str)) {
+    let cpus = loadgen::cpus::allowed();
+    for driver in ["io_uring", "epoll"] {
+        println!("on {driver}");
+        test(&format!("[shards]\ncpus = {:?}\ndriver = '{driver}'\n", &cpus[..2]));
+    }
+}
+
+pub struct Gateway {
+    pub process: Child,
+    pub address: String,
+    pub admin: String,
+    /// Holds `expediter.toml` and `log`.
+    pub folder: TempDir,
+}
+
+impl Gateway {
+    /// Starts a gateway on free ports, and waits until it is ready.
+    pub fn start(config: &str) -> Self {
+        Self::start_with(config, &mut expediter())
+    }
+
+    pub fn start_with(config: &str, command: &mut Command) -> Self {
+        let folder = TempDir::new().unwrap();
+        let path = folder.path().join("expediter.toml");
+        fs::write(&path, Self::full_config(config)).unwrap();
+        let gateway = Self::spawn(command.arg("serve").arg("--config").arg(path), folder);
+        gateway.await_ready();
+        gateway
+    }
+
+    /// Puts `config` after a `[server]` table, which it may go on with. Unless it has a `[shards]`
+    /// table of its own, there are two shards.
+    pub fn full_config(config: &str) -> String {
+        let shards = format!("[shards]\ncpus = {:?}\n", &loadgen::cpus::allowed()[..2]);
+        let shards = if config.contains("[shards]") { "" } else { &shards };
+        format!(
+            "[server]\nlisten = '127.0.0.1:0'\nadmin = '127.0.0.1:0'\n{config}\n{shards}[poller]\ninterval = '100ms'\ntimeout = '10s'\n"
+        )
+    }
+
+    pub fn spawn(command: &mut Command, folder: TempDir) -> Self {
+        let log = folder.path().join("log");
+        let mut process = command.stdout(Stdio::piped()).stderr(fs::File::create(&log).unwrap()).spawn().unwrap();
+        let mut lines = BufReader::new(process.stdout.as_mut().unwrap()).lines().map(Result::unwrap);
+        let mut next_address = || {
+            let line =
+                lines.next().unwrap_or_else(|| panic!("it did not start: {}", fs::read_to_string(&log).unwrap()));
+            line.split_once("://").unwrap().1.to_owned()
+        };
+        let (address, admin) = (next_address(), next_address());
+        Self { process, address, admin, folder }
+    }
+
+    pub fn await_ready(&self) {
+        eventually("the gateway is ready", || (self.admin_page("/readyz").status() == 200).then_some(()));
+    }
+
+    pub fn connect(&self) -> Connection {
+        Connection::open(&self.address)
+    }
+
+    /// Sends a request, and leaves its reply to be read.
+    pub fn send(&self, path: &str, body: &(impl ToString + ?Sized)) -> Connection {
+        let mut connection = self.connect();
+        connection.send(post_bytes(path, "", body));
+        connection
+    }
+
+    pub fn post(&self, path: &str, body: &(impl ToString + ?Sized)) -> Message {
+        self.send(path, body).reply()
+    }
+
+    pub fn get(&self, path: &str) -> Message {
+        self.connect().send(format!("GET {path} HTTP/1.1\r\nHost: test\r\n\r\n")).reply()
+    }
+
+    pub fn admin_page(&self, path: &str) -> Message {
+        Connection::open(&self.admin).send(format!("GET {path} HTTP/1.1\r\nHost: {}\r\n\r\n", self.admin)).reply()
+    }
+
+    pub fn status(&self) -> Value {
+        self.admin_page("/status").json()
+    }
+
+    /// Waits until `/status` holds `expected` at a JSON pointer.
+    #[track_caller]
+    pub fn await_status(&self, pointer: &str, expected: impl Into<Value>) {
+        let expected = expected.into();
+        eventually(&format!("{pointer} is {expected}"), || {
+            (self.status().pointer(pointer) == Some(&expected)).then_some(())
+        });
+    }
+
+    /// The sum of the samples that start with `series`, after the prefix `expediter_`.
+    #[track_caller]
+    pub fn metric(&self, series: &str) -> f64 {
+        let page = self.admin_page("/metrics");
+        let samples = page.text().lines().filter(|line| line.starts_with(&format!("expediter_{series}")));
+        let values = samples.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap());
+        values.reduce(|sum, value| sum + value).unwrap_or_else(|| panic!("there is no series {series}"))
+    }
+
+    /// Waits until no connection is open and every ledger reads zero.
+    pub fn await_idle(&self) {
+        let gauges =
+            ["shard_connections", "replica_sequences", "replica_pending_prefill_tokens", "replica_kv_promised_tokens"];
+        eventually("every counter is zero", || gauges.iter().all(|gauge| self.metric(gauge) == 0.0).then_some(()));
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.folder.path().join("log")).unwrap()
+    }
+
+    #[track_caller]
+    pub fn await_log(&self, text: &str) {
+        eventually(&format!("the log says {text}"), || self.log().contains(text).then_some(()));
+    }
+}
+
+impl Drop for Gateway {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+        if std::thread::panicking() {
+            println!("the gateway's log:\n{}", self.log());
+        } else {
+            assert!(!self.log().contains("\"panic\""), "{}", self.log());
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! A gateway process, scripted replicas, and a client that can send any bytes.
+
+mod gateway;
+mod mock;
+mod wire;
+
+use std::time::{Duration, Instant};
+
+pub use gateway::{Gateway, expediter, on_both_drivers, run};
+pub use mock::{Exchange, Mock};
+use serde_json::{Value, json};
+pub use wire::{Connection, Message, post_bytes};
+
+/// How long any wait may take before the test fails. Nothing is meant to come near it.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+pub const CHAT: &str = "/v1/chat/completions";
+pub const COMPLETIONS: &str = "/v1/completions";
+pub const TOKENIZER: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+/// Waits until `check` gives a value, for state that announces no event.
+#[track_caller]
+pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(value) = check() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// A chat request for the model `m`, with `fields` added.
+pub fn chat(fields: Value) -> Value {
+    let mut request = json!({"model": "m", "messages": [{"role": "user", "content": "Hello"}]});
+    request.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    request
+}
+
+/// The pool `p`, which serves the model `m`.
+pub fn pool(urls: &[impl AsRef<str>]) -> String {
+    format!("[pools.p]\nmodel = 'm'\nreplicas = {:?}\n", urls.iter().map(AsRef::as_ref).collect::<Vec<_>>())
+}
+
+/// Simulated replicas of the model `m`, in this process.
+pub fn simulate(change: impl FnOnce(&mut loadgen::sim::Settings)) -> loadgen::sim::Fleet {
+    let mut settings =
+        loadgen::sim::Settings { model: "m".into(), listen: "127.0.0.1:0".parse().unwrap(), ..Default::default() };
+    change(&mut settings);
+    loadgen::sim::Fleet::start(settings, None).unwrap()
+}
+
+/// The real tokenizer's folder, downloaded on first use.
+pub fn tokenizer_folder() -> &'static str {
+    static FOLDER: std::sync::LazyLock<String> = std::sync::LazyLock::new(|| {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(expediter::hub::tokenizer_folder(TOKENIZER)).unwrap().display().to_string()
+    });
+    &FOLDER
+}
