@@ -11,4 +11,5 @@ mod logging;
 mod serve;
 mod sim;
 mod tls;
+pub mod usage;
 mod verify;

@@ -20,6 +20,7 @@ pub mod sse;
 pub mod stats;
 pub mod table;
 mod upstream;
+pub mod usage;
 pub mod workers;
 
 pub use event_loop::{Gateway, ShardHandle, Started};

@@ -1,0 +1,10 @@
+//! The usage journal: writing it, shipping it and totalling it. `docs/billing.md` is its manual.
+
+mod config;
+mod health;
+mod line;
+mod segment;
+mod writer;
+
+pub use self::config::UsageConfig;
+pub use self::writer::{JournalStatus, JournalWriter};

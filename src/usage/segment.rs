@@ -1,0 +1,45 @@
+//! The files of the journal. A segment has one writer, only grows, and is never renamed.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+
+const MAX_BYTES: u64 = 256 << 20;
+
+pub struct Segment {
+    /// Shared with the thread that syncs it.
+    pub file: Arc<File>,
+    pub bytes: u64,
+    opened: Timestamp,
+}
+
+impl Segment {
+    pub fn create(folder: &Path, gateway: &str, now: Timestamp) -> io::Result<Self> {
+        fs::create_dir_all(folder)?;
+        let path = folder.join(name(gateway, now));
+        let file = File::options().append(true).create_new(true).mode(0o640).open(path)?;
+        Ok(Self { file: Arc::new(file), bytes: 0, opened: now })
+    }
+
+    /// A segment ends with its UTC hour, so that its name says when it is safe to archive.
+    pub fn is_finished(&self, now: Timestamp) -> bool {
+        let hour = |time: Timestamp| time.as_second() / 3600;
+        self.bytes >= MAX_BYTES || hour(now) != hour(self.opened)
+    }
+
+    /// Writes to a deleted file succeed and are lost. `gzip` deletes the file that it has compressed.
+    pub fn is_deleted(&self) -> bool {
+        self.file.metadata().map_or(true, |metadata| metadata.nlink() == 0)
+    }
+}
+
+/// Sorts by time. The random part keeps apart two processes of one gateway, as during an upgrade.
+fn name(gateway: &str, now: Timestamp) -> String {
+    let plain = |character: char| if character.is_ascii_alphanumeric() { character } else { '-' };
+    let gateway: String = gateway.chars().take(64).map(plain).collect();
+    format!("{}-{gateway}-{:08x}.jsonl", now.strftime("%Y%m%dT%H%M%S%.3fZ"), fastrand::u32(..))
+}
