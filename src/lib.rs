@@ -8,6 +8,7 @@ mod fleet;
 pub mod hub;
 mod load;
 mod logging;
+pub mod quota;
 mod serve;
 mod sim;
 mod tls;

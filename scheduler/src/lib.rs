@@ -9,6 +9,7 @@ pub mod ledger;
 pub mod pool;
 pub mod prefix;
 pub mod queue;
+pub mod quota;
 pub mod replica;
 pub mod request;
 pub mod router;

@@ -11,6 +11,7 @@ mod event_loop;
 pub mod http;
 pub mod json;
 pub mod prompt;
+pub mod quota;
 mod relay;
 mod request;
 mod runtime;

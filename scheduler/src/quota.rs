@@ -1,0 +1,291 @@
+//! A tenant's two limits: a token bucket, and a cap on sequences in flight.
+//!
+//! [`Bucket`] is the arithmetic, which the Redis script repeats step for step. [`Limiter`] shares
+//! one bucket among all cores.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+
+use crate::{Time, seconds};
+
+/// `None` is unlimited. The rate and the burst are both set or both absent.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Contract {
+    pub tokens_per_second: Option<f64>,
+    pub burst_tokens: Option<u64>,
+    pub max_in_flight: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Cost {
+    /// Already weighted.
+    pub tokens: u64,
+    /// The part that is explicit and exactly counted. Only this can be too large for good.
+    pub certain_tokens: u64,
+    pub sequences: u64,
+}
+
+/// What a request takes when it is admitted.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Hold {
+    pub tokens: u64,
+    pub sequences: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Balance {
+    pub limit_tokens: u64,
+    pub remaining_tokens: u64,
+    /// Until the bucket is full.
+    pub reset_tokens: Duration,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Standing {
+    pub tokens: Option<Balance>,
+    /// The limit, and how many remain.
+    pub slots: Option<(u64, u64)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Denial {
+    /// The bucket is short, or in debt.
+    Tokens { retry_after: Duration, standing: Standing },
+    /// Too few slots are free.
+    InFlight { standing: Standing },
+    /// Even a full bucket would be short.
+    TokensNeverFit { burst_tokens: u64 },
+    /// The request alone has more sequences than the cap.
+    SequencesNeverFit { max_in_flight: u64 },
+    /// Redis is down, and the operator chose to refuse.
+    Unavailable,
+}
+
+impl Contract {
+    pub fn is_unlimited(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// What `cost` would take, unless no wait could make it fit. It takes at most the burst, and
+    /// what it uses beyond that becomes a debt.
+    pub fn hold_for(&self, cost: Cost) -> Result<Hold, Denial> {
+        match (self.burst_tokens, self.max_in_flight) {
+            (Some(burst_tokens), _) if cost.certain_tokens > burst_tokens => {
+                Err(Denial::TokensNeverFit { burst_tokens })
+            }
+            (_, Some(max_in_flight)) if cost.sequences > max_in_flight => {
+                Err(Denial::SequencesNeverFit { max_in_flight })
+            }
+            (burst, _) => Ok(Hold { tokens: cost.tokens.min(burst.unwrap_or(0)), sequences: cost.sequences }),
+        }
+    }
+
+    /// One gateway's part. No limit rounds down to nothing.
+    pub fn share(&self, gateways: u64) -> Self {
+        let divide = |limit: u64| (limit / gateways).max(1).min(limit);
+        Self {
+            tokens_per_second: self.tokens_per_second.map(|rate| rate / gateways as f64),
+            burst_tokens: self.burst_tokens.map(divide),
+            max_in_flight: self.max_in_flight.map(divide),
+        }
+    }
+
+    fn rate_and_burst(&self) -> Option<(f64, u64)> {
+        self.tokens_per_second.zip(self.burst_tokens)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Bucket {
+    pub contract: Contract,
+    /// Negative in debt, and infinite without a token limit.
+    pub tokens: f64,
+    pub in_flight: u64,
+    pub refilled: Time,
+}
+
+impl Bucket {
+    pub fn full(contract: Contract) -> Self {
+        let mut bucket = Self { contract, tokens: f64::INFINITY, in_flight: 0, refilled: Time::ZERO };
+        bucket.add(0.0);
+        bucket
+    }
+
+    /// The time until `now` refills at the old rate. The balance stays, up to the new burst.
+    pub fn amend(&mut self, contract: Contract, now: Time) {
+        self.refill(now);
+        self.contract = contract;
+        self.add(0.0);
+    }
+
+    pub fn take(&mut self, hold: Hold, now: Time) -> Result<Standing, Denial> {
+        self.refill(now);
+        // A request that fits the contract may exceed one gateway's share of it. It then runs alone.
+        let slots_are_short = |max| self.in_flight > 0 && self.in_flight.saturating_add(hold.sequences) > max;
+        if self.tokens < hold.tokens as f64 || self.contract.max_in_flight.is_some_and(slots_are_short) {
+            return Err(self.denial(hold));
+        }
+        self.tokens -= hold.tokens as f64;
+        self.in_flight = self.in_flight.wrapping_add(hold.sequences);
+        Ok(self.standing())
+    }
+
+    pub fn settle(&mut self, hold: Hold, used_tokens: u64, now: Time) {
+        self.refill(now);
+        self.add(hold.tokens as f64 - used_tokens as f64);
+        self.in_flight = self.in_flight.wrapping_sub(hold.sequences);
+    }
+
+    /// Why `hold` was refused. Tokens come first, because their wait is known.
+    pub fn denial(&self, hold: Hold) -> Denial {
+        let (standing, missing) = (self.standing(), hold.tokens as f64 - self.tokens);
+        match self.contract.tokens_per_second {
+            Some(rate) if missing > 0.0 => Denial::Tokens { retry_after: seconds(missing / rate), standing },
+            _ => Denial::InFlight { standing },
+        }
+    }
+
+    pub fn standing(&self) -> Standing {
+        let tokens = self.contract.rate_and_burst().map(|(rate, burst)| Balance {
+            limit_tokens: burst,
+            remaining_tokens: self.tokens as u64,
+            reset_tokens: seconds((burst as f64 - self.tokens) / rate),
+        });
+        Standing { tokens, slots: self.contract.max_in_flight.map(|max| (max, max.saturating_sub(self.in_flight))) }
+    }
+
+    /// Counts whole microseconds, as Redis's clock does. Cores may bring their times out of order.
+    fn refill(&mut self, now: Time) {
+        let micros = now.as_micros().saturating_sub(self.refilled.as_micros());
+        self.add(micros as f64 * self.contract.tokens_per_second.unwrap_or(0.0) / 1e6);
+        self.refilled = self.refilled.max(now);
+    }
+
+    fn add(&mut self, tokens: f64) {
+        self.tokens =
+            self.contract.burst_tokens.map_or(f64::INFINITY, |burst| (self.tokens + tokens).min(burst as f64));
+    }
+}
+
+/// A bucket that any core may use. Each change replaces the whole of it by compare-and-swap, so
+/// tokens, slots and contract move together, and a refusal writes nothing.
+pub struct Limiter(ArcSwap<Bucket>);
+
+impl Limiter {
+    pub fn new(contract: Contract) -> Self {
+        Self(ArcSwap::from_pointee(Bucket::full(contract)))
+    }
+
+    pub fn reserve(&self, cost: Cost, now: Time) -> Result<(Hold, Standing), Denial> {
+        let mut seen = self.0.load();
+        loop {
+            let mut bucket = **seen;
+            let hold = bucket.contract.hold_for(cost)?;
+            let standing = bucket.take(hold, now)?;
+            let found = self.0.compare_and_swap(&seen, Arc::new(bucket));
+            if Arc::ptr_eq(&found, &seen) {
+                return Ok((hold, standing));
+            }
+            seen = found;
+        }
+    }
+
+    pub fn settle(&self, hold: Hold, used_tokens: u64, now: Time) {
+        self.change(|bucket| bucket.settle(hold, used_tokens, now));
+    }
+
+    pub fn amend(&self, contract: Contract, now: Time) {
+        self.change(|bucket| bucket.amend(contract, now));
+    }
+
+    pub fn in_flight(&self) -> u64 {
+        self.0.load().in_flight
+    }
+
+    fn change(&self, change: impl Fn(&mut Bucket)) {
+        self.0.rcu(|seen| {
+            let mut bucket = **seen;
+            change(&mut bucket);
+            bucket
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const START: Time = Time::ZERO;
+
+    fn contract(rate: f64, burst: u64, max_in_flight: u64) -> Contract {
+        Contract { tokens_per_second: Some(rate), burst_tokens: Some(burst), max_in_flight: Some(max_in_flight) }
+    }
+
+    fn exactly(tokens: u64) -> Cost {
+        Cost { tokens, certain_tokens: tokens, sequences: 1 }
+    }
+
+    fn remaining(limiter: &Limiter, now: Time) -> (u64, u64) {
+        let (_, standing) = limiter.reserve(Cost { sequences: 0, ..exactly(0) }, now).unwrap();
+        (standing.tokens.unwrap().remaining_tokens, standing.slots.unwrap().1)
+    }
+
+    #[test]
+    fn fifty_threads_share_a_budget_exactly() {
+        let limiter = Limiter::new(contract(1.0, 100_000, 1_000));
+        let admitted = || (0..100).filter(|_| limiter.reserve(exactly(300), START).is_ok()).count();
+        let total: usize = std::thread::scope(|scope| {
+            let threads: Vec<_> = (0..50).map(|_| scope.spawn(admitted)).collect();
+            threads.into_iter().map(|thread| thread.join().unwrap()).sum()
+        });
+        assert_eq!((total, remaining(&limiter, START)), (333, (100, 667)));
+    }
+
+    #[test]
+    fn a_refusal_by_one_limit_takes_nothing_from_the_other() {
+        let limiter = Limiter::new(contract(100.0, 1_000, 3));
+        limiter.reserve(exactly(600), START).unwrap();
+        assert!(matches!(limiter.reserve(Cost { sequences: 3, ..exactly(1) }, START), Err(Denial::InFlight { .. })));
+        let Err(Denial::Tokens { retry_after, .. }) = limiter.reserve(exactly(600), START) else { panic!() };
+        assert_eq!((retry_after, remaining(&limiter, START)), (Duration::from_secs(2), (400, 2)));
+        assert!(limiter.reserve(exactly(600), retry_after).is_ok());
+    }
+
+    #[test]
+    fn only_what_is_certain_can_never_fit() {
+        let limiter = Limiter::new(contract(100.0, 1_000, 2));
+        assert_eq!(limiter.reserve(exactly(1_001), START), Err(Denial::TokensNeverFit { burst_tokens: 1_000 }));
+        let three = Cost { sequences: 3, ..exactly(1) };
+        assert_eq!(limiter.reserve(three, START), Err(Denial::SequencesNeverFit { max_in_flight: 2 }));
+        assert_eq!(limiter.reserve(Cost { tokens: 5_000, ..exactly(10) }, START).unwrap().0.tokens, 1_000);
+    }
+
+    #[test]
+    fn unused_tokens_return_and_overuse_is_a_debt() {
+        let limiter = Limiter::new(contract(100.0, 1_000, 2));
+        limiter.settle(limiter.reserve(exactly(900), START).unwrap().0, 100, START);
+        assert_eq!(remaining(&limiter, START), (900, 2));
+        limiter.settle(limiter.reserve(exactly(900), START).unwrap().0, 1_400, START);
+        let Err(Denial::Tokens { retry_after, standing }) = limiter.reserve(exactly(100), START) else { panic!() };
+        assert_eq!(retry_after, Duration::from_secs(6));
+        let in_debt = Balance { limit_tokens: 1_000, remaining_tokens: 0, reset_tokens: Duration::from_secs(15) };
+        assert_eq!(standing.tokens, Some(in_debt));
+    }
+
+    #[test]
+    fn a_new_contract_keeps_the_balance_and_the_slots() {
+        let limiter = Limiter::new(contract(100.0, 1_000, 2));
+        limiter.reserve(exactly(900), START).unwrap();
+        limiter.amend(contract(1.0, 5_000, 10), Time::from_secs(1));
+        assert_eq!(remaining(&limiter, Time::from_secs(2)), (201, 9));
+    }
+
+    #[test]
+    fn a_time_that_arrives_late_refills_nothing_twice() {
+        let limiter = Limiter::new(contract(100.0, 1_000, 2));
+        limiter.reserve(exactly(1_000), START).unwrap();
+        assert_eq!([2, 1, 2].map(|second| remaining(&limiter, Time::from_secs(second)).0), [200; 3]);
+    }
+}
