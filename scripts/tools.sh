@@ -1,0 +1,31 @@
+# shellcheck shell=bash
+# Sourced from the repository's root, by scripts that use programs which Cargo does not bring.
+
+tools="$PWD/target/tools"
+
+# need PROGRAM: puts it on the PATH. Debian and conda-forge name each package after its program.
+need() {
+    local program="$1" conda
+    export PATH="$PATH:$tools/$program/bin"
+    if command -v "$program" >/dev/null; then
+        return
+    fi
+    echo "Installing $program" >&2
+    if [[ $EUID -eq 0 ]] && command -v apt-get >/dev/null; then
+        install_with_apt "$program"
+    elif conda="$(command -v micromamba || command -v mamba || command -v conda)"; then
+        "$conda" create --yes --quiet --prefix "$tools/$program" --override-channels --channel conda-forge "$program"
+    elif command -v sudo >/dev/null && command -v apt-get >/dev/null; then
+        install_with_apt "$program" sudo
+    else
+        echo "Neither apt-get nor micromamba can be used here. Install $program, then run this again." >&2
+        return 1
+    fi
+}
+
+# install_with_apt PACKAGE [sudo]
+install_with_apt() {
+    local -a apt=("${@:2}" env DEBIAN_FRONTEND=noninteractive apt-get -qq)
+    "${apt[@]}" update
+    "${apt[@]}" install --no-install-recommends "$1"
+}
