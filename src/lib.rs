@@ -9,6 +9,7 @@ pub mod hub;
 mod load;
 mod logging;
 pub mod quota;
+pub mod redis;
 mod serve;
 mod sim;
 mod tls;

@@ -5,5 +5,6 @@ mod support;
 mod cancel;
 mod fleet;
 mod http;
+mod redis_connections;
 mod relay;
 mod start_up;

@@ -2,10 +2,12 @@
 
 mod gateway;
 mod mock;
+mod redis;
 mod wire;
 
 use std::time::{Duration, Instant};
 
+pub use self::redis::{Redis, Security};
 pub use gateway::{Gateway, expediter, on_both_drivers, run};
 pub use mock::{Exchange, Mock};
 use serde_json::{Value, json};
