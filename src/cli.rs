@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::{demo, load, serve, sim, verify};
+use crate::{demo, load, serve, sim, usage, verify};
 
 /// An OpenAI-compatible gateway that routes to vLLM replicas by GPU cost
 #[derive(Parser)]
@@ -25,6 +25,8 @@ enum Command {
     Verify(Box<verify::Args>),
     /// Send load to any OpenAI-compatible server
     Loadgen(Box<load::Args>),
+    /// Total usage journals into bills and costs
+    Usage(Box<usage::report::Args>),
     /// Run simulated vLLM replicas
     Sim(Box<sim::Args>),
 }
@@ -39,6 +41,7 @@ pub fn main() -> ExitCode {
         Command::Serve(args) => serve::run(args),
         Command::Verify(args) => verify::run(&args),
         Command::Loadgen(args) => load::run(*args),
+        Command::Usage(args) => usage::report::run(*args),
         Command::Sim(args) => sim::run(*args),
     };
     match result {

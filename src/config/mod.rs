@@ -135,7 +135,7 @@ fn decode_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Option<String> {
 
 /// Names the line, and for an unknown key or word, the nearest known one.
 /// The line itself is not shown, since it may hold a password.
-fn explain(error: &toml::de::Error, text: &str) -> anyhow::Error {
+pub fn explain(error: &toml::de::Error, text: &str) -> anyhow::Error {
     let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
     let line = before.matches('\n').count() + 1;
     let message = error.message();

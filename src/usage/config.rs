@@ -1,9 +1,12 @@
 //! The `[usage]` table.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::Deserialize;
 use shard::usage::OnFailure;
+
+use super::money::Money;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -11,4 +14,51 @@ pub struct UsageConfig {
     /// The journal's folder. Without one, nothing is recorded.
     pub path: Option<PathBuf>,
     pub on_failure: OnFailure,
+    pub prices: Prices,
+    pub costs: Costs,
+}
+
+/// What tenants pay. The names need not be in `[pools]`: last month's bill may be for a pool that is gone.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Prices {
+    pub pools: BTreeMap<String, Price>,
+    pub adapters: BTreeMap<String, Price>,
+}
+
+impl Prices {
+    pub fn is_empty(&self) -> bool {
+        self.pools.is_empty() && self.adapters.is_empty()
+    }
+
+    /// An adapter without a price of its own has its pool's.
+    pub fn find(&self, pool: Option<&str>, adapter: Option<&str>) -> Option<&Price> {
+        adapter.and_then(|name| self.adapters.get(name)).or_else(|| self.pools.get(pool?))
+    }
+}
+
+/// Per million tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Price {
+    pub input: Money,
+    /// By default, the price of input.
+    pub cached: Option<Money>,
+    pub output: Money,
+}
+
+/// What the operator pays.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Costs {
+    pub pools: BTreeMap<String, Cost>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Cost {
+    /// For the whole pool.
+    pub hourly: Money,
+    /// Per million output tokens.
+    pub target: Option<Money>,
 }

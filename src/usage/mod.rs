@@ -1,8 +1,9 @@
 //! The usage journal: writing it, shipping it and totalling it. `docs/billing.md` is its manual.
 
 mod config;
-mod health;
 mod line;
+mod money;
+pub mod report;
 mod segment;
 mod writer;
 

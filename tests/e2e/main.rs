@@ -8,3 +8,4 @@ mod http;
 mod redis_connections;
 mod relay;
 mod start_up;
+mod usage_report;

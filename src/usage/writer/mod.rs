@@ -1,9 +1,12 @@
 //! The journal's threads. One appends records, one syncs them, so that a slow sync delays no write,
 //! and one watches the other two.
 
+mod appender;
+mod health;
+
 use std::convert::Infallible;
 use std::fs::File;
-use std::io::{self, ErrorKind, Write};
+use std::io;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,21 +15,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use crossbeam::channel::{self, Receiver, RecvTimeoutError, Sender};
-use jiff::Timestamp;
 use serde::Serialize;
 use shard::usage::Journal;
 
+use self::appender::Appender;
+use self::health::{Health, Task};
 use super::config::UsageConfig;
-use super::health::{self, Health, Task};
-use super::line;
-use super::segment::Segment;
 
 /// Open requests and unwritten records together. Full, the channel takes about 170 MB.
 const CAPACITY: u64 = 500_000;
 /// Leaves 5 of the promised 20 ms for being scheduled and for the write.
 const WRITE_INTERVAL: Duration = Duration::from_millis(15);
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
-const BATCH_BYTES: usize = 256 << 10;
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, Serialize)]
@@ -73,16 +73,7 @@ impl JournalWriter {
             .and_then(|()| tempfile::tempfile_in(folder))
             .with_context(|| format!("cannot write the usage journal in {}", folder.display()))?;
 
-        let journal = Journal::new(CAPACITY, config.on_failure);
-        let shared = Arc::new(Shared {
-            folder: folder.clone(),
-            health: Health::new(Arc::clone(&journal)),
-            journal,
-            unsynced: Mutex::default(),
-            syncing: Mutex::default(),
-            written: AtomicU64::new(0),
-            batched: AtomicU64::new(0),
-        });
+        let shared = Arc::new(Shared::new(folder.clone(), Journal::new(CAPACITY, config.on_failure)));
         let (running, stop) = channel::bounded(0);
         let (report_closed, closed) = channel::bounded(1);
         let spawn = |name: &str, work: Work| {
@@ -142,18 +133,13 @@ impl Stop {
 }
 
 fn write(shared: &Shared, gateway: &str, stop: &Stop) -> Result<()> {
-    let mut appender = Appender { shared, gateway, segment: None, batch: Vec::new(), sent: 0 };
-    let describe = |error| format!("cannot write the usage journal in {}: {error}", shared.folder.display());
+    let mut appender = Appender::new(shared, gateway);
     while stop.sleep(WRITE_INTERVAL) {
-        if let Err(error) = appender.drain() {
-            shared.health.report(Task::Write, Some(describe(error)));
-        }
+        // A failure has raised the alarm, and the next round tries again.
+        let _ = appender.drain();
     }
     let (drained, synced) = (appender.drain(), shared.sync());
-    if let Err(error) = drained {
-        bail!("{}; {} records are lost", describe(error), shared.waiting());
-    }
-    synced
+    drained.with_context(|| format!("{} usage records are lost", shared.waiting())).and(synced)
 }
 
 fn sync(shared: &Shared, stop: Stop) {
@@ -172,6 +158,18 @@ fn watch(shared: &Shared, stop: Stop) {
 }
 
 impl Shared {
+    fn new(folder: PathBuf, journal: Arc<Journal>) -> Self {
+        Self {
+            folder,
+            health: Health::new(Arc::clone(&journal)),
+            journal,
+            unsynced: Mutex::default(),
+            syncing: Mutex::default(),
+            written: AtomicU64::new(0),
+            batched: AtomicU64::new(0),
+        }
+    }
+
     fn waiting(&self) -> u64 {
         self.journal.queued() + self.batched.load(Relaxed)
     }
@@ -190,81 +188,9 @@ impl Shared {
     }
 }
 
-/// Moves records from the channel to the current segment, and keeps those that it could not write.
-struct Appender<'a> {
-    shared: &'a Shared,
-    gateway: &'a str,
-    segment: Option<Segment>,
-    /// Whole lines.
-    batch: Vec<u8>,
-    /// How much of the batch the OS has taken.
-    sent: usize,
-}
-
-impl Appender<'_> {
-    fn drain(&mut self) -> io::Result<()> {
-        let Shared { journal, health, written, batched, .. } = self.shared;
-        loop {
-            if self.batch.is_empty() {
-                self.segment.take_if(|segment| segment.is_finished(Timestamp::now()));
-                while self.batch.len() < BATCH_BYTES
-                    && let Some(record) = journal.pop()
-                {
-                    batched.fetch_add(1, Relaxed);
-                    line::append(&record, self.gateway, &mut self.batch);
-                }
-            }
-            if !self.batch.is_empty() {
-                self.write_batch()?;
-            }
-            let records = batched.swap(0, Relaxed);
-            journal.release(records);
-            written.fetch_add(records, Relaxed);
-            health.report(Task::Write, None);
-            if journal.queued() == 0 {
-                return Ok(());
-            }
-        }
-    }
-
-    /// After an error the next call carries on in mid-line, so a full disk tears nothing.
-    fn write_batch(&mut self) -> io::Result<()> {
-        self.segment.take_if(|segment| segment.is_deleted());
-        let segment = match &mut self.segment {
-            Some(segment) => segment,
-            none => {
-                // The whole batch again: a record that is written twice is still counted once.
-                self.sent = 0;
-                none.insert(Segment::create(&self.shared.folder, self.gateway, Timestamp::now())?)
-            }
-        };
-        while self.sent < self.batch.len() {
-            match (&*segment.file).write(&self.batch[self.sent..]) {
-                Ok(0) => return Err(ErrorKind::WriteZero.into()),
-                Ok(bytes) => {
-                    self.sent += bytes;
-                    segment.bytes += bytes as u64;
-                }
-                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
-                Err(error) => {
-                    // Any error but a lack of room may be the file's own, so the next try takes a new one.
-                    if segment.bytes > 0 && !matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) {
-                        self.segment = None;
-                    }
-                    return Err(error);
-                }
-            }
-            let mut unsynced = lock(&self.shared.unsynced);
-            if !unsynced.last().is_some_and(|last| Arc::ptr_eq(last, &segment.file)) {
-                unsynced.push(Arc::clone(&segment.file));
-            }
-        }
-        self.batch.clear();
-        self.sent = 0;
-        Ok(())
-    }
-}
-
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+#[cfg(test)]
+mod tests;
