@@ -1,12 +1,14 @@
 //! The `[usage]` table.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::num::NonZeroU64;
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use shard::usage::OnFailure;
 
 use super::money::Money;
+use crate::redis::RedisConfig;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -14,8 +16,33 @@ pub struct UsageConfig {
     /// The journal's folder. Without one, nothing is recorded.
     pub path: Option<PathBuf>,
     pub on_failure: OnFailure,
+    pub ship: Option<ShipConfig>,
     pub prices: Prices,
     pub costs: Costs,
+}
+
+impl UsageConfig {
+    /// Makes relative paths start at `folder`.
+    pub fn anchor_paths(&mut self, folder: &Path) {
+        self.path = self.path.take().map(|path| folder.join(path));
+        if let Some(ship) = &mut self.ship {
+            ship.redis.anchor_paths(folder);
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ShipConfig {
+    pub redis: RedisConfig,
+    #[serde(default = "default_stream")]
+    pub stream: String,
+    /// Trims the stream's oldest entries, read or not.
+    pub max_entries: Option<NonZeroU64>,
+}
+
+fn default_stream() -> String {
+    "expediter:usage".to_owned()
 }
 
 /// What tenants pay. The names need not be in `[pools]`: last month's bill may be for a pool that is gone.

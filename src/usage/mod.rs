@@ -5,6 +5,7 @@ mod line;
 mod money;
 pub mod report;
 mod segment;
+mod ship;
 mod writer;
 
 pub use self::config::UsageConfig;

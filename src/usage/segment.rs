@@ -22,6 +22,8 @@ impl Segment {
         fs::create_dir_all(folder)?;
         let path = folder.join(name(gateway, now));
         let file = File::options().append(true).create_new(true).mode(0o640).open(path)?;
+        // Tells the shipper that more may come, until this process closes the file or dies.
+        file.lock()?;
         Ok(Self { file: Arc::new(file), bytes: 0, opened: now })
     }
 

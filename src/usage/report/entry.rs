@@ -7,13 +7,14 @@ use anyhow::Result;
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde::de::{self, Deserializer, Visitor};
+use serde_json::value::RawValue;
 
 use crate::usage::line::{LINE_START, MAX_LINE_BYTES, VERSION};
 
 #[derive(Deserialize)]
 #[serde(expecting = "a usage record")]
 pub struct Entry<'a> {
-    v: u32,
+    v: Count,
     #[serde(borrow)]
     pub id: Text<'a>,
     pub time: Timestamp,
@@ -22,9 +23,9 @@ pub struct Entry<'a> {
     pub model: Option<Text<'a>>,
     pub adapter: Option<Text<'a>>,
     pub outcome: Outcome,
-    pub input_tokens: u64,
-    pub output_tokens: u64,
-    pub cached_tokens: Option<u64>,
+    pub input_tokens: Count,
+    pub output_tokens: Count,
+    pub cached_tokens: Option<Count>,
     #[serde(default)]
     pub estimated: bool,
 }
@@ -92,8 +93,8 @@ fn parse(bytes: &[u8]) -> Result<Entry<'_>, Flaw> {
         }
         damaged(&error.to_string().replace(" at line 1 column ", " at column "))
     })?;
-    if entry.v != VERSION {
-        return Err(damaged(&format!("the record is of version {}, and this program reads {VERSION}", entry.v)));
+    if entry.v.0 != u64::from(VERSION) {
+        return Err(damaged(&format!("the record is of version {}, and this program reads {VERSION}", entry.v.0)));
     }
     if entry.id.bytes().is_empty() {
         return Err(damaged("the record's `id` is empty"));
@@ -131,6 +132,18 @@ impl<'de: 'a, 'a> Deserialize<'de> for Text<'a> {
         }
 
         deserializer.deserialize_bytes(Bytes)
+    }
+}
+
+/// A whole number. Back from a data frame or a warehouse, it may be written `600.0` or `"600"`.
+#[derive(Clone, Copy)]
+pub struct Count(pub u64);
+
+impl<'de> Deserialize<'de> for Count {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = <&RawValue>::deserialize(deserializer)?.get();
+        let count = text.trim_matches('"').trim_end_matches(".0").parse();
+        count.map(Self).map_err(|_| de::Error::custom(format_args!("`{text:.40}` is not a whole number")))
     }
 }
 

@@ -115,7 +115,7 @@ fn load_config(path: &Path) -> Result<UsageConfig> {
     let text = config::read_text(path)?;
     let file = toml::from_str(&text).map_err(|error| config::explain(&error, &text));
     let File { mut usage } = file.with_context(|| path.display().to_string())?;
-    usage.path = usage.path.map(|folder| path.with_file_name("").join(folder));
+    usage.anchor_paths(&path.with_file_name(""));
     Ok(usage)
 }
 

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use jiff::civil::Date;
 use jiff::tz::Offset;
 
-use super::entry::{Entry, Text};
+use super::entry::{Count, Entry, Text};
 
 /// 10,000 tenants that each use five models on every day of a month make 1.6 million.
 const MAX_GROUPS: usize = 4_000_000;
@@ -128,8 +128,9 @@ impl Totals {
 
     /// Finds the record's group. Nothing is counted until [`Self::add`].
     pub fn classify(&mut self, entry: &Entry) -> Result<Item> {
+        let (Count(input_tokens), Count(output_tokens)) = (entry.input_tokens, entry.output_tokens);
         // A request that reached no pool may name any model at all, and must not get a row for each.
-        let is_served = entry.pool.is_some() || entry.input_tokens > 0 || entry.output_tokens > 0;
+        let is_served = entry.pool.is_some() || input_tokens > 0 || output_tokens > 0;
         let model = entry.model.as_ref().filter(|_| is_served && self.by.contains(&Dimension::Model));
         let group = Group {
             tenant: self.intern(&entry.tenant),
@@ -149,9 +150,9 @@ impl Totals {
             group: position as u32,
             outcome: entry.outcome as u8,
             estimated: entry.estimated,
-            input_tokens: entry.input_tokens,
-            cached_tokens: entry.cached_tokens.map(|tokens| tokens.min(entry.input_tokens)),
-            output_tokens: entry.output_tokens,
+            input_tokens,
+            cached_tokens: entry.cached_tokens.map(|Count(tokens)| tokens.min(input_tokens)),
+            output_tokens,
         })
     }
 

@@ -90,12 +90,12 @@ impl Health {
         let mut state = self.state();
         let was_healthy = state.problem().is_none();
         change(&mut state);
+        self.journal.set_writable(state.problem().is_none());
         match state.problem() {
             Some(problem) if was_healthy => tracing::error!(problem, "usage cannot be recorded"),
             None if !was_healthy => tracing::info!("usage is being recorded again"),
-            _ => return,
+            _ => {}
         }
-        self.journal.set_writable(!was_healthy);
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

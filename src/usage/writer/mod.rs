@@ -21,6 +21,7 @@ use shard::usage::Journal;
 use self::appender::Appender;
 use self::health::{Health, Task};
 use super::config::UsageConfig;
+use super::ship::Shipper;
 
 /// Open requests and unwritten records together. Full, the channel takes about 170 MB.
 const CAPACITY: u64 = 500_000;
@@ -41,11 +42,13 @@ pub struct JournalStatus {
     pub dropped: u64,
     /// Records that this process has sent to Redis, if shipping is on.
     pub shipped: Option<u64>,
+    /// Why records are not reaching the disk or, if they are, Redis.
     pub problem: Option<String>,
 }
 
 pub struct JournalWriter {
     shared: Arc<Shared>,
+    shipper: Option<Shipper>,
     /// Nothing is sent: the threads stop when this is dropped.
     running: Mutex<Option<Sender<Infallible>>>,
     /// The outcome of the last write and sync.
@@ -68,11 +71,15 @@ struct Shared {
 impl JournalWriter {
     /// Returns `None` if the configuration asks for no journal.
     pub fn start(config: &UsageConfig, gateway_name: &str) -> Result<Option<Self>> {
-        let Some(folder) = &config.path else { return Ok(None) };
+        let Some(folder) = &config.path else {
+            ensure!(config.ship.is_none(), "[usage.ship] ships the journal, so [usage] needs a `path`");
+            return Ok(None);
+        };
         std::fs::create_dir_all(folder)
             .and_then(|()| tempfile::tempfile_in(folder))
             .with_context(|| format!("cannot write the usage journal in {}", folder.display()))?;
 
+        let shipper = config.ship.clone().map(|ship| Shipper::start(ship, folder.clone())).transpose()?;
         let shared = Arc::new(Shared::new(folder.clone(), Journal::new(CAPACITY, config.on_failure)));
         let (running, stop) = channel::bounded(0);
         let (report_closed, closed) = channel::bounded(1);
@@ -84,7 +91,7 @@ impl JournalWriter {
         spawn("usage-write", Box::new(move |shared, stop| drop(report_closed.send(write(shared, &gateway, &stop)))))?;
         spawn("usage-sync", Box::new(sync))?;
         spawn("usage-watch", Box::new(watch))?;
-        Ok(Some(Self { shared, running: Mutex::new(Some(running)), closed }))
+        Ok(Some(Self { shared, shipper, running: Mutex::new(Some(running)), closed }))
     }
 
     pub fn journal(&self) -> Arc<Journal> {
@@ -100,8 +107,8 @@ impl JournalWriter {
             waiting: self.shared.waiting(),
             refused: journal.refused(),
             dropped: journal.dropped(),
-            shipped: None,
-            problem,
+            shipped: self.shipper.as_ref().map(Shipper::shipped),
+            problem: problem.or_else(|| self.shipper.as_ref()?.problem()),
         }
     }
 
@@ -114,6 +121,9 @@ impl JournalWriter {
         let Ok(result) = self.closed.recv_timeout(CLOSE_TIMEOUT) else {
             bail!("the usage journal has stalled, with {} records unwritten", self.shared.waiting());
         };
+        if let Some(shipper) = &self.shipper {
+            shipper.close();
+        }
         result?;
         let open = self.shared.journal.held();
         ensure!(open == 0, "the usage journal was closed without the records of {open} requests still open");

@@ -1,0 +1,146 @@
+//! Copies the journal to a Redis Stream, at least once, on a thread of its own.
+//!
+//! The journal is the queue: while Redis is away nothing builds up in memory and no request notices.
+
+mod backlog;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use arc_swap::ArcSwapOption;
+use crossbeam::channel::{self, Receiver};
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use self::backlog::{Backlog, Batch};
+use super::config::ShipConfig;
+use crate::redis::Connection;
+
+const INTERVAL: Duration = Duration::from_millis(250);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub struct Shipper {
+    progress: Arc<Progress>,
+    closing: watch::Sender<()>,
+    closed: Receiver<()>,
+}
+
+#[derive(Default)]
+struct Progress {
+    shipped: AtomicU64,
+    problem: ArcSwapOption<String>,
+}
+
+impl Shipper {
+    /// Redis need not be up.
+    pub fn start(config: ShipConfig, folder: PathBuf) -> Result<Self> {
+        config.redis.check().context("[usage.ship]")?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let progress = Arc::<Progress>::default();
+        let (closing, stop) = watch::channel(());
+        let (report_closed, closed) = channel::bounded(1);
+        let task = Task { config, folder, progress: Arc::clone(&progress), backlog: None, connection: None };
+        std::thread::Builder::new().name("usage-ship".to_owned()).spawn(move || {
+            runtime.block_on(task.run(stop));
+            let _ = report_closed.send(());
+        })?;
+        Ok(Self { progress, closing, closed })
+    }
+
+    pub fn shipped(&self) -> u64 {
+        self.progress.shipped.load(Relaxed)
+    }
+
+    pub fn problem(&self) -> Option<String> {
+        self.progress.problem.load().as_deref().cloned()
+    }
+
+    /// Gives the last records a moment to go. What stays is shipped by the folder's next process.
+    pub fn close(&self) {
+        self.closing.send_replace(());
+        let _ = self.closed.recv_timeout(CLOSE_TIMEOUT);
+    }
+}
+
+struct Task {
+    config: ShipConfig,
+    folder: PathBuf,
+    progress: Arc<Progress>,
+    backlog: Option<Backlog>,
+    connection: Option<Connection>,
+}
+
+impl Task {
+    async fn run(mut self, mut stop: watch::Receiver<()>) {
+        loop {
+            let pause = if self.ship().await { INTERVAL } else { RETRY_INTERVAL };
+            if timeout(pause, stop.changed()).await.is_ok() {
+                self.ship().await;
+                return;
+            }
+        }
+    }
+
+    /// Returns whether it went well. An outage is logged once.
+    async fn ship(&mut self) -> bool {
+        let Err(error) = self.catch_up().await else {
+            self.progress.clear_problem();
+            return true;
+        };
+        let problem = format!("cannot ship usage: {error:#}");
+        if self.progress.problem.swap(Some(Arc::new(problem.clone()))).is_none() {
+            tracing::warn!(problem, "usage records wait in the journal");
+        }
+        false
+    }
+
+    async fn catch_up(&mut self) -> Result<()> {
+        let in_folder = || self.folder.display().to_string();
+        if self.backlog.is_none() {
+            self.backlog = Backlog::claim(&self.folder).with_context(in_folder)?;
+        }
+        let Some(backlog) = &mut self.backlog else { return Ok(()) };
+        while let Some(batch) = backlog.next_batch().with_context(in_folder)? {
+            if !batch.records.is_empty() {
+                // It is put back only after a success: connecting anew is what finds a new primary.
+                let mut connection = match self.connection.take() {
+                    Some(connection) => connection,
+                    None => self.config.redis.connect().await?,
+                };
+                send(&batch, &self.config, &mut connection).await?;
+                self.connection = Some(connection);
+            }
+            let records = batch.records.len() as u64;
+            backlog.acknowledge(batch).with_context(in_folder)?;
+            self.progress.shipped.fetch_add(records, Relaxed);
+            self.progress.clear_problem();
+        }
+        Ok(())
+    }
+}
+
+impl Progress {
+    fn clear_problem(&self) {
+        if self.problem.swap(None).is_some() {
+            tracing::info!("usage is being shipped again");
+        }
+    }
+}
+
+async fn send(batch: &Batch, config: &ShipConfig, connection: &mut Connection) -> Result<()> {
+    let mut pipeline = redis::Pipeline::with_capacity(batch.records.len());
+    let trim = config.max_entries.map(|entries| ("MAXLEN", "~", entries.get()));
+    for (id, line) in &batch.records {
+        pipeline.cmd("XADD").arg(&config.stream).arg(trim).arg("*").arg(("id", id)).arg(("record", line));
+    }
+    let replies = timeout(REPLY_TIMEOUT, pipeline.query_async::<Vec<String>>(connection)).await;
+    let replies = replies.map_err(|_| anyhow!("{} did not answer within {REPLY_TIMEOUT:?}", config.redis))?;
+    // A pipeline's error repeats itself for each command.
+    replies.map(drop).map_err(|error| anyhow!("{}: {:.200}", config.redis, error.to_string()))
+}
