@@ -138,6 +138,12 @@ impl Bucket {
         self.in_flight = self.in_flight.wrapping_sub(hold.sequences);
     }
 
+    /// The tokens that were spent and have not been refilled.
+    pub fn shortfall(&mut self, now: Time) -> f64 {
+        self.refill(now);
+        self.contract.burst_tokens.map_or(0.0, |burst| burst as f64 - self.tokens)
+    }
+
     /// Why `hold` was refused. Tokens come first, because their wait is known.
     pub fn denial(&self, hold: Hold) -> Denial {
         let (standing, missing) = (self.standing(), hold.tokens as f64 - self.tokens);

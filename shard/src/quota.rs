@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use arc_swap::ArcSwap;
 use futures_channel::{mpsc, oneshot};
+use futures_util::FutureExt;
 use scheduler::Time;
 use scheduler::quota::{Contract, Cost, Denial, Hold, Limiter, Standing};
 
@@ -32,6 +33,8 @@ pub enum Message {
         used_tokens: u64,
     },
     Amend(Contract),
+    /// Dropped once Redis knows of everything before it, or cannot be reached.
+    Flush(oneshot::Sender<()>),
 }
 
 pub type Inbox = mpsc::UnboundedReceiver<Message>;
@@ -86,6 +89,15 @@ impl Quota {
             Books::InProcess(limiter) => limiter.in_flight(),
             Books::Shared { in_flight, .. } => in_flight.load(Relaxed),
         }
+    }
+
+    /// Ends when the settles so far have reached Redis, or cannot.
+    pub fn flush(&self) -> impl Future<Output = ()> + use<> {
+        let (waiter, done) = oneshot::channel();
+        if let Books::Shared { keeper, .. } = &self.0 {
+            let _ = keeper.unbounded_send(Message::Flush(waiter));
+        }
+        done.map(drop)
     }
 
     fn reservation(self: &Arc<Self>, hold: Hold, standing: Standing) -> Reservation {
@@ -148,7 +160,7 @@ impl Drop for Reservation {
 
 #[cfg(test)]
 mod tests {
-    use futures_util::{FutureExt, StreamExt};
+    use futures_util::StreamExt;
 
     use super::*;
 

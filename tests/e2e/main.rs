@@ -6,6 +6,8 @@ mod cancel;
 mod fleet;
 mod http;
 mod redis_connections;
+mod redis_limiter;
+mod redis_script;
 mod relay;
 mod start_up;
 mod usage_report;

@@ -19,19 +19,10 @@ fn login(security: &Security) -> String {
 }
 
 #[test]
-fn a_connection_outlasts_a_pause_and_can_be_made_again_after_a_restart() {
-    let mut redis = Redis::start();
-    let table = format!("url = '{}', database = 2", redis.url());
-    redis.freeze();
-    let counting = std::thread::spawn({
-        let table = table.clone();
-        move || count(&table, "n")
-    });
-    redis.thaw();
-    assert_eq!(counting.join().unwrap().unwrap(), 1);
+fn the_chosen_database_is_used() {
+    let redis = Redis::start();
+    count(&format!("url = '{}', database = 2", redis.url()), "n").unwrap();
     assert!(redis.run::<String>("INFO keyspace").contains("db2:keys=1"));
-    redis.restart();
-    assert_eq!(count(&table, "n").unwrap(), 1);
 }
 
 #[test]

@@ -1,0 +1,226 @@
+//! Limiters that share a real Redis, while it stalls, restarts and fails over.
+
+use std::sync::Arc;
+
+use expediter::quota::Quotas;
+use scheduler::quota::{Contract, Cost, Denial};
+use shard::quota::{Quota, Reservation};
+use tokio::runtime::Builder;
+
+use crate::support::{Redis, Security, eventually};
+
+/// A budget: no test lasts long enough to refill a token.
+const CONTRACT: Contract =
+    Contract { tokens_per_second: Some(1e-6), burst_tokens: Some(1_000), max_in_flight: Some(4) };
+
+/// One gateway's limiter, with the tenant `acme`.
+struct Limiter {
+    quotas: Quotas,
+    acme: Arc<Quota>,
+}
+
+impl Limiter {
+    /// `config` is the `[quota]` table.
+    fn start(config: &str) -> Self {
+        let timeout = if config.contains("timeout") { "" } else { "timeout = '20s'" };
+        let quotas = Quotas::start(&toml::from_str(&format!("{config}\n{timeout}")).unwrap()).unwrap();
+        Self { acme: quotas.for_tenant("acme", CONTRACT), quotas }
+    }
+
+    fn connected<const COUNT: usize>(config: &str) -> [Self; COUNT] {
+        let limiters = [(); COUNT].map(|()| Self::start(config));
+        limiters.iter().for_each(|limiter| limiter.await_degraded(false));
+        limiters
+    }
+
+    fn reserve(&self, tokens: u64) -> Result<Reservation, Denial> {
+        block_on(self.acme.reserve(Cost { tokens, certain_tokens: tokens, sequences: 1 }))
+    }
+
+    /// The tokens and slots that are left.
+    fn remaining(&self) -> Option<(u64, u64)> {
+        let standing =
+            block_on(self.acme.reserve(Cost { tokens: 0, certain_tokens: 0, sequences: 0 })).ok()?.standing();
+        Some((standing.tokens?.remaining_tokens, standing.slots?.1))
+    }
+
+    #[track_caller]
+    fn await_remaining(&self, tokens: u64, slots: u64) {
+        let is_so = || !self.is_degraded() && self.remaining() == Some((tokens, slots)) && !self.is_degraded();
+        eventually(&format!("Redis has {tokens} tokens and {slots} slots"), || is_so().then_some(()));
+    }
+
+    fn is_degraded(&self) -> bool {
+        self.quotas.status().unwrap().is_degraded
+    }
+
+    #[track_caller]
+    fn await_degraded(&self, expected: bool) {
+        eventually(&format!("is_degraded is {expected}"), || (self.is_degraded() == expected).then_some(()));
+    }
+
+    fn await_gateways(&self, count: u64) {
+        eventually("the gateways are counted", || (self.quotas.status()?.gateways == count).then_some(()));
+    }
+}
+
+fn block_on<T>(future: impl Future<Output = T>) -> T {
+    Builder::new_current_thread().enable_time().build().unwrap().block_on(future)
+}
+
+fn table(redis: &Redis, rest: &str) -> String {
+    format!("redis = '{}'\n{rest}", redis.url())
+}
+
+#[test]
+fn a_settle_is_seen_by_the_next_reserve_even_when_the_script_is_gone() {
+    let redis = Redis::start();
+    let [limiter] = Limiter::connected(&table(&redis, "prefix = 'blue'"));
+    for _ in 0..100 {
+        let everything = limiter.reserve(900).unwrap();
+        redis.run::<()>("SCRIPT FLUSH");
+        everything.settle(1);
+    }
+    assert_eq!((limiter.remaining(), limiter.quotas.status().unwrap().errors), (Some((900, 4)), 0));
+    assert_eq!(redis.run::<u64>("EXISTS blue:v1:tenant:acme blue:v1:gateways"), 2);
+}
+
+#[test]
+fn a_call_that_times_out_is_charged_once_and_the_next_does_not_wait() {
+    let redis = Redis::start();
+    let [limiter, other] = Limiter::connected(&table(&redis, "timeout = '2s'\ngateways = 2"));
+    limiter.reserve(100).unwrap().settle(100);
+    limiter.await_remaining(900, 4);
+
+    redis.freeze();
+    let first = limiter.reserve(300).unwrap();
+    assert!(limiter.is_degraded());
+    assert!(matches!(limiter.reserve(300), Err(Denial::Tokens { .. })), "its share was 450");
+    let second = limiter.reserve(100).unwrap();
+    assert!(matches!(limiter.reserve(1), Err(Denial::InFlight { .. })), "its share is two slots");
+    redis.thaw();
+
+    other.await_remaining(500, 2);
+    first.settle(50);
+    drop(second);
+    other.await_remaining(850, 4);
+}
+
+#[test]
+fn a_call_that_times_out_and_is_refused_costs_nothing() {
+    let redis = Redis::start();
+    let [limiter] = Limiter::connected(&table(&redis, "timeout = '2s'\nwhen_down = 'refuse'"));
+    limiter.await_remaining(1_000, 4);
+    redis.freeze();
+    assert!(matches!(limiter.reserve(300), Err(Denial::Unavailable)));
+    let unlimited = limiter.quotas.for_tenant("free", Contract::default());
+    assert!(block_on(unlimited.reserve(Cost { tokens: 1, certain_tokens: 1, sequences: 1 })).is_ok());
+    redis.thaw();
+    limiter.await_remaining(1_000, 4);
+}
+
+#[test]
+fn a_redis_that_restarts_empty_learns_the_slots_again() {
+    let mut redis = Redis::start();
+    let [limiter, other] = Limiter::connected(&table(&redis, "lease = '10m'"));
+    let stream = limiter.reserve(300).unwrap();
+    redis.restart();
+    other.await_remaining(1_000, 3);
+    stream.settle(400);
+    other.await_remaining(900, 4);
+}
+
+#[test]
+fn an_old_snapshot_forgives_what_it_missed() {
+    let mut redis = Redis::start();
+    let [limiter] = Limiter::connected(&table(&redis, ""));
+    let stream = limiter.reserve(100).unwrap();
+    redis.run::<()>("SAVE");
+    stream.settle(700);
+    limiter.await_remaining(300, 4);
+    redis.restart();
+    limiter.await_remaining(900, 4);
+}
+
+#[test]
+fn a_new_contract_counts_the_streams_that_began_without_one() {
+    let redis = Redis::start();
+    let [limiter, other] = Limiter::connected(&table(&redis, ""));
+    limiter.quotas.for_tenant("acme", Contract::default());
+    let stream = limiter.reserve(5_000).unwrap();
+    assert!(Arc::ptr_eq(&limiter.quotas.for_tenant("acme", CONTRACT), &limiter.acme));
+    other.await_remaining(1_000, 3);
+    stream.settle(10);
+    other.await_remaining(990, 4);
+}
+
+#[test]
+fn a_gateway_that_stops_settles_every_tenant_and_leaves_the_count() {
+    let redis = Redis::start();
+    let [leaving, staying] = Limiter::connected(&table(&redis, ""));
+    leaving.await_gateways(2);
+    let cost = Cost { tokens: 300, certain_tokens: 300, sequences: 1 };
+    let tenants: Vec<_> = (0..200).map(|number| leaving.quotas.for_tenant(&number.to_string(), CONTRACT)).collect();
+    let others = block_on(futures_util::future::join_all(tenants.iter().map(|tenant| tenant.reserve(cost))));
+    let last = leaving.reserve(300).unwrap();
+    drop(others);
+    last.settle(10);
+    block_on(leaving.quotas.flush());
+    drop(leaving);
+    assert_eq!((staying.remaining(), redis.run("ZCARD expediter:v1:gateways")), (Some((990, 4)), 1));
+}
+
+#[test]
+fn balances_and_slots_survive_a_failover_by_sentinel() {
+    let security = Security::strict();
+    let mut primary = Redis::start_with(&security, "");
+    let (replica, sentinel) = (primary.start_replica(), primary.start_sentinel());
+    let (url, password, certificates) = (sentinel.url(), security.path("password"), security.certificate_keys());
+    let [limiter, other] = Limiter::connected(&format!(
+        "redis = {{ sentinels = ['{url}'], primary = 'main', password_file = '{password}', \
+         sentinel_password_file = '{password}', {certificates} }}"
+    ));
+    let stream = limiter.reserve(300).unwrap();
+    replica.await_text("HGET expediter:v1:tenant:acme tokens", "700");
+    primary.kill();
+    limiter.await_degraded(true);
+    other.await_remaining(700, 3);
+    stream.settle(100);
+    other.await_remaining(900, 4);
+}
+
+#[test]
+fn balances_and_slots_survive_a_failover_in_a_cluster() {
+    let security = Security::default();
+    let mut nodes = Redis::start_cluster(&security);
+    let urls = nodes.each_ref().map(Redis::url);
+    let [limiter, other] = Limiter::connected(&format!("redis = {{ cluster = {urls:?} }}"));
+    let stream = limiter.reserve(300).unwrap();
+
+    let owner = nodes.iter().position(|node| node.try_run::<u64>("EXISTS expediter:v1:tenant:acme").is_ok()).unwrap();
+    let owner_id: String = nodes[owner].run("CLUSTER MYID");
+    let heir = Redis::start_with(&security, "cluster-enabled yes");
+    nodes.iter().for_each(|node| heir.run(&format!("CLUSTER MEET 127.0.0.1 {}", node.port)));
+    eventually("the new node has met the owner", || heir.try_run::<()>(&format!("CLUSTER REPLICATE {owner_id}")).ok());
+    heir.await_text("INFO replication", "master_link_status:up");
+    heir.await_text("CLUSTER INFO", "cluster_state:ok");
+    nodes.iter().for_each(|node| node.await_text("CLUSTER NODES", &format!("slave {owner_id}")));
+
+    nodes[owner].kill();
+    let during = limiter.reserve(100).unwrap();
+    assert!(limiter.is_degraded());
+    heir.run::<()>("CLUSTER FAILOVER TAKEOVER");
+    other.await_remaining(600, 2);
+    stream.settle(100);
+    during.settle(100);
+    other.await_remaining(800, 4);
+}
+
+#[test]
+fn the_documented_acl_is_enough() {
+    let commands = "+evalsha +eval +time +hgetall +hset +hdel +pexpire +expire +zadd +zremrangebyscore +zcard";
+    let redis = Redis::start_with(&Security::default(), &format!("user gateway on >secret ~expediter:v1:* {commands}"));
+    let [limiter] = Limiter::connected(&format!("redis = 'redis://gateway:secret@127.0.0.1:{}'", redis.port));
+    limiter.reserve(300).unwrap().settle(100);
+    assert_eq!((limiter.remaining(), limiter.quotas.status().unwrap().errors), (Some((900, 4)), 0));
+}
