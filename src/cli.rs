@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::{demo, load, serve, sim, usage, verify};
+use crate::{control, demo, key, load, serve, sim, usage, verify};
 
 /// An OpenAI-compatible gateway that routes to vLLM replicas by GPU cost
 #[derive(Parser)]
@@ -27,6 +27,16 @@ enum Command {
     Loadgen(Box<load::Args>),
     /// Total usage journals into bills and costs
     Usage(Box<usage::report::Args>),
+    /// Make running gateways read their files again
+    Reload(control::Gateways),
+    /// Replace running gateways by new processes, without refusing a connection
+    Upgrade(control::Gateways),
+    /// Take a replica out of rotation
+    Drain(control::DrainArgs),
+    /// Put a drained replica back
+    Restore(control::RestoreArgs),
+    /// Make an API key
+    Key(key::Args),
     /// Run simulated vLLM replicas
     Sim(Box<sim::Args>),
 }
@@ -42,6 +52,11 @@ pub fn main() -> ExitCode {
         Command::Verify(args) => verify::run(&args),
         Command::Loadgen(args) => load::run(*args),
         Command::Usage(args) => usage::report::run(*args),
+        Command::Reload(gateways) => control::order("reload", gateways),
+        Command::Upgrade(gateways) => control::order("upgrade", gateways),
+        Command::Drain(args) => control::drain(args),
+        Command::Restore(args) => control::restore(args),
+        Command::Key(args) => key::run(&args),
         Command::Sim(args) => sim::run(*args),
     };
     match result {

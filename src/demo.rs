@@ -12,7 +12,7 @@ use tracing::level_filters::LevelFilter;
 
 use crate::config::{Address, Config, LogLevel, PoolConfig, ReplicaUrl};
 use crate::fleet::tokenizers;
-use crate::serve::{Server, stop_signal};
+use crate::serve::{Server, Stops};
 
 const ALIAS: &str = "gpt-fast";
 const REPORT_INTERVAL: Duration = Duration::from_secs(5);
@@ -57,7 +57,8 @@ pub fn run(args: Args) -> Result<()> {
     config.check()?;
 
     crate::cli::block_on(async {
-        let mut server = Server::prepare(config).await?;
+        let mut server = Server::prepare(config, &mut listenfd::ListenFd::empty(), Default::default()).await?;
+        let mut stops = Stops::new()?;
         server.start()?;
         introduce(&server, args.replicas);
         let plan = traffic(&server, &args, tokenizer.as_deref())?;
@@ -69,7 +70,7 @@ pub fn run(args: Args) -> Result<()> {
         let report = loop {
             tokio::select! {
                 report = &mut run => break report??,
-                _ = stop_signal() => progress.stop(),
+                () = stops.next() => progress.stop(),
                 () = tokio::time::sleep(REPORT_INTERVAL) => println!("{} requests served, {} failed", progress.completed(), progress.failed()),
             }
         };

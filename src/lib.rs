@@ -3,11 +3,14 @@
 mod admin;
 pub mod cli;
 pub mod config;
+mod control;
 mod demo;
 mod fleet;
 pub mod hub;
+mod key;
 mod load;
 mod logging;
+mod process;
 pub mod quota;
 pub mod redis;
 mod serve;

@@ -4,6 +4,7 @@
 pub mod adapters;
 pub mod blocks;
 pub mod demand;
+pub mod health;
 pub mod kv_events;
 pub mod ledger;
 pub mod pool;
@@ -12,6 +13,7 @@ pub mod queue;
 pub mod quota;
 pub mod replica;
 pub mod request;
+pub mod retry;
 pub mod router;
 pub mod scrape;
 pub mod speed;

@@ -1,12 +1,17 @@
 //! One client connection: reading its requests, noticing when it leaves, and writing replies.
 
+use std::cell::Cell;
 use std::future::poll_fn;
 use std::io;
 use std::pin::pin;
+use std::rc::Rc;
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant, SystemTime};
 
 use crate::api::error::{ApiError, Code};
+use crate::budget::Share;
+use crate::event_loop::Phase;
 use crate::http::body::{BodyDecoder, Framing};
 use crate::http::fields::write_field;
 use crate::http::reply::{self, write_chunk, write_status};
@@ -14,16 +19,20 @@ use crate::http::request::{self, Method, RequestHead};
 use crate::runtime::{self, Alarm};
 use crate::settings::{Limits, ShardSettings};
 use crate::socket::{self, Input, Output};
+use crate::table::Table;
+use crate::tls::Session;
 
 /// Pipelined bytes that we read while answering. The rest wait in the kernel.
 const MAX_SURPLUS_BYTES: usize = 64 * 1024;
+/// How often a request that is only waiting looks up: to see a shutdown, or that its replica is lost.
+const TICK: Duration = Duration::from_secs(1);
 /// With reading paused, a hang-up has to be asked for.
-const PAUSED_CHECK_INTERVAL: Duration = Duration::from_millis(20);
+const PAUSED_TICK: Duration = Duration::from_millis(20);
 /// How long we discard an unread body before closing: a reset could erase our answer (9112 §9.6).
 const LINGER: Duration = Duration::from_secs(5);
 /// The write timeout applies to each piece of this size, so that a long answer may take longer.
 const WRITE_PIECE_BYTES: usize = 256 * 1024;
-const BULK_READ_BYTES: usize = 64 * 1024;
+pub const BULK_READ_BYTES: usize = 64 * 1024;
 
 /// The client hung up, or stopped reading for too long.
 #[derive(Debug)]
@@ -50,7 +59,10 @@ impl From<ApiError> for Stop {
 pub struct Client {
     input: Input,
     output: Output,
+    /// Until the handshake.
+    tls: Option<Arc<rustls::ServerConfig>>,
     alarm: Alarm,
+    phase: Rc<Cell<Phase>>,
     pub limits: Limits,
     exchange: Exchange,
     /// Header lines for the reply, whatever it turns out to be.
@@ -67,16 +79,33 @@ struct Exchange {
 }
 
 impl Client {
-    pub fn new(stream: std::net::TcpStream, settings: &ShardSettings, limits: Limits) -> io::Result<Self> {
+    pub fn new(
+        stream: std::net::TcpStream,
+        settings: &ShardSettings,
+        table: &Table,
+        phase: Rc<Cell<Phase>>,
+    ) -> io::Result<Self> {
         let (input, output) = socket::open(runtime::adopt(stream)?, settings.client_buffer, settings)?;
+        let (limits, tls) = (table.limits, table.tls.clone());
         Ok(Self {
             input,
             output,
+            tls,
             alarm: Alarm::default(),
+            phase,
             limits,
             exchange: Exchange::default(),
             reply_headers: Vec::new(),
         })
+    }
+
+    /// Does nothing on a port without TLS.
+    pub async fn shake_hands(&mut self) -> Result<(), Left> {
+        let Some(config) = self.tls.take() else { return Ok(()) };
+        let session = Session::new(rustls::ServerConnection::new(config).map_err(|_| Left)?);
+        let handshake = socket::secure(&mut self.input, &mut self.output, session);
+        let outcome = self.alarm.limit(Instant::now() + self.limits.head_timeout, handshake).await.ok_or(Left)?;
+        outcome.inspect_err(|error| tracing::debug!(%error, "a TLS handshake failed")).map_err(|_| Left)
     }
 
     /// Waits for the first byte of the next request.
@@ -109,8 +138,10 @@ impl Client {
         }
     }
 
-    pub async fn read_body(&mut self, head: &RequestHead) -> Result<Vec<u8>, Stop> {
-        let Limits { max_body, body_timeout, .. } = self.limits;
+    pub async fn read_body(&mut self, head: &RequestHead, buffered: &mut Share) -> Result<Vec<u8>, Stop> {
+        let Limits { max_body, max_buffered, body_timeout, .. } = self.limits;
+        let mut hold =
+            |bytes| buffered.grow_to(bytes).then_some(()).ok_or_else(|| ApiError::buffers_full(max_buffered));
         let too_large = || ApiError::new(Code::BodyTooLarge, format!("The body is over max_body, {max_body} bytes."));
         if matches!(head.framing, Framing::Length(length) if length > max_body as u64) {
             return Err(too_large().into());
@@ -125,8 +156,10 @@ impl Client {
             while let Some(missing @ 1..) = (length as usize).checked_sub(self.input.received().len()) {
                 // Memory follows the bytes that came, not the length that was claimed.
                 let room = missing.min(self.input.received().len().max(BULK_READ_BYTES));
+                hold(self.input.received().len() + room)?;
                 self.fill(room, deadline).await?.ok_or_else(too_slow)?;
             }
+            hold(length as usize)?;
             self.input.take(length as usize)
         } else {
             let (mut decoder, mut body) = (BodyDecoder::new(head.framing), Vec::new());
@@ -136,6 +169,7 @@ impl Client {
                 if body.len() > max_body {
                     return Err(too_large().into());
                 }
+                hold(body.len())?;
                 if decoder.is_done() {
                     break body;
                 }
@@ -155,23 +189,22 @@ impl Client {
     }
 
     /// Runs `work` for as long as the client stays, and gives `None` at the deadline.
-    /// A half-close counts as leaving, as it does for vLLM.
-    pub async fn attend<T>(&mut self, deadline: Instant, work: impl Future<Output = T>) -> Result<Option<T>, Left> {
+    /// A half-close counts as leaving, as it does for vLLM. `work` is polled at least every [`TICK`].
+    pub async fn attend<T>(&mut self, deadline: Instant, work: impl Future<Output = T>) -> Result<Option<T>, Stop> {
         let mut work = pin!(work);
         poll_fn(|context| {
-            if watch(&mut self.input, context).is_ready() {
-                return Poll::Ready(Err(Left));
+            let is_paused = self.input.received().len() >= MAX_SURPLUS_BYTES;
+            if watch(&mut self.input, context).is_ready() || (is_paused && self.output.has_peer_closed()) {
+                return Poll::Ready(Err(Stop::Left));
+            }
+            if self.phase.get() == Phase::Cutting {
+                return Poll::Ready(Err(ApiError::new(Code::ShuttingDown, "The gateway is shutting down.").into()));
             }
             if let Poll::Ready(output) = work.as_mut().poll(context) {
                 return Poll::Ready(Ok(Some(output)));
             }
-            while self.input.received().len() >= MAX_SURPLUS_BYTES && Instant::now() < deadline {
-                if self.output.has_peer_closed() {
-                    return Poll::Ready(Err(Left));
-                }
-                std::task::ready!(self.alarm.poll_until(deadline.min(Instant::now() + PAUSED_CHECK_INTERVAL), context));
-            }
-            self.alarm.poll_until(deadline, context).map(|()| Ok(None))
+            let tick = if self.input.received().len() >= MAX_SURPLUS_BYTES { PAUSED_TICK } else { TICK };
+            self.alarm.poll_with_ticks(deadline, tick, context).map(|()| Ok(None))
         })
         .await
     }
@@ -224,7 +257,7 @@ impl Client {
         write_status(out, status, SystemTime::now());
         out.extend_from_slice(&self.reply_headers);
         out.extend_from_slice(headers);
-        self.exchange.keep_alive &= self.exchange.is_fully_read;
+        self.exchange.keep_alive &= self.exchange.is_fully_read && self.phase.get() == Phase::Serving;
         match (self.exchange.keep_alive, self.exchange.is_http_10) {
             (false, _) => write_field(out, "connection", "close"),
             (true, true) => write_field(out, "connection", "keep-alive"),
@@ -233,16 +266,19 @@ impl Client {
     }
 
     async fn flush(&mut self) -> Result<(), Left> {
-        let deadline = Instant::now() + self.limits.write_timeout;
         let mut flush = pin!(self.output.flush());
-        let mut was_pending = false;
+        let (mut was_pending, mut deadline) = (false, None);
         poll_fn(|context| {
             if let Poll::Ready(result) = flush.as_mut().poll(context) {
                 return Poll::Ready(result.map_err(|_| Left));
             }
-            // The write goes first, so that a client that has half-closed can still read a refusal.
-            let has_left = std::mem::replace(&mut was_pending, true) && watch(&mut self.input, context).is_ready();
-            if has_left { Poll::Ready(Err(Left)) } else { self.alarm.poll_until(deadline, context).map(|()| Err(Left)) }
+            // The write gets its chance first, so that a client that has half-closed can still read a refusal.
+            let is_slow = std::mem::replace(&mut was_pending, true);
+            if is_slow && (watch(&mut self.input, context).is_ready() || self.phase.get() == Phase::Cutting) {
+                return Poll::Ready(Err(Left));
+            }
+            let deadline = *deadline.get_or_insert_with(|| Instant::now() + self.limits.write_timeout);
+            self.alarm.poll_with_ticks(deadline, TICK, context).map(|()| Err(Left))
         })
         .await
     }
@@ -253,10 +289,11 @@ impl Client {
 
     /// Closes after a reply, without letting unread bytes turn the close into a reset.
     pub async fn close(mut self) {
-        if self.output.shut_down().is_err() || (self.exchange.is_fully_read && self.input.received().is_empty()) {
+        let deadline = Instant::now() + LINGER;
+        let is_shut = matches!(self.alarm.limit(deadline, self.output.shut_down()).await, Some(Ok(())));
+        if !is_shut || (self.exchange.is_fully_read && self.input.received().is_empty()) {
             return;
         }
-        let deadline = Instant::now() + LINGER;
         while Instant::now() < deadline {
             self.input.consume(self.input.received().len());
             let Ok(Some(())) = self.fill(BULK_READ_BYTES, deadline).await else { return };

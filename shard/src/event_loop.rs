@@ -9,17 +9,19 @@ use std::io;
 use std::net::{TcpListener, TcpStream};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Acquire, Ordering::Relaxed, Ordering::Release};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
+use crossbeam::atomic::AtomicCell;
 use crossbeam::queue::ArrayQueue;
 use crossbeam::utils::CachePadded;
 use futures_channel::oneshot;
 use futures_util::task::AtomicWaker;
 
 use crate::api::error::{ApiError, Code};
+use crate::budget::Budget;
 use crate::client::Client;
 use crate::request;
 use crate::runtime::{self, Listener, Runtime};
@@ -42,12 +44,28 @@ pub struct Gateway {
     pub table: ArcSwap<Table>,
     pub workers: Workers,
     pub shards: Vec<ShardHandle>,
+    /// Request bodies and unstreamed answers.
+    pub buffered: Budget,
+    phase: AtomicCell<Phase>,
+}
+
+/// The steps of a shutdown, in order.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub enum Phase {
+    Serving,
+    /// `/readyz` fails and replies close their connections, but new ones are still accepted.
+    Unready,
+    /// Nothing more is accepted, and open requests run to their end.
+    Draining,
+    /// Open requests end with an error.
+    Cutting,
 }
 
 /// A shard as other cores see it.
 pub struct ShardHandle {
     pub settings: ShardSettings,
     connections: CachePadded<AtomicUsize>,
+    requests: CachePadded<AtomicUsize>,
     inbox: ArrayQueue<Message>,
     waker: AtomicWaker,
 }
@@ -65,10 +83,11 @@ pub struct Started {
 }
 
 impl ShardHandle {
-    pub fn new(settings: ShardSettings) -> Self {
+    fn new(settings: ShardSettings) -> Self {
         Self {
             settings,
             connections: CachePadded::default(),
+            requests: CachePadded::default(),
             inbox: ArrayQueue::new(INBOX_MESSAGES),
             waker: AtomicWaker::new(),
         }
@@ -76,6 +95,11 @@ impl ShardHandle {
 
     pub fn connections(&self) -> usize {
         self.connections.load(Relaxed)
+    }
+
+    /// Requests whose usage record is still to be written or whose reply is still to be sent.
+    pub fn requests(&self) -> usize {
+        self.requests.load(Acquire)
     }
 
     /// Asks the shard for a copy of its counts.
@@ -97,6 +121,26 @@ impl ShardHandle {
 }
 
 impl Gateway {
+    pub fn new(shards: Vec<ShardSettings>, workers: Workers) -> Self {
+        let shards = shards.into_iter().map(ShardHandle::new).collect();
+        Self {
+            table: ArcSwap::default(),
+            workers,
+            shards,
+            buffered: Budget::default(),
+            phase: AtomicCell::new(Phase::Serving),
+        }
+    }
+
+    pub fn phase(&self) -> Phase {
+        self.phase.load()
+    }
+
+    pub fn enter(&self, phase: Phase) {
+        self.phase.store(phase);
+        self.shards.iter().for_each(|shard| shard.waker.wake());
+    }
+
     /// Runs one shard on the calling thread. It returns only if it cannot start.
     pub fn run_shard(
         self: Arc<Self>,
@@ -118,13 +162,15 @@ impl Gateway {
             upstreams: Upstreams::new(settings.clone()),
             settings,
             stats: RefCell::default(),
+            phase: Rc::new(Cell::new(Phase::Serving)),
             refusing: Cell::new(0),
             next_id: Cell::new(random_id()?),
         });
         runtime.block_on(async {
             let listener = Listener::new(listener)?;
             on_start(started);
-            futures_util::future::join3(shard.accept(listener), shard.read_inbox(), shard.keep_house()).await;
+            futures_util::future::join3(shard.read_inbox(), shard.accept_until_draining(listener), shard.keep_house())
+                .await;
             Ok(())
         })
     }
@@ -143,6 +189,8 @@ pub(crate) struct Shard {
     pub settings: ShardSettings,
     pub upstreams: Upstreams,
     pub stats: RefCell<Stats>,
+    /// A private copy, since every token looks at it.
+    phase: Rc<Cell<Phase>>,
     refusing: Cell<usize>,
     next_id: Cell<u128>,
 }
@@ -158,12 +206,36 @@ impl Drop for Counted {
 
 impl Shard {
     /// Unique across shards and gateways: a count from a random 128-bit start.
-    pub fn new_id(&self) -> String {
-        format!("{:032x}", self.next_id.replace(self.next_id.get().wrapping_add(1)))
+    pub fn new_id(&self) -> u128 {
+        self.next_id.replace(self.next_id.get().wrapping_add(1))
+    }
+
+    /// Keeps a draining process alive until the guard is dropped.
+    pub fn count_request(&self) -> impl Drop {
+        struct Busy<'a>(&'a AtomicUsize);
+
+        impl Drop for Busy<'_> {
+            fn drop(&mut self) {
+                self.0.fetch_sub(1, Release);
+            }
+        }
+
+        self.handle().requests.fetch_add(1, Relaxed);
+        Busy(&self.handle().requests)
     }
 
     fn handle(&self) -> &ShardHandle {
         &self.gateway.shards[self.index]
+    }
+
+    async fn accept_until_draining(self: &Rc<Self>, listener: Listener) {
+        let mut accepting = std::pin::pin!(self.accept(listener));
+        // A change of phase wakes this task through the inbox. Connections that have queued are taken first.
+        poll_fn(|context| match accepting.as_mut().poll(context) {
+            Poll::Pending if self.phase.get() < Phase::Draining => Poll::Pending,
+            _ => Poll::Ready(()),
+        })
+        .await;
     }
 
     async fn accept(self: &Rc<Self>, listener: Listener) {
@@ -212,7 +284,9 @@ impl Shard {
         shard.refusing.update(|count| count + 1);
         runtime::spawn(async move {
             let error = ApiError::new(Code::TooManyConnections, "Every shard is at its max_connections.");
-            if request::refuse(&shard, &mut client, &error.with_retry_after(Duration::from_secs(1))).await.is_ok() {
+            let error = error.with_retry_after(Duration::from_secs(1));
+            if client.shake_hands().await.is_ok() && request::refuse(&mut client, shard.new_id(), &error).await.is_ok()
+            {
                 client.close().await;
             }
             shard.refusing.update(|count| count - 1);
@@ -220,7 +294,7 @@ impl Shard {
     }
 
     fn client(&self, stream: TcpStream) -> Option<Client> {
-        Client::new(stream, &self.settings, self.gateway.table.load().limits)
+        Client::new(stream, &self.settings, &self.gateway.table.load(), Rc::clone(&self.phase))
             .inspect_err(|error| tracing::warn!(%error, "cannot set up a connection"))
             .ok()
     }
@@ -228,6 +302,7 @@ impl Shard {
     async fn read_inbox(self: &Rc<Self>) {
         poll_fn(|context| {
             self.handle().waker.register(context.waker());
+            self.phase.set(self.gateway.phase());
             while let Some(message) = self.handle().inbox.pop() {
                 match message {
                     Message::Connection(stream) => self.serve(stream),

@@ -111,6 +111,40 @@ impl<'a> Object<'a> {
     }
 }
 
+/// Whether arrays and objects nest more than `limit` deep.
+pub fn is_deeper_than(json: &[u8], limit: usize) -> bool {
+    // Most bodies have too few brackets to matter, which is quick to see.
+    if memchr::memchr2_iter(b'[', b'{', json).nth(limit).is_none() {
+        return false;
+    }
+    let (mut depth, mut rest) = (0usize, json);
+    while let Some((byte, after)) = rest.split_first() {
+        rest = match byte {
+            b'"' => split_string(rest).map_or(&[], |(_, after)| after),
+            b'[' | b'{' if depth == limit => return true,
+            _ => {
+                depth = (depth + usize::from(matches!(byte, b'[' | b'{')))
+                    .saturating_sub(matches!(byte, b']' | b'}').into());
+                after
+            }
+        };
+    }
+    false
+}
+
+/// Splits the string at the start of `json`, still escaped, from what follows it.
+pub fn split_string(json: &[u8]) -> Option<(&[u8], &[u8])> {
+    let inside = json.strip_prefix(b"\"")?;
+    let mut end = 0;
+    loop {
+        end += memchr::memchr2(b'"', b'\\', inside.get(end..)?)?;
+        if inside[end] == b'"' {
+            return Some((&inside[..end], &inside[end + 1..]));
+        }
+        end += 2;
+    }
+}
+
 /// A string that is borrowed unless it has escapes.
 #[derive(serde::Deserialize)]
 pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
@@ -172,6 +206,12 @@ mod tests {
             let text = format!(r#"{{"n":{value}}}"#);
             assert!(Object::parse(&text).unwrap().integer("n").is_err(), "{value}");
         }
+    }
+
+    #[test]
+    fn depth_counts_brackets_outside_strings() {
+        let json = br#"{"a":[[],{"b":"[[[\"[[["}],"c":[]}"#;
+        assert!(is_deeper_than(json, 2) && !is_deeper_than(json, 3));
     }
 
     #[test]

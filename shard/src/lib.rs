@@ -5,6 +5,7 @@
 
 mod account;
 pub mod api;
+pub mod budget;
 mod client;
 pub mod clock;
 mod event_loop;
@@ -20,8 +21,11 @@ mod socket;
 pub mod sse;
 pub mod stats;
 pub mod table;
+pub mod tenant;
+mod tls;
 mod upstream;
 pub mod usage;
+pub mod waiting;
 pub mod workers;
 
-pub use event_loop::{Gateway, ShardHandle, Started};
+pub use event_loop::{Gateway, Phase, ShardHandle, Started};

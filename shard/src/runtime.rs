@@ -67,11 +67,17 @@ pub async fn sleep(duration: Duration) {
 }
 
 /// A timer for deadlines that mostly move later: it is set again only when it rings early.
-pub struct Alarm(Pin<Box<monoio::time::Sleep>>);
+pub struct Alarm {
+    sleep: Pin<Box<monoio::time::Sleep>>,
+    /// The furthest ahead that `sleep` can be set at present.
+    tick: Duration,
+}
+
+const LONGEST_SETTING: Duration = Duration::from_secs(3600);
 
 impl Default for Alarm {
     fn default() -> Self {
-        Self(Box::pin(monoio::time::sleep(Duration::from_secs(3600))))
+        Self { sleep: Box::pin(monoio::time::sleep(LONGEST_SETTING)), tick: LONGEST_SETTING }
     }
 }
 
@@ -87,16 +93,22 @@ impl Alarm {
     }
 
     pub fn poll_until(&mut self, deadline: Instant, context: &mut Context) -> Poll<()> {
-        let deadline = monoio::time::Instant::from_std(deadline);
-        if deadline < self.0.deadline() {
-            self.0.as_mut().reset(deadline);
-        }
+        self.poll_with_ticks(deadline, LONGEST_SETTING, context)
+    }
+
+    /// Also wakes the task at least every `tick`, for conditions that have no waker of their own.
+    pub fn poll_with_ticks(&mut self, deadline: Instant, tick: Duration, context: &mut Context) -> Poll<()> {
+        let mut must_set = deadline < self.sleep.deadline().into_std() || tick < self.tick;
         loop {
-            ready!(self.0.as_mut().poll(context));
-            if self.0.deadline() >= deadline {
+            if must_set {
+                self.tick = tick;
+                self.sleep.as_mut().reset(deadline.min(Instant::now() + tick).into());
+            }
+            ready!(self.sleep.as_mut().poll(context));
+            if self.sleep.deadline().into_std() >= deadline {
                 return Poll::Ready(());
             }
-            self.0.as_mut().reset(deadline);
+            must_set = true;
         }
     }
 }

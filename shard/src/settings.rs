@@ -67,6 +67,9 @@ impl ShardSettings {
 pub struct Limits {
     pub max_head: usize,
     pub max_body: usize,
+    pub max_json_depth: usize,
+    /// All request bodies and unstreamed answers together.
+    pub max_buffered: usize,
     pub max_event: usize,
     /// An unstreamed answer, which is held until it is whole.
     pub max_answer: usize,
@@ -88,6 +91,8 @@ impl Default for Limits {
         Self {
             max_head: 64 * KIB,
             max_body: 64 * MIB,
+            max_json_depth: 128,
+            max_buffered: 2048 * MIB,
             max_event: 16 * MIB,
             max_answer: 128 * MIB,
             idle_timeout: Duration::from_secs(120),

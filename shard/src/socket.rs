@@ -1,4 +1,4 @@
-//! A connection's two directions, with the buffering that parsers need.
+//! A connection's two directions, with the buffering that parsers need. TLS ends here.
 
 use std::future::poll_fn;
 use std::io;
@@ -10,6 +10,7 @@ use socket2::{SockRef, TcpKeepalive};
 
 use crate::runtime::{self, Reader, Writer};
 use crate::settings::ShardSettings;
+use crate::tls::Session;
 
 /// On epoll, a fast peer's reads never wait. After this many the connection lets others run.
 const MAX_READS_WITHOUT_WAITING: u32 = 16;
@@ -27,13 +28,41 @@ pub fn open(
     settings.tcp_keepalive.map(|time| socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(time))).transpose()?;
     settings.socket_receive_buffer.map(|bytes| socket.set_recv_buffer_size(bytes)).transpose()?;
     settings.socket_send_buffer.map(|bytes| socket.set_send_buffer_size(bytes)).transpose()?;
-    let input = Input { reader, buffer: Vec::new(), consumed: 0, buffer_bytes, reads_without_waiting: 0 };
-    Ok((input, Output { writer, pending: Vec::new() }))
+    let input = Input {
+        reader,
+        tls: None,
+        has_ended: false,
+        buffer: Vec::new(),
+        consumed: 0,
+        buffer_bytes,
+        reads_without_waiting: 0,
+    };
+    Ok((input, Output { writer, tls: None, pending: Vec::new() }))
+}
+
+/// Shakes hands, after which both directions are encrypted.
+pub async fn secure(input: &mut Input, output: &mut Output, session: Session) -> io::Result<()> {
+    (input.tls, output.tls) = (Some(session.clone()), Some(session.clone()));
+    let mut result = Ok(());
+    loop {
+        // After a failure this sends the alert that tells the peer why.
+        output.flush().await?;
+        if result.is_err() || !session.is_handshaking() {
+            return result;
+        }
+        input.start_read(0, false);
+        result = poll_fn(|context| input.poll_finish_read(context)).await.map(drop);
+        if input.has_ended && session.is_handshaking() {
+            return Err(io::Error::other("the peer closed during the TLS handshake"));
+        }
+    }
 }
 
 /// Received bytes. Reads may be abandoned and resumed without losing any.
 pub struct Input {
     reader: Reader,
+    tls: Option<Session>,
+    has_ended: bool,
     buffer: Vec<u8>,
     consumed: usize,
     buffer_bytes: usize,
@@ -57,50 +86,62 @@ impl Input {
     }
 
     /// Reads more, with room for `expected` bytes, and returns how many came: 0 at the end.
-    /// The kernel borrows the buffer, so `received` is empty until this completes.
+    /// The kernel may borrow the buffer, so `received` means nothing until this completes.
     pub async fn fill(&mut self, expected: usize) -> io::Result<usize> {
         if self.reads_without_waiting >= MAX_READS_WITHOUT_WAITING {
             self.reads_without_waiting = 0;
-            runtime::sleep(Duration::from_millis(1)).await;
+            Box::pin(runtime::sleep(Duration::from_millis(1))).await;
         }
-        if self.reader.is_idle() {
-            self.lend_buffer(expected);
-        }
-        poll_fn(|context| self.poll_read(context)).await
+        poll_fn(|context| self.poll_read(expected, true, context)).await
     }
 
     /// Reads more in the background, leaving `received` readable meanwhile.
     pub fn poll_read_ahead(&mut self, context: &mut Context) -> Poll<io::Result<usize>> {
-        match (self.reader.is_idle(), self.received().is_empty()) {
-            (true, true) => self.lend_buffer(0),
-            (true, false) => self.reader.start(Vec::with_capacity(self.buffer_bytes)),
-            (false, _) => {}
-        }
-        self.poll_read(context)
+        self.poll_read(0, self.received().is_empty(), context)
     }
 
-    fn lend_buffer(&mut self, expected: usize) {
-        self.compact();
-        let mut buffer = std::mem::take(&mut self.buffer);
-        let room = expected.max(self.buffer_bytes);
-        if buffer.is_empty() && buffer.capacity() > 2 * room {
-            buffer = Vec::new();
+    fn poll_read(&mut self, expected: usize, may_lend: bool, context: &mut Context) -> Poll<io::Result<usize>> {
+        // Only part of a TLS record makes this go round again.
+        while !self.has_ended {
+            if self.reader.is_idle() {
+                self.start_read(expected, may_lend);
+            }
+            if let added @ 1.. = ready!(self.poll_finish_read(context))? {
+                return Poll::Ready(Ok(added));
+            }
         }
+        Poll::Ready(Ok(0))
+    }
+
+    /// Where it can, this lends the kernel our own buffer, so that nothing is copied.
+    fn start_read(&mut self, expected: usize, may_lend: bool) {
+        self.compact();
+        let room = expected.max(self.buffer_bytes);
+        if self.buffer.is_empty() && self.buffer.capacity() > 2 * room {
+            self.buffer = Vec::new();
+        }
+        let mut buffer = if may_lend && self.tls.is_none() { std::mem::take(&mut self.buffer) } else { Vec::new() };
         buffer.reserve(room);
         self.reader.start(buffer);
     }
 
-    fn poll_read(&mut self, context: &mut Context) -> Poll<io::Result<usize>> {
+    fn poll_finish_read(&mut self, context: &mut Context) -> Poll<io::Result<usize>> {
         let streak = std::mem::take(&mut self.reads_without_waiting);
         let (result, bytes) = ready!(self.reader.poll_finish(context));
         self.reads_without_waiting = streak + 1;
-        if self.received().is_empty() {
-            (self.buffer, self.consumed) = (bytes, 0);
-        } else {
-            self.compact();
-            self.buffer.extend_from_slice(&bytes);
+        let mut added = result?;
+        self.has_ended = added == 0;
+        self.compact();
+        match &self.tls {
+            Some(session) => {
+                let before = self.buffer.len();
+                self.has_ended |= session.decrypt(&bytes, &mut self.buffer)?;
+                added = self.buffer.len() - before;
+            }
+            None if self.buffer.is_empty() => self.buffer = bytes,
+            None => self.buffer.extend_from_slice(&bytes),
         }
-        Poll::Ready(result)
+        Poll::Ready(Ok(added))
     }
 
     fn compact(&mut self) {
@@ -110,6 +151,7 @@ impl Input {
 
 pub struct Output {
     writer: Writer,
+    tls: Option<Session>,
     /// What the next flush sends.
     pub pending: Vec<u8>,
 }
@@ -117,6 +159,9 @@ pub struct Output {
 impl Output {
     /// If this future is dropped, the connection must close.
     pub async fn flush(&mut self) -> io::Result<()> {
+        if let Some(session) = &self.tls {
+            session.encrypt(&mut self.pending)?;
+        }
         let (result, mut buffer) = self.writer.write_all(std::mem::take(&mut self.pending)).await;
         if buffer.capacity() <= MAX_KEPT_WRITE_BYTES {
             buffer.clear();
@@ -125,7 +170,11 @@ impl Output {
         result
     }
 
-    pub fn shut_down(&self) -> io::Result<()> {
+    pub async fn shut_down(&mut self) -> io::Result<()> {
+        if let Some(session) = &self.tls {
+            session.close();
+            self.flush().await?;
+        }
         SockRef::from(&self.writer.descriptor()).shutdown(std::net::Shutdown::Write)
     }
 

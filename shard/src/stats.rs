@@ -1,12 +1,18 @@
 //! What one shard has counted. It is private to that shard, which sends a copy when asked.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant, SystemTime};
 
 use hdrhistogram::Histogram;
+use scheduler::retry::Fault;
+use scheduler::router::Considered;
 
 use crate::api::error::Code;
+
+/// Explaining a decision among many replicas costs more than making it, so a busy shard takes samples.
+const DECISION_INTERVAL: Duration = Duration::from_millis(20);
+const MAX_DECISIONS: usize = 64;
 
 #[derive(Clone, Default)]
 pub struct Stats {
@@ -20,6 +26,20 @@ pub struct Stats {
     /// How late the shard's own timer rings.
     pub loop_delay: Durations,
     pub cpu_time: Duration,
+    /// Oldest first.
+    pub decisions: VecDeque<Arc<Decision>>,
+    pub(crate) next_decision: Option<Instant>,
+}
+
+/// Why a request went where it did.
+pub struct Decision {
+    pub time: SystemTime,
+    pub request_id: String,
+    pub tenant: Arc<str>,
+    pub pool: Arc<str>,
+    pub prompt_tokens: u64,
+    pub queued: Duration,
+    pub candidates: Vec<Considered>,
 }
 
 #[derive(Clone, Default)]
@@ -27,6 +47,11 @@ pub struct PoolStats {
     pub requests: BTreeMap<Outcome, u64>,
     pub input_tokens: u64,
     pub output_tokens: u64,
+    /// The differences between the engine's prompt counts and those that we took to be exact.
+    pub drift_tokens: u64,
+    pub retries: BTreeMap<Fault, u64>,
+    pub resumes: u64,
+    pub queue_time: Durations,
     pub ttft: Durations,
     pub tpot: Durations,
 }
@@ -57,6 +82,23 @@ impl Stats {
         self.pools.entry(Arc::clone(name)).or_default()
     }
 
+    /// Allows a burst of [`MAX_DECISIONS`], so that light traffic is explained in full.
+    pub(crate) fn wants_decision(&mut self, now: Instant) -> bool {
+        let next = self.next_decision.map_or(now, |next| next.max(now));
+        let is_wanted = next < now + DECISION_INTERVAL * MAX_DECISIONS as u32;
+        if is_wanted {
+            self.next_decision = Some(next + DECISION_INTERVAL);
+        }
+        is_wanted
+    }
+
+    pub(crate) fn add_decision(&mut self, decision: Decision) {
+        if self.decisions.len() == MAX_DECISIONS {
+            self.decisions.pop_front();
+        }
+        self.decisions.push_back(Arc::new(decision));
+    }
+
     /// Adds another shard's counts.
     pub fn add(&mut self, other: &Self) {
         for (name, other) in &other.pools {
@@ -64,6 +106,10 @@ impl Stats {
             add_counts(&mut pool.requests, &other.requests);
             pool.input_tokens += other.input_tokens;
             pool.output_tokens += other.output_tokens;
+            pool.drift_tokens += other.drift_tokens;
+            add_counts(&mut pool.retries, &other.retries);
+            pool.resumes += other.resumes;
+            pool.queue_time.add(&other.queue_time);
             pool.ttft.add(&other.ttft);
             pool.tpot.add(&other.tpot);
         }
@@ -73,6 +119,7 @@ impl Stats {
         self.overhead.add(&other.overhead);
         self.loop_delay.add(&other.loop_delay);
         self.cpu_time += other.cpu_time;
+        self.decisions.extend(other.decisions.iter().cloned());
     }
 }
 

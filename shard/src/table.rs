@@ -3,24 +3,38 @@
 //! Only the poller writes it, by swapping in immutable snapshots; shards read them without locks.
 //! The [`Table`] changes with the configuration, and each pool's [`Replicas`] with every poll.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use ahash::AHashMap;
 use arc_swap::ArcSwap;
+use futures_channel::{mpsc, oneshot};
+use scheduler::adapters::Source;
+use scheduler::health::Vitals;
 use scheduler::replica::{Candidate, ReplicaId};
+use scheduler::retry::{RetryBudget, RetryPolicy};
 use serde_json::{Value, json};
 
+use crate::api::cost::Pricing;
 use crate::api::error::{ApiError, Code, quote};
 use crate::prompt::Tokenizer;
 use crate::settings::Limits;
+use crate::tenant::{Keys, Tenant};
+use crate::usage::Journal;
+use crate::waiting::WaitingRoom;
 
 #[derive(Default)]
 pub struct Table {
     /// By every name that a client may use.
     pub models: BTreeMap<String, Arc<Model>>,
+    pub keys: Arc<Keys>,
+    pub journal: Option<Arc<Journal>>,
     pub limits: Limits,
+    /// Toward clients.
+    pub tls: Option<Arc<rustls::ServerConfig>>,
+    /// Why the gateway should not get traffic yet, if it should not.
+    pub unready: Option<String>,
     /// When the gateway started, in Unix seconds.
     pub created: u64,
 }
@@ -30,7 +44,20 @@ pub struct Model {
     pub name: Arc<str>,
     /// The name that the replicas know.
     pub served_name: String,
+    /// What its prefixes are filed under: see [`cache_name`].
+    pub cache_name: String,
+    pub adapter: Option<Adapter>,
     pub pool: Arc<Pool>,
+}
+
+pub struct Adapter {
+    pub source: Source,
+    pub tenants: BTreeSet<String>,
+}
+
+/// An adapter's blocks belong to its weights, and so to its path as well as its name.
+pub fn cache_name(model: &str, adapter: Option<&Source>) -> String {
+    adapter.map_or_else(|| model.to_owned(), |adapter| format!("{}\n{}", adapter.name, adapter.path))
 }
 
 pub struct Pool {
@@ -38,8 +65,19 @@ pub struct Pool {
     pub tokenizer: Option<Arc<Tokenizer>>,
     /// What one image, clip or recording counts as.
     pub media_tokens: u32,
+    pub pricing: Pricing,
+    pub retry_policy: RetryPolicy,
+    /// Whether a broken stream goes on at another replica.
+    pub resumes: bool,
+    pub live: Arc<LivePool>,
+}
+
+/// The part of a pool that outlives reloads.
+pub struct LivePool {
     pub replicas: Arc<ArcSwap<Replicas>>,
     pub admission: Arc<scheduler::pool::Pool>,
+    pub waiting_room: WaitingRoom,
+    pub retry_budget: RetryBudget,
 }
 
 #[derive(Default)]
@@ -50,44 +88,71 @@ pub struct Replicas {
     pub max_model_len: Option<u32>,
 }
 
-/// Where to reach a replica. The poller has resolved its name, since DNS would block a shard.
-#[derive(Debug, PartialEq)]
+/// How to reach one engine.
 pub struct Endpoint {
-    pub address: SocketAddr,
+    pub peer: Peer,
     /// What goes before a route's path: empty, or starting with a slash.
     pub base_path: String,
-    /// Header lines for every request, such as `Host`.
+    /// Header lines for every request, such as `Host` and the replica's own key.
     pub headers: Vec<u8>,
+    pub vitals: Arc<Vitals>,
+    /// Each need comes from a request that holds a grant, so admission bounds their number.
+    pub adapter_needs: mpsc::UnboundedSender<AdapterNeed>,
+}
+
+/// The other end of a connection. The poller has resolved its name, since DNS would block a shard.
+#[derive(Clone)]
+pub struct Peer {
+    pub address: SocketAddr,
+    pub tls: Option<(Arc<rustls::ClientConfig>, rustls::pki_types::ServerName<'static>)>,
+}
+
+/// Asks the poller to load an adapter, and to say whether that worked.
+pub struct AdapterNeed {
+    pub source: Source,
+    pub loaded: oneshot::Sender<bool>,
 }
 
 impl Table {
-    /// Like vLLM, a gateway with one pool needs no `model`.
-    pub fn resolve(&self, name: Option<&str>) -> Result<&Arc<Model>, ApiError> {
-        let Some(first) = self.models.values().next() else {
+    /// A model that the tenant may not use does not exist for it. Like vLLM, a gateway that
+    /// offers just one pool needs no `model`.
+    pub fn resolve(&self, name: Option<&str>, tenant: &Tenant) -> Result<&Arc<Model>, ApiError> {
+        if self.models.is_empty() {
             return Err(ApiError::new(Code::NoHealthyReplica, "No replica has said yet which model it serves."));
+        }
+        let Some(name) = name else {
+            let mut bases = self.offered_to(tenant).filter(|model| model.adapter.is_none());
+            let only = bases.next().filter(|first| bases.all(|model| Arc::ptr_eq(&model.pool, &first.pool)));
+            return only.ok_or_else(|| ApiError::new(Code::InvalidField, "`model` is required.").with_param("model"));
         };
-        let error = match name {
-            Some(name) => match self.models.get(name) {
-                Some(model) => return Ok(model),
-                None => ApiError::new(Code::ModelNotFound, format!("The model {} does not exist.", quote(name))),
-            },
-            None if self.models.values().all(|model| Arc::ptr_eq(&model.pool, &first.pool)) => return Ok(first),
-            None => ApiError::new(Code::InvalidField, "`model` is required."),
+        let unknown = || {
+            ApiError::new(Code::ModelNotFound, format!("The model {} does not exist.", quote(name))).with_param("model")
         };
-        Err(error.with_param("model"))
+        self.models.get(name).filter(|model| tenant.may_use(model)).ok_or_else(unknown)
+    }
+
+    fn offered_to(&self, tenant: &Tenant) -> impl Iterator<Item = &Arc<Model>> {
+        self.models.values().filter(|model| tenant.may_use(model))
     }
 
     /// The answer to `GET /v1/models`, which needs no replica.
-    pub fn list_models(&self) -> Value {
-        let describe = |model: &Arc<Model>| {
-            json!({
-                "id": model.name,
-                "object": "model",
-                "created": self.created,
-                "owned_by": "expediter",
-                "max_model_len": model.pool.replicas.load().max_model_len,
-            })
-        };
-        json!({"object": "list", "data": self.models.values().map(describe).collect::<Vec<_>>()})
+    pub fn list_models(&self, tenant: &Tenant) -> Value {
+        json!({"object": "list", "data": self.offered_to(tenant).map(|model| self.describe(model)).collect::<Vec<_>>()})
+    }
+
+    fn describe(&self, model: &Model) -> Value {
+        json!({
+            "id": model.name,
+            "object": "model",
+            "created": self.created,
+            "owned_by": "expediter",
+            "max_model_len": model.pool.max_model_len(),
+        })
+    }
+}
+
+impl Pool {
+    pub fn max_model_len(&self) -> Option<u32> {
+        self.live.replicas.load().max_model_len
     }
 }

@@ -16,6 +16,8 @@ use crate::http::response::{self, ResponseHead};
 use crate::runtime::{self, Alarm};
 use crate::settings::ShardSettings;
 use crate::socket::{self, Input, Output};
+use crate::table::Peer;
+use crate::tls::Session;
 
 /// vLLM closes an idle connection after five seconds, without warning.
 const MAX_IDLE: Duration = Duration::from_secs(4);
@@ -44,9 +46,13 @@ pub struct Upstream {
 }
 
 impl Upstream {
-    async fn connect(address: SocketAddr, settings: &ShardSettings, timeout: Duration) -> io::Result<Box<Self>> {
-        let halves = Alarm::default().limit(Instant::now() + timeout, runtime::connect(address)).await;
-        let (input, output) = socket::open(halves.ok_or(io::ErrorKind::TimedOut)??, settings.replica_buffer, settings)?;
+    async fn connect(Peer { address, tls }: Peer, settings: &ShardSettings) -> io::Result<Box<Self>> {
+        let (mut input, mut output) =
+            socket::open(runtime::connect(address).await?, settings.replica_buffer, settings)?;
+        if let Some((config, name)) = tls {
+            let session = Session::new(rustls::ClientConnection::new(config, name).map_err(io::Error::other)?);
+            socket::secure(&mut input, &mut output, session).await?;
+        }
         let body = BodyDecoder::new(Framing::Length(0));
         Ok(Box::new(Self { address, input, output, body, keep_alive: false, last_read_bytes: 0 }))
     }
@@ -105,19 +111,21 @@ impl Upstreams {
     /// Sends a request and reads the head of its response.
     pub async fn send(
         &self,
-        address: SocketAddr,
+        peer: &Peer,
         connect_timeout: Duration,
         write_request: impl Fn(&mut Vec<u8>),
     ) -> Result<(Box<Upstream>, ResponseHead), UpstreamError> {
-        if let Some(mut upstream) = self.take_idle(address) {
+        if let Some(mut upstream) = self.take_idle(peer.address) {
             match upstream.exchange(&write_request).await {
                 // The replica closed it as we reused it, which is nobody's fault (9112 §9.5).
                 Err(UpstreamError::Unanswered) => {}
                 result => return result.map(|head| (upstream, head)),
             }
         }
-        let connecting = Box::pin(Upstream::connect(address, &self.settings, connect_timeout));
-        let mut upstream = connecting.await.map_err(UpstreamError::Unreachable)?;
+        let connecting = Box::pin(Upstream::connect(peer.clone(), &self.settings));
+        let connected = Alarm::default().limit(Instant::now() + connect_timeout, connecting).await;
+        let mut upstream =
+            connected.unwrap_or(Err(io::ErrorKind::TimedOut.into())).map_err(UpstreamError::Unreachable)?;
         upstream.exchange(write_request).await.map(|head| (upstream, head))
     }
 

@@ -2,11 +2,11 @@
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crossbeam::channel::{Sender, unbounded};
 use futures_channel::oneshot;
+
+use crate::budget::{Budget, Share};
 
 /// Bytes that may wait for each worker: about a quarter of a second of prose.
 const MAX_BACKLOG_BYTES: usize = 16 << 20;
@@ -19,20 +19,8 @@ type Job = Box<dyn FnOnce() + Send>;
 
 pub struct Workers {
     jobs: Sender<Job>,
-    backlog_bytes: Arc<AtomicUsize>,
+    backlog: Budget,
     max_backlog_bytes: usize,
-}
-
-/// Room in the backlog, given back when its job has run.
-pub struct Place {
-    backlog_bytes: Arc<AtomicUsize>,
-    bytes: usize,
-}
-
-impl Drop for Place {
-    fn drop(&mut self) {
-        self.backlog_bytes.fetch_sub(self.bytes, Relaxed);
-    }
 }
 
 impl Workers {
@@ -50,21 +38,19 @@ impl Workers {
                 }
             })?;
         }
-        Ok(Self { jobs, backlog_bytes: Arc::default(), max_backlog_bytes: threads * MAX_BACKLOG_BYTES })
+        Ok(Self { jobs, backlog: Budget::default(), max_backlog_bytes: threads * MAX_BACKLOG_BYTES })
     }
 
     /// Takes room for a job over `bytes` of input, unless the backlog is full.
-    pub fn reserve(&self, bytes: usize) -> Option<Place> {
-        let bytes = bytes.max(MIN_JOB_BYTES);
-        let before = self.backlog_bytes.fetch_add(bytes, Relaxed);
-        let place = Place { backlog_bytes: Arc::clone(&self.backlog_bytes), bytes };
-        (before < self.max_backlog_bytes).then_some(place)
+    pub fn reserve(&self, bytes: usize, tenant: Option<&Budget>) -> Option<Share> {
+        let mut place = Share::new(&self.backlog, tenant, self.max_backlog_bytes);
+        place.grow_to(bytes.max(MIN_JOB_BYTES)).then_some(place)
     }
 
     /// The job is skipped if the receiver is dropped first, and cancels it by panicking.
     pub fn run<T: Send + 'static>(
         &self,
-        place: Place,
+        place: Share,
         job: impl FnOnce() -> T + Send + 'static,
     ) -> oneshot::Receiver<T> {
         let (sender, receiver) = oneshot::channel();
@@ -88,12 +74,12 @@ mod tests {
     #[test]
     fn a_full_backlog_refuses_and_a_panic_costs_one_job() {
         let workers = Workers::start(1, || {}).unwrap();
-        let place = workers.reserve(MAX_BACKLOG_BYTES).unwrap();
-        assert!(workers.reserve(1).is_none());
+        let place = workers.reserve(MAX_BACKLOG_BYTES, None).unwrap();
+        assert!(workers.reserve(1, None).is_none());
         Runtime::new(Driver::Epoll, 256).unwrap().block_on(async {
             assert_eq!(workers.run(place, || 1).await, Ok(1));
-            assert!(workers.run(workers.reserve(1).unwrap(), || panic!("a fault in one job")).await.is_err());
-            assert_eq!(workers.run(workers.reserve(1).unwrap(), || 2).await, Ok(2));
+            assert!(workers.run(workers.reserve(1, None).unwrap(), || panic!("a fault in one job")).await.is_err());
+            assert_eq!(workers.run(workers.reserve(1, None).unwrap(), || 2).await, Ok(2));
         });
     }
 }

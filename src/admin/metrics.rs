@@ -1,19 +1,26 @@
 //! `/metrics`. Every label's value comes from the configuration or a fixed list, never from a client.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
+use scheduler::ledger::Load;
+use scheduler::retry::Fault;
+use scheduler::router::is_out_of_reach;
 use shard::api::error::Code;
 use shard::prompt::Fallback;
 use shard::stats::{Outcome, Stats};
+use shard::tenant::Tenant;
 
 use super::exposition::Exposition;
 use super::{Admin, Failure};
-use crate::fleet::{PoolState, ReplicaState};
+use crate::config::Config;
+use crate::fleet::{Engine, Fleet, PoolState, ReplicaState};
 
 const TTFT_BOUNDS: &[f64] = &[0.025, 0.05, 0.1, 0.18, 0.25, 0.4, 0.6, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0];
+const QUEUE_BOUNDS: &[f64] = &[0.001, 0.01, 0.05, 0.1, 0.25, 0.5, 1.0, 5.0, 30.0, 120.0, 600.0];
 const TPOT_BOUNDS: &[f64] = &[0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.25, 1.0];
 const OVERHEAD_BOUNDS: &[f64] = &[0.000_05, 0.000_1, 0.000_25, 0.000_5, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 1.0];
 
@@ -27,7 +34,10 @@ pub async fn page(State(admin): State<Arc<Admin>>) -> Result<impl IntoResponse, 
     }
     let mut page = Exposition::default();
     requests(&mut page, &total);
+    self::pools(&mut page, &pools, &admin.fleet.config());
     replicas(&mut page, &pools);
+    tenants(&mut page, &admin.fleet.tenants());
+    services(&mut page, &admin.fleet);
     shards(&mut page, &admin, &reports);
     page.begin(
         "log_lines_dropped_total",
@@ -54,6 +64,18 @@ fn requests(page: &mut Exposition, total: &Stats) {
         page.sample(&[("pool", pool), ("kind", "input")], stats.input_tokens);
         page.sample(&[("pool", pool), ("kind", "output")], stats.output_tokens);
     }
+    page.begin("prompt_drift_tokens_total", "counter", "Differences between the engine's prompt counts and ours.");
+    total.pools.iter().for_each(|(pool, stats)| page.sample(&[("pool", pool)], stats.drift_tokens));
+    page.begin("retries_total", "counter", "Attempts made again on another replica, by what ended the last one.");
+    for (pool, stats) in &total.pools {
+        for (fault, cause) in
+            [(Fault::Unreachable, "unreachable"), (Fault::Declined, "declined"), (Fault::Broke, "broke")]
+        {
+            page.sample(&[("pool", pool), ("cause", cause)], stats.retries.get(&fault).unwrap_or(&0));
+        }
+    }
+    page.begin("resumes_total", "counter", "Broken streams that went on at another replica.");
+    total.pools.iter().for_each(|(pool, stats)| page.sample(&[("pool", pool)], stats.resumes));
     page.begin("tokenizer_fallbacks_total", "counter", "Requests whose prompt was estimated from its bytes.");
     for cause in Fallback::ALL.map(Fallback::name) {
         page.sample(&[("cause", cause)], total.tokenizer_fallbacks.get(cause).unwrap_or(&0));
@@ -62,35 +84,116 @@ fn requests(page: &mut Exposition, total: &Stats) {
     total.pools.iter().for_each(|(pool, stats)| page.histogram(&[("pool", pool)], TTFT_BOUNDS, &stats.ttft));
     page.begin("tpot_seconds", "histogram", "The mean time between a streamed request's tokens.");
     total.pools.iter().for_each(|(pool, stats)| page.histogram(&[("pool", pool)], TPOT_BOUNDS, &stats.tpot));
-    page.begin("overhead_seconds", "histogram", "From a request's last byte until it is ready to dispatch.").histogram(
-        &[],
-        OVERHEAD_BOUNDS,
-        &total.overhead,
+    page.begin("queue_seconds", "histogram", "How long a dispatched request waited for a replica.");
+    total.pools.iter().for_each(|(pool, stats)| page.histogram(&[("pool", pool)], QUEUE_BOUNDS, &stats.queue_time));
+    page.begin(
+        "overhead_seconds",
+        "histogram",
+        "From a request's last byte to its dispatch, less any wait for a replica.",
+    )
+    .histogram(&[], OVERHEAD_BOUNDS, &total.overhead);
+}
+
+fn pools(page: &mut Exposition, pools: &[Arc<PoolState>], config: &Config) {
+    page.begin("queue_waiting", "gauge", "Requests that wait for a replica.");
+    pools.iter().for_each(|pool| page.sample(&[("pool", &pool.name)], pool.queue.waiting()));
+    page.begin("cached_tokens_total", "counter", "Cached prompt tokens, as predicted and as the engine reported them.");
+    for pool in pools {
+        let accuracy = pool.live.admission.cache_accuracy();
+        for (kind, tokens) in [
+            ("predicted", accuracy.predicted_tokens),
+            ("actual", accuracy.actual_tokens),
+            ("mispredicted", accuracy.mispredicted_tokens),
+        ] {
+            page.sample(&[("pool", &pool.name), ("kind", kind)], tokens);
+        }
+    }
+    page.begin(
+        "target_out_of_reach",
+        "gauge",
+        "Whether the pool would miss the tier's target even with nothing else to do.",
     );
+    for pool in pools {
+        let replicas = pool.live.replicas.load();
+        for (name, tier) in &config.tiers {
+            page.sample(
+                &[("pool", &pool.name), ("tier", name)],
+                u8::from(is_out_of_reach(&replicas.candidates, &tier.tier())),
+            );
+        }
+    }
 }
 
 fn replicas(page: &mut Exposition, pools: &[Arc<PoolState>]) {
-    let mut gauge = |name, help, read: fn(&ReplicaState) -> Option<f64>| {
+    let mut gauge = |name, help, read: fn(&ReplicaState, &Engine, Load) -> Option<f64>| {
         page.begin(name, "gauge", help);
         for pool in pools {
-            for (replica, value) in pool.lock().replicas.iter().filter_map(|replica| Some((replica, read(replica)?))) {
-                page.sample(&[("pool", &pool.name), ("replica", &replica.shared.name)], value);
+            for (replica, engine) in pool
+                .lock()
+                .replicas
+                .iter()
+                .flat_map(|replica| replica.engines.iter().map(move |engine| (replica, engine)))
+            {
+                if let Some(value) = read(replica, engine, engine.replica().ledger.load()) {
+                    page.sample(&[("pool", &pool.name), ("replica", &engine.replica().name)], value);
+                }
             }
         }
     };
-    gauge("replica_up", "Whether the replica gets requests.", |replica| Some(replica.problem().is_none().into()));
-    gauge("replica_sequences", "Sequences that this gateway has on the replica.", |replica| {
-        Some(replica.shared.ledger.load().sequences as f64)
+    gauge("replica_up", "Whether the replica gets requests.", |replica, _, _| Some(replica.problem().is_none().into()));
+    gauge("replica_sequences", "Sequences that this gateway has on the replica.", |_, _, load| {
+        Some(load.sequences as f64)
     });
-    gauge("replica_pending_prefill_tokens", "Uncached prompt tokens that await a first token.", |replica| {
-        Some(replica.shared.ledger.load().prefill_tokens as f64)
+    gauge("replica_pending_prefill_tokens", "Uncached prompt tokens that await a first token.", |_, _, load| {
+        Some(load.prefill_tokens as f64)
     });
-    gauge("replica_kv_promised_tokens", "KV tokens that this gateway's requests hold or will.", |replica| {
-        Some(replica.shared.ledger.load().kv_tokens as f64)
+    gauge("replica_kv_promised_tokens", "KV tokens that this gateway's requests hold or will.", |_, _, load| {
+        Some(load.kv_tokens as f64)
     });
-    gauge("replica_kv_usage_ratio", "The share of KV memory in use, as the replica reports it.", |replica| {
-        replica.scrape.as_ref().filter(|_| replica.metrics_problem.is_none())?.engines.values().next()?.kv_usage
-    });
+    gauge(
+        "replica_kv_usage_ratio",
+        "The share of KV memory in use, as the replica reports it.",
+        |replica, engine, _| engine.scrape.as_ref().filter(|_| replica.metrics_problem.is_none())?.kv_usage,
+    );
+}
+
+fn tenants(page: &mut Exposition, tenants: &[Arc<Tenant>]) {
+    page.begin("tenant_tokens_total", "counter", "Tokens billed.");
+    for tenant in tenants {
+        page.sample(&[("tenant", &tenant.name), ("kind", "input")], tenant.state.input_tokens.load(Relaxed));
+        page.sample(&[("tenant", &tenant.name), ("kind", "output")], tenant.state.output_tokens.load(Relaxed));
+    }
+    page.begin("tenant_in_flight", "gauge", "Sequences in flight through this gateway.");
+    tenants.iter().for_each(|tenant| page.sample(&[("tenant", &tenant.name)], tenant.quota.in_flight()));
+}
+
+fn services(page: &mut Exposition, fleet: &Fleet) {
+    if let Some(redis) = fleet.quotas.status() {
+        page.begin("redis_degraded", "gauge", "Whether quotas are being enforced without Redis.")
+            .sample(&[], u8::from(redis.is_degraded));
+        page.begin("redis_gateways", "gauge", "The gateways that share the quotas.").sample(&[], redis.gateways);
+        page.begin("redis_errors_total", "counter", "Calls to Redis that failed or timed out.")
+            .sample(&[], redis.errors);
+    }
+    if let Some(journal) = fleet.journal.as_ref().map(|journal| journal.status()) {
+        page.begin("journal_healthy", "gauge", "Whether usage records can be written.")
+            .sample(&[], u8::from(journal.healthy));
+        page.begin("journal_waiting_records", "gauge", "Usage records that are not written yet.")
+            .sample(&[], journal.waiting);
+        page.begin("journal_records_total", "counter", "Usage records, and requests refused for want of room for one.");
+        let counts = [
+            ("written", Some(journal.written)),
+            ("refused", Some(journal.refused)),
+            ("dropped", Some(journal.dropped)),
+            ("shipped", journal.shipped),
+        ];
+        counts
+            .into_iter()
+            .filter_map(|(fate, count)| Some((fate, count?)))
+            .for_each(|(fate, count)| page.sample(&[("fate", fate)], count));
+    }
+    page.begin("buffered_bytes", "gauge", "Request bodies and unstreamed answers in memory.")
+        .sample(&[], fleet.gateway.buffered.used());
 }
 
 fn shards(page: &mut Exposition, admin: &Admin, reports: &[Stats]) {

@@ -1,5 +1,7 @@
 //! The admin port, served from the poller core.
 
+mod access;
+mod control;
 mod exposition;
 mod metrics;
 mod status;
@@ -10,12 +12,15 @@ use std::time::Duration;
 use axum::Router;
 use axum::extract::State;
 use axum::http::StatusCode;
-use axum::routing::get;
+use axum::routing::{get, post};
 use futures_util::future::join_all;
+use shard::Phase;
 use shard::settings::Driver;
 use shard::stats::Stats;
 use tracing_appender::non_blocking::ErrorCounter;
 
+pub use self::access::ORDER_HEADER;
+pub use self::control::{Action, Order};
 use crate::fleet::{Fleet, Task};
 
 /// A shard that takes longer than this to send its counts is stuck.
@@ -27,6 +32,7 @@ pub struct Admin {
     pub fleet: Arc<Fleet>,
     /// What each shard really runs on.
     pub drivers: Vec<Driver>,
+    pub orders: tokio::sync::mpsc::Sender<Order>,
     pub dropped_log_lines: ErrorCounter,
 }
 
@@ -34,13 +40,30 @@ impl Admin {
     pub fn serve(self, listener: std::net::TcpListener) -> std::io::Result<Task> {
         listener.set_nonblocking(true)?;
         let listener = tokio::net::TcpListener::from_std(listener)?;
+        let admin = Arc::new(self);
         let routes = Router::new()
+            .route("/status", get(status::page))
+            .route("/decisions", get(status::decisions))
+            .route("/metrics", get(metrics::page))
+            .route("/reload", post(control::reload))
+            .route("/upgrade", post(control::upgrade))
+            .route("/drain", post(control::drain))
+            .route("/restore", post(control::restore))
+            .layer(axum::middleware::from_fn_with_state(Arc::clone(&admin), access::guard))
             .route("/healthz", get(healthz))
             .route("/readyz", get(readyz))
-            .route("/status", get(status::page))
-            .route("/metrics", get(metrics::page))
-            .with_state(Arc::new(self));
+            .with_state(admin);
         Ok(Task::spawn(async move { drop(axum::serve(listener, routes).await) }))
+    }
+
+    /// Why the gateway should get no traffic, if it should not. One dead pool or a dead Redis is no reason.
+    fn unready(&self) -> Option<String> {
+        let gateway = &self.fleet.gateway;
+        if gateway.phase() == Phase::Serving {
+            gateway.table.load().unready.clone()
+        } else {
+            Some("draining".to_owned())
+        }
     }
 
     /// Each shard's counts, in the order of the shards.
@@ -68,5 +91,5 @@ async fn healthz(State(admin): State<Arc<Admin>>) -> Result<&'static str, Failur
 }
 
 async fn readyz(State(admin): State<Arc<Admin>>) -> Result<&'static str, Failure> {
-    admin.fleet.unready().map_or(Ok("ready\n"), |cause| Err(unavailable(cause)))
+    admin.unready().map_or(Ok("ready\n"), |cause| Err(unavailable(cause)))
 }

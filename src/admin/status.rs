@@ -1,15 +1,20 @@
 //! `/status`: the state of the shards, pools and replicas, as JSON.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use axum::Json;
 use axum::extract::State;
 use serde_json::{Map, Value, json};
-use shard::stats::{Durations, Outcome, PoolStats};
+use shard::clock;
+use shard::stats::{Decision, Durations, Outcome, PoolStats};
+use shard::tenant::Tenant;
 
 use super::{Admin, Failure};
 use crate::fleet::tokenizers::TokenizerState;
-use crate::fleet::{PoolState, ReplicaState};
+use crate::fleet::{Engine, PoolState, ReplicaState};
+
+const MAX_DECISIONS: usize = 64;
 
 pub async fn page(State(admin): State<Arc<Admin>>) -> Result<Json<Value>, Failure> {
     let reports = admin.reports().await?;
@@ -33,9 +38,14 @@ pub async fn page(State(admin): State<Arc<Admin>>) -> Result<Json<Value>, Failur
         .collect();
     Ok(Json(json!({
         "version": env!("CARGO_PKG_VERSION"),
-        "ready": admin.fleet.unready().is_none(),
+        "process_id": std::process::id(),
+        "ready": admin.unready().is_none(),
         "shards": shards.collect::<Vec<_>>(),
         "pools": pools,
+        "tenants": admin.fleet.tenants().iter().map(|state| tenant(state)).collect::<Map<_, _>>(),
+        "redis": admin.fleet.quotas.status(),
+        "journal": admin.fleet.journal.as_ref().map(|journal| journal.status()),
+        "buffered_bytes": admin.fleet.gateway.buffered.used(),
         "undiscovered_replicas": admin.fleet.undiscovered(),
         "overhead_ms": quantiles(&total.overhead),
         "errors": total.errors.iter().map(|(code, count)| (code.name().to_owned(), json!(count))).collect::<Map<_, _>>(),
@@ -45,8 +55,7 @@ pub async fn page(State(admin): State<Arc<Admin>>) -> Result<Json<Value>, Failur
 
 fn pool(state: &PoolState, stats: &PoolStats) -> Value {
     let pool = state.lock();
-    let requests =
-        Outcome::ALL.map(|outcome| (outcome.name().to_owned(), json!(stats.requests.get(&outcome).unwrap_or(&0))));
+    let engines = pool.replicas.iter().flat_map(|state| state.engines.iter().map(move |engine| replica(state, engine)));
     json!({
         "model": pool.config.model,
         "aliases": pool.config.aliases,
@@ -57,29 +66,69 @@ fn pool(state: &PoolState, stats: &PoolStats) -> Value {
             }
             TokenizerState::Missing { cause } => json!({"state": "estimating", "cause": cause}),
         },
-        "requests": Map::from_iter(requests),
+        "requests": by_outcome(|outcome| stats.requests.get(&outcome).copied().unwrap_or(0)),
+        "waiting": state.queue.waiting(),
+        "queue_ms": quantiles(&stats.queue_time),
         "input_tokens": stats.input_tokens,
         "output_tokens": stats.output_tokens,
         "ttft_ms": quantiles(&stats.ttft),
         "tpot_ms": quantiles(&stats.tpot),
-        "replicas": pool.replicas.iter().map(replica).collect::<Vec<_>>(),
+        "replicas": engines.collect::<Vec<_>>(),
     })
 }
 
-fn replica(replica: &ReplicaState) -> Value {
-    let problems: Vec<_> = [replica.problem(), replica.models_problem.clone(), replica.metrics_problem.clone()]
-        .into_iter()
-        .flatten()
-        .collect();
+fn replica(replica: &ReplicaState, engine: &Engine) -> Value {
+    let problems = [replica.problem(), replica.models_problem.clone(), replica.metrics_problem.clone()];
+    let (now, speed) = (clock::now(), engine.replica().speed());
+    let registered = replica.loader.registered();
+    let adapters = replica.spec.adapters.iter().filter(|source| registered.contains(&source.id()));
     json!({
-        "url": replica.shared.name,
-        "zone": replica.config.zone,
+        "name": engine.replica().name,
+        "zone": replica.spec.config.zone,
         "healthy": replica.problem().is_none(),
-        "problems": problems,
-        "capacity": replica.capacity,
-        "ledger": replica.shared.ledger.load(),
-        "engines": replica.scrape.as_ref().filter(|_| replica.metrics_problem.is_none()).map(|scrape| &scrape.engines),
+        "ramp": replica.health.ramp(now),
+        "problems": problems.into_iter().flatten().collect::<Vec<_>>(),
+        "capacity": engine.row.capacity,
+        "ledger": engine.replica().ledger.load(),
+        "foreign_sequences": engine.row.observed_at(now).map(|observed| observed.foreign.sequences),
+        "reported": engine.scrape.as_ref().filter(|_| replica.metrics_problem.is_none()),
+        "prefill_us_per_token": speed.prefill_per_token * 1e6,
+        "step_ms": speed.step_base * 1e3,
+        "adapters": adapters.map(|source| &source.name).collect::<Vec<_>>(),
     })
+}
+
+fn tenant(tenant: &Tenant) -> (String, Value) {
+    let state = &tenant.state;
+    let figures = json!({
+        "in_flight": tenant.quota.in_flight(),
+        "requests": by_outcome(|outcome| state.requests[outcome as usize].load(Relaxed)),
+        "input_tokens": state.input_tokens.load(Relaxed),
+        "output_tokens": state.output_tokens.load(Relaxed),
+    });
+    (tenant.name.to_string(), figures)
+}
+
+fn by_outcome(count: impl Fn(Outcome) -> u64) -> Map<String, Value> {
+    Outcome::ALL.into_iter().map(|outcome| (outcome.name().to_owned(), count(outcome).into())).collect()
+}
+
+/// `/decisions`: why recent requests went where they did, newest first.
+pub async fn decisions(State(admin): State<Arc<Admin>>) -> Result<Json<Vec<Value>>, Failure> {
+    let mut decisions = Vec::from(super::total(&admin.reports().await?).decisions);
+    decisions.sort_by_key(|decision| std::cmp::Reverse(decision.time));
+    let describe = |decision: &Arc<Decision>| {
+        json!({
+            "time": humantime::format_rfc3339_millis(decision.time).to_string(),
+            "request_id": decision.request_id,
+            "tenant": decision.tenant,
+            "pool": decision.pool,
+            "prompt_tokens": decision.prompt_tokens,
+            "queue_ms": decision.queued.as_secs_f64() * 1e3,
+            "candidates": decision.candidates,
+        })
+    };
+    Ok(Json(decisions.iter().take(MAX_DECISIONS).map(describe).collect()))
 }
 
 fn quantiles(durations: &Durations) -> Value {

@@ -1,11 +1,13 @@
 //! The configuration file. `docs/configuration.md` describes every key.
 
 mod pools;
+mod secret;
+mod server;
 mod shards;
+mod tenants;
 mod values;
 
 use std::collections::BTreeMap;
-use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroUsize;
 use std::path::Path;
 use std::time::Duration;
@@ -15,8 +17,13 @@ use serde::Deserialize;
 use tracing::level_filters::LevelFilter;
 
 pub use self::pools::{PoolConfig, ReplicaConfig, model_names};
+pub use self::secret::Secret;
+pub use self::server::{ServerConfig, TlsConfig};
 pub use self::shards::{LimitsConfig, ShardsConfig};
-pub use self::values::{Address, Cpus, LogLevel, ReplicaUrl, Timeout};
+pub use self::tenants::{TenantConfig, TierConfig};
+pub use self::values::{Address, Cpus, LogLevel, Period, ReplicaUrl, Timeout};
+use crate::quota::QuotaConfig;
+use crate::usage::UsageConfig;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -28,22 +35,10 @@ pub struct Config {
     pub limits: LimitsConfig,
     pub log: LogConfig,
     pub pools: BTreeMap<String, PoolConfig>,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct ServerConfig {
-    pub listen: Address,
-    pub admin: Address,
-    /// Lets anyone in on an address that is not loopback.
-    pub allow_anonymous: bool,
-}
-
-impl Default for ServerConfig {
-    fn default() -> Self {
-        let loopback = |port| Address(SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
-        Self { listen: loopback(8080), admin: loopback(9090), allow_anonymous: false }
-    }
+    pub tiers: BTreeMap<String, TierConfig>,
+    pub tenants: BTreeMap<String, TenantConfig>,
+    pub quota: QuotaConfig,
+    pub usage: UsageConfig,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -52,11 +47,18 @@ pub struct PollerConfig {
     pub cpu: Option<usize>,
     pub interval: Timeout,
     pub timeout: Timeout,
+    /// For names that stand for a set of replicas.
+    pub dns_interval: Timeout,
 }
 
 impl Default for PollerConfig {
     fn default() -> Self {
-        Self { cpu: None, interval: Timeout(Duration::from_millis(500)), timeout: Timeout(Duration::from_secs(2)) }
+        Self {
+            cpu: None,
+            interval: Timeout(Duration::from_millis(500)),
+            timeout: Timeout(Duration::from_secs(2)),
+            dns_interval: Timeout(Duration::from_secs(5)),
+        }
     }
 }
 
@@ -100,6 +102,8 @@ impl Config {
         for (name, pool) in &mut config.pools {
             pool.read_files(folder).with_context(|| format!("[pools.{name}]"))?;
         }
+        config.server.read_files(folder).context("[server]")?;
+        config.usage.anchor_paths(folder);
         config.check()?;
         Ok(config)
     }
@@ -107,14 +111,25 @@ impl Config {
     /// The rules that span keys.
     pub fn check(&self) -> Result<()> {
         model_names(&self.pools)?;
-        pools::check_replicas(&self.pools)?;
-        let listen = self.server.listen.0;
-        ensure!(
-            listen.ip().is_loopback() || self.server.allow_anonymous,
-            "anyone who can reach {listen} could use the fleet; to allow that, set `allow_anonymous = true` in \
-             [server] or pass --allow-anonymous"
-        );
-        Ok(())
+        pools::check(&self.pools)?;
+        self.check_tenants()?;
+        self.server.check(!self.tenants.is_empty())
+    }
+
+    /// Keeps from `running` what only a new process can change, and names what differed.
+    pub fn keep_fixed_parts(&mut self, running: &Self) -> Vec<&'static str> {
+        let mut differing = Vec::new();
+        macro_rules! keep {
+            ($($first:ident $(.$rest:ident)*),*) => {$(
+                if self.$first$(.$rest)* != running.$first$(.$rest)* {
+                    differing.push(concat!(stringify!($first) $(, ".", stringify!($rest))*));
+                    self.$first$(.$rest)*.clone_from(&running.$first$(.$rest)*);
+                }
+            )*};
+        }
+        keep!(server.listen, server.admin, server.name, poller.cpu, shards, workers, log, quota);
+        keep!(usage.path, usage.on_failure, usage.ship);
+        differing
     }
 }
 
@@ -145,9 +160,12 @@ pub fn explain(error: &toml::de::Error, text: &str) -> anyhow::Error {
         return anyhow!("line {line}: {message}");
     };
     let kind = if kind.starts_with("field") { "key" } else { "value" };
+    anyhow!("line {line}: unknown {kind} `{unknown}`{}", suggest(unknown, quoted))
+}
+
+fn suggest<'a>(unknown: &str, known: impl Iterator<Item = &'a str>) -> String {
     let likeness = |known: &&str| (strsim::jaro_winkler(&unknown.to_lowercase(), known) * 1000.0) as u32;
-    let nearest = quoted.max_by_key(likeness).map(|known| format!("; did you mean `{known}`?")).unwrap_or_default();
-    anyhow!("line {line}: unknown {kind} `{unknown}`{nearest}")
+    known.max_by_key(likeness).map(|nearest| format!("; did you mean `{nearest}`?")).unwrap_or_default()
 }
 
 #[cfg(test)]

@@ -3,13 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::num::{NonZeroU32, NonZeroU64};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use scheduler::adapters::Source;
+use scheduler::retry::RetryPolicy;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
+use super::secret::Secret;
 use super::values::ReplicaUrl;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -30,12 +33,41 @@ pub struct PoolConfig {
     /// For replicas whose metrics report neither.
     pub kv_tokens: Option<NonZeroU64>,
     pub block_size: Option<NonZeroU32>,
+    pub adapter_slots: Option<NonZeroU32>,
+    #[serde(default)]
+    pub adapters: BTreeMap<String, AdapterConfig>,
+    pub headroom: Option<f64>,
+    pub max_waiting: Option<usize>,
+    pub token_weight: Option<f64>,
+    pub default_output_tokens: Option<u32>,
+    pub retry_ratio: Option<f64>,
+    pub retry_burst: Option<u32>,
+    #[serde(default)]
+    pub resume: bool,
+    /// The authority that signed the replicas' certificates.
+    pub ca_file: Option<PathBuf>,
+    pub api_key_env: Option<String>,
+    pub api_key_file: Option<PathBuf>,
+    #[serde(skip)]
+    pub api_key: Option<Secret>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AdapterConfig {
+    /// As the replicas see it.
+    pub path: String,
+    #[serde(default)]
+    pub tenants: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ReplicaConfig {
     pub url: ReplicaUrl,
+    /// Each address of the URL's host is a replica of its own.
+    #[serde(default)]
+    pub all_addresses: bool,
     pub zone: Option<String>,
     pub kv_tokens: Option<NonZeroU64>,
     pub block_size: Option<NonZeroU32>,
@@ -43,11 +75,20 @@ pub struct ReplicaConfig {
 
 impl From<ReplicaUrl> for ReplicaConfig {
     fn from(url: ReplicaUrl) -> Self {
-        Self { url, zone: None, kv_tokens: None, block_size: None }
+        Self { url, all_addresses: false, zone: None, kv_tokens: None, block_size: None }
     }
 }
 
 impl PoolConfig {
+    pub fn adapter_sources(&self) -> Vec<Source> {
+        self.adapters.iter().map(|(name, adapter)| Source { name: name.clone(), path: adapter.path.clone() }).collect()
+    }
+
+    pub fn retry_policy(&self) -> RetryPolicy {
+        let usual = RetryPolicy::default();
+        RetryPolicy { ratio: self.retry_ratio.unwrap_or(usual.ratio), burst: self.retry_burst.unwrap_or(usual.burst) }
+    }
+
     /// Reads what the pool refers to. Relative paths start at `folder`, where the file is.
     pub(super) fn read_files(&mut self, folder: &Path) -> Result<()> {
         if let Some(local) = self.tokenizer.as_ref().map(|source| folder.join(source)).filter(|path| path.exists()) {
@@ -57,6 +98,8 @@ impl PoolConfig {
         {
             *template = super::read_text(&folder.join(&*template)).context("chat_template")?;
         }
+        self.ca_file = self.ca_file.take().map(|path| folder.join(path));
+        self.api_key = Secret::read("api_key", self.api_key_env.as_deref(), self.api_key_file.as_deref(), folder)?;
         Ok(())
     }
 }
@@ -72,10 +115,13 @@ pub fn model_names(pools: &BTreeMap<String, PoolConfig>) -> Result<BTreeMap<&str
         }
         let own = (rivals.len() == 1 || pool.owns_model).then_some(&pool.model);
         ensure!(
-            own.is_some() || !pool.aliases.is_empty(),
-            "[pools.{name}] does not own its model, so it needs an alias"
+            own.is_some() || !pool.aliases.is_empty() || !pool.adapters.is_empty(),
+            "[pools.{name}] does not own its model, so it needs an alias or an adapter"
         );
-        for model in own.into_iter().chain(&pool.aliases) {
+        if let Some(clash) = pool.aliases.iter().chain([&pool.model]).find(|model| pool.adapters.contains_key(*model)) {
+            bail!("[pools.{name}] uses `{clash}` for both the model and an adapter");
+        }
+        for model in own.into_iter().chain(&pool.aliases).chain(pool.adapters.keys()) {
             ensure!(!model.trim().is_empty(), "[pools.{name}] has an empty model or alias");
             if let Some(other) = names.insert(model.as_str(), name.as_str()).filter(|other| other != name) {
                 bail!("`{model}` leads to both [pools.{other}] and [pools.{name}]");
@@ -85,11 +131,23 @@ pub fn model_names(pools: &BTreeMap<String, PoolConfig>) -> Result<BTreeMap<&str
     Ok(names)
 }
 
-/// A replica in two places would have two ledgers, each blind to the other.
-pub(super) fn check_replicas(pools: &BTreeMap<String, PoolConfig>) -> Result<()> {
+pub(super) fn check(pools: &BTreeMap<String, PoolConfig>) -> Result<()> {
     let mut seen = BTreeSet::new();
     for (name, pool) in pools {
         ensure!(!pool.replicas.is_empty(), "[pools.{name}] has no replicas");
+        for (key, value, range) in [
+            ("headroom", pool.headroom, 0.0..=0.9),
+            ("token_weight", pool.token_weight, 0.0..=10_000.0),
+            ("retry_ratio", pool.retry_ratio, 0.0..=10.0),
+        ] {
+            ensure!(
+                value.is_none_or(|value| range.contains(&value)),
+                "[pools.{name}] {key} must be from {} to {}",
+                range.start(),
+                range.end()
+            );
+        }
+        // A replica in two places would have two ledgers, each blind to the other.
         for replica in &pool.replicas {
             ensure!(seen.insert(&replica.url), "[pools.{name}] lists {}, which is listed already", replica.url);
         }

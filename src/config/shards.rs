@@ -82,6 +82,8 @@ impl ShardsConfig {
 pub struct LimitsConfig {
     max_head: Option<Size>,
     max_body: Option<Size>,
+    max_json_depth: Option<NonZeroUsize>,
+    max_buffered: Option<Size>,
     max_event: Option<Size>,
     max_answer: Option<Size>,
     idle_timeout: Option<Timeout>,
@@ -99,7 +101,8 @@ impl LimitsConfig {
         macro_rules! overlay {
             ($($field:ident),*) => { $(set(&mut limits.$field, self.$field.map(|value| value.0));)* };
         }
-        overlay!(max_head, max_body, max_event, max_answer);
+        set(&mut limits.max_json_depth, self.max_json_depth.map(NonZeroUsize::get));
+        overlay!(max_head, max_body, max_buffered, max_event, max_answer);
         overlay!(
             idle_timeout,
             head_timeout,

@@ -2,7 +2,7 @@
 //! can point at its line.
 
 use std::fmt::{self, Display};
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -120,6 +120,26 @@ impl ReplicaUrl {
         self.0.path().trim_end_matches('/')
     }
 
+    pub fn is_https(&self) -> bool {
+        self.0.scheme() == "https"
+    }
+
+    /// Without the brackets of an IPv6 address.
+    pub fn host(&self) -> &str {
+        self.0.host_str().unwrap_or_default().trim_matches(['[', ']'])
+    }
+
+    pub fn port(&self) -> u16 {
+        self.0.port_or_known_default().unwrap_or_default()
+    }
+
+    /// The same URL, with `ip` for its host.
+    pub fn at(&self, ip: IpAddr) -> Self {
+        let mut url = self.0.clone();
+        url.set_ip_host(ip).expect("an http URL has a host");
+        Self(url)
+    }
+
     pub fn authority(&self) -> &str {
         self.0.authority()
     }
@@ -140,8 +160,8 @@ impl FromStr for ReplicaUrl {
         if !url.username().is_empty() || url.password().is_some() || url.query().is_some() || url.fragment().is_some() {
             return Err("a replica's URL takes no credentials, query or fragment".to_owned());
         }
-        if url.scheme() != "http" {
-            return Err(format!("`{text}` must start with http://"));
+        if !matches!(url.scheme(), "http" | "https") {
+            return Err(format!("`{text}` must start with http:// or https://"));
         }
         let path = url.path().trim_end_matches('/');
         url.set_path(&String::from(path.strip_suffix("/v1").unwrap_or(path)));

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 
 use super::Fleet;
-use crate::config::{PoolConfig, ReplicaUrl};
+use super::probe::{Access, Prober};
+use crate::config::{Config, PoolConfig, ReplicaUrl};
 
 /// Adds the replicas that answer now, and returns the others. `template` holds what flags say of every pool.
 pub async fn add_answering(
@@ -13,8 +14,14 @@ pub async fn add_answering(
     urls: Vec<ReplicaUrl>,
     template: &PoolConfig,
 ) -> anyhow::Result<Vec<ReplicaUrl>> {
-    let answers = join_all(urls.iter().map(async |url| fleet.prober(url).models().await)).await;
-    let mut config = fleet.config();
+    let mut config = Config::clone(&fleet.config());
+    let access =
+        Access::to(&PoolConfig { replicas: urls.iter().cloned().map(Into::into).collect(), ..template.clone() })?;
+    let probers = urls
+        .iter()
+        .map(|url| Prober::new(url, None, &access, config.poller.timeout.0))
+        .collect::<Result<Vec<_>, _>>()?;
+    let answers = join_all(probers.iter().map(Prober::models)).await;
     let mut silent = Vec::new();
     for (url, answer) in urls.into_iter().zip(answers) {
         let cards = answer.map_err(|error| error.to_string());
@@ -33,7 +40,7 @@ pub async fn add_answering(
         let new_pool = || PoolConfig { model: model.clone(), aliases, ..template.clone() };
         config.pools.entry(model.clone()).or_insert_with(new_pool).replicas.push(url.into());
     }
-    if config != fleet.config() {
+    if config != *fleet.config() {
         fleet.apply(config).await?;
     }
     Ok(silent)

@@ -1,76 +1,118 @@
 //! The poller core: it watches the replicas, and is the only writer of what shards read.
 
+mod adapters;
 pub mod discover;
+mod engine;
+mod members;
+mod models;
 mod poll;
 mod pool;
-mod probe;
+pub mod probe;
+mod queue;
 mod replica;
-mod scrape;
+pub mod scrape;
 mod task;
+mod tenants;
 pub mod tokenizers;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use futures_util::future::join_all;
-use scheduler::replica::ReplicaId;
 use shard::Gateway;
-use shard::table::{Model, Pool, Table};
+use shard::table::Table;
+use shard::tenant::Tenant;
 
+pub use self::engine::Engine;
+use self::members::Addresses;
 use self::poll::ReplicaPoller;
 pub use self::pool::PoolState;
-use self::probe::Prober;
+use self::probe::Access;
 pub use self::replica::ReplicaState;
+use self::replica::Spec;
 pub use self::task::Task;
+use self::tenants::Tenants;
 use self::tokenizers::TokenizerState;
-use crate::config::{self, Config, PoolConfig, ReplicaUrl};
-
-/// About what a 1,024-pixel square costs the common vision models.
-const DEFAULT_MEDIA_TOKENS: u32 = 1024;
+use crate::config::{Config, PoolConfig, ReplicaUrl};
+use crate::quota::Quotas;
+use crate::usage::JournalWriter;
 
 pub struct Fleet {
     pub gateway: Arc<Gateway>,
-    http: reqwest::Client,
+    pub quotas: Quotas,
+    pub journal: Option<JournalWriter>,
     created: u64,
+    /// Held through a whole change of members, so that a reload and a DNS change take turns.
+    changing: tokio::sync::Mutex<()>,
     /// Locked only on the poller core, never across an await, and before any pool.
     inner: Mutex<FleetInner>,
 }
 
+#[derive(Default)]
 struct FleetInner {
-    config: Config,
+    config: Arc<Config>,
     pools: BTreeMap<String, RunningPool>,
+    /// Pools that a reload removed, while their streams run on.
+    retired: Vec<Arc<PoolState>>,
+    tenants: Tenants,
+    tls: Option<Arc<rustls::ServerConfig>>,
+    addresses: Addresses,
+    /// Kept by name, so that a drain outlasts reloads.
+    drained: BTreeSet<String>,
     /// Replicas given by `--replica` that have not said what they serve, and why.
     undiscovered: BTreeMap<String, String>,
 }
 
-/// Dropping it stops its tasks.
+#[derive(Clone)]
 struct RunningPool {
     state: Arc<PoolState>,
-    pollers: Vec<(ReplicaId, Task)>,
-    tokenizer_search: Option<Task>,
+    access: Access,
+    tokenizer_search: Option<Arc<Task>>,
+}
+
+/// A pool for which all that can fail has been done.
+struct PreparedPool {
+    running: RunningPool,
+    specs: Vec<Spec>,
+    new_tokenizer: Option<TokenizerState>,
 }
 
 impl Fleet {
-    /// A fleet with the settings of `config`, but none of its pools until it is applied.
-    pub fn new(gateway: Arc<Gateway>, config: &Config) -> Result<Arc<Self>> {
-        let config = Config { pools: BTreeMap::new(), ..config.clone() };
-        let inner = Mutex::new(FleetInner { config, pools: BTreeMap::new(), undiscovered: BTreeMap::new() });
-        let created = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        Ok(Arc::new(Self { gateway, http: probe::client()?, created, inner }))
+    /// A fleet with the quotas and the journal of `config`, but none of its pools until it is applied.
+    pub fn new(gateway: Arc<Gateway>, config: &Config, drained: BTreeSet<String>) -> Result<Arc<Self>> {
+        let host = || rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let journal =
+            JournalWriter::start(&config.usage, &config.server.name.clone().unwrap_or_else(host)).context("[usage]")?;
+        Ok(Arc::new(Self {
+            gateway,
+            quotas: Quotas::start(&config.quota).context("[quota]")?,
+            journal,
+            created: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+            changing: Default::default(),
+            inner: Mutex::new(FleetInner { drained, ..FleetInner::default() }),
+        }))
     }
 
     fn lock(&self) -> MutexGuard<'_, FleetInner> {
         self.inner.lock().expect("a panic on the poller core ends the process")
     }
 
-    pub fn config(&self) -> Config {
-        self.lock().config.clone()
+    pub fn config(&self) -> Arc<Config> {
+        Arc::clone(&self.lock().config)
     }
 
     pub fn pools(&self) -> Vec<Arc<PoolState>> {
         self.lock().pools.values().map(|pool| Arc::clone(&pool.state)).collect()
+    }
+
+    pub fn tenants(&self) -> Vec<Arc<Tenant>> {
+        self.lock().tenants.by_name.values().cloned().collect()
+    }
+
+    pub fn drained(&self) -> BTreeSet<String> {
+        self.lock().drained.clone()
     }
 
     pub fn undiscovered(&self) -> BTreeMap<String, String> {
@@ -85,103 +127,155 @@ impl Fleet {
         }
     }
 
-    fn prober(&self, url: &ReplicaUrl) -> Prober {
-        Prober::new(self.http.clone(), url.clone(), self.lock().config.poller.timeout.0)
-    }
-
-    /// Why the gateway should not get traffic yet, if it should not.
-    pub fn unready(&self) -> Option<String> {
-        let pools = self.pools();
-        if pools.is_empty() {
-            return Some("no replica has said which model it serves".to_owned());
+    /// Takes a replica out of rotation or puts it back, and gives the sequences that it still has.
+    /// `None` means that no replica has that name.
+    pub fn set_drained(&self, name: &str, is_drained: bool) -> Option<u64> {
+        let inner = &mut *self.lock();
+        let pools: Vec<_> = inner.pools.values().map(|pool| &pool.state).chain(&inner.retired).collect();
+        let in_pool = |pool: &&Arc<PoolState>| {
+            pool.lock()
+                .replicas
+                .iter()
+                .filter(|replica| replica.is_called(name))
+                .map(ReplicaState::sequences)
+                .reduce(u64::saturating_add)
+        };
+        let sequences = || pools.iter().filter_map(in_pool).reduce(u64::saturating_add);
+        if sequences().is_none() && !inner.drained.contains(name) {
+            return None;
         }
-        let loading = pools.iter().find(|pool| matches!(pool.lock().tokenizer, TokenizerState::Loading));
-        loading.map(|pool| format!("the tokenizer of pool `{}` is loading", pool.name))
+        if is_drained {
+            inner.drained.insert(name.to_owned())
+        } else {
+            inner.drained.remove(name)
+        };
+        pools.iter().for_each(|pool| pool.set_drained(&inner.drained));
+        Some(sequences().unwrap_or(0))
     }
 
-    /// Starts the pools and replicas of `config` that are new, and returns once each has been polled.
+    /// Makes `config` the running one, and returns once each new replica has been polled.
+    /// If it fails, nothing has changed.
     pub async fn apply(self: &Arc<Self>, config: Config) -> Result<()> {
-        config::model_names(&config.pools)?;
+        let _turn = self.changing.lock().await;
+        config.check()?;
+        let tls = config.server.tls.as_ref().map(crate::tls::toward_clients).transpose().context("[server.tls]")?;
+        let known_addresses = self.lock().addresses.clone();
+        let addresses = members::look_up(&config, &known_addresses).await;
+        let mut prepared = Vec::new();
         for (name, pool) in &config.pools {
-            if !self.lock().pools.contains_key(name) {
-                let state = PoolState::new(
-                    name,
-                    pool.clone(),
-                    first_tokenizer(pool).await.with_context(|| format!("[pools.{name}]"))?,
-                );
-                self.lock()
-                    .pools
-                    .insert(name.clone(), RunningPool { state, pollers: Vec::new(), tokenizer_search: None });
-            }
+            prepared
+                .push(self.prepare(&config, name, pool, &addresses).await.with_context(|| format!("[pools.{name}]"))?);
         }
-        self.lock().config = config.clone();
-        let pollers: Vec<_> = self.pools().iter().flat_map(|pool| self.add_replicas(pool, &config)).collect();
-        join_all(pollers.iter().map(ReplicaPoller::poll_once)).await;
+
+        for pool in &prepared {
+            pool.running.state.set_config(&config.pools[&*pool.running.state.name], config.poller);
+        }
+        self.set_members(prepared.iter().map(|pool| (&pool.running.state, &pool.specs[..])).collect()).await;
+        let pools = prepared.into_iter().map(|pool| (pool.running.state.name.to_string(), self.commit(pool))).collect();
         {
-            let mut inner = self.lock();
-            for poller in pollers {
-                if let Some(pool) = inner.pools.get_mut(&*poller.pool.name) {
-                    pool.pollers.push((poller.replica.id, Task::spawn(poller.keep_polling())));
-                }
-            }
-            for pool in inner.pools.values_mut().filter(|pool| pool.state.lock().config.tokenizer.is_none()) {
-                let search = || Task::spawn(tokenizers::keep_looking(Arc::downgrade(self), Arc::clone(&pool.state)));
-                pool.tokenizer_search.get_or_insert_with(search);
-            }
+            let inner = &mut *self.lock();
+            let before = std::mem::replace(&mut inner.pools, pools);
+            inner.retired.extend(
+                before.into_iter().filter(|(name, _)| !config.pools.contains_key(name)).map(|(_, pool)| pool.state),
+            );
+            inner.retired.iter().for_each(|pool| pool.remove_others(&[]));
+            inner.retired.retain(|pool| !pool.lock().replicas.is_empty());
+            inner.tenants = inner.tenants.reloaded(&config, &self.quotas);
+            (inner.config, inner.tls, inner.addresses) = (Arc::new(config), tls, addresses);
         }
         self.publish();
         Ok(())
     }
 
-    fn add_replicas(&self, pool: &Arc<PoolState>, config: &Config) -> Vec<ReplicaPoller> {
-        let pool_config = &config.pools[&*pool.name];
-        let mut inner = pool.lock();
-        inner.config = pool_config.clone();
-        let mut pollers = Vec::new();
-        for replica in &pool_config.replicas {
-            if inner.replicas.iter().all(|known| known.config.url != replica.url) {
-                let state = ReplicaState::new(replica, pool_config);
-                let prober = Prober::new(self.http.clone(), replica.url.clone(), config.poller.timeout.0);
-                let (pool, replica) = (Arc::clone(pool), Arc::clone(&state.shared));
-                pollers.push(ReplicaPoller { pool, replica, prober, interval: config.poller.interval.0 });
-                inner.replicas.push(state);
+    async fn prepare(
+        &self,
+        config: &Config,
+        name: &str,
+        pool: &PoolConfig,
+        addresses: &Addresses,
+    ) -> Result<PreparedPool> {
+        let known = self.lock().pools.get(name).cloned();
+        let has_same_tokenizer = known.as_ref().is_some_and(|known| {
+            let before = &known.state.lock().config;
+            (&before.tokenizer, &before.chat_template, &before.model)
+                == (&pool.tokenizer, &pool.chat_template, &pool.model)
+        });
+        // A tokenizer that the configuration names must load.
+        let new_tokenizer = match &pool.tokenizer {
+            _ if has_same_tokenizer => None,
+            Some(source) => Some(TokenizerState::load(source, pool.chat_template.clone()).await?),
+            None => Some(TokenizerState::Loading),
+        };
+        let access = Access::to(pool)?;
+        let specs = members::specs(config, pool, &access, addresses)?;
+        let running = match known {
+            Some(known) => RunningPool { access, ..known },
+            None => RunningPool { state: PoolState::new(name, pool)?, access, tokenizer_search: None },
+        };
+        Ok(PreparedPool { running, specs, new_tokenizer })
+    }
+
+    fn commit(self: &Arc<Self>, PreparedPool { mut running, new_tokenizer, .. }: PreparedPool) -> RunningPool {
+        if let Some(tokenizer) = new_tokenizer {
+            let search =
+                || Arc::new(Task::spawn(tokenizers::keep_looking(Arc::downgrade(self), Arc::clone(&running.state))));
+            running.tokenizer_search = matches!(tokenizer, TokenizerState::Loading).then(search);
+            running.state.lock().tokenizer = tokenizer;
+        }
+        running
+    }
+
+    /// The new replicas are serving before the old ones stop, so that a pool is never empty in between.
+    async fn set_members(&self, pools: Vec<(&Arc<PoolState>, &[Spec])>) {
+        let drained = self.drained();
+        let pollers: Vec<_> = pools.iter().flat_map(|(pool, specs)| pool.add_replicas(specs, &drained)).collect();
+        join_all(pollers.into_iter().map(ReplicaPoller::start)).await;
+        pools.iter().for_each(|(pool, specs)| pool.remove_others(specs));
+    }
+
+    /// Follows the DNS names that stand for sets of replicas.
+    pub async fn follow_names(&self) -> Result<()> {
+        loop {
+            tokio::time::sleep(self.config().poller.dns_interval.0).await;
+            let _turn = self.changing.lock().await;
+            let (config, known) = (self.config(), self.lock().addresses.clone());
+            let addresses = members::look_up(&config, &known).await;
+            if addresses != known {
+                let pools = self.lock().pools.clone();
+                let specs = pools
+                    .iter()
+                    .map(|(name, pool)| members::specs(&config, &config.pools[name], &pool.access, &addresses));
+                let specs = specs.collect::<Result<Vec<_>>>()?;
+                self.set_members(pools.values().zip(&specs).map(|(pool, specs)| (&pool.state, &specs[..])).collect())
+                    .await;
+                self.lock().addresses = addresses;
             }
         }
-        pollers
     }
 
     /// Gives the shards a new table.
     fn publish(&self) {
+        let pools = self.pools();
         let inner = self.lock();
-        let shared_pool = |running: &RunningPool| {
-            let pool = running.state.lock();
-            Arc::new(Pool {
-                name: Arc::clone(&running.state.name),
-                tokenizer: pool.tokenizer.tokenizer(),
-                media_tokens: pool.config.media_tokens.unwrap_or(DEFAULT_MEDIA_TOKENS),
-                replicas: Arc::clone(&running.state.snapshot),
-                admission: Arc::clone(&running.state.admission),
-            })
+        let loading = pools.iter().find(|pool| matches!(pool.lock().tokenizer, TokenizerState::Loading));
+        let was_ready = {
+            let table = self.gateway.table.load();
+            !table.models.is_empty() && table.unready.is_none()
         };
-        let pools: BTreeMap<&str, _> =
-            inner.pools.iter().map(|(name, pool)| (name.as_str(), shared_pool(pool))).collect();
-        let model = |(name, pool): (&str, &str)| {
-            let served_name = inner.config.pools[pool].model.clone();
-            (name.to_owned(), Arc::new(Model { name: name.into(), served_name, pool: Arc::clone(&pools[pool]) }))
+        let unready = match loading {
+            _ if pools.is_empty() => Some("no replica has said which model it serves".to_owned()),
+            // A pool that a reload adds must not take the whole gateway out of its balancer.
+            Some(pool) if !was_ready => Some(format!("the tokenizer of pool `{}` is loading", pool.name)),
+            _ => None,
         };
-        let models = config::model_names(&inner.config.pools).unwrap_or_default().into_iter().map(model).collect();
         self.gateway.table.store(Arc::new(Table {
-            models,
+            models: models::by_name(&inner.config, &pools),
+            keys: Arc::clone(&inner.tenants.keys),
+            journal: self.journal.as_ref().map(JournalWriter::journal),
             limits: inner.config.limits.limits(),
+            tls: inner.tls.clone(),
+            unready,
             created: self.created,
         }));
-    }
-}
-
-/// A tokenizer that the configuration names must load.
-async fn first_tokenizer(pool: &PoolConfig) -> Result<TokenizerState> {
-    match &pool.tokenizer {
-        Some(source) => TokenizerState::load(source, pool.chat_template.clone()).await,
-        None => Ok(TokenizerState::Loading),
     }
 }

@@ -1,70 +1,105 @@
 //! Polls one replica. Each replica has its own task and each probe its own loop, so a slow answer
 //! delays nothing else.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use scheduler::replica::Replica;
+use futures_channel::mpsc::UnboundedReceiver;
+use shard::table::AdapterNeed;
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::adapters;
 use super::pool::PoolState;
 use super::probe::Prober;
+use super::replica::ReplicaState;
+use super::task::Task;
 
 /// The list of models seldom changes.
 const MODELS_INTERVAL: Duration = Duration::from_secs(5);
 
+/// One replica as its task sees it. Each method gives `None` once the replica is gone.
+pub struct Handle {
+    pool: Weak<PoolState>,
+    pub name: String,
+}
+
+impl Handle {
+    pub fn update<T>(&self, change: impl FnOnce(&mut ReplicaState, bool) -> T) -> Option<T> {
+        self.pool.upgrade()?.update(&self.name, change)
+    }
+
+    pub fn inspect<T>(&self, look: impl FnOnce(&mut ReplicaState) -> T) -> Option<T> {
+        self.pool.upgrade()?.inspect(&self.name, look)
+    }
+
+    /// The latest, since a reload may change the key or the authority.
+    pub fn prober(&self) -> Option<Prober> {
+        self.inspect(|replica| replica.spec.prober.clone())
+    }
+
+    pub fn interval(&self) -> Option<Duration> {
+        Some(self.pool.upgrade()?.lock().poller.interval.0)
+    }
+
+    async fn poll_health(&self) -> Option<Duration> {
+        let result = self.prober()?.health().await;
+        self.update(|replica, has_healthy_peer| replica.handle_health(result, has_healthy_peer))?;
+        self.interval()
+    }
+
+    async fn poll_models(&self) -> Option<Duration> {
+        let result = self.prober()?.models().await;
+        let is_settled = self.update(|replica, _| {
+            replica.handle_models(result);
+            replica.models_problem.is_none() && replica.card.is_some()
+        })?;
+        self.interval().map(|interval| if is_settled { interval.max(MODELS_INTERVAL) } else { interval })
+    }
+
+    async fn poll_metrics(&self) -> Option<Duration> {
+        let result = self.prober()?.metrics().await;
+        self.update(|replica, _| replica.handle_metrics(result))?;
+        self.interval()
+    }
+}
+
 pub struct ReplicaPoller {
-    pub pool: Arc<PoolState>,
-    pub replica: Arc<Replica>,
-    pub prober: Prober,
-    pub interval: Duration,
+    handle: Handle,
+    adapter_needs: UnboundedReceiver<AdapterNeed>,
 }
 
 impl ReplicaPoller {
-    pub async fn poll_once(&self) {
-        tokio::join!(self.poll_health(), self.poll_models(), self.poll_metrics());
+    pub fn new(pool: &Arc<PoolState>, name: String, adapter_needs: UnboundedReceiver<AdapterNeed>) -> Self {
+        Self { handle: Handle { pool: Arc::downgrade(pool), name }, adapter_needs }
     }
 
-    pub async fn keep_polling(self) {
-        // Spread out, so that a large fleet's pages do not all arrive together.
-        sleep(self.interval.mul_f64(fastrand::f64())).await;
-        let health = async {
-            loop {
-                let started = Instant::now();
-                self.poll_health().await;
-                sleep_until(started + self.interval).await;
-            }
-        };
-        let models = async {
-            loop {
-                let is_settled = self.poll_models().await;
-                sleep(if is_settled { MODELS_INTERVAL.max(self.interval) } else { self.interval }).await;
-            }
-        };
-        let metrics = async {
-            loop {
-                let started = Instant::now();
-                self.poll_metrics().await;
-                sleep_until(started + self.interval).await;
-            }
-        };
-        tokio::join!(health, models, metrics);
+    /// Polls once, and leaves a task polling for as long as the replica is listed.
+    pub async fn start(self) {
+        let Self { handle, adapter_needs } = self;
+        // Health last, so that the first request finds the replica's engines and capacity known.
+        tokio::join!(handle.poll_models(), handle.poll_metrics());
+        handle.poll_health().await;
+        let owner = Handle { pool: handle.pool.clone(), name: handle.name.clone() };
+        let task = Task::spawn(async move {
+            // Spread out, so that a large fleet's pages do not all arrive together.
+            let offset = handle.interval().unwrap_or_default().mul_f64(fastrand::f64());
+            tokio::join!(
+                repeat(offset, || handle.poll_health()),
+                repeat(offset, || handle.poll_models()),
+                repeat(offset, || handle.poll_metrics()),
+                adapters::serve_needs(&handle, adapter_needs),
+            );
+        });
+        owner.inspect(|replica| replica.task = Some(task));
     }
+}
 
-    async fn poll_health(&self) {
-        let result = self.prober.health().await;
-        self.pool.update(self.replica.id, |state| state.handle_health(result));
-    }
-
-    async fn poll_models(&self) -> bool {
-        let result = self.prober.models().await;
-        let has_answered = result.is_ok();
-        self.pool.update(self.replica.id, |state| state.handle_models(result));
-        has_answered
-    }
-
-    async fn poll_metrics(&self) {
-        let result = self.prober.metrics().await;
-        self.pool.update(self.replica.id, |state| state.handle_metrics(result));
+/// `poll` gives the time from its start to the next one's.
+async fn repeat<Poll: Future<Output = Option<Duration>>>(offset: Duration, poll: impl Fn() -> Poll) {
+    sleep(offset).await;
+    loop {
+        let started = Instant::now();
+        let Some(interval) = poll().await else { return };
+        sleep_until(started + interval).await;
     }
 }

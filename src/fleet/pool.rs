@@ -1,61 +1,138 @@
 //! One pool on the poller core: its replicas' states, and the snapshot that shards read.
 
+use std::collections::BTreeSet;
+use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use arc_swap::ArcSwap;
-use scheduler::pool::Pool;
-use scheduler::replica::ReplicaId;
-use shard::table::Replicas;
+use scheduler::pool::DEFAULT_HEADROOM;
+use shard::table::{LivePool, Replicas};
 
-use super::replica::ReplicaState;
+use super::poll::ReplicaPoller;
+use super::queue::{self, QueueGauge};
+use super::replica::{ReplicaState, Spec};
 use super::tokenizers::TokenizerState;
-use crate::config::PoolConfig;
+use crate::config::{PollerConfig, PoolConfig};
+
+/// About what a 64-replica pool serves in half a minute.
+const DEFAULT_MAX_WAITING: usize = 10_000;
 
 pub struct PoolState {
     pub name: Arc<str>,
-    pub snapshot: Arc<ArcSwap<Replicas>>,
-    pub admission: Arc<Pool>,
+    pub live: Arc<LivePool>,
+    pub queue: Arc<QueueGauge>,
     /// Locked only on the poller core, and never across an await.
     inner: Mutex<PoolInner>,
 }
 
 pub struct PoolInner {
     pub config: PoolConfig,
+    pub poller: PollerConfig,
     pub replicas: Vec<ReplicaState>,
     pub tokenizer: TokenizerState,
 }
 
 impl PoolState {
-    pub fn new(name: &str, config: PoolConfig, tokenizer: TokenizerState) -> Arc<Self> {
-        let inner = Mutex::new(PoolInner { config, replicas: Vec::new(), tokenizer });
-        Arc::new(Self { name: name.into(), snapshot: Arc::default(), admission: Pool::new(|| {}), inner })
+    pub fn new(name: &str, config: &PoolConfig) -> io::Result<Arc<Self>> {
+        let (live, queue) = queue::start(config.max_waiting.unwrap_or(DEFAULT_MAX_WAITING))?;
+        let inner = PoolInner {
+            config: config.clone(),
+            poller: PollerConfig::default(),
+            replicas: Vec::new(),
+            tokenizer: TokenizerState::Loading,
+        };
+        Ok(Arc::new(Self { name: name.into(), live: Arc::new(live), queue, inner: Mutex::new(inner) }))
     }
 
     pub fn lock(&self) -> MutexGuard<'_, PoolInner> {
         self.inner.lock().expect("a panic on the poller core ends the process")
     }
 
-    /// Changes one replica's state, and publishes the result.
-    pub fn update(&self, id: ReplicaId, change: impl FnOnce(&mut ReplicaState)) {
+    pub fn set_config(&self, config: &PoolConfig, poller: PollerConfig) {
+        self.live.admission.set_headroom(config.headroom.unwrap_or(DEFAULT_HEADROOM));
+        self.queue.set_limit(config.max_waiting.unwrap_or(DEFAULT_MAX_WAITING));
         let mut inner = self.lock();
-        let Some(replica) = inner.replicas.iter_mut().find(|replica| replica.shared.id == id) else { return };
+        (inner.config, inner.poller) = (config.clone(), poller);
+    }
+
+    /// Lists the replicas in `specs` that are new, out of rotation until they have been polled.
+    /// The others keep all that is known of them.
+    pub fn add_replicas(self: &Arc<Self>, specs: &[Spec], drained: &BTreeSet<String>) -> Vec<ReplicaPoller> {
+        let mut inner = self.lock();
+        let is_serving = inner.replicas.iter().any(|replica| replica.problem().is_none());
+        let mut pollers = Vec::new();
+        for spec in specs {
+            let name = spec.name();
+            if let Some(known) = inner.replicas.iter_mut().find(|replica| replica.name == name) {
+                known.handle_spec(spec.clone());
+                continue;
+            }
+            let (replica, needs) = ReplicaState::new(spec.clone(), is_serving);
+            inner.replicas.push(replica);
+            pollers.push(ReplicaPoller::new(self, name, needs));
+        }
+        drop(inner);
+        self.set_drained(drained);
+        pollers
+    }
+
+    /// Takes every replica that is not in `specs` out of rotation. Its streams run on.
+    pub fn remove_others(&self, specs: &[Spec]) {
+        let kept: BTreeSet<_> = specs.iter().map(Spec::name).collect();
+        self.update_all(|replica| replica.is_removed = !kept.contains(&replica.name));
+    }
+
+    pub fn set_drained(&self, drained: &BTreeSet<String>) {
+        self.update_all(|replica| replica.is_drained = drained.iter().any(|name| replica.is_called(name)));
+    }
+
+    /// Changes one replica's state, and publishes the result. `change` is also told whether another replica is serving.
+    pub fn update<T>(&self, name: &str, change: impl FnOnce(&mut ReplicaState, bool) -> T) -> Option<T> {
+        let mut inner = self.lock();
+        let has_healthy_peer = inner.replicas.iter().any(|replica| replica.name != name && replica.problem().is_none());
+        let replica = inner.replicas.iter_mut().find(|replica| replica.name == name)?;
+        let output = self.logging_change(replica, |replica| change(replica, has_healthy_peer));
+        self.publish(&mut inner);
+        Some(output)
+    }
+
+    /// For what does not change the replica's rows.
+    pub fn inspect<T>(&self, name: &str, look: impl FnOnce(&mut ReplicaState) -> T) -> Option<T> {
+        self.lock().replicas.iter_mut().find(|replica| replica.name == name).map(look)
+    }
+
+    fn update_all(&self, change: impl Fn(&mut ReplicaState)) {
+        let mut inner = self.lock();
+        inner.replicas.iter_mut().for_each(|replica| self.logging_change(replica, &change));
+        self.publish(&mut inner);
+    }
+
+    fn logging_change<T>(&self, replica: &mut ReplicaState, change: impl FnOnce(&mut ReplicaState) -> T) -> T {
         let before = replica.problem();
-        change(replica);
+        let output = change(replica);
         match replica.problem() {
             unchanged if unchanged == before => {}
             Some(cause) => {
-                tracing::warn!(pool = &*self.name, replica = replica.shared.name, cause, "a replica is down")
+                tracing::warn!(pool = &*self.name, replica = replica.name, cause, "a replica is out of rotation")
             }
-            None => tracing::info!(pool = &*self.name, replica = replica.shared.name, "a replica is up"),
+            None => tracing::info!(pool = &*self.name, replica = replica.name, "a replica is in rotation"),
         }
-        self.snapshot.store(Arc::new(snapshot(&inner.replicas)));
+        output
     }
-}
 
-fn snapshot(replicas: &[ReplicaState]) -> Replicas {
-    Replicas {
-        candidates: replicas.iter().map(ReplicaState::candidate).collect(),
-        endpoints: replicas.iter().filter_map(|replica| Some((replica.shared.id, replica.endpoint.clone()?))).collect(),
-        max_model_len: replicas.iter().filter_map(|replica| replica.card.as_ref()?.max_model_len).max(),
+    fn publish(&self, inner: &mut PoolInner) {
+        inner.replicas.retain(|replica| !replica.is_removed || replica.sequences() > 0);
+        let mut snapshot = Replicas::default();
+        for replica in inner.replicas.iter().filter(|replica| !replica.is_removed) {
+            snapshot.max_model_len =
+                snapshot.max_model_len.max(replica.card.as_ref().and_then(|card| card.max_model_len));
+            for (candidate, endpoint) in replica.rows() {
+                snapshot.endpoints.insert(candidate.replica.id, endpoint);
+                snapshot.candidates.push(candidate);
+            }
+        }
+        self.live.replicas.store(Arc::new(snapshot));
+        if self.queue.waiting() > 0 {
+            self.live.waiting_room.wake();
+        }
     }
 }

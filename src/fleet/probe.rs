@@ -1,22 +1,45 @@
 //! The HTTP requests that the poller makes to a replica.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
+use reqwest::RequestBuilder;
+use scheduler::adapters::Source;
 use serde::Deserialize;
+use serde_json::{Value, json};
+use shard::api::error::{ApiError, quote};
 
 use super::scrape::{self, Scrape};
-use crate::config::ReplicaUrl;
+use crate::config::{PoolConfig, ReplicaUrl, Secret};
 
 /// A real metrics page is 62 kB for each engine.
 const MAX_PAGE_BYTES: usize = 16 << 20;
 /// vLLM closes an idle connection after five seconds.
 const MAX_IDLE: Duration = Duration::from_secs(4);
+/// Weights may come over the network.
+const ADAPTER_TIMEOUT: Duration = Duration::from_secs(90);
+
+/// What it takes to be let in by a pool's replicas.
+#[derive(Clone, Default)]
+pub struct Access {
+    pub tls: Option<Arc<rustls::ClientConfig>>,
+    pub api_key: Option<Secret>,
+}
+
+impl Access {
+    pub fn to(pool: &PoolConfig) -> anyhow::Result<Self> {
+        let needs_tls = pool.replicas.iter().any(|replica| replica.url.is_https());
+        let tls = needs_tls.then(|| crate::tls::toward_replicas(pool.ca_file.as_deref())).transpose()?;
+        Ok(Self { tls, api_key: pool.api_key.clone() })
+    }
+}
 
 #[derive(Clone)]
 pub struct Prober {
     http: reqwest::Client,
     url: ReplicaUrl,
+    api_key: Option<Secret>,
     timeout: Duration,
 }
 
@@ -26,8 +49,9 @@ pub enum ProbeError {
     Unreachable(String),
     #[error("no answer within {0:?}")]
     TimedOut(Duration),
-    #[error("status {0}")]
-    Status(u16),
+    /// With what the replica said, if anything.
+    #[error("status {0}{1}")]
+    Status(u16, String),
     #[error("{0}")]
     Invalid(String),
 }
@@ -42,16 +66,25 @@ pub struct ModelCard {
     pub max_model_len: Option<u32>,
 }
 
-/// Shards connect directly, so the poller too must ignore any proxy in the environment.
-pub fn client() -> reqwest::Result<reqwest::Client> {
-    crate::tls::choose_provider();
-    let builder = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
-    builder.pool_idle_timeout(MAX_IDLE).tls_certs_only([]).build()
-}
-
 impl Prober {
-    pub fn new(http: reqwest::Client, url: ReplicaUrl, timeout: Duration) -> Self {
-        Self { http, url, timeout }
+    /// With `ip`, the URL's host is not looked up.
+    pub fn new(url: &ReplicaUrl, ip: Option<IpAddr>, access: &Access, timeout: Duration) -> reqwest::Result<Self> {
+        crate::tls::choose_provider();
+        // Shards connect directly, so the poller too must ignore any proxy in the environment.
+        let mut builder = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+        builder = match &access.tls {
+            Some(tls) => builder.tls_backend_preconfigured(rustls::ClientConfig::clone(tls)),
+            None => builder.tls_certs_only([]),
+        };
+        if let Some(ip) = ip {
+            builder = builder.resolve(url.host(), (ip, url.port()).into());
+        }
+        Ok(Self {
+            http: builder.pool_idle_timeout(MAX_IDLE).build()?,
+            url: url.clone(),
+            api_key: access.api_key.clone(),
+            timeout,
+        })
     }
 
     /// Gives the address that answered, which is the one that shards should use.
@@ -72,29 +105,69 @@ impl Prober {
         list.map(|list| list.data).map_err(|error| ProbeError::Invalid(format!("not a list of models: {error}")))
     }
 
-    async fn get(&self, path: &str) -> Result<(Option<SocketAddr>, Vec<u8>), ProbeError> {
-        let request = self.http.get(format!("{}{path}", self.url)).timeout(self.timeout);
-        let mut response = request.send().await.map_err(|error| self.explain(error))?;
-        if !response.status().is_success() {
-            return Err(ProbeError::Status(response.status().as_u16()));
+    /// Another gateway may have loaded it first, which is success if the weights are the same.
+    pub async fn load_adapter(&self, source: &Source) -> Result<(), ProbeError> {
+        let load = || self.post("/v1/load_lora_adapter", json!({"lora_name": source.name, "lora_path": source.path}));
+        let refusal = match load().await {
+            Err(refusal @ ProbeError::Status(400, _)) => refusal,
+            result => return result,
+        };
+        match self.models().await?.into_iter().find(|card| card.id == source.name) {
+            Some(card) if card.root.as_ref() == Some(&source.path) => Ok(()),
+            Some(_) => self.unload_adapter(source).await.and(load().await),
+            None => Err(refusal),
         }
+    }
+
+    pub async fn unload_adapter(&self, source: &Source) -> Result<(), ProbeError> {
+        match self.post("/v1/unload_lora_adapter", json!({"lora_name": source.name})).await {
+            Err(ProbeError::Status(404, _)) => Ok(()),
+            result => result,
+        }
+    }
+
+    pub async fn get(&self, path: &str) -> Result<(Option<SocketAddr>, Vec<u8>), ProbeError> {
+        self.send(self.http.get(format!("{}{path}", self.url)), self.timeout).await
+    }
+
+    async fn post(&self, path: &str, body: Value) -> Result<(), ProbeError> {
+        let request = self.http.post(format!("{}{path}", self.url)).header("content-type", "application/json");
+        self.send(request.body(body.to_string()), ADAPTER_TIMEOUT).await.map(drop)
+    }
+
+    async fn send(
+        &self,
+        mut request: RequestBuilder,
+        timeout: Duration,
+    ) -> Result<(Option<SocketAddr>, Vec<u8>), ProbeError> {
+        if let Some(key) = &self.api_key {
+            request = request.bearer_auth(key.expose());
+        }
+        let mut response = request.timeout(timeout).send().await.map_err(|error| explain(error, timeout))?;
         let mut body = Vec::new();
-        while let Some(chunk) = response.chunk().await.map_err(|error| self.explain(error))? {
+        while let Some(chunk) = response.chunk().await.map_err(|error| explain(error, timeout))? {
             body.extend_from_slice(&chunk);
             if body.len() > MAX_PAGE_BYTES {
                 return Err(ProbeError::Invalid("the page is larger than 16 MiB".to_owned()));
             }
         }
-        Ok((response.remote_addr(), body))
-    }
-
-    fn explain(&self, error: reqwest::Error) -> ProbeError {
-        let (is_timeout, is_connect) = (error.is_timeout(), error.is_connect());
-        let cause = anyhow::Error::from(error).root_cause().to_string();
-        match (is_timeout, is_connect) {
-            (true, _) => ProbeError::TimedOut(self.timeout),
-            (_, true) => ProbeError::Unreachable(cause),
-            _ => ProbeError::Invalid(cause),
+        match response.status().as_u16() {
+            200..300 => Ok((response.remote_addr(), body)),
+            status if body.is_empty() => Err(ProbeError::Status(status, String::new())),
+            status => Err(ProbeError::Status(
+                status,
+                format!(": {}", quote(ApiError::from_engine(Some(status), &body).message())),
+            )),
         }
+    }
+}
+
+fn explain(error: reqwest::Error, timeout: Duration) -> ProbeError {
+    let (is_timeout, is_connect) = (error.is_timeout(), error.is_connect());
+    let cause = anyhow::Error::from(error).root_cause().to_string();
+    match (is_timeout, is_connect) {
+        (true, _) => ProbeError::TimedOut(timeout),
+        (_, true) => ProbeError::Unreachable(cause),
+        _ => ProbeError::Invalid(cause),
     }
 }

@@ -1,137 +1,249 @@
-//! What the poller knows of one replica, and the row of the replica table that follows from it.
+//! What the poller knows of one replica, and the rows of the replica table that follow from it.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use scheduler::replica::{Candidate, Capacity, Replica};
+use futures_channel::{mpsc, oneshot};
+use rustls::pki_types::ServerName;
+use scheduler::adapters::{Loader, Source};
+use scheduler::health::{Health, Probe, Verdict, Vitals};
+use scheduler::replica::Candidate;
+use shard::clock;
 use shard::http::fields::write_field;
-use shard::table::Endpoint;
+use shard::table::{AdapterNeed, Endpoint, Peer};
 
-use super::probe::{ModelCard, ProbeError};
-use super::scrape::{EngineScrape, Scrape};
-use crate::config::{PoolConfig, ReplicaConfig};
+use super::engine::Engine;
+use super::probe::{Access, ModelCard, ProbeError, Prober};
+use super::scrape::Scrape;
+use super::task::Task;
+use crate::config::ReplicaConfig;
 
-/// Sizes the prefix map of a replica that reports nothing and has nothing configured.
-const ASSUMED_CAPACITY: Capacity = Capacity { kv_tokens: 400_000, block_size: 16 };
-/// A busy engine may miss a probe; a refused connection or an error status counts at once.
-const MAX_MISSED_PROBES: u32 = 3;
+/// What the configuration says of one replica. A reload replaces it and leaves the rest.
+#[derive(Clone)]
+pub struct Spec {
+    /// With the pool's defaults filled in.
+    pub config: ReplicaConfig,
+    /// Which of the host's addresses this is, where each is a replica.
+    pub ip: Option<IpAddr>,
+    pub model: String,
+    pub adapters: Arc<[Source]>,
+    pub adapter_slots: Option<u32>,
+    pub is_local: bool,
+    pub access: Access,
+    pub prober: Prober,
+}
+
+impl Spec {
+    /// What records, metrics and `expediter drain` call the replica.
+    pub fn name(&self) -> String {
+        self.ip.map_or_else(|| self.config.url.to_string(), |ip| self.config.url.at(ip).to_string())
+    }
+}
 
 pub struct ReplicaState {
-    pub config: ReplicaConfig,
-    pub shared: Arc<Replica>,
-    model: String,
-    pub capacity: Capacity,
-    row: Candidate,
-    pub endpoint: Option<Arc<Endpoint>>,
-    missed_probes: u32,
-    /// Why the replica gets no requests.
-    health_problem: Option<String>,
+    pub name: String,
+    pub spec: Spec,
+    /// By rank, and never empty.
+    pub engines: Vec<Engine>,
+    endpoints: Vec<Arc<Endpoint>>,
+    address: Option<SocketAddr>,
+    pub health: Health,
+    vitals: Arc<Vitals>,
+    /// By `expediter drain`.
+    pub is_drained: bool,
+    /// From the configuration. It stays listed until its last stream ends.
+    pub is_removed: bool,
+    pub loader: Loader<oneshot::Sender<bool>>,
+    adapter_needs: mpsc::UnboundedSender<AdapterNeed>,
+    pub listed_adapters: Vec<Source>,
+    reported_slots: Option<u32>,
     pub card: Option<ModelCard>,
     other_models: Option<Vec<String>>,
+    start_time: Option<f64>,
+    /// How often its cache has been lost.
+    pub restarts: u64,
+    health_problem: Option<String>,
     pub models_problem: Option<String>,
-    pub scrape: Option<Scrape>,
     pub metrics_problem: Option<String>,
+    pub task: Option<Task>,
 }
 
 impl ReplicaState {
-    pub fn new(config: &ReplicaConfig, pool: &PoolConfig) -> Self {
-        let mut config = config.clone();
-        config.kv_tokens = config.kv_tokens.or(pool.kv_tokens);
-        config.block_size = config.block_size.or(pool.block_size);
-        let capacity = capacity(&config, None);
-        let shared = Replica::new(config.url.to_string());
-        Self {
-            row: Candidate::new(Arc::clone(&shared), Some(capacity)),
-            shared,
-            config,
-            model: pool.model.clone(),
-            capacity,
-            endpoint: None,
-            missed_probes: 0,
-            health_problem: Some("not probed yet".to_owned()),
+    /// Also gives the far end of the channel by which shards ask for adapters.
+    pub fn new(spec: Spec, joins_serving_pool: bool) -> (Self, mpsc::UnboundedReceiver<AdapterNeed>) {
+        let (adapter_needs, needs) = mpsc::unbounded();
+        let state = Self {
+            name: spec.name(),
+            engines: vec![Engine::new(&spec.name(), None, &spec.config)],
+            spec,
+            endpoints: Vec::new(),
+            address: None,
+            health: Health::new(joins_serving_pool),
+            vitals: Arc::default(),
+            is_drained: false,
+            is_removed: false,
+            loader: Loader::default(),
+            adapter_needs,
+            listed_adapters: Vec::new(),
+            reported_slots: None,
             card: None,
             other_models: None,
+            start_time: None,
+            restarts: 0,
+            health_problem: Some("not probed yet".to_owned()),
             models_problem: None,
-            scrape: None,
             metrics_problem: None,
-        }
+            task: None,
+        };
+        (state, needs)
     }
 
     /// Why the replica gets no requests, if it does not.
     pub fn problem(&self) -> Option<String> {
-        let wrong_model = |others: &Vec<String>| format!("it does not serve `{}`, but {others:?}", self.model);
-        self.health_problem.clone().or_else(|| self.other_models.as_ref().map(wrong_model))
+        Some(match (self.health.verdict(), &self.other_models) {
+            _ if self.is_removed => "removed".to_owned(),
+            _ if self.is_drained => "drained".to_owned(),
+            (Verdict::Down, _) => self.health_problem.clone().unwrap_or_default(),
+            (Verdict::Ejected, _) => "ejected, because requests failed on it".to_owned(),
+            (Verdict::Up, Some(others)) => format!("it does not serve `{}`, but {others:?}", self.spec.model),
+            (Verdict::Up, None) => return None,
+        })
     }
 
-    pub fn handle_health(&mut self, result: Result<SocketAddr, ProbeError>) {
-        match result {
-            Ok(address) => {
-                (self.missed_probes, self.health_problem) = (0, None);
-                if self.endpoint.as_ref().is_none_or(|endpoint| endpoint.address != address) {
-                    let mut headers = Vec::new();
-                    write_field(&mut headers, "host", self.config.url.authority());
-                    let base_path = self.config.url.base_path().to_owned();
-                    self.endpoint = Some(Arc::new(Endpoint { address, base_path, headers }));
-                }
-            }
-            Err(error) => {
-                self.missed_probes += 1;
-                let is_certain = matches!(error, ProbeError::Unreachable(_) | ProbeError::Status(_));
-                if is_certain && self.health_problem.is_none() {
-                    self.forget_cache();
-                }
-                if is_certain || self.missed_probes >= MAX_MISSED_PROBES || self.health_problem.is_some() {
-                    self.health_problem = Some(format!("/health: {error}"));
-                }
-            }
+    /// A DNS name also stands for each of its replicas.
+    pub fn is_called(&self, name: &str) -> bool {
+        self.name == name || self.spec.config.url.to_string() == name
+    }
+
+    /// Every engine has the same adapters registered, so one is unloaded only if it is idle on all.
+    pub fn sweep_adapters(&mut self) {
+        let rows: Vec<_> = self.engines.iter().map(|engine| &engine.row).collect();
+        self.loader.handle_tick(&rows, &self.spec.adapters, clock::now());
+    }
+
+    /// What this gateway still has on the replica.
+    pub fn sequences(&self) -> u64 {
+        self.engines.iter().map(|engine| engine.replica().ledger.load().sequences).sum()
+    }
+
+    pub fn handle_spec(&mut self, spec: Spec) {
+        if spec.model != self.spec.model {
+            (self.card, self.other_models) = (None, None);
+        }
+        self.engines.iter_mut().for_each(|engine| engine.handle_config(&spec.config));
+        (self.spec, self.is_removed) = (spec, false);
+        self.rebuild_endpoints();
+    }
+
+    pub fn handle_health(&mut self, result: Result<SocketAddr, ProbeError>, has_healthy_peer: bool) {
+        let probe = match &result {
+            Ok(_) => Probe::Passed,
+            Err(ProbeError::Unreachable(_) | ProbeError::Status(..)) => Probe::Failed,
+            Err(ProbeError::TimedOut(_) | ProbeError::Invalid(_)) => Probe::Missed,
+        };
+        let was_down = self.health.verdict() == Verdict::Down;
+        self.health.handle_probe(probe, &self.vitals, has_healthy_peer, clock::now());
+        // Without metrics, a closed port is the only sign of a restart that we get.
+        if probe == Probe::Failed && !was_down && self.health.verdict() == Verdict::Down {
+            self.handle_restart();
+        }
+        self.health_problem = result.as_ref().err().map(|error| format!("/health: {error}"));
+        if result.is_ok_and(|address| self.address.replace(address) != Some(address)) {
+            self.rebuild_endpoints();
         }
     }
 
     pub fn handle_models(&mut self, result: Result<Vec<ModelCard>, ProbeError>) {
         self.models_problem = result.as_ref().err().map(|error| format!("/v1/models: {error}"));
-        if let Ok(cards) = result {
-            self.card = cards.iter().find(|card| card.id == self.model).cloned();
-            self.other_models = self.card.is_none().then(|| cards.into_iter().take(8).map(|card| card.id).collect());
-        }
+        let Ok(cards) = result else { return };
+        let (adapters, bases): (Vec<_>, Vec<_>) = cards.into_iter().partition(|card| card.parent.is_some());
+        self.card = bases.iter().find(|card| card.id == self.spec.model).cloned();
+        self.other_models = self.card.is_none().then(|| bases.into_iter().take(8).map(|card| card.id).collect());
+        self.listed_adapters =
+            adapters.into_iter().map(|card| Source { name: card.id, path: card.root.unwrap_or_default() }).collect();
+        self.loader.handle_listing(self.listed_adapters.clone(), clock::now());
     }
 
     pub fn handle_metrics(&mut self, result: Result<Scrape, ProbeError>) {
         self.metrics_problem = result.as_ref().err().map(|error| format!("/metrics: {error}"));
         let Ok(scrape) = result else { return };
-        let sequences = scrape.engines.values().filter_map(|engine| Some(engine.running? + engine.waiting?));
-        if let Some(running) = sequences.reduce(|a, b| a + b) {
-            self.row.handle_scrape(&scheduler::scrape::Scrape { running, ..Default::default() }, shard::clock::now());
+        if scrape.engines.is_empty() {
+            return self.metrics_problem = Some("/metrics: the page has none of vLLM's series".to_owned());
         }
-
-        let capacity = capacity(&self.config, scrape.engines.values().next());
-        let queries = |scrape: &Scrape| scrape.engines.values().filter_map(|engine| engine.prefix_queries).sum::<u64>();
-        let has_restarted =
-            |before: &Scrape| before.start_time != scrape.start_time || queries(&scrape) < queries(before);
-        if std::mem::replace(&mut self.capacity, capacity) != capacity
-            || self.scrape.as_ref().is_some_and(has_restarted)
+        self.set_ranks(&Vec::from_iter(scrape.engines.keys().copied()));
+        let has_new_process = std::mem::replace(&mut self.start_time, scrape.start_time)
+            .is_some_and(|time| Some(time) != scrape.start_time);
+        if has_new_process
+            || self.engines.iter().zip(scrape.engines.values()).any(|(engine, scrape)| engine.has_restarted(scrape))
         {
-            self.forget_cache();
+            self.handle_restart();
         }
-        self.scrape = Some(scrape);
+        self.reported_slots = scrape.adapter_slots.or(self.reported_slots);
+        let source =
+            |name: &String| self.spec.adapters.iter().chain(&self.listed_adapters).find(|source| source.name == *name);
+        // The page does not say which engine runs them.
+        let running = scrape.running_adapters.iter().filter(|_| self.engines.len() == 1);
+        let running: Vec<_> = running.filter_map(source).map(Source::id).collect();
+        for (engine, scrape) in self.engines.iter_mut().zip(scrape.engines.into_values()) {
+            engine.row.adapter_slots = self.reported_slots.or(self.spec.adapter_slots);
+            engine.handle_scrape(scrape, running.clone(), &self.spec.config);
+        }
     }
 
-    fn forget_cache(&mut self) {
-        self.row.set_capacity(Some(self.capacity));
-        self.row.handle_restart();
+    /// Each engine of a data-parallel server is routed to by itself.
+    fn set_ranks(&mut self, ranks: &[u32]) {
+        let ranks: Vec<_> = ranks.iter().map(|rank| (ranks.len() > 1).then_some(*rank)).collect();
+        if !self.engines.iter().map(|engine| engine.rank).eq(ranks.iter().copied()) {
+            self.engines = ranks.into_iter().map(|rank| Engine::new(&self.name, rank, &self.spec.config)).collect();
+            self.rebuild_endpoints();
+        }
     }
 
-    pub fn candidate(&self) -> Candidate {
-        let healthy = self.health_problem.is_none() && self.other_models.is_none();
-        // With no capacity, admission holds nothing back, and the engine's own queue does the waiting.
-        Candidate { healthy, capacity: None, ..self.row.clone() }
+    fn handle_restart(&mut self) {
+        self.restarts += 1;
+        self.engines.iter_mut().for_each(|engine| engine.row.handle_restart());
+        self.listed_adapters.clear();
+        self.loader.handle_listing(Vec::new(), clock::now());
     }
-}
 
-fn capacity(config: &ReplicaConfig, reported: Option<&EngineScrape>) -> Capacity {
-    let kv_tokens = reported.and_then(|engine| engine.kv_tokens).or(config.kv_tokens.map(Into::into));
-    let block_size = reported.and_then(|engine| engine.block_size).or(config.block_size.map(Into::into));
-    Capacity {
-        kv_tokens: kv_tokens.unwrap_or(ASSUMED_CAPACITY.kv_tokens),
-        block_size: block_size.unwrap_or(ASSUMED_CAPACITY.block_size),
+    fn rebuild_endpoints(&mut self) {
+        let Some(address) = self.address else { return };
+        let Spec { config: ReplicaConfig { url, .. }, access, .. } = &self.spec;
+        let name = || ServerName::try_from(url.host().to_owned()).unwrap_or_else(|_| address.ip().into());
+        let peer = Peer { address, tls: access.tls.clone().filter(|_| url.is_https()).map(|tls| (tls, name())) };
+        let endpoint = |engine: &Engine| {
+            let mut headers = Vec::new();
+            write_field(&mut headers, "host", url.authority());
+            access
+                .api_key
+                .iter()
+                .for_each(|key| write_field(&mut headers, "authorization", format!("Bearer {}", key.expose())));
+            engine.rank.iter().for_each(|rank| write_field(&mut headers, "x-data-parallel-rank", rank.to_string()));
+            let (vitals, adapter_needs) = (Arc::clone(&self.vitals), self.adapter_needs.clone());
+            Arc::new(Endpoint {
+                peer: peer.clone(),
+                base_path: url.base_path().to_owned(),
+                headers,
+                vitals,
+                adapter_needs,
+            })
+        };
+        self.endpoints = self.engines.iter().map(endpoint).collect();
+    }
+
+    /// None until the replica has answered once, since its address is not known before.
+    pub fn rows(&self) -> impl Iterator<Item = (Candidate, Arc<Endpoint>)> {
+        let (healthy, ramp, adapters) =
+            (self.problem().is_none(), self.health.ramp(clock::now()), self.loader.registered());
+        let (is_local, adapter_slots) = (self.spec.is_local, self.reported_slots.or(self.spec.adapter_slots));
+        let row = move |engine: &Engine| Candidate {
+            healthy,
+            ramp,
+            is_local,
+            adapter_slots,
+            adapters: adapters.clone(),
+            ..engine.row.clone()
+        };
+        self.engines.iter().map(row).zip(self.endpoints.iter().cloned())
     }
 }

@@ -10,6 +10,9 @@ pub struct Scrape {
     pub engines: BTreeMap<u32, EngineScrape>,
     /// A change means that the process has restarted.
     pub start_time: Option<f64>,
+    /// `--max-loras`, which the engine tells only once an adapter has run.
+    pub adapter_slots: Option<u32>,
+    pub running_adapters: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, serde::Serialize)]
@@ -22,6 +25,7 @@ pub struct EngineScrape {
     pub block_size: Option<u32>,
     /// Falls only when the engine has restarted.
     pub prefix_queries: Option<u64>,
+    pub prefix_hits: Option<u64>,
     #[serde(skip)]
     summed_blocks: Option<u64>,
 }
@@ -29,7 +33,7 @@ pub struct EngineScrape {
 const MAX_ENGINES: u32 = 256;
 
 pub fn parse(page: &str) -> Scrape {
-    let mut scrape = Scrape::default();
+    let (mut scrape, mut adapters_as_of) = (Scrape::default(), 0.0);
     for line in page.lines() {
         if let Some(value) = line.strip_prefix("process_start_time_seconds ") {
             scrape.start_time = number(value);
@@ -44,6 +48,19 @@ pub fn parse(page: &str) -> Scrape {
             }
             "prefix_cache_queries_total" | "gpu_prefix_cache_queries_total" => {
                 |engine, sample| engine.prefix_queries = Some(sample.value as u64)
+            }
+            "prefix_cache_hits_total" | "gpu_prefix_cache_hits_total" => {
+                |engine, sample| engine.prefix_hits = Some(sample.value as u64)
+            }
+            "lora_requests_info" => {
+                // The value is a time, and series of earlier times stay on the page.
+                if let Some(sample) = Sample::parse(rest).filter(|sample| sample.value >= adapters_as_of) {
+                    let names = sample.label("running_lora_adapters").unwrap_or_default().split(',');
+                    scrape.running_adapters = names.filter(|name| !name.is_empty()).map(str::to_owned).collect();
+                    scrape.adapter_slots = sample.count("max_lora").and_then(|slots| slots.try_into().ok());
+                    adapters_as_of = sample.value;
+                }
+                continue;
             }
             "cache_config_info" => |engine, sample| {
                 engine.block_size = sample.count("block_size").and_then(|size| size.try_into().ok());
@@ -125,6 +142,15 @@ mod tests {
         let rust_front_end = parse(include_str!("../../tests/captures/rust-frontend-metrics-idle.response"));
         let engine = &rust_front_end.engines[&0];
         assert_eq!((engine.running, engine.kv_tokens, engine.block_size), (Some(0), None, None));
+    }
+
+    #[test]
+    fn only_the_newest_series_of_adapters_counts() {
+        let series = |running, time| {
+            format!("vllm:lora_requests_info{{max_lora=\"2\",running_lora_adapters=\"{running}\"}} {time}\n")
+        };
+        let scrape = parse(&[series("old", 1), series("a,b", 3), series("", 2)].concat());
+        assert_eq!((scrape.adapter_slots, scrape.running_adapters), (Some(2), vec!["a".to_owned(), "b".to_owned()]));
     }
 
     #[test]

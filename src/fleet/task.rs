@@ -9,10 +9,15 @@ use futures_util::FutureExt;
 pub struct Task(tokio::task::AbortHandle);
 
 impl Task {
+    /// An error ends the process too.
+    pub fn spawn_fallible(work: impl Future<Output = anyhow::Result<()>> + Send + 'static) -> Self {
+        Self::spawn(work.map(|result| result.unwrap_or_else(|error| crate::process::die(&format!("{error:#}")))))
+    }
+
     pub fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {
         let guarded = AssertUnwindSafe(work)
             .catch_unwind()
-            .map(|result| result.unwrap_or_else(|_| crate::serve::die("a poller task")));
+            .map(|result| result.unwrap_or_else(|_| crate::process::die("a poller task")));
         Self(tokio::spawn(guarded).abort_handle())
     }
 }

@@ -61,7 +61,7 @@ fn a_frozen_replica_delays_no_other_poll() {
     ["/health", "/metrics", "/v1/models"].iter().for_each(|path| frozen.freeze_page(path));
     for running in 1..4 {
         live.set_page("/metrics", 200, &format!("vllm:num_requests_running {running}\n"));
-        gateway.await_status("/pools/p/replicas/1/engines/0/running", running);
+        gateway.await_status("/pools/p/replicas/1/reported/running", running);
     }
 }
 
@@ -75,7 +75,7 @@ fn a_replica_without_metrics_serves_with_the_configured_capacity() {
     assert_eq!(client.reply().status(), 200);
     let replica = &gateway.status()["pools"]["p"]["replicas"][0];
     assert_eq!(
-        (&replica["capacity"], &replica["engines"]),
+        (&replica["capacity"], &replica["reported"]),
         (&json!({"kv_tokens": 5000, "block_size": 32}), &Value::Null)
     );
 }

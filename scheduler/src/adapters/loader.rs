@@ -111,10 +111,11 @@ impl<T> Loader<T> {
     }
 
     /// Unloads idle adapters; call it at each poll. Only configured ones, which can be loaded again.
-    pub fn handle_tick(&mut self, candidate: &Candidate, configured: &[Source], now: Time) {
+    pub fn handle_tick(&mut self, engines: &[&Candidate], configured: &[Source], now: Time) {
         let mut idle = Vec::new();
         for (name, Registration { source, last_resident }) in &mut self.registered {
-            if candidate.replica.slots.residency(source.id(), candidate.adapter_slots) == Residency::Resident {
+            let residency = |engine: &&Candidate| engine.replica.slots.residency(source.id(), engine.adapter_slots);
+            if engines.iter().map(residency).any(|residency| residency == Residency::Resident) {
                 *last_resident = now;
             } else if now.saturating_sub(*last_resident) >= IDLE
                 && !self.calls.contains_key(name)
@@ -189,9 +190,9 @@ mod tests {
         let listed = ["resident", "idle", "static"].map(|name| source(name, "/"));
         candidate.replica.slots.note_running(listed[0].id(), None);
         loader.handle_listing(listed.to_vec(), ms(0));
-        loader.handle_tick(&candidate, &listed[..2], IDLE - ms(1));
+        loader.handle_tick(&[&candidate], &listed[..2], IDLE - ms(1));
         assert_eq!(actions(&mut loader), []);
-        loader.handle_tick(&candidate, &listed[..2], IDLE);
+        loader.handle_tick(&[&candidate], &listed[..2], IDLE);
         assert_eq!(actions(&mut loader), [Action::Unload(listed[1].clone())]);
     }
 }

@@ -74,6 +74,11 @@ impl<T> Queue<T> {
         }
     }
 
+    /// Tickets that are over a lowered limit stay.
+    pub fn set_max_tickets(&mut self, max_tickets: usize) {
+        self.max_tickets = max_tickets;
+    }
+
     pub fn len(&self) -> usize {
         self.tickets.len()
     }

@@ -7,9 +7,10 @@ use scheduler::demand::Demand;
 
 use super::error::{ApiError, Code};
 use super::route::Route;
-use crate::json::Object;
+use crate::json::{self, Object};
 use crate::prompt::{self, Fallback};
 use crate::table::{Model, Table};
+use crate::tenant::Tenant;
 
 /// Engine controls that clients may not set. The first can replace the prompt that we counted.
 const WITHHELD_FIELDS: [&str; 4] = ["kv_transfer_params", "ec_transfer_params", "vllm_xargs", "priority"];
@@ -31,13 +32,14 @@ pub struct Call {
 /// With `skip_tokenizing`, the prompts are estimated for that reason.
 pub fn prepare(
     table: &Table,
+    tenant: &Tenant,
     route: &'static Route,
     body: &[u8],
     skip_tokenizing: Option<Fallback>,
 ) -> Result<Call, ApiError> {
-    let fields = parse(body)?;
+    let fields = parse(body, table.limits.max_json_depth)?;
     let requested_model = fields.string("model")?;
-    let model = table.resolve(requested_model.as_deref())?;
+    let model = table.resolve(requested_model.as_deref(), tenant)?;
     let is_streamed = fields.boolean("stream")?.unwrap_or(false);
     let stream_options = if is_streamed { fields.object("stream_options")? } else { None };
     let shows_usage =
@@ -46,7 +48,9 @@ pub fn prepare(
     let mut limits = route.limit_fields.iter().filter_map(|field| count(&fields, field).transpose());
     let output_limit = limits.next().transpose()?.or(route.default_limit);
 
-    let root = blocks::root(&model.served_name, fields.string("cache_salt")?.as_deref());
+    let own_salt = fields.string("cache_salt")?;
+    let tenant_salt = tenant.salt(own_salt.as_deref());
+    let root = blocks::root(&model.cache_name, tenant_salt.as_deref().or(own_salt.as_deref()));
     let settings = prompt::Settings { root, media_tokens: model.pool.media_tokens };
     let measured = match skip_tokenizing {
         None => prompt::measure(model.pool.tokenizer.as_deref(), route.form, &fields, settings),
@@ -55,9 +59,10 @@ pub fn prepare(
 
     let served_name = (requested_model.as_deref() != Some(&model.served_name)).then(|| json_string(&model.served_name));
     let usage_options = (is_streamed && !shows_usage).then(|| asking_for_usage(stream_options));
-    let changes = [("model", &served_name), ("stream_options", &usage_options)];
+    let tenant_salt = tenant_salt.as_deref().map(json_string);
+    let changes = [("model", &served_name), ("stream_options", &usage_options), ("cache_salt", &tenant_salt)];
     let changes: Vec<_> = changes.into_iter().filter_map(|(field, value)| Some((field, value.as_deref()?))).collect();
-    let mut spliced = Vec::with_capacity(body.len() + 128);
+    let mut spliced = Vec::with_capacity(body.len() + 256);
     fields.splice(&WITHHELD_FIELDS, &changes, &mut spliced);
 
     let demand = Arc::new(Demand { prompts: measured.prompts, choices, output_limit });
@@ -72,7 +77,7 @@ pub fn prepare(
     })
 }
 
-fn parse(body: &[u8]) -> Result<Object<'_>, ApiError> {
+fn parse(body: &[u8], max_depth: usize) -> Result<Object<'_>, ApiError> {
     let invalid = |cause: &dyn std::fmt::Display| {
         // The parser's message can quote the body, so it is cut short.
         let cause = cause.to_string();
@@ -81,6 +86,12 @@ fn parse(body: &[u8]) -> Result<Object<'_>, ApiError> {
             format!("The body is not a JSON object: {}.", &cause[..cause.floor_char_boundary(200)]),
         )
     };
+    if json::is_deeper_than(body, max_depth) {
+        return Err(ApiError::new(
+            Code::JsonTooDeep,
+            format!("The body nests deeper than max_json_depth, {max_depth}."),
+        ));
+    }
     let text = str::from_utf8(body).map_err(|error| invalid(&error))?;
     Object::parse(text.strip_prefix('\u{feff}').unwrap_or(text)).map_err(|error| invalid(&error))
 }

@@ -36,6 +36,10 @@ codes! {
     InvalidHttp = "invalid_http", 400, Never;
     InvalidJson = "invalid_json", 400, Never;
     InvalidField = "invalid_field", 400, Never;
+    JsonTooDeep = "json_too_deep", 400, Never;
+    ExceedsQuota = "exceeds_quota", 400, Never;
+    PromptTooLarge = "context_length_exceeded", 400, Never;
+    InvalidApiKey = "invalid_api_key", 401, Never;
     RouteNotFound = "route_not_found", 404, Never;
     ModelNotFound = "model_not_found", 404, Never;
     MethodNotAllowed = "method_not_allowed", 405, Never;
@@ -44,6 +48,9 @@ codes! {
     TargetTooLong = "target_too_long", 414, Never;
     UnsupportedContentEncoding = "unsupported_content_encoding", 415, Never;
     ExpectationFailed = "expectation_failed", 417, Never;
+    RateLimitExceeded = "rate_limit_exceeded", 429, Helps;
+    TooManyInFlight = "too_many_in_flight", 429, Helps;
+    Overloaded = "overloaded", 429, Helps;
     HeadTooLarge = "head_too_large", 431, Never;
     Internal = "internal_error", 500, Helps;
     UnsupportedTransferCoding = "unsupported_transfer_coding", 501, Never;
@@ -53,6 +60,11 @@ codes! {
     AnswerTooLarge = "answer_too_large", 502, Never;
     NoHealthyReplica = "no_healthy_replica", 503, Helps;
     TooManyConnections = "too_many_connections", 503, Helps;
+    BuffersFull = "buffers_full", 503, Helps;
+    AdapterUnavailable = "adapter_unavailable", 503, Helps;
+    QuotaUnavailable = "quota_unavailable", 503, Helps;
+    JournalUnavailable = "journal_unavailable", 503, Helps;
+    ShuttingDown = "shutting_down", 503, Helps;
     ReplicaTimeout = "replica_timeout", 504, Helps;
 }
 
@@ -112,6 +124,13 @@ impl ApiError {
 
     pub fn too_slow(part: &str, timeout: Duration) -> Self {
         Self::new(Code::RequestTimeout, format!("The {part} did not arrive within {part}_timeout, {timeout:?}."))
+    }
+
+    pub fn buffers_full(max_buffered: usize) -> Self {
+        let message = format!(
+            "Too much is buffered already: max_buffered is {max_buffered} bytes, and half that for one tenant."
+        );
+        Self::new(Code::BuffersFull, message).with_retry_after(Duration::from_secs(1))
     }
 
     pub fn with_param(mut self, param: &str) -> Self {

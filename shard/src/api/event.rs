@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use serde::Deserialize;
 
 use super::scan::{self, Key};
+use crate::json::split_string;
 
 static DELTA: LazyLock<Key> = LazyLock::new(|| Key::new("\"delta\""));
 static TEXT: LazyLock<Key> = LazyLock::new(|| Key::new("\"text\""));
@@ -45,7 +46,7 @@ pub fn read(data: &[u8], mut on_text: impl FnMut(&[u8])) -> Event {
         });
         return if has_role && last_text.is_empty() { Event::Preamble } else { Event::Output };
     }
-    if let Some((text, _)) = TEXT.first(data, b'"').and_then(scan::string) {
+    if let Some((text, _)) = TEXT.first(data, b'"').and_then(split_string) {
         on_text(text);
         return Event::Output;
     }

@@ -1,6 +1,7 @@
 //! The inference API as the gateway reads it: routes, requests, events and errors.
 
 pub mod call;
+pub mod cost;
 pub mod error;
 pub mod event;
 pub mod route;

@@ -27,21 +27,25 @@ pub static COMPLETIONS: Route =
 static RELAYED: [&Route; 2] = [&CHAT, &COMPLETIONS];
 
 pub enum Target {
+    Readiness,
     Models,
     Relayed(&'static Route),
 }
 
 pub fn find(head: &RequestHead) -> Result<Target, ApiError> {
     let target = match head.path.as_str() {
+        "/readyz" => Target::Readiness,
         "/v1/models" => Target::Models,
         path => RELAYED.into_iter().find(|route| route.path == path).map(Target::Relayed).ok_or_else(|| {
             ApiError::new(Code::RouteNotFound, format!("There is no route {}.", super::error::quote(path)))
         })?,
     };
     let allowed = match (&target, head.method) {
-        (Target::Relayed(_), Method::Post) | (Target::Models, Method::Get | Method::Head) => return Ok(target),
+        (Target::Relayed(_), Method::Post) | (Target::Readiness | Target::Models, Method::Get | Method::Head) => {
+            return Ok(target);
+        }
         (Target::Relayed(_), _) => "POST",
-        (Target::Models, _) => "GET, HEAD",
+        (Target::Readiness | Target::Models, _) => "GET, HEAD",
     };
     Err(ApiError::new(Code::MethodNotAllowed, format!("This route takes {allowed}.")).with_header("allow", allowed))
 }

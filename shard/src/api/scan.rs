@@ -2,8 +2,9 @@
 //!
 //! Quotes inside strings are escaped, so `"key":` can only be a key, whatever the model wrote.
 
-use memchr::memchr2;
 use memchr::memmem::{Finder, FinderRev};
+
+use crate::json::split_string;
 
 pub struct Key {
     forward: Finder<'static>,
@@ -35,27 +36,14 @@ pub fn after_colon(json: &[u8]) -> Option<&[u8]> {
     json.trim_ascii_start().strip_prefix(b":").map(<[u8]>::trim_ascii_start)
 }
 
-/// Splits the string at the start of `json`, still escaped, from what follows it.
-pub fn string(json: &[u8]) -> Option<(&[u8], &[u8])> {
-    let inside = json.strip_prefix(b"\"")?;
-    let mut end = 0;
-    loop {
-        end += memchr2(b'"', b'\\', inside.get(end..)?)?;
-        if inside[end] == b'"' {
-            return Some((&inside[..end], &inside[end + 1..]));
-        }
-        end += 2;
-    }
-}
-
 /// Calls `visit` with each key and string value inside the object at the start of `json`.
 pub fn strings_in<'a>(mut json: &'a [u8], mut visit: impl FnMut(&'a [u8], &'a [u8])) {
     let mut depth = 0usize;
     while let Some((&byte, rest)) = json.split_first() {
         json = match byte {
             b'"' => {
-                let Some((key, rest)) = string(json) else { return };
-                after_colon(rest).and_then(string).map_or(rest, |(value, rest)| {
+                let Some((key, rest)) = split_string(json) else { return };
+                after_colon(rest).and_then(split_string).map_or(rest, |(value, rest)| {
                     visit(key, value);
                     rest
                 })

@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use super::Malformed;
 use super::body::Framing;
 use super::fields::{Fields, FramingError, MAX_HEADERS, has_blank_line};
+use crate::tenant::{KeyDigest, sha256};
 
 const MAX_TARGET_BYTES: usize = 8192;
 const MAX_REQUEST_ID_BYTES: usize = 128;
@@ -45,6 +46,8 @@ pub struct RequestHead {
     pub expects_continue: bool,
     /// The client's `x-request-id`, if it is short and printable.
     pub request_id: Option<String>,
+    /// All that is kept of the client's API key.
+    pub key: Option<KeyDigest>,
     /// The header lines that go on to the replica.
     pub forwarded: Vec<u8>,
 }
@@ -116,8 +119,16 @@ fn check(request: &httparse::Request) -> Result<RequestHead, HeadError> {
         framing: framing.unwrap_or(Framing::Length(0)),
         expects_continue: expectation.is_some(),
         request_id: fields.first("x-request-id").filter(is_usable).map(|id| String::from_utf8_lossy(id).into_owned()),
+        key: api_key(fields).map(sha256),
         forwarded: fields.end_to_end(&WITHHELD),
     })
+}
+
+/// A bearer token, or the `x-api-key` that Anthropic's SDKs send.
+fn api_key<'b>(fields: Fields<'_, 'b>) -> Option<&'b [u8]> {
+    let bearer = fields.first("authorization").and_then(|value| value.split_at_checked("bearer ".len()));
+    let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer ")).map(|(_, key)| key);
+    bearer.or(fields.first("x-api-key")).map(<[u8]>::trim_ascii).filter(|key| !key.is_empty())
 }
 
 /// 9112 §3.2. An absolute-form target is accepted, but its authority chooses nothing.

@@ -1,55 +1,105 @@
 //! Sending a committed answer to the client.
 
+use std::future::poll_fn;
+use std::pin::pin;
 use std::rc::Rc;
+use std::task::Poll;
 use std::time::Instant;
 
-use super::{Answer, Content, read_events, silent_for};
+use scheduler::health::{OUTPUT_REPORT_INTERVAL, Vitals};
+use scheduler::ledger;
+
+use super::resume::Resume;
+use super::{Answer, Content, Outbound, Seat, log_failure, read_events, silent_for};
 use crate::account::Account;
-use crate::api::error::Code;
-use crate::api::event;
+use crate::api::event::{self, Usage};
 use crate::api::stream::EventStream;
-use crate::client::{Client, Left};
+use crate::client::{Client, Left, Stop};
 use crate::event_loop::Shard;
 use crate::upstream::Upstream;
-use crate::{runtime, sse};
+use crate::{clock, runtime, sse};
 
 pub async fn deliver(
     shard: &Rc<Shard>,
     client: &mut Client,
     account: &mut Account<'_>,
     answer: Answer,
+    outbound: Outbound,
 ) -> Result<(), Left> {
-    let Answer { headers, content, charge } = answer;
-    let (mut upstream, mut events) = match content {
-        Content::Stream { upstream, events } => (upstream, events),
+    let Answer { headers, content, seat } = answer;
+    match content {
         Content::Whole { status, body } => {
-            drop(charge);
-            account.note_usage(event::usage_in(&body), || 0);
-            account.complete();
-            return client.reply(status, &headers, &body).await;
+            let usage = event::usage_in(&body);
+            release(seat, usage);
+            match usage {
+                Some(usage) => account.bill(usage),
+                None => account.bill_estimate(0),
+            }
+            account.complete(status);
+            account.settle();
+            client.reply(status, &headers, &body).await
         }
-    };
-    account.note_first_output(Instant::now());
-    client.begin_stream(&headers);
-    let relayed = relay_until_ending(shard, client, &mut upstream, &mut events).await;
-
-    // The replica is released before the last write, which a slow client could hold up.
-    match &events.progress.ending {
-        Some(Ok(())) => {
-            account.complete();
-            keep(shard, upstream);
+        Content::Stream { upstream, events } => {
+            account.note_first_output();
+            client.begin_stream(&headers);
+            // Unless it may be needed again, the body is dropped here, and not at the end of a long stream.
+            let resume = Resume::if_sound(outbound);
+            stream(shard, client, account, (seat, upstream, events), resume).await
         }
-        Some(Err(error)) => {
-            account.fail(error);
-            drop(upstream);
-            let cause = if error.code == Code::EngineError { "The engine sent an error." } else { error.message() };
-            tracing::warn!(replica = charge.replica().name, cause, "a stream broke");
-        }
-        None => drop(upstream),
     }
-    drop(charge);
-    account.note_usage(events.progress.usage, || events.progress.tally.tokens());
+}
+
+/// One replica's part of a stream.
+pub(super) type Leg = (Seat, Box<Upstream>, Box<EventStream>);
+
+async fn stream(
+    shard: &Rc<Shard>,
+    client: &mut Client,
+    account: &mut Account<'_>,
+    mut leg: Leg,
+    mut resume: Option<Box<Resume>>,
+) -> Result<(), Left> {
+    let (mut events, relayed) = loop {
+        let (mut seat, mut upstream, mut events) = leg;
+        seat.charge.handle_first_token(clock::now());
+        let relayed =
+            relay_until_ending(shard, client, &seat.endpoint.vitals, &mut upstream, &mut events, &mut resume).await;
+        // The replica is released before the last write, which a slow client could hold up.
+        match &events.progress.ending {
+            Some(Ok(())) => {
+                keep(shard, upstream);
+                release(seat, events.progress.usage);
+            }
+            Some(Err(error)) => {
+                log_failure(&seat, error, "a stream broke");
+                let broken = seat.charge.replica().id;
+                drop((upstream, seat));
+                if let Some(resume) = &mut resume {
+                    match Box::pin(resume.continue_elsewhere(shard, client, account, &mut events, broken)).await {
+                        Ok(Some(next)) => {
+                            leg = next;
+                            continue;
+                        }
+                        Ok(None) => {}
+                        Err(Left) => break (events, Err(Left)),
+                    }
+                }
+            }
+            None => {}
+        }
+        break (events, relayed);
+    };
+    match (&resume, events.progress.usage) {
+        (Some(resume), _) if resume.has_resumed() => resume.bill(account, &events),
+        (_, Some(usage)) => account.bill(usage),
+        (_, None) => account.bill_estimate(events.progress.tally.tokens()),
+    }
     relayed?;
+    match &events.progress.ending {
+        Some(Err(error)) => account.fail(error),
+        _ => account.complete(200),
+    }
+    account.settle();
     events.write_failure();
     client.send_events(&events.ready, true).await
 }
@@ -59,16 +109,21 @@ pub async fn deliver(
 async fn relay_until_ending(
     shard: &Shard,
     client: &mut Client,
+    vitals: &Vitals,
     upstream: &mut Upstream,
     events: &mut EventStream,
+    resume: &mut Option<Box<Resume>>,
 ) -> Result<(), Left> {
     let (silence_timeout, keep_alive_interval) = (client.limits.silence_timeout, client.limits.keep_alive_interval);
     let mut events_counted = 0;
-    let (mut last_event, mut last_write) = (Instant::now(), Instant::now());
+    let [mut last_event, mut last_write, mut last_report] = [Instant::now(); 3];
     loop {
         let new_events =
             events.progress.events_seen - std::mem::replace(&mut events_counted, events.progress.events_seen);
         shard.stats.borrow_mut().events += new_events;
+        if let Some(resume) = resume.as_mut().filter(|_| new_events > 0) {
+            resume.follow(events);
+        }
         if events.progress.ending.is_some() {
             return Ok(());
         }
@@ -77,16 +132,38 @@ async fn relay_until_ending(
             events.ready.clear();
             events.ready.shrink_to(shard.settings.replica_buffer);
             last_write = Instant::now();
-            if new_events > 0 {
-                last_event = last_write;
+        }
+        if new_events > 0 {
+            last_event = last_write;
+            if last_event - last_report >= OUTPUT_REPORT_INTERVAL {
+                last_report = last_event;
+                vitals.note_output(clock::now());
             }
         }
         let (give_up, comment) = (last_event + silence_timeout, last_write + keep_alive_interval);
-        match client.attend(give_up.min(comment), read_events(upstream, events)).await? {
-            Some(()) => {}
-            None if give_up <= comment => events.fail(silent_for(silence_timeout)),
-            None => events.ready.extend_from_slice(sse::KEEP_ALIVE),
+        let outcome = {
+            let (mut read, mut has_waited) = (pin!(read_events(upstream, events)), false);
+            // Being polled again with nothing to read means a second of silence. Only then is the probes' word sought.
+            let work = poll_fn(|context| match read.as_mut().poll(context) {
+                Poll::Pending if std::mem::replace(&mut has_waited, true) && vitals.is_lost() => Poll::Ready(false),
+                progress => progress.map(|()| true),
+            });
+            client.attend(give_up.min(comment), work).await
+        };
+        match outcome {
+            Ok(Some(true)) => {}
+            Ok(None) if comment < give_up => events.ready.extend_from_slice(sse::KEEP_ALIVE),
+            Ok(_) => events.fail(silent_for(last_event.elapsed())),
+            Err(Stop::Error(error)) => events.fail(error),
+            Err(Stop::Left) => return Err(Left),
         }
+    }
+}
+
+/// An answer that ran to its end teaches the router the replica's speed.
+fn release(seat: Seat, usage: Option<Usage>) {
+    if let Some(Usage { output_tokens, cached_tokens, .. }) = usage {
+        seat.charge.finish(ledger::Usage { output_tokens, cached_tokens }, clock::now());
     }
 }
 

@@ -3,23 +3,50 @@
 //! The client hears nothing until there is output, so an attempt that fails before then is
 //! invisible, and an error gets its proper status. From then on nothing is held back.
 
+mod admit;
 mod attempt;
 mod deliver;
+mod exchange;
+mod resume;
 
-pub use attempt::attempt_until_committed;
-pub use deliver::deliver;
+use std::sync::Arc;
+use std::time::Duration;
+
 use scheduler::ledger::Charge;
+use scheduler::retry::Fault;
 
+pub use self::attempt::attempt_until_committed;
+pub use self::deliver::deliver;
+use crate::api::call::Call;
 use crate::api::error::{ApiError, Code};
 use crate::api::stream::EventStream;
+use crate::budget::Share;
+use crate::table::Endpoint;
+use crate::tenant::Tenant;
 use crate::upstream::{Upstream, UpstreamError};
+
+/// A call, with all that it takes to send it.
+pub struct Outbound {
+    pub call: Call,
+    pub tenant: Arc<Tenant>,
+    /// The client's header lines for the replica.
+    pub headers: Vec<u8>,
+    /// The body's part of the buffer budget, and an unstreamed answer's.
+    pub buffered: Share,
+}
+
+/// A place on a replica.
+struct Seat {
+    charge: Charge,
+    endpoint: Arc<Endpoint>,
+}
 
 /// What an attempt that succeeded has got so far.
 pub struct Answer {
     /// The replica's header lines for the client.
     headers: Vec<u8>,
     content: Content,
-    charge: Charge,
+    seat: Seat,
 }
 
 enum Content {
@@ -38,6 +65,15 @@ impl From<UpstreamError> for ApiError {
     }
 }
 
+fn fault_of(error: &ApiError) -> Fault {
+    match (error.code, error.status) {
+        (Code::ReplicaUnreachable, _) => Fault::Unreachable,
+        (Code::AdapterUnavailable, _) | (Code::EngineError, 429 | 503) => Fault::Declined,
+        (Code::ReplicaFailed | Code::ReplicaTimeout, _) | (Code::EngineError, 500 | 502 | 504..) => Fault::Broke,
+        _ => Fault::Request,
+    }
+}
+
 /// Feeds `events` from one read. May be dropped and called again without losing any.
 async fn read_events(upstream: &mut Upstream, events: &mut EventStream) {
     match upstream.read_body(|bytes| events.handle_bytes(bytes)).await {
@@ -50,6 +86,12 @@ async fn read_events(upstream: &mut Upstream, events: &mut EventStream) {
     }
 }
 
-fn silent_for(wait: std::time::Duration) -> ApiError {
-    ApiError::new(Code::ReplicaTimeout, format!("The replica was silent for {wait:.1?}, past silence_timeout."))
+fn silent_for(wait: Duration) -> ApiError {
+    ApiError::new(Code::ReplicaTimeout, format!("The replica was silent for {wait:.1?}."))
+}
+
+fn log_failure(seat: &Seat, error: &ApiError, what: &str) {
+    // The engine's own message may quote the prompt.
+    let cause = if error.code == Code::EngineError { "The engine sent an error." } else { error.message() };
+    tracing::warn!(replica = seat.charge.replica().name, status = error.status, cause, "{what}");
 }

@@ -1,0 +1,111 @@
+//! Whether a failed attempt may be made again on another replica.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::Time;
+
+/// Credit is counted in thousandths of a retry.
+const RETRY: u64 = 1000;
+/// What the budget gains each millisecond with no traffic at all: ten retries a second.
+const FLOOR_PER_MILLISECOND: u64 = 10;
+/// Enough to get past a lost zone before the probes have noticed it.
+const MAX_ATTEMPTS: u32 = 8;
+/// A request that has broken two replicas is not offered a third.
+const MAX_BREAKS: u32 = 2;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fault {
+    /// The request itself is wrong, and would fail anywhere.
+    Request,
+    /// The replica never saw the request.
+    Unreachable,
+    /// The replica declined it: its queue is full, or it lacks the adapter.
+    Declined,
+    /// The replica took it and broke, which may be the doing of either.
+    Broke,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RetryPolicy {
+    /// The retries that each request earns.
+    pub ratio: f64,
+    /// The most that can be saved up: enough for all the requests on one lost replica.
+    pub burst: u32,
+}
+
+impl Default for RetryPolicy {
+    fn default() -> Self {
+        Self { ratio: 0.2, burst: 1000 }
+    }
+}
+
+/// One for each pool. It keeps retries from multiplying an outage.
+#[derive(Default)]
+pub struct RetryBudget {
+    /// What has been spent and not yet earned back, so that a new budget is full.
+    debt: AtomicU64,
+    /// In milliseconds.
+    floor_paid_until: AtomicU64,
+}
+
+impl RetryBudget {
+    /// Only reads while nothing is owed.
+    pub fn note_request(&self, policy: RetryPolicy) {
+        self.earn((policy.ratio * RETRY as f64) as u64);
+    }
+
+    pub fn spend(&self, policy: RetryPolicy, now: Time) -> bool {
+        let now = now.as_millis() as u64;
+        self.earn(now.saturating_sub(self.floor_paid_until.fetch_max(now, Relaxed)) * FLOOR_PER_MILLISECOND);
+        let borrow = |debt: u64| Some(debt + RETRY).filter(|debt| *debt <= u64::from(policy.burst) * RETRY);
+        self.debt.fetch_update(Relaxed, Relaxed, borrow).is_ok()
+    }
+
+    fn earn(&self, credit: u64) {
+        let _ = self.debt.fetch_update(Relaxed, Relaxed, |debt| (debt > 0).then(|| debt.saturating_sub(credit)));
+    }
+}
+
+/// The failures of one request.
+#[derive(Default)]
+pub struct Failures {
+    attempts: u32,
+    breaks: u32,
+}
+
+impl Failures {
+    /// Notes a failure, and says whether to try again. An attempt that cost no replica anything is free.
+    pub fn may_retry(&mut self, fault: Fault, spend: impl FnOnce() -> bool) -> bool {
+        self.attempts += 1;
+        self.breaks += u32::from(fault == Fault::Broke);
+        let is_hopeful = fault != Fault::Request && self.attempts < MAX_ATTEMPTS && self.breaks < MAX_BREAKS;
+        is_hopeful && (fault == Fault::Unreachable || spend())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_outage_gets_the_burst_and_then_only_what_is_earned() {
+        let (budget, policy) = (RetryBudget::default(), RetryPolicy { ratio: 0.2, burst: 50 });
+        let retried = |_: &u32| {
+            budget.note_request(policy);
+            budget.spend(policy, Time::ZERO)
+        };
+        assert_eq!((0..1001).filter(retried).count(), 50 + 200);
+        assert_eq!((0..100).filter(|_| budget.spend(policy, Time::from_secs(1))).count(), 10);
+    }
+
+    #[test]
+    fn each_fault_has_its_own_number_of_retries() {
+        let retries = |fault, has_budget| {
+            let mut failures = Failures::default();
+            (0..100).take_while(|_| failures.may_retry(fault, || has_budget)).count()
+        };
+        let faults = [Fault::Request, Fault::Unreachable, Fault::Declined, Fault::Broke];
+        assert_eq!(faults.map(|fault| retries(fault, true)), [0, 7, 7, 1]);
+        assert_eq!(faults.map(|fault| retries(fault, false)), [0, 7, 0, 0]);
+    }
+}

@@ -1,0 +1,96 @@
+//! Who is calling, and what they may use.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use ahash::AHashMap;
+use ring::digest::{SHA256, digest};
+use scheduler::request::{TenantId, Tier};
+
+use crate::api::error::{ApiError, Code};
+use crate::budget::Budget;
+use crate::quota::Quota;
+use crate::table::Model;
+
+pub type KeyDigest = [u8; 32];
+
+/// Keys are kept only as this.
+pub fn sha256(bytes: &[u8]) -> KeyDigest {
+    digest(&SHA256, bytes).as_ref().try_into().expect("SHA-256 has 32 bytes")
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes
+        .iter()
+        .flat_map(|byte| [byte >> 4, byte & 15])
+        .map(|digit| char::from(b"0123456789abcdef"[usize::from(digit)]))
+        .collect()
+}
+
+pub struct Tenant {
+    pub name: Arc<str>,
+    pub id: TenantId,
+    pub tier: Tier,
+    /// Every pool, if absent.
+    pub pools: Option<BTreeSet<String>>,
+    /// Unguessable, and the same on every gateway. With it, the tenant shares no cached prefix.
+    pub cache_salt: Option<String>,
+    /// Whether there are other tenants, for whom this one must leave room.
+    pub has_neighbours: bool,
+    pub quota: Arc<Quota>,
+    pub state: Arc<TenantState>,
+}
+
+/// What outlives a reload.
+#[derive(Default)]
+pub struct TenantState {
+    pub buffered: Budget,
+    pub worker_backlog: Budget,
+    /// By [`Outcome`](crate::stats::Outcome).
+    pub requests: [AtomicU64; 4],
+    pub input_tokens: AtomicU64,
+    pub output_tokens: AtomicU64,
+}
+
+impl Tenant {
+    /// An adapter is private: being named for it is what counts, whatever its pool.
+    pub fn may_use(&self, model: &Model) -> bool {
+        match &model.adapter {
+            Some(adapter) => adapter.tenants.contains(&*self.name),
+            None => self.pools.as_ref().is_none_or(|pools| pools.contains(&*model.pool.name)),
+        }
+    }
+
+    /// The `cache_salt` to send in place of the client's own, which still divides the tenant's cache.
+    pub fn salt(&self, own: Option<&str>) -> Option<String> {
+        let salt = self.cache_salt.as_ref()?;
+        Some(own.map_or_else(|| salt.clone(), |own| hex(&sha256(format!("{salt}{own}").as_bytes()))))
+    }
+}
+
+#[derive(Clone)]
+pub struct Caller {
+    pub tenant: Arc<Tenant>,
+    /// The start of the key's digest, which tells a tenant's keys apart in its records.
+    pub key_id: Option<Arc<str>>,
+}
+
+#[derive(Default)]
+pub struct Keys {
+    pub callers: AHashMap<KeyDigest, Caller>,
+    /// Stands for everyone where no tenant is configured.
+    pub anonymous: Option<Caller>,
+}
+
+impl Keys {
+    pub fn authenticate(&self, key: Option<&KeyDigest>) -> Result<&Caller, ApiError> {
+        self.anonymous.as_ref().or_else(|| self.callers.get(key?)).ok_or_else(|| {
+            let message = match key {
+                Some(_) => "The API key is not valid.",
+                None => "There is no API key. Send it as `Authorization: Bearer KEY`.",
+            };
+            ApiError::new(Code::InvalidApiKey, message).with_header("www-authenticate", "Bearer")
+        })
+    }
+}

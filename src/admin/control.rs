@@ -1,0 +1,70 @@
+//! The admin routes that change something.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::{Query, State};
+use axum::http::StatusCode;
+use serde_json::{Value, json};
+use tokio::sync::oneshot;
+
+use super::{Admin, Failure, unavailable};
+use crate::config::ReplicaUrl;
+
+/// What only the process's main loop can do.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Action {
+    Reload,
+    Upgrade,
+}
+
+pub struct Order {
+    pub action: Action,
+    /// A signal expects no reply.
+    pub reply: Option<oneshot::Sender<anyhow::Result<String>>>,
+}
+
+#[derive(serde::Deserialize)]
+pub struct Named {
+    replica: ReplicaUrl,
+}
+
+type Reply = Result<Json<Value>, Failure>;
+
+pub async fn reload(State(admin): State<Arc<Admin>>) -> Reply {
+    order(&admin, Action::Reload).await
+}
+
+pub async fn upgrade(State(admin): State<Arc<Admin>>) -> Reply {
+    order(&admin, Action::Upgrade).await
+}
+
+async fn order(admin: &Admin, action: Action) -> Reply {
+    let (reply, outcome) = oneshot::channel();
+    let busy = || unavailable("the gateway is stopping, or busy with other orders".to_owned());
+    admin.orders.try_send(Order { action, reply: Some(reply) }).map_err(|_| busy())?;
+    match outcome.await.map_err(|_| busy())? {
+        Ok(report) => Ok(Json(json!({"report": report}))),
+        Err(error) => Err((StatusCode::UNPROCESSABLE_ENTITY, format!("{error:#}\n"))),
+    }
+}
+
+/// Asking again changes nothing, and tells how many sequences are left.
+pub async fn drain(State(admin): State<Arc<Admin>>, Query(named): Query<Named>) -> Reply {
+    set_drained(&admin, &named.replica, true)
+}
+
+pub async fn restore(State(admin): State<Arc<Admin>>, Query(named): Query<Named>) -> Reply {
+    set_drained(&admin, &named.replica, false)
+}
+
+fn set_drained(admin: &Admin, replica: &ReplicaUrl, is_drained: bool) -> Reply {
+    let sequences = admin.fleet.set_drained(&replica.to_string(), is_drained);
+    let sequences = sequences.ok_or_else(|| (StatusCode::NOT_FOUND, format!("there is no replica {replica}\n")))?;
+    let report = if is_drained {
+        format!("{replica} is drained, with {sequences} sequences left")
+    } else {
+        format!("{replica} is restored")
+    };
+    Ok(Json(json!({"report": report, "sequences": sequences})))
+}

@@ -1,0 +1,116 @@
+//! `[server]`: the two ports, and how the process stops.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+
+use super::secret::Secret;
+use super::values::{Address, Period};
+
+/// Shorter than this, a secret could be guessed.
+const MIN_SECRET_BYTES: usize = 16;
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ServerConfig {
+    pub listen: Address,
+    pub admin: Address,
+    /// In usage records. The host's name by default.
+    pub name: Option<String>,
+    pub zone: Option<String>,
+    /// With no tenants, lets anyone in on an address that is not loopback.
+    pub allow_anonymous: bool,
+    pub tls: Option<TlsConfig>,
+    /// How long connections are still accepted after SIGTERM, for a balancer to notice `/readyz`.
+    pub drain_delay: Period,
+    /// How long open requests may take after that.
+    pub drain_timeout: Period,
+    admin_token_env: Option<String>,
+    admin_token_file: Option<PathBuf>,
+    #[serde(skip)]
+    pub admin_token: Option<Secret>,
+    cache_secret_env: Option<String>,
+    cache_secret_file: Option<PathBuf>,
+    /// What tenants' cache salts are derived from.
+    #[serde(skip)]
+    pub cache_secret: Option<Secret>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TlsConfig {
+    pub cert_file: PathBuf,
+    pub key_file: PathBuf,
+}
+
+impl Default for ServerConfig {
+    fn default() -> Self {
+        let loopback = |port| Address(SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
+        Self {
+            listen: loopback(8080),
+            admin: loopback(9090),
+            name: None,
+            zone: None,
+            allow_anonymous: false,
+            tls: None,
+            drain_delay: Period(Duration::ZERO),
+            drain_timeout: Period(Duration::from_secs(300)),
+            admin_token_env: None,
+            admin_token_file: None,
+            admin_token: None,
+            cache_secret_env: None,
+            cache_secret_file: None,
+            cache_secret: None,
+        }
+    }
+}
+
+impl ServerConfig {
+    /// Reads only what it takes to reach a running gateway, which may have secrets that the caller lacks.
+    pub fn load_alone(path: &Path) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct File {
+            #[serde(default)]
+            server: ServerConfig,
+        }
+        let text = super::read_text(path)?;
+        let File { mut server } =
+            toml::from_str(&text).map_err(|error| super::explain(&error, &text).context(path.display().to_string()))?;
+        let (variable, file) = (server.admin_token_env.as_deref(), server.admin_token_file.as_deref());
+        server.admin_token =
+            Secret::read("admin_token", variable, file, path.parent().unwrap_or(path)).unwrap_or_default();
+        Ok(server)
+    }
+
+    pub(super) fn read_files(&mut self, folder: &Path) -> Result<()> {
+        let read = |name, variable: &Option<String>, file: &Option<PathBuf>| {
+            let secret = Secret::read(name, variable.as_deref(), file.as_deref(), folder)?;
+            let is_long_enough = secret.as_ref().is_none_or(|secret| secret.expose().len() >= MIN_SECRET_BYTES);
+            ensure!(is_long_enough, "{name} must have at least {MIN_SECRET_BYTES} characters");
+            Ok(secret)
+        };
+        self.admin_token = read("admin_token", &self.admin_token_env, &self.admin_token_file)?;
+        self.cache_secret = read("cache_secret", &self.cache_secret_env, &self.cache_secret_file)?;
+        for path in self.tls.iter_mut().flat_map(|tls| [&mut tls.cert_file, &mut tls.key_file]) {
+            *path = folder.join(&*path);
+        }
+        Ok(())
+    }
+
+    pub(super) fn check(&self, has_tenants: bool) -> Result<()> {
+        let (listen, admin) = (self.listen.0, self.admin.0);
+        ensure!(
+            has_tenants || listen.ip().is_loopback() || self.allow_anonymous,
+            "anyone who can reach {listen} could use the fleet; add a tenant, or to allow that, set \
+             `allow_anonymous = true` in [server] or pass --allow-anonymous"
+        );
+        ensure!(
+            admin.ip().is_loopback() || self.admin_token.is_some(),
+            "the admin port {admin} is not on loopback, so it needs `admin_token_env` or `admin_token_file` in [server]"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,64 @@
+//! One engine of a replica: its row of the replica table. A data-parallel server has several.
+
+use std::sync::Arc;
+
+use scheduler::adapters::AdapterId;
+use scheduler::replica::{Candidate, Capacity, Replica};
+use scheduler::scrape::Scrape;
+use shard::clock;
+
+use super::scrape::EngineScrape;
+use crate::config::ReplicaConfig;
+
+/// vLLM's default, for a replica whose KV size is known but whose block size is not.
+const USUAL_BLOCK_SIZE: u32 = 16;
+
+pub struct Engine {
+    /// Absent for a server with one engine.
+    pub rank: Option<u32>,
+    pub row: Candidate,
+    /// The last one that succeeded.
+    pub scrape: Option<EngineScrape>,
+}
+
+impl Engine {
+    pub fn new(replica: &str, rank: Option<u32>, config: &ReplicaConfig) -> Self {
+        let name = rank.map_or_else(|| replica.to_owned(), |rank| format!("{replica}#{rank}"));
+        Self { rank, row: Candidate::new(Replica::new(name), capacity(config, None)), scrape: None }
+    }
+
+    pub fn handle_config(&mut self, config: &ReplicaConfig) {
+        self.row.set_capacity(capacity(config, self.scrape.as_ref()));
+    }
+
+    /// Whether the engine's counters have started again.
+    pub fn has_restarted(&self, scrape: &EngineScrape) -> bool {
+        self.scrape.as_ref().and_then(|last| Some(scrape.prefix_queries? < last.prefix_queries?)) == Some(true)
+    }
+
+    pub fn handle_scrape(&mut self, scrape: EngineScrape, running_adapters: Vec<AdapterId>, config: &ReplicaConfig) {
+        self.row.set_capacity(capacity(config, Some(&scrape)));
+        // A page without the gauges leaves the load unknown, which is not the same as none.
+        if let Some(running) = scrape.running {
+            let prefill_tokens_total =
+                scrape.prefix_queries.zip(scrape.prefix_hits).map(|(all, hits)| all.saturating_sub(hits));
+            let (waiting, kv_usage) = (scrape.waiting.unwrap_or(0), scrape.kv_usage.unwrap_or(0.0));
+            self.row.handle_scrape(
+                &Scrape { running, waiting, kv_usage, prefill_tokens_total, running_adapters },
+                clock::now(),
+            );
+        }
+        self.scrape = Some(scrape);
+    }
+
+    pub fn replica(&self) -> &Arc<Replica> {
+        &self.row.replica
+    }
+}
+
+/// What the engine reports, or else what the configuration says.
+fn capacity(config: &ReplicaConfig, reported: Option<&EngineScrape>) -> Option<Capacity> {
+    let kv_tokens = reported.and_then(|engine| engine.kv_tokens).or(config.kv_tokens.map(Into::into))?;
+    let block_size = reported.and_then(|engine| engine.block_size).or(config.block_size.map(Into::into));
+    Some(Capacity { kv_tokens, block_size: block_size.unwrap_or(USUAL_BLOCK_SIZE) })
+}

@@ -1,0 +1,84 @@
+//! Runs a pool's queue. It has a thread of its own on the poller core, so that no scrape or admin
+//! page ever delays a grant.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use crossbeam::channel::{Receiver, unbounded};
+use scheduler::pool::Pool;
+use scheduler::queue::Queue;
+use shard::clock;
+use shard::table::{LivePool, Replicas};
+use shard::waiting::{Message, Reply, WaitingRoom};
+
+/// Messages taken between two looks at the queue.
+const MAX_BATCH: usize = 256;
+
+#[derive(Default)]
+pub struct QueueGauge {
+    waiting: AtomicUsize,
+    limit: AtomicUsize,
+}
+
+impl QueueGauge {
+    pub fn waiting(&self) -> usize {
+        self.waiting.load(Relaxed)
+    }
+
+    pub fn set_limit(&self, max_waiting: usize) {
+        self.limit.store(max_waiting, Relaxed);
+    }
+}
+
+/// The thread ends when the last request that could reach the pool has.
+pub fn start(max_waiting: usize) -> io::Result<(LivePool, Arc<QueueGauge>)> {
+    let (sender, inbox) = unbounded();
+    let waker = sender.clone();
+    let live = LivePool {
+        replicas: Arc::default(),
+        admission: Pool::new(move || drop(waker.send(Message::Wake))),
+        waiting_room: WaitingRoom::new(sender),
+        retry_budget: Default::default(),
+    };
+    let gauge = Arc::new(QueueGauge { waiting: 0.into(), limit: max_waiting.into() });
+    let (queue, replicas, own_gauge) =
+        (Queue::new(Arc::clone(&live.admission), max_waiting), Arc::clone(&live.replicas), Arc::clone(&gauge));
+    crate::process::spawn_vital("queue".to_owned(), move || run(queue, &inbox, &replicas, &own_gauge))?;
+    Ok((live, gauge))
+}
+
+fn run(mut queue: Queue<(u64, Reply)>, inbox: &Receiver<Message>, replicas: &ArcSwap<Replicas>, gauge: &QueueGauge) {
+    let mut tickets = HashMap::new();
+    loop {
+        let wait =
+            queue.next_deadline().map_or(Duration::from_secs(3600), |deadline| deadline.saturating_sub(clock::now()));
+        let first = inbox.recv_timeout(wait).ok();
+        let snapshot = replicas.load();
+        queue.set_max_tickets(gauge.limit.load(Relaxed));
+        for message in first.into_iter().chain(inbox.try_iter().take(MAX_BATCH)) {
+            match message {
+                Message::Ticket { number, request, reply } => {
+                    tickets.insert(
+                        number,
+                        queue.handle_ticket(request, (number, reply), &snapshot.candidates, clock::now()),
+                    );
+                }
+                Message::Cancel { number } => {
+                    drop(tickets.remove(&number).and_then(|ticket| queue.handle_cancel(ticket)))
+                }
+                Message::Wake => {}
+                Message::Close => return,
+            }
+        }
+        for ((number, reply), outcome) in queue.poll(&snapshot.candidates, clock::now()) {
+            tickets.remove(&number);
+            // If the client has left, the grant is dropped here, which releases it.
+            let _ = reply.send(outcome);
+        }
+        gauge.waiting.store(queue.len(), Relaxed);
+    }
+}

@@ -1,0 +1,187 @@
+//! `expediter serve`: starts the gateway, and makes the calling thread the poller core, where
+//! signals and the admin port's orders are carried out one at a time.
+
+mod server;
+mod sockets;
+mod upgrade;
+
+use std::collections::BTreeSet;
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use listenfd::ListenFd;
+use sd_notify::NotifyState;
+use shard::Phase;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+pub use self::server::Server;
+use self::upgrade::Predecessor;
+use crate::admin::{Action, Order};
+use crate::config::{Address, Config, Cpus, PoolConfig, ReplicaUrl};
+use crate::fleet::{Task, discover};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The configuration file
+    #[arg(long, value_name = "FILE", required_unless_present = "replicas", conflicts_with = "Flags")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Without a file")]
+struct Flags {
+    /// A vLLM replica; the gateway learns its model from it
+    #[arg(long = "replica", value_name = "URL", num_args = 1.., value_delimiter = ',')]
+    replicas: Vec<ReplicaUrl>,
+    /// Where clients connect [default: 127.0.0.1:8080]
+    #[arg(long, value_name = "ADDRESS")]
+    listen: Option<Address>,
+    /// Where /status and /metrics are served [default: 127.0.0.1:9090]
+    #[arg(long, value_name = "ADDRESS")]
+    admin: Option<Address>,
+    /// The CPUs to run shards on, such as 1-15 [default: all]
+    #[arg(long, value_name = "LIST")]
+    cpus: Option<Cpus>,
+    /// A hub id or a folder [default: the model's]
+    #[arg(long, value_name = "SOURCE")]
+    tokenizer: Option<String>,
+    /// Serve anyone, also on an address that is not loopback
+    #[arg(long)]
+    allow_anonymous: bool,
+}
+
+impl Flags {
+    fn config(&self) -> Result<Config> {
+        let mut config = Config::default();
+        config.server.listen = self.listen.unwrap_or(config.server.listen);
+        config.server.admin = self.admin.unwrap_or(config.server.admin);
+        config.server.allow_anonymous = self.allow_anonymous;
+        config.shards.cpus = self.cpus.clone();
+        config.check().map(|()| config)
+    }
+}
+
+/// What the process needs to reload or replace itself, noted before anything can change it.
+struct Origin {
+    config_path: Option<PathBuf>,
+    program: PathBuf,
+    cpus: Vec<usize>,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let mut inherited = ListenFd::from_env();
+    let predecessor = Predecessor::find(&mut inherited)?;
+    let origin =
+        Origin { config_path: args.config.clone(), program: std::env::current_exe()?, cpus: loadgen::cpus::allowed() };
+    crate::cli::block_on(async {
+        let (mut hangups, mut upgrades) = (signal(SignalKind::hangup())?, signal(SignalKind::user_defined2())?);
+        let mut stops = Stops::new()?;
+        let started = tokio::select! {
+            started = start(args, &mut inherited, predecessor.as_ref()) => started,
+            () = stops.next() => return Ok(()),
+        };
+        predecessor.inspect(|predecessor| predecessor.tell(started.as_ref().map(drop)));
+        let (mut server, _tasks) = started?;
+        notify(NotifyState::Ready);
+        loop {
+            let Order { action, reply } = tokio::select! {
+                Some(order) = server.orders.recv() => order,
+                _ = hangups.recv() => Order { action: Action::Reload, reply: None },
+                _ = upgrades.recv() => Order { action: Action::Upgrade, reply: None },
+                () = stops.next() => break,
+            };
+            let outcome = match action {
+                Action::Reload => reload(&server, &origin).await,
+                Action::Upgrade => hand_over(&server, &origin).await,
+            };
+            match &outcome {
+                Ok(report) => tracing::info!("{report}"),
+                Err(error) => tracing::error!(?action, error = format!("{error:#}"), "refused; nothing has changed"),
+            }
+            let is_replaced = action == Action::Upgrade && outcome.is_ok();
+            reply.map(|reply| reply.send(outcome));
+            if is_replaced {
+                server.admin_task = None;
+                return server.drain(stops.next()).await;
+            }
+        }
+        notify(NotifyState::Stopping);
+        tracing::info!("draining");
+        server.fleet.gateway.enter(Phase::Unready);
+        let _ = tokio::time::timeout(server.fleet.config().server.drain_delay.0, stops.next()).await;
+        server.drain(stops.next()).await
+    })
+}
+
+async fn start(
+    Args { config, mut flags }: Args,
+    inherited: &mut ListenFd,
+    predecessor: Option<&Predecessor>,
+) -> Result<(Server, [Task; 2])> {
+    let config = config.map_or_else(|| flags.config(), |path| Config::load(&path))?;
+    let scheme = if config.server.tls.is_some() { "https" } else { "http" };
+    let drained = predecessor.map_or_else(BTreeSet::new, |predecessor| predecessor.drained.clone());
+    let mut server = Server::prepare(config, inherited, drained).await?;
+
+    let template = PoolConfig { tokenizer: flags.tokenizer, ..PoolConfig::default() };
+    flags.replicas.sort();
+    flags.replicas.dedup();
+    let silent = discover::add_answering(&server.fleet, flags.replicas, &template).await?;
+    let (discovering, following) = (server.fleet.clone(), server.fleet.clone());
+    let tasks = [
+        Task::spawn_fallible(async move { discover::add_the_rest(&discovering, silent, &template).await }),
+        Task::spawn_fallible(async move { following.follow_names().await }),
+    ];
+    // The old process is serving, so there is no need to start on estimates.
+    if predecessor.is_some() {
+        server.await_ready().await;
+    }
+    server.start()?;
+    // Whoever started the first process may have stopped reading long ago.
+    let _ = writeln!(std::io::stdout(), "listening on {scheme}://{}\nadmin on http://{}", server.listen, server.admin);
+    Ok((server, tasks))
+}
+
+async fn reload(server: &Server, origin: &Origin) -> Result<String> {
+    let mut config = Config::load(origin.config_path.as_ref().context("this gateway was started without a file")?)?;
+    let unapplied = config.keep_fixed_parts(&server.fleet.config());
+    server.fleet.apply(config).await?;
+    Ok(match unapplied.is_empty() {
+        true => "reloaded".to_owned(),
+        false => format!("reloaded, except for what needs a new process: {}", unapplied.join(", ")),
+    })
+}
+
+async fn hand_over(server: &Server, origin: &Origin) -> Result<String> {
+    let id =
+        upgrade::start_successor(&origin.program, &server.sockets, server.fleet.drained(), origin.cpus.clone()).await?;
+    notify(NotifyState::MainPid(id));
+    Ok(format!("process {id} has taken over, and process {} is finishing its requests", std::process::id()))
+}
+
+/// Does nothing unless systemd is listening.
+fn notify(state: NotifyState) {
+    if let Err(error) = sd_notify::notify(false, &[state]) {
+        tracing::warn!(%error, "cannot notify systemd");
+    }
+}
+
+/// SIGTERM and SIGINT.
+pub struct Stops([Signal; 2]);
+
+impl Stops {
+    pub fn new() -> Result<Self> {
+        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+    }
+
+    pub async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! A running gateway: its shards and its admin port, from start to stop.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use listenfd::ListenFd;
+use loadgen::cpus;
+use shard::settings::Driver;
+use shard::workers::Workers;
+use shard::{Gateway, Phase, ShardHandle};
+
+use super::sockets::Sockets;
+use crate::admin::{Admin, Order};
+use crate::config::Config;
+use crate::fleet::{Fleet, Task};
+use crate::logging::{self, Logging};
+
+/// A connection that was accepted just before the drain gets this long to send its request.
+const FIRST_REQUEST_GRACE: Duration = Duration::from_secs(1);
+/// Requests notice within a second that they are cut.
+const CUT_TIMEOUT: Duration = Duration::from_secs(3);
+const CHECK_INTERVAL: Duration = Duration::from_millis(10);
+
+pub struct Server {
+    pub fleet: Arc<Fleet>,
+    pub listen: SocketAddr,
+    pub admin: SocketAddr,
+    pub(super) sockets: Sockets,
+    /// What the admin port asks of the process.
+    pub(super) orders: tokio::sync::mpsc::Receiver<Order>,
+    order_sender: tokio::sync::mpsc::Sender<Order>,
+    pub(super) admin_task: Option<Task>,
+    logging: Logging,
+}
+
+impl Server {
+    /// Opens the ports, loads the tokenizers that `config` names and polls each replica once.
+    pub async fn prepare(config: Config, inherited: &mut ListenFd, drained: BTreeSet<String>) -> Result<Self> {
+        let allowed = cpus::allowed();
+        let shards = config.shards.settings(&allowed)?;
+        let worker_cpus = config.workers.cpus.clone().map_or_else(|| allowed.clone(), |cpus| cpus.0);
+        for cpu in shards.iter().map(|shard| &shard.cpu).chain(&config.poller.cpu).chain(&worker_cpus) {
+            ensure!(
+                allowed.contains(cpu),
+                "CPU {cpu} is not one that this process may use: {}",
+                cpus::format(&allowed)
+            );
+        }
+        let sockets = Sockets::open(&config.server, inherited)?;
+        // Threads inherit this, so the queues, the log and the journal run on the poller core too.
+        config.poller.cpu.map(|cpu| cpus::pin(&[cpu])).transpose()?;
+        let logging = logging::start(&config.log);
+
+        let threads = config.workers.threads.map_or(shards.len().div_ceil(4), NonZeroUsize::get).min(256);
+        let workers = Workers::start(threads, move || drop(cpus::pin(&worker_cpus)))?;
+        let fleet = Fleet::new(Arc::new(Gateway::new(shards, workers)), &config, drained)?;
+        fleet.apply(config).await?;
+        let (listen, admin) = (sockets.clients.local_addr()?, sockets.admin.local_addr()?);
+        let (order_sender, orders) = tokio::sync::mpsc::channel(8);
+        Ok(Self { fleet, listen, admin, sockets, orders, order_sender, admin_task: None, logging })
+    }
+
+    pub fn start(&mut self) -> Result<()> {
+        let shards = 0..self.fleet.gateway.shards.len();
+        let admin = Admin {
+            drivers: shards.map(|index| self.start_shard(index)).collect::<Result<_>>()?,
+            fleet: Arc::clone(&self.fleet),
+            orders: self.order_sender.clone(),
+            dropped_log_lines: self.logging.dropped_lines.clone(),
+        };
+        self.admin_task = Some(admin.serve(self.sockets.admin.try_clone()?)?);
+        Ok(())
+    }
+
+    fn start_shard(&self, index: usize) -> Result<Driver> {
+        let (gateway, listener) = (Arc::clone(&self.fleet.gateway), self.sockets.clients.try_clone()?);
+        let cpu = gateway.shards[index].settings.cpu;
+        let (report, outcome) = mpsc::channel();
+        crate::process::spawn_vital(format!("shard-{cpu}"), move || {
+            let on_start = |started| drop(report.send(Ok(started)));
+            if let Err(error) = cpus::pin(&[cpu]).and_then(|()| gateway.run_shard(index, listener, on_start)) {
+                let _ = report.send(Err(error));
+            }
+        })?;
+        let started = outcome.recv()?.with_context(|| format!("cannot start the shard on CPU {cpu}"))?;
+        match started.io_uring_error {
+            Some(error) => tracing::warn!(cpu, %error, "io_uring is not available, so this shard runs on epoll"),
+            None => tracing::info!(cpu, driver = started.driver.name(), "a shard has started"),
+        }
+        Ok(started.driver)
+    }
+
+    pub async fn await_ready(&self) {
+        until(|| self.fleet.gateway.table.load().unready.is_none()).await;
+    }
+
+    /// Stops accepting, lets open requests finish until the deadline or `impatience`, and flushes what they leave.
+    pub async fn drain(self, impatience: impl Future<Output = ()>) -> Result<()> {
+        let Self { fleet, sockets, orders, admin_task: _admin_task, logging: _logging, .. } = self;
+        let (gateway, started) = (&fleet.gateway, Instant::now());
+        gateway.enter(Phase::Draining);
+        drop((sockets, orders));
+        let total = |count: fn(&ShardHandle) -> usize| gateway.shards.iter().map(count).sum::<usize>();
+        let is_idle = || total(ShardHandle::requests) == 0;
+        // The pause lets each shard take the connections that had queued.
+        tokio::time::sleep(2 * CHECK_INTERVAL).await;
+        tokio::select! {
+            () = until(|| is_idle() && (total(ShardHandle::connections) == 0 || started.elapsed() > FIRST_REQUEST_GRACE)) => {}
+            () = tokio::time::sleep(fleet.config().server.drain_timeout.0) => {}
+            () = impatience => {}
+        }
+        if !is_idle() {
+            tracing::warn!(requests = total(ShardHandle::requests), "cutting the requests that are still open");
+        }
+        gateway.enter(Phase::Cutting);
+        let _ = tokio::time::timeout(CUT_TIMEOUT, until(is_idle)).await;
+        fleet.quotas.flush().await;
+        fleet.journal.as_ref().map(|journal| journal.close()).transpose()?;
+        tracing::info!("stopped");
+        Ok(())
+    }
+}
+
+async fn until(condition: impl Fn() -> bool) {
+    while !condition() {
+        tokio::time::sleep(CHECK_INTERVAL).await;
+    }
+}
