@@ -15,6 +15,6 @@ pub mod quota;
 pub mod redis;
 mod serve;
 mod sim;
-mod tls;
+pub mod tls;
 pub mod usage;
 mod verify;

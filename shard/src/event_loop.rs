@@ -279,7 +279,8 @@ impl Shard {
 
     fn turn_away(self: &Rc<Self>, stream: TcpStream) {
         *self.stats.borrow_mut().errors.entry(Code::TooManyConnections).or_default() += 1;
-        let Some(mut client) = self.client(stream).filter(|_| self.refusing.get() < MAX_REFUSING) else { return };
+        let most = MAX_REFUSING.min(self.settings.max_connections.div_ceil(8));
+        let Some(mut client) = self.client(stream).filter(|_| self.refusing.get() < most) else { return };
         let shard = Rc::clone(self);
         shard.refusing.update(|count| count + 1);
         runtime::spawn(async move {

@@ -9,6 +9,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use ahash::AHashMap;
+use rustix::io::Errno;
 
 use crate::http::Malformed;
 use crate::http::body::{BodyDecoder, Framing};
@@ -28,6 +29,9 @@ const MAX_READ_BYTES: usize = 256 * 1024;
 pub enum UpstreamError {
     #[error("{0}")]
     Unreachable(io::Error),
+    /// This host has run out of descriptors, ports or memory, which is no fault of the replica's.
+    #[error("{0}")]
+    Exhausted(io::Error),
     #[error("it closed the connection without answering")]
     Unanswered,
     #[error("it closed the connection before the answer was complete")]
@@ -125,8 +129,18 @@ impl Upstreams {
         let connecting = Box::pin(Upstream::connect(peer.clone(), &self.settings));
         let connected = Alarm::default().limit(Instant::now() + connect_timeout, connecting).await;
         let mut upstream =
-            connected.unwrap_or(Err(io::ErrorKind::TimedOut.into())).map_err(UpstreamError::Unreachable)?;
+            connected.unwrap_or(Err(io::ErrorKind::TimedOut.into())).map_err(|error| self.explain(error))?;
         upstream.exchange(write_request).await.map(|head| (upstream, head))
+    }
+
+    fn explain(&self, error: io::Error) -> UpstreamError {
+        let Some(Errno::MFILE | Errno::NFILE | Errno::ADDRNOTAVAIL | Errno::NOBUFS | Errno::NOMEM) =
+            Errno::from_io_error(&error)
+        else {
+            return UpstreamError::Unreachable(error);
+        };
+        self.idle.borrow_mut().clear();
+        UpstreamError::Exhausted(error)
     }
 
     fn take_idle(&self, address: SocketAddr) -> Option<Box<Upstream>> {

@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use listenfd::ListenFd;
 use loadgen::cpus;
-use shard::settings::Driver;
+use rustix::process::{Resource, getrlimit};
+use shard::settings::{Driver, ShardSettings};
 use shard::workers::Workers;
 use shard::{Gateway, Phase, ShardHandle};
 
@@ -41,7 +42,7 @@ impl Server {
     /// Opens the ports, loads the tokenizers that `config` names and polls each replica once.
     pub async fn prepare(config: Config, inherited: &mut ListenFd, drained: BTreeSet<String>) -> Result<Self> {
         let allowed = cpus::allowed();
-        let shards = config.shards.settings(&allowed)?;
+        let mut shards = config.shards.settings(&allowed)?;
         let worker_cpus = config.workers.cpus.clone().map_or_else(|| allowed.clone(), |cpus| cpus.0);
         for cpu in shards.iter().map(|shard| &shard.cpu).chain(&config.poller.cpu).chain(&worker_cpus) {
             ensure!(
@@ -55,6 +56,7 @@ impl Server {
         config.poller.cpu.map(|cpu| cpus::pin(&[cpu])).transpose()?;
         let logging = logging::start(&config.log);
 
+        fit_to_descriptors(&mut shards);
         let threads = config.workers.threads.map_or(shards.len().div_ceil(4), NonZeroUsize::get).min(256);
         let workers = Workers::start(threads, move || drop(cpus::pin(&worker_cpus)))?;
         let fleet = Fleet::new(Arc::new(Gateway::new(shards, workers)), &config, drained)?;
@@ -123,6 +125,21 @@ impl Server {
         tracing::info!("stopped");
         Ok(())
     }
+}
+
+/// Connections are shed while there are still descriptors for their replicas, the probes and the journal.
+fn fit_to_descriptors(shards: &mut [ShardSettings]) {
+    let Some(descriptors) = getrlimit(Resource::Nofile).current.map(|limit| limit as usize) else { return };
+    let reserve = (descriptors / 3).min(1024 + 256 * shards.len());
+    let share = ((descriptors - reserve) / 2 / shards.len()).max(1);
+    if shards.iter().any(|shard| shard.max_connections > share) {
+        tracing::info!(
+            descriptors,
+            max_connections = share,
+            "the limit on descriptors lowers each shard's max_connections"
+        );
+    }
+    shards.iter_mut().for_each(|shard| shard.max_connections = shard.max_connections.min(share));
 }
 
 async fn until(condition: impl Fn() -> bool) {

@@ -55,9 +55,7 @@ fn a_replica_that_serves_another_model_gets_nothing() {
 fn a_frozen_replica_delays_no_other_poll() {
     let (frozen, live) = (Mock::start(), Mock::start());
     let config = Gateway::full_config(&pool(&[&frozen.url, &live.url])).replace("timeout = '10s'", "timeout = '1h'");
-    let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join("c.toml"), config).unwrap();
-    let gateway = Gateway::spawn(expediter().args(["serve", "--config"]).arg(folder.path().join("c.toml")), folder);
+    let gateway = Gateway::start_exactly(&config, &mut expediter());
     ["/health", "/metrics", "/v1/models"].iter().for_each(|path| frozen.freeze_page(path));
     for running in 1..4 {
         live.set_page("/metrics", 200, &format!("vllm:num_requests_running {running}\n"));

@@ -3,11 +3,15 @@
 mod support;
 
 mod cancel;
+mod failures;
 mod fleet;
+mod guards;
 mod http;
+mod lifecycle;
 mod redis_connections;
 mod redis_limiter;
 mod redis_script;
 mod relay;
 mod start_up;
+mod tenants;
 mod usage_report;

@@ -60,6 +60,10 @@ impl From<UpstreamError> for ApiError {
             UpstreamError::Unreachable(_) => {
                 Self::new(Code::ReplicaUnreachable, format!("The replica is unreachable: {error}."))
             }
+            UpstreamError::Exhausted(_) => {
+                Self::new(Code::TooManyConnections, format!("The gateway cannot open another connection: {error}."))
+                    .with_retry_after(Duration::from_secs(1))
+            }
             _ => Self::new(Code::ReplicaFailed, format!("The replica failed: {error}.")),
         }
     }

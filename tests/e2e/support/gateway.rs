@@ -3,17 +3,21 @@
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Output, Stdio};
+use std::process::{Child, Command, ExitStatus, Output, Stdio};
 
-use rustix::process::{Signal, set_parent_process_death_signal};
+use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Connection, Message, eventually, post_bytes};
+use super::{Connection, Message, bearer, eventually, post_bytes};
 
-/// The binary, kept off the hub, and killed if the test's thread ends first.
 pub fn expediter() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_expediter"));
+    command(env!("CARGO_BIN_EXE_expediter"))
+}
+
+/// A program that is kept off the hub, and killed if the test's thread ends first.
+pub fn command(program: &str) -> Command {
+    let mut command = Command::new(program);
     command.env("HF_HUB_OFFLINE", "1");
     // SAFETY: the closure makes one system call, and touches no memory or lock of the parent.
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
@@ -50,9 +54,13 @@ impl Gateway {
     }
 
     pub fn start_with(config: &str, command: &mut Command) -> Self {
+        Self::start_exactly(&Self::full_config(config), command)
+    }
+
+    pub fn start_exactly(full_config: &str, command: &mut Command) -> Self {
         let folder = TempDir::new().unwrap();
         let path = folder.path().join("expediter.toml");
-        fs::write(&path, Self::full_config(config)).unwrap();
+        fs::write(&path, full_config).unwrap();
         let gateway = Self::spawn(command.arg("serve").arg("--config").arg(path), folder);
         gateway.await_ready();
         gateway
@@ -96,6 +104,12 @@ impl Gateway {
         connection
     }
 
+    pub fn send_as(&self, key: &str, path: &str, body: &(impl ToString + ?Sized)) -> Connection {
+        let mut connection = self.connect();
+        connection.send(post_bytes(path, &bearer(key), body));
+        connection
+    }
+
     pub fn post(&self, path: &str, body: &(impl ToString + ?Sized)) -> Message {
         self.send(path, body).reply()
     }
@@ -135,6 +149,40 @@ impl Gateway {
         let gauges =
             ["shard_connections", "replica_sequences", "replica_pending_prefill_tokens", "replica_kv_promised_tokens"];
         eventually("every counter is zero", || gauges.iter().all(|gauge| self.metric(gauge) == 0.0).then_some(()));
+    }
+
+    /// Waits for exactly `count` records in the journal at `usage`.
+    #[track_caller]
+    pub fn records(&self, count: usize) -> Vec<Value> {
+        let records = eventually(&format!("there are {count} records"), || {
+            let files = fs::read_dir(self.folder.path().join("usage")).ok()?.map(|file| file.unwrap().path());
+            let segments = files.filter(|path| path.extension().is_some_and(|extension| extension == "jsonl"));
+            let text: String = segments.map(|path| fs::read_to_string(path).unwrap()).collect();
+            text.lines()
+                .map(|line| serde_json::from_str(line).ok())
+                .collect::<Option<Vec<_>>>()
+                .filter(|records| records.len() >= count)
+        });
+        assert_eq!(records.len(), count);
+        records
+    }
+
+    /// Replaces the file, without telling the gateway.
+    pub fn rewrite(&self, config: &str) {
+        fs::write(self.folder.path().join("expediter.toml"), Self::full_config(config)).unwrap();
+    }
+
+    /// Runs a command against this gateway's admin port.
+    pub fn order(&self, arguments: &[&str]) -> (bool, String) {
+        run(expediter().args(arguments).args(["--admin", &self.admin]))
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.process), signal).unwrap();
+    }
+
+    pub fn await_exit(&mut self) -> ExitStatus {
+        eventually("the gateway exits", || self.process.try_wait().unwrap())
     }
 
     pub fn log(&self) -> String {

@@ -110,6 +110,11 @@ impl Exchange {
         json!({"choices": [], "usage": {"prompt_tokens": input_tokens, "completion_tokens": output_tokens}})
     }
 
+    /// The URL of the replica that got the request.
+    pub fn replica(&self) -> String {
+        format!("http://{}", self.request.header("host").unwrap())
+    }
+
     pub fn respond(mut self, status: u16, headers: &str, body: &(impl ToString + ?Sized)) {
         self.connection.send(response(status, headers, &body.to_string()));
         self.keep_alive();

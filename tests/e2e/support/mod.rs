@@ -8,7 +8,7 @@ mod wire;
 use std::time::{Duration, Instant};
 
 pub use self::redis::{Redis, Security};
-pub use gateway::{Gateway, expediter, on_both_drivers, run};
+pub use gateway::{Gateway, command, expediter, on_both_drivers, run};
 pub use mock::{Exchange, Mock};
 use serde_json::{Value, json};
 pub use wire::{Connection, Message, post_bytes};
@@ -43,6 +43,16 @@ pub fn chat(fields: Value) -> Value {
 /// The pool `p`, which serves the model `m`.
 pub fn pool(urls: &[impl AsRef<str>]) -> String {
     format!("[pools.p]\nmodel = 'm'\nreplicas = {:?}\n", urls.iter().map(AsRef::as_ref).collect::<Vec<_>>())
+}
+
+/// A tenant whose key is its name, with `settings`.
+pub fn tenant(name: &str, settings: &str) -> String {
+    let digest = shard::tenant::hex(&shard::tenant::sha256(name.as_bytes()));
+    format!("[tenants.{name}]\nkey_sha256 = ['{digest}']\n{settings}\n")
+}
+
+pub fn bearer(key: &str) -> String {
+    format!("Authorization: Bearer {key}\r\n")
 }
 
 /// Simulated replicas of the model `m`, in this process.

@@ -1,0 +1,211 @@
+//! Reloads, drains, shutdown and upgrades.
+
+use std::net::TcpStream;
+use std::os::unix::net::UnixDatagram;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use command_fds::{CommandFdExt, FdMapping};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::json;
+
+use crate::support::*;
+
+/// A stream that has had its first token.
+fn open_stream(gateway: &Gateway, mock: &Mock) -> (Connection, Message, Exchange) {
+    let mut client = gateway.send_as("acme", CHAT, &chat(json!({"stream": true})));
+    let mut exchange = mock.next().begin_stream();
+    exchange.event(Exchange::token("a"));
+    let head = client.head();
+    (client, head, exchange)
+}
+
+fn finish((mut client, head, exchange): (Connection, Message, Exchange)) {
+    exchange.end_stream(1, 1);
+    assert_eq!(client.finish(head).events().last(), Some(&"[DONE]"));
+}
+
+#[test]
+fn a_reload_changes_replicas_and_keys_but_resets_nothing() {
+    let mocks = Mock::serving(2);
+    let gateway = Gateway::start(&format!("{}{}", pool(&[&mocks[0].url]), tenant("acme", "max_in_flight = 1")));
+    let stream = open_stream(&gateway, &mocks[0]);
+    gateway.rewrite(&format!("{}{}{}", pool(&[&mocks[1].url]), tenant("acme", "max_in_flight = 1"), tenant("new", "")));
+    gateway.signal(Signal::HUP);
+    gateway.await_log("reloaded");
+
+    gateway.send_as("acme", CHAT, &chat(json!({}))).reply().expect_error(429, "too_many_in_flight");
+    let _client = gateway.send_as("new", CHAT, &chat(json!({})));
+    let exchange = mocks[0].next();
+    assert_eq!(exchange.replica(), mocks[1].url);
+    assert_eq!(gateway.status()["pools"]["p"]["replicas"][0]["problems"], json!(["removed"]));
+    finish(stream);
+    gateway.await_status("/pools/p/replicas/0/name", &*mocks[1].url);
+}
+
+#[test]
+fn a_bad_file_is_refused_and_the_old_one_stays() {
+    let mock = Mock::start();
+    let gateway = Gateway::start(&pool(&[&mock.url]));
+    for (addition, cause) in
+        [("alias = 1", "did you mean `aliases`"), ("aliases = ['x']\ntokenizer = './missing'", "./missing")]
+    {
+        gateway.rewrite(&format!("{}{addition}", pool(&[&mock.url])));
+        let (succeeded, output) = gateway.order(&["reload"]);
+        assert!(!succeeded && output.contains(cause), "{output}");
+        assert_eq!(gateway.get("/v1/models").json()["data"].as_array().unwrap().len(), 1);
+    }
+    gateway.rewrite(&format!("{}[workers]\nthreads = 3", pool(&[&mock.url])));
+    let (succeeded, output) = gateway.order(&["reload"]);
+    assert!(succeeded && output.contains("needs a new process: workers"), "{output}");
+}
+
+#[test]
+fn the_other_replicas_keep_their_cache_affinity_through_a_reload() {
+    let fleet = simulate(|settings| settings.replicas = 4);
+    let gateway = Gateway::start(&pool(&fleet.urls()[..3]));
+    let cached = |seed: u32| {
+        let answer = gateway.post(COMPLETIONS, &json!({"prompt": vec![seed; 500], "max_tokens": 1})).json();
+        answer["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap()
+    };
+    assert_eq!((0..8).map(cached).sum::<u64>(), 0);
+    gateway.rewrite(&pool(&Vec::from_iter(fleet.urls().into_iter().rev())));
+    assert!(gateway.order(&["reload"]).0);
+    assert_eq!((0..8).map(cached).sum::<u64>(), 8 * 496);
+}
+
+#[test]
+fn a_drain_reaches_every_gateway_waits_for_streams_and_outlasts_a_reload() {
+    let mock = Mock::start();
+    let gateways = [(); 2].map(|()| Gateway::start(&pool(&[&mock.url])));
+    let stream = open_stream(&gateways[1], &mock);
+    let drain = ["drain", &mock.url, "--wait", "--admin", &gateways[1].admin];
+    let (succeeded, output) = gateways[0].order(&[&drain[..], &["--timeout", "1ms"]].concat());
+    assert!(!succeeded && output.contains("1 sequences are still running"), "{output}");
+    finish(stream);
+    assert!(gateways[0].order(&drain).0);
+    for gateway in &gateways {
+        assert!(gateway.order(&["reload"]).0);
+        gateway.post(CHAT, &chat(json!({}))).expect_error(503, "no_healthy_replica");
+    }
+    assert!(gateways[0].order(&["restore", &format!("{}/", mock.url)]).0);
+    finish(open_stream(&gateways[0], &mock));
+    assert!(gateways[0].order(&["drain", "http://typo:1"]).1.contains("there is no replica"));
+}
+
+#[test]
+fn a_dns_name_stands_for_a_changing_set_of_replicas() {
+    let first = simulate(|_| {});
+    let port = first.urls()[0].rsplit(':').next().unwrap().to_owned();
+    let _second = simulate(|settings| settings.listen = format!("127.0.0.2:{port}").parse().unwrap());
+    // The gateway gets a hosts file of its own, in a mount namespace.
+    let hosts = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&hosts, "127.0.0.1 fleet.test\n").unwrap();
+    let mut command = command("unshare");
+    command.args(["--map-root-user", "--mount", "sh", "-c", r#"mount --bind "$0" /etc/hosts && exec "$@""#]);
+    command.arg(hosts.path()).arg(env!("CARGO_BIN_EXE_expediter"));
+    let config =
+        format!("[pools.p]\nmodel = 'm'\nreplicas = [{{ url = 'http://fleet.test:{port}', all_addresses = true }}]");
+    let gateway = Gateway::start_exactly(&(Gateway::full_config(&config) + "dns_interval = '100ms'"), &mut command);
+    gateway.await_status("/pools/p/replicas/0/name", format!("http://127.0.0.1:{port}"));
+    std::fs::write(&hosts, "127.0.0.2 fleet.test\n").unwrap();
+    gateway.await_status("/pools/p/replicas/0/name", format!("http://127.0.0.2:{port}"));
+    assert_eq!(gateway.post(CHAT, &chat(json!({"max_tokens": 1}))).status(), 200);
+}
+
+#[test]
+fn sigterm_fails_readiness_first_and_lets_streams_finish() {
+    on_both_drivers(|shards| {
+        let mock = Mock::start();
+        let mut gateway =
+            Gateway::start(&format!("drain_delay = '1h'\n{shards}{}[usage]\npath = 'usage'", pool(&[&mock.url])));
+        let _idle = gateway.connect();
+        gateway.signal(Signal::TERM);
+        eventually("it is unready", || (gateway.get("/readyz").status() == 503).then_some(()));
+        assert_eq!(gateway.admin_page("/readyz").status(), 503);
+        let stream = open_stream(&gateway, &mock);
+        assert_eq!(stream.1.header("connection"), Some("close"));
+
+        // A second signal ends the delay.
+        gateway.signal(Signal::TERM);
+        eventually("it stops accepting", || TcpStream::connect(&gateway.address).err());
+        finish(stream);
+        assert!(gateway.await_exit().success());
+        assert_eq!(gateway.records(1)[0]["outcome"], "completed");
+    });
+}
+
+#[test]
+fn at_the_drain_deadline_a_stream_gets_an_error_and_its_record() {
+    let mock = Mock::start();
+    let mut gateway = Gateway::start(&format!("drain_timeout = '10ms'\n{}[usage]\npath = 'usage'", pool(&[&mock.url])));
+    let (mut client, head, _exchange) = open_stream(&gateway, &mock);
+    gateway.signal(Signal::TERM);
+    assert!(client.finish(head).events()[1].contains("shutting_down"));
+    assert!(gateway.await_exit().success());
+    assert_eq!(gateway.records(1)[0]["output_tokens"], 1);
+}
+
+/// Ends a process that the test did not start itself.
+struct Successor(Pid);
+
+impl Drop for Successor {
+    fn drop(&mut self) {
+        let _ = kill_process(self.0, Signal::KILL);
+    }
+}
+
+#[test]
+fn an_upgrade_refuses_no_connection_and_keeps_the_journal_whole() {
+    on_both_drivers(|shards| {
+        let (mock, fleet) =
+            (Mock::start(), simulate(|settings| (settings.replicas, settings.fixed_pace) = (2, Some(Duration::ZERO))));
+        let busy_pool = format!("[pools.q]\nmodel = 'm'\naliases = ['busy']\nreplicas = {:?}\n", fleet.urls());
+        let config = format!("{shards}{}owns_model = true\n{busy_pool}[usage]\npath = 'usage'", pool(&[&mock.url]));
+        let mut gateway = Gateway::start(&config);
+        let stream = open_stream(&gateway, &mock);
+        assert!(gateway.order(&["drain", &fleet.urls()[0]]).0);
+
+        gateway.rewrite("nonsense");
+        let (succeeded, output) = gateway.order(&["upgrade"]);
+        assert!(!succeeded && output.contains("line 4"), "{output}");
+        gateway.rewrite(&config);
+
+        let ask = || assert_eq!(gateway.post(CHAT, &chat(json!({"model": "busy", "max_tokens": 1}))).status(), 200);
+        let is_over = AtomicBool::new(false);
+        let (_successor, served) = std::thread::scope(|scope| {
+            let traffic =
+                scope.spawn(|| (0..100_000).take_while(|_| !is_over.load(Relaxed)).inspect(|_| ask()).count());
+            let (succeeded, output) = gateway.order(&["upgrade"]);
+            is_over.store(true, Relaxed);
+            assert!(succeeded, "{output}");
+            let id = output.split(' ').find_map(|word| word.parse().ok()).unwrap();
+            (Successor(Pid::from_raw(id).unwrap()), traffic.join().unwrap())
+        });
+        finish(stream);
+        assert!(gateway.await_exit().success());
+        assert_eq!(gateway.post(CHAT, &chat(json!({"model": "busy", "max_tokens": 1}))).status(), 200);
+        assert_eq!(gateway.status()["pools"]["q"]["replicas"][0]["problems"], json!(["drained"]));
+        assert!(gateway.records(served + 2).iter().all(|record| record["outcome"] == "completed"));
+    });
+}
+
+#[test]
+fn systemd_can_pass_the_socket_and_is_told_of_readiness() {
+    let folder = tempfile::tempdir().unwrap();
+    let manager = UnixDatagram::bind(folder.path().join("notify")).unwrap();
+    manager.set_read_timeout(Some(PATIENCE)).unwrap();
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    let mut command = expediter();
+    command.env("NOTIFY_SOCKET", folder.path().join("notify")).env("LISTEN_FDS", "1");
+    command.fd_mappings(vec![FdMapping { parent_fd: listener.into(), child_fd: 3 }]).unwrap();
+    let gateway = Gateway::start_with(&pool(&[Mock::start().url]), &mut command);
+    assert_eq!((&gateway.address, gateway.get("/readyz").status()), (&address, 200));
+    gateway.signal(Signal::TERM);
+    for state in ["READY=1\n", "STOPPING=1\n"] {
+        let mut message = [0; 64];
+        let length = manager.recv(&mut message).unwrap();
+        assert_eq!(&message[..length], state.as_bytes());
+    }
+}
