@@ -46,15 +46,22 @@ impl<const WINDOW_MS: u32> Rate<WINDOW_MS> {
     pub fn add(&self, amount: f64, now: Time) {
         self.0.update(Relaxed, Relaxed, |packed| {
             let rate = Self::faded(packed, now) + (amount * 1e3 / f64::from(WINDOW_MS)) as f32;
-            u64::from(rate.to_bits()) << 32 | u64::from(now.as_millis() as u32)
+            u64::from(rate.to_bits()) << 32 | u64::from(millis(now))
         });
     }
 
     fn faded(packed: u64, now: Time) -> f32 {
-        let elapsed_ms = (now.as_millis() as u32).wrapping_sub(packed as u32);
+        let elapsed_ms = millis(now).wrapping_sub(packed as u32);
         let elapsed_ms = if elapsed_ms > u32::MAX - Self::SKEW_MS { 0 } else { elapsed_ms };
-        f32::from_bits((packed >> 32) as u32) * (elapsed_ms as f32 / -(WINDOW_MS as f32)).exp()
+        // (1 − x/64)⁶⁴ is within 0.005 of e⁻ˣ, and several times quicker.
+        let root = (1.0 - elapsed_ms as f32 * (1.0 / 64.0 / WINDOW_MS as f32)).max(0.0);
+        f32::from_bits((packed >> 32) as u32) * (0..6).fold(root, |power, _| power * power)
     }
+}
+
+/// Wraps after 49 days.
+fn millis(time: Time) -> u32 {
+    (time.as_secs() as u32).wrapping_mul(1_000).wrapping_add(time.subsec_millis())
 }
 
 #[cfg(test)]

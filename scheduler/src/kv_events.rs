@@ -9,7 +9,7 @@ use std::collections::hash_map::Entry;
 use ahash::AHashMap;
 
 use crate::blocks::{self, BLOCK_TOKENS, BlockHash};
-use crate::prefix::PrefixMap;
+use crate::prefix::{Place, PrefixMap};
 
 /// The last eight bytes of the engine's digest.
 pub type EngineHash = u64;
@@ -49,7 +49,7 @@ pub struct Mirror {
 }
 
 struct Block {
-    hash: BlockHash,
+    place: Place,
     /// The engine may store one hash twice, and then removes it twice.
     copies: u32,
 }
@@ -83,12 +83,15 @@ impl Mirror {
     }
 
     fn store(&mut self, hashes: &[EngineHash], parent: Parent, token_ids: &[u32], map: &PrefixMap) {
-        let parent = match parent {
-            Parent::Root(root) => Some(root),
-            Parent::Block(hash) => self.blocks.get(&hash).map(|block| block.hash),
+        let start = match parent {
+            Parent::Root(root) => Some((root, None)),
+            Parent::Block(hash) => self.blocks.get(&hash).map(|block| (block.place.hash, Some(block.place))),
         };
         // Blocks under a parent that we never saw, or of another size than the map's, tell us nothing.
-        let Some(parent) = parent.filter(|_| token_ids.len() == hashes.len() * map.block_tokens()) else { return };
+        let Some((parent, mut previous)) = start.filter(|_| token_ids.len() == hashes.len() * map.block_tokens())
+        else {
+            return;
+        };
         // Only unreported removals can leave us with so many more blocks than the engine has.
         if self.blocks.len() + hashes.len() > 2 * map.capacity_blocks() {
             self.blocks.clear();
@@ -97,9 +100,10 @@ impl Mirror {
         let stride = map.block_tokens() / BLOCK_TOKENS;
         let ours = blocks::hash_tokens(parent, token_ids).skip(stride - 1).step_by(stride);
         for (&theirs, hash) in hashes.iter().zip(ours) {
-            let block = self.blocks.entry(theirs).or_insert(Block { hash, copies: 0 });
+            let place = *previous.insert(Place::after(previous, hash));
+            let block = self.blocks.entry(theirs).or_insert(Block { place, copies: 0 });
             block.copies = block.copies.saturating_add(1);
-            map.confirm(hash);
+            map.confirm(place);
         }
     }
 
@@ -107,7 +111,7 @@ impl Mirror {
         if let Entry::Occupied(mut block) = self.blocks.entry(hash) {
             block.get_mut().copies -= 1;
             if block.get().copies == 0 {
-                map.remove(block.remove().hash);
+                map.remove(block.remove().place);
             }
         }
     }
@@ -143,6 +147,16 @@ mod tests {
         assert_eq!(map.cached_tokens(&prompt(0..200)), 64);
         mirror.handle_batch(2, &[Event::Cleared], &map).unwrap();
         assert_eq!(map.cached_tokens(&prompt(0..200)), 0);
+    }
+
+    #[test]
+    fn a_long_run_is_confirmed_and_evicted_block_by_block() {
+        let (map, mut mirror) = (map(), Mirror::default());
+        mirror.handle_batch(0, &[stored(0..20, Parent::Root(0), 0..640)], &map).unwrap();
+        for left in (0..20).rev() {
+            mirror.handle_batch(20 - left, &[Event::Removed(vec![left])], &map).unwrap();
+            assert_eq!(map.cached_tokens(&prompt(0..700)), 32 * left as u32);
+        }
     }
 
     #[test]

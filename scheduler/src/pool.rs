@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crossbeam::utils::CachePadded;
 
-use crate::estimate::Estimate;
+use crate::estimate::{Estimate, Rate};
 use crate::request::{Request, Tier};
 use crate::{Time, mix};
 
@@ -18,6 +18,9 @@ const OUTPUT_CLASSES: usize = 512;
 const OUTPUT_GAIN: f64 = 1.0 / 32.0;
 /// How long after a tier's last request lower tiers still leave room for it.
 const PROTECTION: Duration = Duration::from_secs(30);
+const HIT_SHARE_GAIN: f64 = 1.0 / 256.0;
+/// Refusing this many requests for each one granted is full overload.
+const OVERLOAD_REFUSALS: f64 = 0.25;
 const NOBODY: i64 = i64::MIN;
 
 pub struct Pool {
@@ -29,7 +32,17 @@ pub struct Pool {
     strictest_ttft: Strictest,
     strictest_tpot: Strictest,
     outputs: Box<[Estimate]>,
-    cache: CachePadded<[AtomicU64; 3]>,
+    refusals: Rate<3_000>,
+    traffic: CachePadded<Traffic>,
+}
+
+/// What every request writes, kept away from what it only reads.
+#[derive(Default)]
+struct Traffic {
+    grants: Rate<3_000>,
+    hit_share: Estimate,
+    /// The fields of [`CacheAccuracy`].
+    cached_tokens: [AtomicU64; 3],
 }
 
 /// Totals over the requests for which the engine reported `cached_tokens`.
@@ -65,7 +78,8 @@ impl Pool {
             strictest_ttft: Strictest::default(),
             strictest_tpot: Strictest::default(),
             outputs: (0..OUTPUT_CLASSES).map(|_| Estimate::new(USUAL_OUTPUT_TOKENS)).collect(),
-            cache: CachePadded::default(),
+            refusals: Rate::default(),
+            traffic: CachePadded::default(),
         })
     }
 
@@ -75,7 +89,8 @@ impl Pool {
     }
 
     pub fn cache_accuracy(&self) -> CacheAccuracy {
-        let [predicted_tokens, actual_tokens, mispredicted_tokens] = self.cache.each_ref().map(|sum| sum.load(Relaxed));
+        let [predicted_tokens, actual_tokens, mispredicted_tokens] =
+            self.traffic.cached_tokens.each_ref().map(|sum| sum.load(Relaxed));
         CacheAccuracy { predicted_tokens, actual_tokens, mispredicted_tokens }
     }
 
@@ -89,18 +104,38 @@ impl Pool {
         request.demand.output_limit.map_or(usual, |limit| limit.min(usual))
     }
 
+    /// The share of a prompt that is usually found in a cache.
+    pub(crate) fn hit_share(&self) -> f64 {
+        self.traffic.hit_share.get()
+    }
+
+    /// From 0 while nobody is refused, to 1.
+    pub(crate) fn overload(&self, now: Time) -> f64 {
+        let grants = self.traffic.grants.per_second(now) + 1.0;
+        (self.refusals.per_second(now) / grants / OVERLOAD_REFUSALS).min(1.0)
+    }
+
+    pub(crate) fn note_grant(&self, hit_share: f64, now: Time) {
+        self.traffic.grants.add(1.0, now);
+        self.traffic.hit_share.approach(hit_share, HIT_SHARE_GAIN);
+    }
+
+    pub(crate) fn note_refusal(&self, now: Time) {
+        self.refusals.add(1.0, now);
+    }
+
     pub(crate) fn note_output(&self, class: OutputClass, tokens: u64) {
         self.outputs[class.0].approach(tokens as f64, OUTPUT_GAIN);
     }
 
     pub(crate) fn note_cached_tokens(&self, predicted: u64, actual: u64) {
-        for (sum, tokens) in self.cache.iter().zip([predicted, actual, predicted.abs_diff(actual)]) {
+        for (sum, tokens) in self.traffic.cached_tokens.iter().zip([predicted, actual, predicted.abs_diff(actual)]) {
             sum.fetch_add(tokens, Relaxed);
         }
     }
 
-    /// The strictest TTFT and TPOT, in seconds, among `tier` and those that used the pool lately.
-    pub(crate) fn strictest_targets(&self, tier: &Tier, now: Time) -> (Option<f64>, Option<f64>) {
+    /// The strictest TTFT and TPOT among `tier` and those that used the pool lately.
+    pub(crate) fn strictest_targets(&self, tier: &Tier, now: Time) -> (Option<Duration>, Option<Duration>) {
         (self.strictest_ttft.including(tier.ttft, now), self.strictest_tpot.including(tier.tpot, now))
     }
 
@@ -130,7 +165,7 @@ impl Pool {
 struct Strictest(AtomicU64);
 
 impl Strictest {
-    fn including(&self, target: Option<Duration>, now: Time) -> Option<f64> {
+    fn including(&self, target: Option<Duration>, now: Time) -> Option<Duration> {
         let packed = self.0.load(Relaxed);
         let held = (now.as_secs() < packed & u64::from(u32::MAX)).then_some(packed >> 32);
         let own = target.map(|target| target.as_micros().min(u32::MAX.into()) as u64);
@@ -139,6 +174,6 @@ impl Strictest {
         if own == Some(least) && renewed != packed {
             self.0.store(renewed, Relaxed);
         }
-        Some(least as f64 / 1e6)
+        if own == Some(least) { target } else { Some(Duration::from_micros(least)) }
     }
 }

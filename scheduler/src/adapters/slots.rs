@@ -46,6 +46,11 @@ impl Slots {
         self.place(adapter, slots).map_or(Residency::Full, |(_, residency)| residency)
     }
 
+    /// This gateway's running requests for the adapter.
+    pub fn users(&self, adapter: AdapterId, slots: Option<u32>) -> u32 {
+        self.place(adapter, slots).map_or(0, |(index, _)| self.entries[index].load(Relaxed) as u32)
+    }
+
     /// Fails if every slot is in use, or if another shard has just taken the one that was free.
     pub fn acquire(&self, adapter: AdapterId, slots: Option<u32>) -> Option<Slot> {
         let (index, _) = self.place(adapter, slots)?;

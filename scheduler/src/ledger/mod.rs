@@ -15,10 +15,12 @@ use crate::estimate::Rate;
 
 /// What a sequence adds to a step besides its context, in tokens of context: 300 to 1,000 on A100s.
 const SEQUENCE_WEIGHT: f64 = 700.0;
+/// A longer prefill stalls its replica for more than a usual TTFT target, and more than a scrape interval.
+pub(crate) const LONG_PREFILL_TOKENS: u64 = 7_000;
 
-/// The figures change together, so they fill one cache line, which they share with nothing.
+/// The figures change together, so they share their cache lines with nothing else.
 #[derive(Default)]
-#[repr(align(64))]
+#[repr(align(128))]
 pub struct Ledger {
     prefill_tokens: AtomicU64,
     sequences: AtomicU64,
@@ -31,6 +33,7 @@ pub struct Ledger {
     /// Every prefill token known to be done, whoever sent it.
     done_prefill_tokens: AtomicU64,
     recent_prefill: Rate<4_000>,
+    recent_long_prefill: Rate<30_000>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
@@ -71,13 +74,17 @@ impl Ledger {
         self.recent_prefill.per_second(now)
     }
 
+    pub(crate) fn long_prefill_rate(&self, now: Time) -> f64 {
+        self.recent_long_prefill.per_second(now)
+    }
+
     pub(crate) fn sent_prefill_tokens(&self) -> u64 {
         self.sent_prefill_tokens.load(Relaxed)
     }
 
     pub(crate) fn note_foreign_prefill(&self, tokens: u64, now: Time) {
         self.done_prefill_tokens.fetch_add(tokens, Relaxed);
-        self.recent_prefill.add(tokens as f64, now);
+        self.note_begun(tokens, now);
     }
 
     /// Returns the load that was there before.
@@ -103,7 +110,14 @@ impl Ledger {
 
     fn note_sent(&self, prefill_tokens: u64, now: Time) {
         self.sent_prefill_tokens.fetch_add(prefill_tokens, Relaxed);
+        self.note_begun(prefill_tokens, now);
+    }
+
+    fn note_begun(&self, prefill_tokens: u64, now: Time) {
         self.recent_prefill.add(prefill_tokens as f64, now);
+        if prefill_tokens > LONG_PREFILL_TOKENS {
+            self.recent_long_prefill.add(prefill_tokens as f64, now);
+        }
     }
 
     fn finish_prefill(&self, tokens: u64, now: Time) {

@@ -40,6 +40,10 @@ impl Lane {
         self.waiting_tokens
     }
 
+    pub fn waiting_tokens_of(&self, tenant: TenantId) -> u64 {
+        self.tenants.get(&tenant).map_or(0, |tenant| tenant.waiting_tokens)
+    }
+
     pub fn push(&mut self, tenant: TenantId, id: TicketId, tokens: u64) {
         let level = self.waiting().map(|(_, tenant)| tenant.served_tokens).min().unwrap_or(0);
         self.tenants.retain(|_, tenant| !tenant.tickets.is_empty() || tenant.served_tokens > level);

@@ -1,12 +1,13 @@
 //! Where a pool's requests wait while no replica can take them. It has one owner, the poller.
 //!
 //! Tickets are tried by tier, and within a tier fairly between tenants. A replica is chosen only on
-//! leaving. A ticket that cannot go keeps its best replica from those behind it, so that small
+//! leaving. A ticket that waits for room keeps the emptiest replica from those behind it, so that small
 //! requests cannot starve a large one; they may still use the other replicas.
 
 mod lane;
 #[cfg(test)]
 mod tests;
+mod traffic;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,23 +16,26 @@ use std::time::Duration;
 
 use ahash::AHashMap;
 use lane::Lane;
+use traffic::{Appetites, Drain};
 
-use crate::estimate::Rate;
+use crate::Time;
 use crate::pool::Pool;
 use crate::replica::Candidate;
 use crate::request::Request;
-use crate::router::{self, Grant, Obstacle, Placement, Refusal, Standing};
-use crate::{Time, seconds};
+use crate::router::{self, Grant, Placement, Refusal, Standing};
 
 /// Prefill drains with time alone, so waiting tickets are tried this often even if nothing wakes us.
 const RETRY: Duration = Duration::from_millis(10);
-/// A poll gives up after this many tickets that cannot go.
-const MAX_BLOCKED: usize = 32;
+/// Such a poll gives up after this many tickets that cannot go, and those in between after a few.
+const MAX_BLOCKED: usize = 128;
+const MAX_BLOCKED_BETWEEN: usize = 16;
+/// A ticket is refused at once if the wait ahead of it is this many times what it can afford.
+const HOPELESS: u32 = 2;
 /// A lower tier goes first once higher ones have had this many grants in a row.
 const MAX_PASSED_OVER: u32 = 16;
 /// An output token counts as this many prompt tokens, as in VTC (arXiv 2401.00588).
 const OUTPUT_WEIGHT: u64 = 2;
-const RETRY_AFTER: std::ops::RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(60);
+const RETRY_AFTER: std::ops::RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(600);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TicketId(u64);
@@ -47,9 +51,12 @@ pub struct Queue<T> {
     lanes: BTreeMap<Reverse<i32>, Lane>,
     deadlines: BTreeSet<(Time, TicketId)>,
     outcomes: Vec<Outcome<T>>,
-    granted_tokens: Rate<10_000>,
+    drain: Drain,
+    appetites: Appetites,
     next_id: u64,
     next_retry: Time,
+    /// When a ticket came in that no poll has seen.
+    unseen_since: Option<Time>,
 }
 
 struct Ticket<T> {
@@ -68,9 +75,11 @@ impl<T> Queue<T> {
             lanes: BTreeMap::new(),
             deadlines: BTreeSet::new(),
             outcomes: Vec::new(),
-            granted_tokens: Rate::default(),
+            drain: Drain::default(),
+            appetites: Appetites::default(),
             next_id: 0,
             next_retry: Time::ZERO,
+            unseen_since: None,
         }
     }
 
@@ -97,16 +106,26 @@ impl<T> Queue<T> {
         let steps = candidates.iter().map(|candidate| candidate.replica.speed().step_base);
         let deadline = request.deadline(output_tokens, steps.reduce(f64::min).unwrap_or(0.0));
 
-        self.lanes.entry(Reverse(request.tier.priority)).or_default().push(request.tenant, id, tokens);
+        if self.is_empty() {
+            self.drain = Drain::starting(now);
+        }
+        self.appetites.note_ticket(request.tenant, tokens, now);
+        let lane = self.lanes.entry(Reverse(request.tier.priority)).or_default();
+        // Whatever other tenants do, it waits behind its own.
+        let least_wait = self.drain.time_for(lane.waiting_tokens_of(request.tenant), now).unwrap_or_default();
+        lane.push(request.tenant, id, tokens);
         self.deadlines.insert((deadline, id));
         self.tickets.insert(id, Ticket { request, payload, tokens, deadline });
+        if least_wait / HOPELESS > deadline.saturating_sub(now) {
+            self.refuse(id, now);
+        }
         // The lowest tier's heaviest tenant makes room, so that a flood cannot lock others out.
         if self.tickets.len() > self.max_tickets
             && let Some(last) = self.lanes.values().rev().find_map(Lane::last_of_heaviest)
         {
             self.refuse(last, now);
         }
-        self.next_retry = now;
+        self.unseen_since.get_or_insert(now);
         self.publish();
         id
     }
@@ -121,42 +140,46 @@ impl<T> Queue<T> {
     /// Call it after a ticket, a wake or a new snapshot, and at [`Self::next_deadline`].
     pub fn poll(&mut self, candidates: &[Candidate], now: Time) -> Vec<Outcome<T>> {
         self.pool.rearm_wake();
-        self.serve(candidates, now);
+        self.unseen_since = None;
+        let is_retry = now >= self.next_retry;
+        if is_retry {
+            self.next_retry = now + RETRY;
+        }
+        self.serve(candidates, if is_retry { MAX_BLOCKED } else { MAX_BLOCKED_BETWEEN }, now);
         while let Some(&(_, id)) = self.deadlines.first().filter(|(deadline, _)| *deadline <= now) {
             self.refuse(id, now);
         }
-        self.next_retry = now + RETRY;
         self.publish();
         std::mem::take(&mut self.outcomes)
     }
 
     /// When to poll if nothing else happens.
     pub fn next_deadline(&self) -> Option<Time> {
-        let unreported = (!self.outcomes.is_empty()).then_some(self.next_retry);
-        self.deadlines.first().map(|&(deadline, _)| deadline.min(self.next_retry)).or(unreported)
+        self.unseen_since.or_else(|| self.deadlines.first().map(|&(deadline, _)| deadline.min(self.next_retry)))
     }
 
-    fn serve(&mut self, candidates: &[Candidate], now: Time) {
+    fn serve(&mut self, candidates: &[Candidate], max_blocked: usize, now: Time) {
         let mut order: Vec<_> =
             self.lanes.iter().map(|(&key, lane)| (lane.passed_over < MAX_PASSED_OVER, key)).collect();
         order.sort_unstable();
         let (mut reserved, mut blocked) = (Vec::new(), 0);
         for (_, key) in order {
             let mut turns = self.lanes[&key].turns();
-            while blocked < MAX_BLOCKED
+            while blocked < max_blocked
                 && let Some(id) = turns.next(&self.lanes[&key])
             {
                 let request = &self.tickets[&id].request;
-                match router::place(&self.pool, candidates, request, &Standing { reserved: &reserved }, now) {
+                let standing = Standing { reserved: &reserved, is_light: self.appetites.is_light(request.tenant, now) };
+                match router::place(&self.pool, candidates, request, &standing, now) {
                     Placement::Granted(grant) => self.grant(id, grant, now),
                     Placement::Refused(refusal) => self.settle(id, Err(refusal)),
-                    Placement::Blocked(best) => {
+                    Placement::TooLate if request.tier.max_queue.is_none() && request.tier.ttft.is_some() => {
+                        self.refuse(id, now);
+                    }
+                    Placement::TooLate => blocked += 1,
+                    Placement::Blocked { reserve } => {
                         blocked += 1;
-                        let Some(best) = best else { continue };
-                        let is_hopeless = best.obstacle == Obstacle::Ttft
-                            && request.tier.max_queue.is_none()
-                            && now + seconds(best.forecast.ttft) > self.tickets[&id].deadline;
-                        if is_hopeless { self.refuse(id, now) } else { reserved.push(best.replica) }
+                        reserved.extend(reserve);
                     }
                 }
             }
@@ -165,7 +188,7 @@ impl<T> Queue<T> {
 
     fn grant(&mut self, id: TicketId, grant: Grant, now: Time) {
         let Ticket { request, tokens, .. } = &self.tickets[&id];
-        self.granted_tokens.add(*tokens as f64, now);
+        self.drain.note_grant(*tokens, now);
         for (Reverse(priority), lane) in &mut self.lanes {
             if *priority == request.tier.priority {
                 lane.note_grant(request.tenant, *tokens);
@@ -180,8 +203,8 @@ impl<T> Queue<T> {
     fn refuse(&mut self, id: TicketId, now: Time) {
         let priority = self.tickets[&id].request.tier.priority;
         let ahead: u64 = self.lanes.range(..=Reverse(priority)).map(|(_, lane)| lane.waiting_tokens()).sum();
-        let rate = self.granted_tokens.per_second(now);
-        let wait = if rate < 1.0 { Duration::ZERO } else { seconds(ahead as f64 / rate) };
+        let wait = self.drain.time_for(ahead, now).unwrap_or_default();
+        self.pool.note_refusal(now);
         let retry_after = wait.clamp(*RETRY_AFTER.start(), *RETRY_AFTER.end());
         self.settle(id, Err(Refusal::Overloaded { retry_after }));
     }

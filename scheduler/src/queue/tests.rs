@@ -105,7 +105,7 @@ fn a_cancelled_ticket_leaves_at_once() {
     let mut full = Full::new(100);
     let id = full.push("gone", 0, 1, 100);
     assert_eq!((full.queue.handle_cancel(id), full.queue.handle_cancel(id)), (Some("gone"), None));
-    assert_eq!(full.queue.next_deadline(), None);
+    assert_eq!((full.poll(ms(0)), full.queue.next_deadline()), ((vec![], vec![]), None));
     assert!(!full.queue.pool.has_waiters_from(i32::MIN));
 }
 
@@ -119,4 +119,28 @@ fn a_ticket_is_refused_at_its_deadline_or_when_no_replica_is_left() {
     full.push("stranded", 0, 1, 100);
     full.fleet[0].healthy = false;
     assert_eq!(full.queue.poll(&full.fleet, ms(0))[0].1.as_ref().err(), Some(&Refusal::NoHealthyReplica));
+}
+
+#[test]
+fn a_stream_behind_a_long_prefill_is_refused_at_once() {
+    let (pool, fleet) = (pool(), fleet(1));
+    let _long = granted(&pool, &fleet, &request(100..30_000));
+    let mut queue = Queue::new(pool, 10);
+    queue.handle_ticket(Request { tier: INTERACTIVE, ..request(0..10) }, (), &fleet, ms(0));
+    assert!(matches!(queue.poll(&fleet, ms(0))[..], [((), Err(Refusal::Overloaded { .. }))]));
+}
+
+#[test]
+fn a_hopeless_ticket_is_refused_at_once_and_told_when_the_queue_will_have_drained() {
+    let mut full = Full::new(100);
+    (0..50).for_each(|_| _ = full.push("ahead", 0, 1, 60_000));
+    full.holder = None;
+    (1..=20).for_each(|second| assert_eq!(full.poll(ms(second * 1_000)).0, ["ahead"]));
+    let tier = Tier { max_queue: Some(ms(5_000)), ..Tier::default() };
+    let impatient = Request { tier, tenant: TenantId(1), since: ms(20_000), ..request(0..10) };
+    full.queue.handle_ticket(impatient, "impatient", &full.fleet, ms(20_000));
+    let ("impatient", Err(Refusal::Overloaded { retry_after })) = full.queue.poll(&full.fleet, ms(20_000))[0] else {
+        panic!("it was not refused");
+    };
+    assert_eq!(retry_after.as_secs(), 30);
 }

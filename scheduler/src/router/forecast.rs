@@ -1,14 +1,26 @@
 //! What would happen to a request on one replica. Times are in seconds.
 
+use std::cell::OnceCell;
+use std::sync::Arc;
+
+use super::survey::usual_foreign;
 use crate::Time;
 use crate::adapters::Residency;
 use crate::ledger::Load;
+use crate::pool::Pool;
 use crate::replica::Candidate;
 use crate::request::Request;
 use crate::scrape::Foreign;
+use crate::speed::Speed;
 
 /// Keeps the TPOT of a replica that is swamped by prefill finite.
 const MAX_PREFILL_SHARE: f64 = 0.9;
+/// A prefix that this many replicas hold is probably on the rest too.
+const POPULAR: u32 = 3;
+/// Keeps the ledger's sums from overflowing, whatever `n` a client asks for.
+const MAX_SEQUENCES: u64 = 1 << 20;
+/// How long a foreign prefill has run, on average, when a scrape finds it: half the default interval.
+const FOREIGN_HEAD_START: f64 = 0.25;
 
 #[derive(Clone, Copy, Debug, serde::Serialize)]
 pub struct Forecast {
@@ -17,13 +29,18 @@ pub struct Forecast {
     pub foreign: Foreign,
     /// What the request would add.
     pub added: Load,
+    pub speed: Speed,
     /// The time that earlier prompts still need.
     pub backlog: f64,
     /// The time that the request's own uncached tokens need.
     pub prefill: f64,
     pub ttft: f64,
-    /// With the request in the batch, but before its prefill.
+    /// One decode step, with the request in the batch.
+    pub step: f64,
+    /// That step, stretched by the share of the last seconds that went to prefill.
     pub tpot: f64,
+    /// The share of the last half minute that went to long prefills.
+    pub stall_share: f64,
     /// The share of the KV cache in use with the request in it, if the capacity is known.
     pub kv_usage: Option<f64>,
     pub adapter: Option<Residency>,
@@ -32,26 +49,58 @@ pub struct Forecast {
 
 /// What is the same on every replica.
 pub(super) struct Question<'a> {
+    pub pool: &'a Arc<Pool>,
     pub request: &'a Request,
     pub prompt_tokens: u64,
     pub sequences: u64,
     /// Expected, for each sequence.
     pub output_tokens: u32,
-    /// Stands in where a replica's metrics cannot be read: it is as busy as its neighbours, not idle.
-    pub usual_foreign: Foreign,
+    candidates: &'a [Candidate],
+    usual_foreign: OnceCell<Foreign>,
     pub now: Time,
 }
 
-impl Question<'_> {
-    pub fn cached_tokens(&self, candidate: &Candidate) -> u64 {
-        self.request.demand.prompts.iter().map(|prompt| u64::from(candidate.prefixes.cached_tokens(prompt))).sum()
+impl<'a> Question<'a> {
+    pub fn new(pool: &'a Arc<Pool>, candidates: &'a [Candidate], request: &'a Request, now: Time) -> Self {
+        Self {
+            pool,
+            request,
+            prompt_tokens: request.demand.prompt_tokens(),
+            sequences: request.demand.sequences().clamp(1, MAX_SEQUENCES),
+            output_tokens: pool.expected_output(request),
+            candidates,
+            usual_foreign: OnceCell::new(),
+            now,
+        }
     }
 
+    /// For each candidate. A loop that does nothing else lets their waits for memory overlap.
+    pub fn cached_tokens(&self) -> Vec<u64> {
+        let mut totals = vec![0; self.candidates.len()];
+        for prompt in &self.request.demand.prompts {
+            self.candidates.iter().for_each(|candidate| candidate.prefixes.prepare(prompt, 0));
+            let (mut guess, mut holders) = (0, 0);
+            for (index, candidate) in self.candidates.iter().enumerate() {
+                let tokens = candidate.prefixes.cached_tokens_near(prompt, guess);
+                if tokens > 0 {
+                    totals[index] += u64::from(tokens);
+                    (guess, holders) = (tokens, holders + 1);
+                    if holders == POPULAR {
+                        self.candidates[index..].iter().for_each(|candidate| candidate.prefixes.prepare(prompt, guess));
+                    }
+                }
+            }
+        }
+        totals
+    }
+
+    #[inline(always)]
     pub fn forecast(&self, candidate: &Candidate, load: Load, cached_tokens: u64) -> Forecast {
         let (replica, now) = (&candidate.replica, self.now);
         let speed = replica.speed();
         let observed = candidate.observed_at(now);
-        let foreign = observed.map_or(self.usual_foreign, |observed| observed.foreign);
+        let usual = || *self.usual_foreign.get_or_init(|| usual_foreign(self.candidates, now));
+        let foreign = observed.map_or_else(usual, |observed| observed.foreign);
         let added = Load {
             prefill_tokens: self.prompt_tokens - cached_tokens,
             sequences: self.sequences,
@@ -65,23 +114,30 @@ impl Question<'_> {
         let age = if load.prefill_tokens == 0 { 0.0 } else { replica.ledger.prefill_age(now) };
         // A prefill that is long overdue waits for something that we cannot see, and so would ours.
         let overdue = age - 2.0 * (pending + overhead);
-        let foreign_age = observed.map_or(0.0, |observed| now.saturating_sub(observed.at).as_secs_f64());
-        let foreign_pending = foreign.prefill_tokens as f64 * speed.prefill_per_token - foreign_age - 0.25;
+        let foreign_age = observed
+            .filter(|_| foreign.prefill_tokens > 0)
+            .map_or(0.0, |observed| now.saturating_sub(observed.at).as_secs_f64());
+        let foreign_pending =
+            foreign.prefill_tokens as f64 * speed.prefill_per_token - foreign_age - FOREIGN_HEAD_START;
         let backlog = (pending - age).max(overdue).max(0.0) + foreign_pending.max(0.0);
 
         let prefill = added.prefill_tokens as f64 * speed.prefill_per_token;
         let prefill_share = (replica.ledger.prefill_rate(now) * speed.prefill_per_token).min(MAX_PREFILL_SHARE);
         let shared = observed.map_or(0.0, |observed| observed.sharing) * load.cached_tokens as f64;
         let kv_tokens = load.kv_tokens as f64 + foreign.kv_tokens as f64 + added.kv_tokens as f64 - shared;
+        let step = speed.step(weight + added.weight());
         let adapter = self.request.adapter.map(|adapter| adapter.id);
         Forecast {
             load,
             foreign,
             added,
+            speed,
             backlog,
             prefill,
             ttft: backlog + prefill + overhead,
-            tpot: speed.step(weight + added.weight()) / (1.0 - prefill_share),
+            step,
+            tpot: step / (1.0 - prefill_share),
+            stall_share: replica.ledger.long_prefill_rate(now) * speed.prefill_per_token,
             kv_usage: candidate.capacity.map(|capacity| kv_tokens / capacity.kv_tokens.max(1) as f64),
             adapter: adapter.map(|id| replica.slots.residency(id, candidate.adapter_slots)),
             must_load_adapter: adapter.is_some_and(|id| !candidate.adapters.contains(&id)),

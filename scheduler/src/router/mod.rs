@@ -1,36 +1,37 @@
 //! Admits a request to the replica where it costs least, or says why not.
 //!
-//! Any shard may call [`admit`], which takes no lock. Each candidate gets a [`Forecast`]; the policy
-//! finds an [`Obstacle`] or a cost; and the cheapest open replica is charged. If another shard got
+//! Any shard may call [`admit`], which takes no lock. Each candidate gets a [`Forecast`]; the gate
+//! looks in it for an [`Obstacle`]; and the cheapest open replica is charged. If another shard got
 //! there first, the check is made again with its load, and the charge undone if it fails.
 
+mod cost;
 mod forecast;
-mod policy;
+mod gate;
+mod survey;
 #[cfg(test)]
 mod tests;
 
+use std::cmp::Ordering;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use forecast::Forecast;
 use forecast::Question;
-pub use policy::Obstacle;
-use policy::Policy;
+use gate::Gate;
+pub use gate::Obstacle;
+use survey::Survey;
 
 use crate::adapters::Residency;
 use crate::ledger::{Charge, Outlook};
 use crate::pool::{OutputClass, Pool};
 use crate::replica::{Candidate, ReplicaId};
 use crate::request::{Request, TTFT_PROMPT_TOKENS, Tier};
-use crate::scrape::Foreign;
-use crate::{Time, mix, seconds};
+use crate::{Time, seconds};
 
 /// Lost races after which a request takes a ticket.
 const MAX_RACES: usize = 4;
-/// Keeps the ledger's sums from overflowing, whatever `n` a client asks for.
-const MAX_SEQUENCES: u64 = 1 << 20;
-/// A prompt's home follows from this many blocks: more than a chat template's own preamble.
-const HOME_BLOCKS: usize = 16;
+/// In a hot pool, a replica that costs this many seconds more than the best is not worth going to.
+const MAX_DETOUR: f64 = 0.4;
 
 pub enum Admission {
     Granted(Grant),
@@ -80,7 +81,7 @@ pub fn admit(pool: &Arc<Pool>, candidates: &[Candidate], request: &Request, now:
     }
     match place(pool, candidates, request, &Standing::default(), now) {
         Placement::Granted(grant) => Admission::Granted(grant),
-        Placement::Blocked(_) => Admission::Wait,
+        Placement::Blocked { .. } | Placement::TooLate => Admission::Wait,
         Placement::Refused(refusal) => Admission::Refused(refusal),
     }
 }
@@ -90,31 +91,31 @@ pub fn is_out_of_reach(candidates: &[Candidate], tier: &Tier) -> bool {
     let reaches = |candidate: &Candidate| {
         let speed = candidate.replica.speed();
         let ttft = speed.step_base + speed.prefill_per_token * TTFT_PROMPT_TOKENS as f64;
-        tier.tpot.is_none_or(|target| policy::reaches_tpot(speed, target.as_secs_f64()))
+        tier.tpot.is_none_or(|target| gate::reaches_tpot(speed, target.as_secs_f64()))
             && tier.ttft.is_none_or(|target| ttft <= target.as_secs_f64())
     };
     let mut healthy = candidates.iter().filter(|candidate| candidate.healthy).peekable();
     healthy.peek().is_some() && !healthy.any(reaches)
 }
 
-/// What the queue adds to a request.
+/// What the queue knows of a request.
 #[derive(Default)]
 pub(crate) struct Standing<'a> {
     /// Replicas that are kept for requests ahead of it.
     pub reserved: &'a [ReplicaId],
+    /// Its tenant asks for far less than the one that fills the queue.
+    pub is_light: bool,
 }
 
 pub(crate) enum Placement {
     Granted(Grant),
-    /// With the replica that it had best wait for, unless others have reserved them all.
-    Blocked(Option<Blocked>),
+    /// With the replica to keep for it, if it waits for room that others could take.
+    Blocked {
+        reserve: Option<ReplicaId>,
+    },
+    /// Every replica's backlog outlasts its TTFT target, and waiting uses that up just as fast.
+    TooLate,
     Refused(Refusal),
-}
-
-pub(crate) struct Blocked {
-    pub replica: ReplicaId,
-    pub obstacle: Obstacle,
-    pub forecast: Forecast,
 }
 
 struct Choice<'a> {
@@ -131,92 +132,93 @@ pub(crate) fn place(
     standing: &Standing,
     now: Time,
 ) -> Placement {
-    let policy = policy(pool, candidates, request, now);
-    let home_key = home_key(request);
+    let question = Question::new(pool, candidates, request, now);
+    let cached_tokens = question.cached_tokens();
     for _ in 0..MAX_RACES {
         let mut choices = Vec::with_capacity(candidates.len());
-        choices.extend(candidates.iter().filter(|candidate| is_eligible(candidate, request)).map(|candidate| {
-            let cached_tokens = policy.question.cached_tokens(candidate);
-            let forecast = policy.question.forecast(candidate, candidate.replica.ledger.load(), cached_tokens);
-            let (obstacle, cost) = (policy.obstacle(candidate, &forecast), policy.cost(candidate, &forecast));
-            Choice { candidate, forecast, obstacle, cost }
-        }));
-        // A rendezvous hash breaks near ties, so that separate gateways agree.
-        let home = choices.iter_mut().max_by_key(|choice| mix(home_key, choice.candidate.replica.name_hash));
-        let Some(home) = home else { return Placement::Refused(refusal(candidates, request)) };
-        home.cost *= 0.97;
-
-        let free = choices.iter().filter(|choice| !standing.reserved.contains(&choice.candidate.replica.id));
-        let best =
-            free.min_by(|a, b| (a.obstacle.is_some().cmp(&b.obstacle.is_some())).then(a.cost.total_cmp(&b.cost)));
-        let Some(best) = best else { break };
-        if let Some(obstacle) = best.obstacle {
-            let (replica, forecast) = (best.candidate.replica.id, best.forecast);
-            return Placement::Blocked(Some(Blocked { replica, obstacle, forecast }));
+        let eligible = candidates.iter().zip(&cached_tokens).filter(|(candidate, _)| is_eligible(candidate, request));
+        for (candidate, &cached_tokens) in eligible {
+            let forecast = question.forecast(candidate, candidate.replica.ledger.load(), cached_tokens);
+            choices.push(Choice { candidate, forecast, obstacle: None, cost: 0.0 });
         }
-        if let Some(mut grant) = charge(pool, &policy, best) {
+        if choices.is_empty() {
+            return Placement::Refused(refusal(candidates, request));
+        }
+        let survey = Survey::of(&choices);
+        let gate = Gate::new(&question, &survey, standing.is_light);
+        cost::price(&mut choices, &question, &survey);
+        // Usually the cheapest is open, and the gate need not look at the rest.
+        let is_open = |choice: &Choice| gate.obstacle(&choice.forecast).is_none();
+        if request.explain || !standing.reserved.is_empty() || !choices.iter().min_by(by_cost).is_some_and(is_open) {
+            find_obstacles(&mut choices, &gate);
+        }
+
+        let unreserved = || choices.iter().filter(|choice| !standing.reserved.contains(&choice.candidate.replica.id));
+        let Some(best) = unreserved().filter(|choice| choice.obstacle.is_none()).min_by(by_cost) else {
+            let is_too_late = choices.iter().all(|choice| choice.obstacle == Some(Obstacle::Ttft));
+            return if is_too_late {
+                Placement::TooLate
+            } else {
+                Placement::Blocked { reserve: to_reserve(unreserved()) }
+            };
+        };
+        if let Some(mut grant) = charge(&question, &gate, best) {
             grant.explanation = request.explain.then(|| choices.iter().map(|choice| explain(choice, best)).collect());
             return Placement::Granted(grant);
         }
     }
-    Placement::Blocked(None)
+    Placement::Blocked { reserve: None }
 }
 
-fn policy<'a>(pool: &Pool, candidates: &[Candidate], request: &'a Request, now: Time) -> Policy<'a> {
-    let (mut healthy, mut scraped, mut own_sequences, mut foreign) = (0u64, 0, 0, Foreign::default());
-    for candidate in candidates.iter().filter(|candidate| candidate.healthy) {
-        healthy += 1;
-        own_sequences += candidate.replica.ledger.load().sequences;
-        if let Some(observed) = candidate.observed_at(now) {
-            scraped += 1;
-            foreign.sequences += observed.foreign.sequences;
-            foreign.kv_tokens = foreign.kv_tokens.saturating_add(observed.foreign.kv_tokens);
-        }
+fn by_cost(a: &&Choice, b: &&Choice) -> Ordering {
+    a.cost.total_cmp(&b.cost)
+}
+
+fn find_obstacles(choices: &mut [Choice], gate: &Gate) {
+    choices.iter_mut().for_each(|choice| choice.obstacle = gate.obstacle(&choice.forecast));
+    let worth_a_wait = choices
+        .iter()
+        .filter(|choice| matches!(choice.obstacle, Some(Obstacle::Tpot | Obstacle::KvRoom)))
+        .min_by(by_cost);
+    let Some(limit) = worth_a_wait.filter(|best| gate.is_hot(&best.forecast)).map(|best| best.cost + MAX_DETOUR) else {
+        return;
+    };
+    for choice in choices.iter_mut().filter(|choice| choice.cost > limit && choice.forecast.sequences() > 0.0) {
+        choice.obstacle.get_or_insert(Obstacle::Detour);
     }
-    let mean = |sum: u64| sum / scraped.max(1);
-    let usual_foreign = Foreign { sequences: mean(foreign.sequences), kv_tokens: mean(foreign.kv_tokens), ..foreign };
-    let (pool_ttft, pool_tpot) = pool.strictest_targets(&request.tier, now);
-    Policy {
-        question: Question {
-            request,
-            prompt_tokens: request.demand.prompt_tokens(),
-            sequences: request.demand.sequences().clamp(1, MAX_SEQUENCES),
-            output_tokens: pool.expected_output(request),
-            usual_foreign,
-            now,
-        },
-        headroom: pool.headroom(),
-        pool_ttft,
-        pool_tpot,
-        mean_sequences: own_sequences as f64 / healthy.max(1) as f64 + usual_foreign.sequences as f64,
-    }
+}
+
+/// Of the replicas that lack only room or a slot, the one that will have it first.
+fn to_reserve<'a>(choices: impl Iterator<Item = &'a Choice<'a>>) -> Option<ReplicaId> {
+    let lacks_room = |choice: &Choice| matches!(choice.obstacle, Some(Obstacle::KvRoom | Obstacle::AdapterSlot));
+    let fullness = |choice: &Choice| choice.forecast.kv_usage.unwrap_or(0.0);
+    let emptiest = choices.min_by(|a, b| fullness(a).total_cmp(&fullness(b)))?;
+    lacks_room(emptiest).then_some(emptiest.candidate.replica.id)
 }
 
 /// Checks for room and charges in one step. `None` if another shard took the room.
-fn charge(pool: &Arc<Pool>, policy: &Policy, Choice { candidate, forecast, .. }: &Choice) -> Option<Grant> {
-    let Question { request, now, .. } = policy.question;
+fn charge(question: &Question, gate: &Gate, Choice { candidate, forecast, .. }: &Choice) -> Option<Grant> {
+    let Question { pool, request, now, .. } = *question;
     let (replica, added) = (&candidate.replica, forecast.added);
     let slot = match request.adapter {
         Some(adapter) => Some(replica.slots.acquire(adapter.id, candidate.adapter_slots)?),
         None => None,
     };
     let is_ready = !forecast.must_load_adapter && forecast.adapter.is_none_or(|is| is == Residency::Resident);
-    let prefill_tokens = (forecast.backlog + forecast.prefill) / replica.speed().prefill_per_token;
+    let prefill_tokens = (forecast.backlog + forecast.prefill) / forecast.speed.prefill_per_token;
     let outlook = Outlook {
         prefill_tokens: is_ready.then_some(prefill_tokens),
         foreign_weight: forecast.foreign.weight(),
         output_class: OutputClass::of(request),
     };
     let (charge, before) = Charge::new(pool, replica, added, slot, outlook, now);
-    if before != forecast.load {
-        let again = policy.question.forecast(candidate, before, added.cached_tokens);
-        if policy.obstacle(candidate, &again).is_some() {
-            return None;
-        }
+    if before != forecast.load && gate.obstacle(&question.forecast(candidate, before, added.cached_tokens)).is_some() {
+        return None;
     }
     charge.confirm();
+    pool.note_grant(added.cached_tokens as f64 / question.prompt_tokens.max(1) as f64, now);
     request.demand.prompts.iter().for_each(|prompt| candidate.prefixes.insert(prompt));
-    candidate.prefixes.note_unknown_tokens(added.kv_tokens - policy.question.prompt_tokens);
+    candidate.prefixes.note_unknown_tokens(added.kv_tokens - question.prompt_tokens);
     Some(Grant {
         charge,
         cached_tokens: added.cached_tokens,
@@ -233,14 +235,15 @@ fn explain(choice: &Choice, best: &Choice) -> Considered {
 
 fn is_eligible(candidate: &Candidate, request: &Request) -> bool {
     candidate.healthy
-        && !request.tried.contains(&candidate.replica.id)
+        && request.tried.iter().all(|&tried| tried != candidate.replica.id)
         && request.adapter.is_none_or(|adapter| adapter.is_loadable || candidate.adapters.contains(&adapter.id))
         && could_hold(candidate, request)
 }
 
 /// The engine clamps the output to what fits, so only the prompt can be too large.
 fn could_hold(candidate: &Candidate, request: &Request) -> bool {
-    request.is_estimated || candidate.capacity.is_none_or(|capacity| longest_prompt(request) < capacity.kv_tokens)
+    let fits = |kv_tokens| request.demand.prompts.iter().all(|prompt| u64::from(prompt.tokens) < kv_tokens);
+    request.is_estimated || candidate.capacity.is_none_or(|capacity| fits(capacity.kv_tokens))
 }
 
 fn longest_prompt(request: &Request) -> u64 {
@@ -254,10 +257,4 @@ fn refusal(candidates: &[Candidate], request: &Request) -> Refusal {
         Some(kv_tokens) => Refusal::NeverFits { prompt_tokens: longest_prompt(request), kv_tokens },
         None => Refusal::NoHealthyReplica,
     }
-}
-
-/// What the requests that belong together have in common: their adapter, or how they begin.
-fn home_key(request: &Request) -> u64 {
-    let start = || request.demand.prompts.first()?.hashes.iter().take(HOME_BLOCKS).next_back().copied();
-    request.adapter.map(|adapter| adapter.id.bits().into()).or_else(start).unwrap_or(0)
 }

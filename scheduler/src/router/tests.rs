@@ -1,5 +1,7 @@
 use super::*;
 use crate::adapters::{Adapter, AdapterId};
+use crate::blocks;
+use crate::demand::{Demand, Prompt};
 use crate::ledger::{Load, Usage};
 use crate::scrape::Scrape;
 use crate::testing::*;
@@ -175,4 +177,62 @@ fn an_explanation_lists_every_candidate_and_marks_the_choice() {
     let grant = granted(&pool(), &fleet, &Request { explain: true, ..request(0..100) });
     let chosen: Vec<_> = grant.explanation.iter().flatten().map(|considered| considered.chosen).collect();
     assert_eq!(chosen, [0, 1, 2].map(|index| index == place_of(&grant, &fleet)));
+}
+
+#[test]
+fn a_prompt_cached_under_one_adapter_misses_under_another_and_the_base_model() {
+    let (pool, fleet) = (pool(), fleet(1));
+    let tokens: Vec<u32> = (0..100).collect();
+    let cached_under = |model| {
+        let prompt = Prompt { tokens: 100, hashes: blocks::hash_tokens(blocks::root(model, None), &tokens).collect() };
+        let demand = Demand { prompts: vec![prompt], choices: 1, output_limit: None };
+        granted(&pool, &fleet, &Request::new(demand, ms(0))).cached_tokens
+    };
+    assert_eq!(["a", "a", "b", "base"].map(cached_under), [0, 96, 0, 0]);
+}
+
+#[test]
+fn a_scrape_reveals_another_gateways_long_prefill() {
+    let (pool, mut fleet) = (pool(), fleet(2));
+    fleet[0].prefixes.insert(&prompt(0..1_000));
+    for (total, now) in [(0, ms(0)), (30_000, ms(500))] {
+        fleet[0].handle_scrape(&Scrape { prefill_tokens_total: Some(total), ..running(1) }, now);
+        fleet[1].handle_scrape(&running(1), now);
+    }
+    let request = Request { tier: INTERACTIVE, since: ms(500), ..request(0..1_100) };
+    assert_eq!(place_of(&granted(&pool, &fleet, &request), &fleet), 1);
+}
+
+#[test]
+fn a_ramping_replica_gets_less_than_its_share() {
+    let (pool, mut fleet) = (pool(), fleet(4));
+    fleet[0].ramp = 0.2;
+    let _grants: Vec<_> = (0..100).map(|n| granted(&pool, &fleet, &request(n * 100..n * 100 + 100))).collect();
+    assert!((1..10).contains(&fleet[0].replica.ledger.load().sequences));
+}
+
+#[test]
+fn untiered_work_leaves_room_for_a_tier_that_used_the_pool_lately() {
+    let (pool, fleet) = (pool(), fleet(1));
+    drop(granted(&pool, &fleet, &Request { tier: INTERACTIVE, ..request(0..10) }));
+    let _long = granted(&pool, &fleet, &request(100..10_000));
+    assert!(waits(&pool, &fleet, &request(0..10)));
+    granted(&pool, &fleet, &Request { since: ms(31_000), ..request(0..10) });
+}
+
+#[test]
+fn extreme_requests_and_scrapes_leave_the_ledger_whole() {
+    let (pool, mut fleet) = (pool(), fleet(2));
+    for (extreme, kv_usage) in [(u64::MAX, f64::INFINITY), (0, f64::NAN), (u64::MAX, -1.0)] {
+        let scrape = Scrape { waiting: extreme, kv_usage, prefill_tokens_total: Some(extreme), ..running(extreme) };
+        fleet[0].handle_scrape(&scrape, ms(0));
+        fleet[1].handle_scrape(&running(0), ms(0));
+        let prompts = vec![Prompt { tokens: extreme as u32, hashes: vec![1; 3] }; 3];
+        let demand = Demand { prompts, choices: extreme as u32, output_limit: None };
+        let request = Request { tier: INTERACTIVE, is_estimated: true, ..Request::new(demand, ms(0)) };
+        granted(&pool, &fleet, &request)
+            .charge
+            .finish(Usage { output_tokens: extreme, cached_tokens: Some(extreme) }, ms(0));
+    }
+    assert!(fleet.iter().all(|candidate| candidate.replica.ledger.load() == Load::default()));
 }

@@ -1,0 +1,64 @@
+//! Times `admit` for 1,800-token prompts among 64 busy replicas whose prefix maps are full.
+//!
+//! It covers the choice, the charge and the prefix map's update. Hashing belongs to tokenizing.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use loadgen::workload::{Arrivals, Mix, Source, Workload};
+use scheduler::pool::Pool;
+use scheduler::replica::{Candidate, Capacity, Replica};
+use scheduler::request::Request;
+use scheduler::router::{Admission, admit};
+use scheduler::scrape::Scrape;
+
+use crate::study::{Job, TIER};
+
+const TARGET: Duration = Duration::from_micros(10);
+const REPLICAS: usize = 64;
+const CAPACITY: Capacity = Capacity { kv_tokens: 440_000, block_size: 16 };
+const RATE: f64 = 200.0;
+const RUNNING: usize = 2_000;
+/// Enough to fill every prefix map.
+const WARM_UP: usize = 100_000;
+const MEASURED: usize = 100_000;
+
+pub fn run() -> Result<()> {
+    let mut slowest = Duration::ZERO;
+    println!("| System prompts | p50 | p99 |\n|---|---|---|");
+    // One prompt is soon cached everywhere, so each replica's map is searched in full.
+    for system_prompts in [1, 200, 100_000] {
+        let times = decision_times(Mix { system_prompts, ..Mix::fixed(1_800, 300) })?;
+        let [median, p99] = [50, 99].map(|percent| times[times.len() * percent / 100]);
+        println!("| {system_prompts} | {median:.1?} | {p99:.1?} |");
+        slowest = slowest.max(median);
+    }
+    ensure!(slowest < TARGET, "a decision takes {slowest:.1?}, and the target is {TARGET:?}");
+    Ok(())
+}
+
+/// In rising order.
+fn decision_times(mix: Mix) -> Result<Vec<Duration>> {
+    let pool = Pool::new(|| {});
+    let candidate = |index| Candidate::new(Replica::new(format!("replica-{index}")), Some(CAPACITY));
+    let mut candidates: Vec<_> = (0..REPLICAS).map(candidate).collect();
+    let (mut charges, mut times) = (VecDeque::new(), Vec::new());
+    let requests = Workload::new(Source::Mix(mix), Arrivals::Even(RATE), 1).requests();
+    for (id, request) in requests.take(WARM_UP + MEASURED).enumerate() {
+        let (Job { demand, at: now, .. }, _) = Job::new(id, &request);
+        candidates[id % REPLICAS].handle_scrape(&Scrape::default(), now);
+        let request = Request { tier: TIER, ..Request::new(demand, now) };
+
+        let started = Instant::now();
+        let admission = admit(&pool, &candidates, &request, now);
+        times.extend((id >= WARM_UP).then(|| started.elapsed()));
+
+        let Admission::Granted(mut grant) = admission else { bail!("request {id} was not granted") };
+        grant.charge.finish_prefill(now);
+        charges.push_back(grant.charge);
+        charges.drain(..charges.len().saturating_sub(RUNNING));
+    }
+    times.sort_unstable();
+    Ok(times)
+}

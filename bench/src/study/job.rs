@@ -1,0 +1,83 @@
+//! One request of a workload, in the two forms that a router and an engine need.
+
+use std::sync::Arc;
+
+use loadgen::{engine, workload};
+use scheduler::Time;
+use scheduler::blocks::{self, BLOCK_TOKENS};
+use scheduler::demand::{Demand, Prompt};
+
+/// A job's place in the order of arrival.
+pub type JobId = usize;
+
+/// What a router may know. It is not told how long the answer will be.
+#[derive(Clone)]
+pub struct Job {
+    pub id: JobId,
+    pub at: Time,
+    pub demand: Arc<Demand>,
+    pub tenant: u32,
+    pub adapter: Option<u32>,
+}
+
+impl Job {
+    pub fn new(id: JobId, request: &workload::Request) -> (Self, engine::Request) {
+        let (tokens, block_contents) = (request.prompt_tokens(), block_contents(request));
+        let prompt_blocks = &block_contents[..tokens as usize / BLOCK_TOKENS];
+        let bytes: Vec<u8> = prompt_blocks.iter().flat_map(|content| content.to_le_bytes()).collect();
+        let root = request.adapter.map_or(0, |adapter| blocks::root(&adapter.to_string(), None));
+        let prompt = Prompt { tokens, hashes: blocks::hash_bytes(root, &bytes, size_of::<u64>()).collect() };
+        let demand = Arc::new(Demand { prompts: vec![prompt], choices: 1, output_limit: None });
+        let work = engine::Request {
+            id: id as u64,
+            prompt_tokens: tokens as usize,
+            output_tokens: request.output.tokens as usize,
+            block_contents,
+            adapter: request.adapter.map(u64::from),
+            salt: None,
+        };
+        (Self { id, at: request.at, demand, tenant: request.tenant, adapter: request.adapter }, work)
+    }
+
+    pub fn prompt(&self) -> &Prompt {
+        &self.demand.prompts[0]
+    }
+}
+
+/// Names each full block of the prompt and the answer by the pieces of segments in it, which is as
+/// good as hashing token ids, and sixteen times less work.
+fn block_contents(request: &workload::Request) -> Vec<u64> {
+    let (mut blocks, mut content, mut filled) = (Vec::new(), 0u64, 0);
+    for segment in request.prompt.iter().chain([&request.output]) {
+        let mut offset = 0;
+        while offset < segment.tokens {
+            let taken = (segment.tokens - offset).min(BLOCK_TOKENS as u32 - filled);
+            (offset, filled) = (offset + taken, filled + taken);
+            content = (content ^ segment.content).wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(offset.into());
+            if filled == BLOCK_TOKENS as u32 {
+                blocks.push(content);
+                (content, filled) = (0, 0);
+            }
+        }
+    }
+    blocks
+}
+
+#[cfg(test)]
+mod tests {
+    use loadgen::workload::{Arrivals, Mix, Source, Workload};
+
+    use super::*;
+
+    #[test]
+    fn jobs_share_exactly_the_blocks_that_their_token_ids_share() {
+        let mix = Mix { system_prompts: 3, system_tokens: 100, ..Mix::chat() };
+        let requests: Vec<_> = Workload::new(Source::Mix(mix), Arrivals::Even(0.5), 1).requests().take(30).collect();
+        let hashes = |request| Job::new(0, request).0.prompt().hashes.clone();
+        for (a, b) in requests.iter().flat_map(|a| requests.iter().map(move |b| (a, b))) {
+            let tokens = a.token_ids().zip(b.token_ids()).take_while(|(a, b)| a == b).count();
+            let blocks = hashes(a).into_iter().zip(hashes(b)).filter(|(a, b)| a == b).count();
+            assert_eq!(blocks, tokens / BLOCK_TOKENS);
+        }
+    }
+}

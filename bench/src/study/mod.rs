@@ -1,0 +1,62 @@
+//! The routing study: the product's router, admission and queue beside other routers' rules, against
+//! the engine model in virtual time. The same seeds always give the same figures.
+//!
+//! A [`scenario::Scenario`] runs in a [`world::World`] and gives an [`outcome::Outcome`]. The report
+//! is Markdown on standard output, written as it is measured.
+
+mod capacities;
+mod fleets;
+mod gateway;
+mod job;
+mod outcome;
+mod plots;
+mod rules;
+mod scenario;
+mod targets;
+#[cfg(test)]
+mod tests;
+mod world;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use capacities::Capacities;
+pub use job::Job;
+pub use scenario::TIER;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A folder with AzureLLMInferenceTrace_conv.csv and mooncake_conversation_trace.jsonl; without
+    /// it, only the synthetic workloads run
+    #[arg(long, value_name = "FOLDER")]
+    traces: Option<PathBuf>,
+    /// Where to write the plots
+    #[arg(long, value_name = "FOLDER", default_value = "target/study")]
+    plots: PathBuf,
+    /// The policy was tuned on seeds 1 to 3
+    #[arg(long, value_delimiter = ',', default_value = "101,102,103")]
+    seeds: Vec<u64>,
+}
+
+pub fn run(Args { traces, plots, seeds }: &Args) -> Result<()> {
+    let works = capacities::works(traces.as_deref())?;
+    std::fs::create_dir_all(plots).with_context(|| format!("cannot create {}", plots.display()))?;
+    println!("All figures are simulated, with seeds {seeds:?}.");
+
+    let capacities = Capacities::measure(&works, seeds);
+    println!("\n## Capacity in requests/s\n\n{capacities}");
+    let targets = targets::measure(&capacities, seeds);
+    println!("## Targets\n\n{}", targets::table(&targets));
+    fleets::report_others(seeds);
+    fleets::report_reference(seeds);
+    plots::capacity(&capacities, &plots.join("capacity.svg"))?;
+    plots::overload(seeds[0], &plots.join("overload.svg"))?;
+
+    let missed = targets.iter().filter(|target| !target.is_met()).count();
+    ensure!(missed == 0, "{missed} of {} targets are missed", targets.len());
+    Ok(())
+}
+
+fn mean(figures: &[f64]) -> f64 {
+    figures.iter().sum::<f64>() / figures.len() as f64
+}
