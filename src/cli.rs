@@ -1,11 +1,14 @@
 //! The command line.
 
+use std::io::Write;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use anyhow::Context;
+use clap::{CommandFactory, Parser, Subcommand};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::{control, demo, key, load, serve, sim, usage, verify};
+use crate::{check, control, demo, key, load, serve, sim, usage, verify};
 
 /// An OpenAI-compatible gateway that routes to vLLM replicas by GPU cost
 #[derive(Parser)]
@@ -21,6 +24,8 @@ enum Command {
     Demo(demo::Args),
     /// Run the gateway
     Serve(serve::Args),
+    /// Say what is wrong with a file, this host or the replicas
+    Check(check::Args),
     /// Measure what the gateway adds on this host, and pass or fail
     Verify(Box<verify::Args>),
     /// Send load to any OpenAI-compatible server
@@ -39,6 +44,10 @@ enum Command {
     Key(key::Args),
     /// Run simulated vLLM replicas
     Sim(Box<sim::Args>),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a folder
+    Man { folder: PathBuf },
 }
 
 pub fn main() -> ExitCode {
@@ -49,6 +58,7 @@ pub fn main() -> ExitCode {
     let result = match command {
         Command::Demo(args) => demo::run(args),
         Command::Serve(args) => serve::run(args),
+        Command::Check(args) => check::run(&args),
         Command::Verify(args) => verify::run(&args),
         Command::Loadgen(args) => load::run(*args),
         Command::Usage(args) => usage::report::run(*args),
@@ -58,6 +68,8 @@ pub fn main() -> ExitCode {
         Command::Restore(args) => control::restore(args),
         Command::Key(args) => key::run(&args),
         Command::Sim(args) => sim::run(*args),
+        Command::Completions { shell } => print_completions(shell),
+        Command::Man { folder } => write_man_pages(&folder),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
@@ -66,6 +78,17 @@ pub fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "expediter", &mut script);
+    Ok(std::io::stdout().write_all(&script)?)
+}
+
+fn write_man_pages(folder: &Path) -> anyhow::Result<()> {
+    let write = std::fs::create_dir_all(folder).and_then(|()| clap_mangen::generate_to(Cli::command(), folder));
+    write.with_context(|| format!("cannot write to {}", folder.display()))
 }
 
 /// Runs a command's asynchronous part on the calling thread.

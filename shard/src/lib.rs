@@ -29,3 +29,4 @@ pub mod waiting;
 pub mod workers;
 
 pub use event_loop::{Gateway, Phase, ShardHandle, Started};
+pub use runtime::try_io_uring;

@@ -56,6 +56,11 @@ impl Runtime {
     }
 }
 
+/// Whether a shard could run on io_uring here.
+pub fn try_io_uring(ring_entries: u32) -> io::Result<()> {
+    Runtime::new(Driver::IoUring, ring_entries).map(drop)
+}
+
 /// Runs a task on this loop. A panic drops the task, with all that it holds, and nothing else.
 pub fn spawn(task: impl Future<Output = ()> + 'static) {
     monoio::spawn(AssertUnwindSafe(task).catch_unwind());

@@ -116,6 +116,18 @@ impl Config {
         self.server.check(!self.tenants.is_empty())
     }
 
+    pub fn check_cpus(&self, allowed: &[usize]) -> Result<()> {
+        let lists = [&self.shards.cpus, &self.workers.cpus].into_iter().flatten();
+        for cpu in lists.flat_map(|cpus| &cpus.0).chain(&self.poller.cpu) {
+            ensure!(
+                allowed.contains(cpu),
+                "CPU {cpu} is not one that this process may use: {}",
+                loadgen::cpus::format(allowed)
+            );
+        }
+        Ok(())
+    }
+
     /// Keeps from `running` what only a new process can change, and names what differed.
     pub fn keep_fixed_parts(&mut self, running: &Self) -> Vec<&'static str> {
         let mut differing = Vec::new();

@@ -131,8 +131,12 @@ impl Prober {
     }
 
     async fn post(&self, path: &str, body: Value) -> Result<(), ProbeError> {
+        self.ask(path, body, ADAPTER_TIMEOUT).await.map(drop)
+    }
+
+    pub async fn ask(&self, path: &str, body: Value, timeout: Duration) -> Result<Vec<u8>, ProbeError> {
         let request = self.http.post(format!("{}{path}", self.url)).header("content-type", "application/json");
-        self.send(request.body(body.to_string()), ADAPTER_TIMEOUT).await.map(drop)
+        Ok(self.send(request.body(body.to_string()), timeout).await?.1)
     }
 
     async fn send(

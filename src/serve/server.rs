@@ -6,7 +6,7 @@ use std::num::NonZeroUsize;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use listenfd::ListenFd;
 use loadgen::cpus;
 use rustix::process::{Resource, getrlimit};
@@ -44,13 +44,7 @@ impl Server {
         let allowed = cpus::allowed();
         let mut shards = config.shards.settings(&allowed)?;
         let worker_cpus = config.workers.cpus.clone().map_or_else(|| allowed.clone(), |cpus| cpus.0);
-        for cpu in shards.iter().map(|shard| &shard.cpu).chain(&config.poller.cpu).chain(&worker_cpus) {
-            ensure!(
-                allowed.contains(cpu),
-                "CPU {cpu} is not one that this process may use: {}",
-                cpus::format(&allowed)
-            );
-        }
+        config.check_cpus(&allowed)?;
         let sockets = Sockets::open(&config.server, inherited)?;
         // Threads inherit this, so the queues, the log and the journal run on the poller core too.
         config.poller.cpu.map(|cpu| cpus::pin(&[cpu])).transpose()?;

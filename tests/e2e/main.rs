@@ -4,6 +4,7 @@ mod support;
 
 mod cancel;
 mod failures;
+mod first_day;
 mod fleet;
 mod guards;
 mod http;

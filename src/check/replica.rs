@@ -1,0 +1,246 @@
+//! What the gateway needs of each replica.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use scheduler::blocks::BLOCK_TOKENS;
+use serde_json::{Value, json};
+use shard::json::Object;
+use shard::prompt::Tokenizer;
+
+use super::{Findings, Report};
+use crate::config::{PoolConfig, ReplicaConfig};
+use crate::fleet::probe::{Access, ModelCard, ProbeError, Prober};
+use crate::fleet::{scrape, tokenizers};
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+/// Digits after white space, and text outside ASCII, are where tokenizers differ.
+const SAMPLE: &str = "Steps:\n\n1. Wash  12 jars.\n\n2. Dry them: naïve, 東京, 🦀.";
+
+pub async fn check_pool(report: &mut Report, name: &str, pool: &PoolConfig, may_infer: bool) {
+    let (subject, mut findings) = (format!("Pool {name}"), Findings::default());
+    let probers = Access::to(pool).and_then(|access| {
+        pool.replicas
+            .iter()
+            .map(|replica| Ok(Prober::new(&replica.url, None, &access, TIMEOUT)?))
+            .collect::<anyhow::Result<Vec<_>>>()
+    });
+    let probers = match probers {
+        Ok(probers) => probers,
+        Err(error) => {
+            findings.problem(format_args!("{error:#}"), "point `ca_file` at the authority's PEM certificate");
+            return report.print(subject, findings);
+        }
+    };
+    let listings = join_all(probers.iter().map(Prober::models)).await;
+    let root =
+        listings.iter().flatten().flatten().find(|card| card.id == pool.model).and_then(|card| card.root.clone());
+    let tokenizer = tokenizer(&mut findings, pool, root).await;
+    report.print(subject, findings);
+
+    let checks = pool.replicas.iter().zip(&probers).zip(listings).map(|((config, prober), listing)| {
+        ReplicaCheck { pool, config, prober, findings: Findings::default() }.run(
+            listing,
+            tokenizer.as_deref(),
+            may_infer,
+        )
+    });
+    for (replica, findings) in pool.replicas.iter().zip(join_all(checks).await) {
+        report.print(format_args!("Replica {}", replica.url), findings);
+    }
+}
+
+async fn tokenizer(
+    findings: &mut Findings,
+    pool: &PoolConfig,
+    root: Option<String>,
+) -> Option<std::sync::Arc<Tokenizer>> {
+    let mut sources = pool
+        .tokenizer
+        .clone()
+        .map_or_else(|| root.into_iter().chain([pool.model.clone()]).collect(), |source| vec![source]);
+    sources.dedup();
+    let mut causes = Vec::new();
+    for source in sources {
+        match tokenizers::load(&source, pool.chat_template.clone()).await {
+            Ok(tokenizer) => {
+                match tokenizer.template_problem() {
+                    Some(cause) => {
+                        findings.warning(format_args!("chat prompts will be estimated: {cause}"), "set `chat_template`")
+                    }
+                    None => findings.fine(format_args!("the tokenizer `{source}` loads")),
+                }
+                return Some(tokenizer);
+            }
+            Err(error) => causes.push(format!("{error:#}")),
+        }
+    }
+    let fix = "set `tokenizer` to a hub id or a folder, and HF_TOKEN for a gated model";
+    match pool.tokenizer {
+        Some(_) => findings.problem(causes.join("; "), fix),
+        None => {
+            findings.warning(format_args!("prompts will be estimated from their bytes: {}", causes.join("; ")), fix)
+        }
+    }
+    None
+}
+
+struct ReplicaCheck<'a> {
+    pool: &'a PoolConfig,
+    config: &'a ReplicaConfig,
+    prober: &'a Prober,
+    findings: Findings,
+}
+
+impl ReplicaCheck<'_> {
+    async fn run(
+        mut self,
+        listing: Result<Vec<ModelCard>, ProbeError>,
+        tokenizer: Option<&Tokenizer>,
+        may_infer: bool,
+    ) -> Findings {
+        if let Err(error) = self.prober.health().await {
+            self.findings
+                .problem(format_args!("/health: {error}"), "start the replica, or correct its URL or `ca_file`");
+        } else if self.serves_model(listing) {
+            self.check_cache().await;
+            if let Some(tokenizer) = tokenizer {
+                self.compare_tokens(tokenizer).await;
+            }
+            if may_infer {
+                self.check_hit_counts().await;
+            }
+            if !self.pool.adapters.is_empty() {
+                self.check_adapter_loading().await;
+            }
+        }
+        self.findings
+    }
+
+    fn serves_model(&mut self, listing: Result<Vec<ModelCard>, ProbeError>) -> bool {
+        let model = &self.pool.model;
+        match listing {
+            Ok(cards) if cards.iter().any(|card| card.id == *model) => {
+                self.findings.fine(format_args!("it serves `{model}`"));
+                return true;
+            }
+            Ok(cards) => self.findings.problem(
+                format_args!(
+                    "it does not serve `{model}`, but {:?}",
+                    Vec::from_iter(cards.iter().take(8).map(|card| &card.id))
+                ),
+                "correct the pool's `model`, or give vLLM --served-model-name",
+            ),
+            Err(ProbeError::Status(401, _)) => {
+                self.findings.problem("it wants another key", "set the pool's `api_key_env` or `api_key_file`")
+            }
+            Err(error) => self
+                .findings
+                .problem(format_args!("/v1/models: {error}"), "make sure that the URL leads to vLLM itself"),
+        }
+        false
+    }
+
+    async fn check_cache(&mut self) {
+        let page = self
+            .prober
+            .get("/metrics")
+            .await
+            .map(|(_, page)| String::from_utf8_lossy(&page).into_owned())
+            .unwrap_or_default();
+        let engine = scrape::parse(&page).engines.into_values().next().unwrap_or_default();
+        if engine.running.is_none() {
+            self.findings.warning(
+                "/metrics shows no load, so other gateways' traffic is invisible",
+                "drop vLLM's --disable-log-stats",
+            );
+        }
+        if page.contains(r#"enable_prefix_caching="False""#) {
+            self.findings.warning("prefix caching is off", "give vLLM --enable-prefix-caching");
+        }
+        let kv_tokens = engine.kv_tokens.or(self.config.kv_tokens.or(self.pool.kv_tokens).map(Into::into));
+        match (kv_tokens, engine.block_size.or(self.config.block_size.or(self.pool.block_size).map(Into::into))) {
+            (Some(tokens), Some(size)) if (size as usize).is_multiple_of(BLOCK_TOKENS) => {
+                self.findings.fine(format_args!("its KV cache holds {tokens} tokens, in blocks of {size}"))
+            }
+            (Some(_), Some(size)) => self.findings.warning(
+                format_args!("with blocks of {size} tokens, cache hits are predicted only roughly"),
+                format_args!("give vLLM a --block-size that is a multiple of {BLOCK_TOKENS}"),
+            ),
+            _ => self.findings.warning(
+                "its KV size or block size is unknown",
+                "set `kv_tokens` and `block_size` from vLLM's start-up log",
+            ),
+        }
+    }
+
+    async fn compare_tokens(&mut self, tokenizer: &Tokenizer) {
+        let turns = [("user", SAMPLE), ("assistant", "Done."), ("user", "Thanks!")]
+            .map(|(role, content)| json!({"role": role, "content": content}));
+        let chat = json!({"model": self.pool.model, "messages": turns});
+        let text = json!({"model": self.pool.model, "prompt": SAMPLE, "add_special_tokens": false});
+        let own_chat = Object::parse(&chat.to_string()).ok().and_then(|body| tokenizer.encode_chat(&body));
+        let cases = [
+            ("text", text, Some(tokenizer.encode(SAMPLE)), "set `tokenizer` to the files that vLLM loads"),
+            ("chat", chat, own_chat, "set `chat_template` to what vLLM's --chat-template names"),
+        ];
+        for (kind, request, own, fix) in cases {
+            let Some(own) = own else { continue };
+            let theirs = self
+                .ask("/tokenize", request)
+                .await
+                .map(|answer| serde_json::from_value::<Vec<u32>>(answer["tokens"].clone()).unwrap_or_default());
+            match theirs {
+                Ok(theirs) if theirs == own => {
+                    self.findings.fine(format_args!("our token ids for {kind} equal its own"))
+                }
+                Ok(theirs) => {
+                    let same = own.iter().zip(&theirs).take_while(|(a, b)| a == b).count();
+                    let (own, theirs) = (own.len(), theirs.len());
+                    self.findings.warning(
+                        format_args!(
+                            "for {kind} we count {own} tokens and it counts {theirs}; they agree on the first {same}"
+                        ),
+                        fix,
+                    );
+                }
+                Err(error) => self.findings.warning(
+                    format_args!("/tokenize: {error}"),
+                    "let the gateway's host reach that route, to compare ids",
+                ),
+            }
+        }
+    }
+
+    async fn check_hit_counts(&mut self) {
+        match self.ask("/v1/completions", json!({"model": self.pool.model, "prompt": "Hello", "max_tokens": 1})).await {
+            Ok(answer) if answer["usage"]["prompt_tokens_details"].is_object() => {
+                self.findings.fine("it reports cache hits")
+            }
+            Ok(_) => self.findings.warning(
+                "it does not report cache hits, so they cannot be billed",
+                "give vLLM --enable-prompt-tokens-details",
+            ),
+            // An embedding model has no such route.
+            Err(ProbeError::Status(404, _)) => {}
+            Err(error) => self.findings.warning(
+                format_args!("it did not complete one token: {error}"),
+                "see vLLM's log, unless it is only busy",
+            ),
+        }
+    }
+
+    /// A GET changes nothing, and is refused differently where the route exists.
+    async fn check_adapter_loading(&mut self) {
+        match self.prober.get("/v1/load_lora_adapter").await {
+            Err(ProbeError::Status(405, _)) => self.findings.fine("it can load adapters"),
+            _ => self
+                .findings
+                .problem("it cannot load adapters", "give vLLM --enable-lora, and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"),
+        }
+    }
+
+    async fn ask(&self, path: &str, request: Value) -> Result<Value, ProbeError> {
+        Ok(serde_json::from_slice(&self.prober.ask(path, request, TIMEOUT).await?).unwrap_or_default())
+    }
+}
