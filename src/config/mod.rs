@@ -1,4 +1,4 @@
-//! The configuration file. `docs/configuration.md` describes every key.
+//! The configuration file. `configs/reference.toml` has every key.
 
 mod pools;
 mod secret;

@@ -100,7 +100,7 @@ fn check_passes_a_sound_fleet_and_notices_another_template() {
     let mut sim = expediter().args(arguments).stdout(Stdio::piped()).spawn().unwrap();
     let line = BufReader::new(sim.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
     let sound = format!("{}tokenizer = '{}'\n", pool(&[line.rsplit(' ').next().unwrap()]), tokenizer_folder());
-    let redis = redis::Redis::start();
+    let redis = Redis::start();
 
     let (passed, output) = check(&format!("{sound}adapters.a.path = '/a'\n[quota]\nredis = '{}'", redis.url()));
     for line in [
