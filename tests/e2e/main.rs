@@ -8,6 +8,7 @@ mod first_day;
 mod fleet;
 mod guards;
 mod http;
+mod journal;
 mod lifecycle;
 mod redis_connections;
 mod redis_limiter;

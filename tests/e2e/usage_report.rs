@@ -166,8 +166,16 @@ fn a_journal_reads_the_same_however_it_was_saved() {
     let books = Books::with(&clean);
     let expected = books.report("");
     let windows = format!("\u{feff}\r\n{} \r\n", clean.replace('\n', "\r\n\r\n"));
+    let exported = clean.replace(":1000,", ":1000.0,").replace(":100,", ":\"100\",");
     let utf16 = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    for bytes in [clean.trim_end().into(), clean.replace('\n', "\r").into(), gzip(&windows), windows.into(), utf16] {
+    for bytes in [
+        clean.trim_end().into(),
+        clean.replace('\n', "\r").into(),
+        gzip(&windows),
+        windows.into(),
+        utf16,
+        exported.into(),
+    ] {
         books.save("usage/a.jsonl", bytes);
         assert_eq!(books.report(""), expected);
     }
@@ -181,7 +189,7 @@ fn a_torn_line_is_skipped_and_damage_stops_the_report() {
     assert_eq!((&records["counted"], &records["torn"]), (&json!(4), &json!(1)));
 
     for (damage, reason) in [
-        (line(5, json!({"output_tokens": -1})), "invalid value"),
+        (line(5, json!({"output_tokens": -1})), "`-1` is not a whole number"),
         (line(5, json!({"v": 2})), "the record is of version 2"),
         ("x".repeat(3 << 20) + "\n", "the line is longer"),
     ] {
