@@ -8,10 +8,12 @@ use anyhow::{Context, Result};
 use loadgen::workload::{Arrivals, Mix, Source, Trace, Workload};
 
 use super::mean;
+use super::rules::Rule;
 use super::scenario::{Policy, Scenario};
 
 /// Its prompts average 12,000 tokens, so its replicas have about a whole A100's cache.
 const MOONCAKE_KV_TOKENS: usize = 432_000;
+const SHORT_RUNS_PER_FULL: usize = 5;
 
 pub struct Work {
     pub name: &'static str,
@@ -20,17 +22,42 @@ pub struct Work {
     guess: f64,
 }
 
+impl Work {
+    /// Each policy's capacity under each seed. Full runs are kept for those that a target compares:
+    /// ours, the product rule, and whichever of the rest does best in short runs.
+    fn column(&self, seeds: &[u64]) -> Vec<Vec<f64>> {
+        let search =
+            |policy, requests, guess| Scenario { policy, requests, ..self.scenario.clone() }.capacities(seeds, guess);
+        let is_always_full = |policy| matches!(policy, Policy::Expediter | Policy::Peer(Rule::Product));
+        let first_search = |policy| match is_always_full(policy) {
+            true => (policy, search(policy, self.scenario.requests, self.guess)),
+            false => (policy, search(policy, self.scenario.requests / SHORT_RUNS_PER_FULL, self.guess / 2.0)),
+        };
+        let mut cells: Vec<_> = Policy::all().map(first_search).collect();
+        // If the full run is worse, another rule takes the lead and gets one too.
+        let mut is_full: Vec<bool> = Policy::all().map(is_always_full).collect();
+        while let Some(best) = (0..cells.len())
+            .filter(|&index| !is_always_full(cells[index].0))
+            .max_by(|&a, &b| mean(&cells[a].1).total_cmp(&mean(&cells[b].1)))
+            && !std::mem::replace(&mut is_full[best], true)
+        {
+            cells[best].1 = search(cells[best].0, self.scenario.requests, mean(&cells[best].1));
+        }
+        cells.into_iter().map(|(_, capacities)| capacities).collect()
+    }
+}
+
 /// *Shared* comes first.
 pub fn works(traces: Option<&Path>) -> Result<Vec<Work>> {
     let mixes = [("Shared", Mix::shared()), ("Hot", Mix::hot()), ("Chat", Mix::chat())];
     let mut works =
-        Vec::from(mixes.map(|(name, mix)| Work { name, scenario: Scenario::default().with_mix(mix), guess: 40.0 }));
+        Vec::from(mixes.map(|(name, mix)| Work { name, scenario: Scenario::default().with_mix(mix), guess: 45.0 }));
     if let Some(folder) = traces {
         let azure = replay(&folder.join("AzureLLMInferenceTrace_conv.csv"))?;
         let mut mooncake = replay(&folder.join("mooncake_conversation_trace.jsonl"))?;
         mooncake.engines.iter_mut().for_each(|engine| engine.kv_tokens = MOONCAKE_KV_TOKENS);
         works.push(Work { name: "Azure", scenario: azure, guess: 40.0 });
-        works.push(Work { name: "Mooncake", scenario: mooncake, guess: 4.0 });
+        works.push(Work { name: "Mooncake", scenario: mooncake, guess: 4.4 });
     }
     Ok(works)
 }
@@ -52,12 +79,12 @@ pub struct Capacities {
 
 impl Capacities {
     pub fn measure(works: &[Work], seeds: &[u64]) -> Self {
-        let row = |policy: Policy| {
-            eprintln!("Measuring: {}", policy.name());
-            let cell = |work: &Work| Scenario { policy, ..work.scenario.clone() }.capacities(seeds, work.guess);
-            (policy, works.iter().map(cell).collect())
-        };
-        Self { works: works.iter().map(|work| work.name).collect(), rows: Policy::all().map(row).collect() }
+        let mut rows: Vec<_> = Policy::all().map(|policy| (policy, Vec::new())).collect();
+        for work in works {
+            eprintln!("Measuring {}", work.name);
+            rows.iter_mut().zip(work.column(seeds)).for_each(|((_, row), cell)| row.push(cell));
+        }
+        Self { works: works.iter().map(|work| work.name).collect(), rows }
     }
 
     /// For each seed, the best capacity among the policies that are `included`.

@@ -22,7 +22,7 @@ pub fn report_others(seeds: &[u64]) {
         ("4 linear and 4 calibrated 8B", Scenario { engines: mixed, ..Scenario::default() }, 55.0),
         ("40 linear", Scenario { requests: 40_000, ..fleet(Profile::Linear, 40) }, 300.0),
     ];
-    println!("## Other fleets: capacity on Shared in requests/s\n\n| Fleet | Product | Expediter |\n|---|---|---|");
+    println!("\n## Other fleets: capacity on Shared in requests/s\n\n| Fleet | Product | Expediter |\n|---|---|---|");
     for (name, scenario, guess) in fleets {
         let capacity = |policy| mean(&Scenario { policy, ..scenario.clone() }.capacities(seeds, guess));
         println!("| {name} | {:.1} | {:.1} |", capacity(Policy::Peer(Rule::Product)), capacity(Policy::Expediter));
@@ -38,7 +38,7 @@ pub fn report_reference(seeds: &[u64]) {
         ("16 × 70B on two cards", fleet(Profile::Llama70bTp2, 16, 10_000), 32, 12.0),
     ];
     println!(
-        "\n## The reference fleet\n\n| Pool | Load | Requests/s | Output tokens/min | $ per million | KV occupancy |"
+        "## The reference fleet\n\n| Pool | Load | Requests/s | Output tokens/min | $ per million | KV occupancy |"
     );
     println!("|---|---|---|---|---|---|");
     for (name, scenario, cards, guess) in pools {

@@ -22,7 +22,7 @@ use super::world::{Decision, Router, capacity_of};
 const SCRAPE_INTERVAL: Duration = Duration::from_millis(500);
 const MAX_TICKETS: usize = 10_000;
 /// A replica that joins goes from a tenth of its share to all of it in this time.
-const RAMP: Duration = Duration::from_secs(30);
+const RAMP: Duration = Duration::from_secs(10);
 
 pub struct Gateway {
     tier: Tier,

@@ -33,7 +33,7 @@ pub struct Args {
     /// Where to write the plots
     #[arg(long, value_name = "FOLDER", default_value = "target/study")]
     plots: PathBuf,
-    /// The policy was tuned on seeds 1 to 3
+    /// The policy was tuned on seeds 1 to 3. Other fleets and the overload plot use only the first
     #[arg(long, value_delimiter = ',', default_value = "101,102,103")]
     seeds: Vec<u64>,
 }
@@ -45,11 +45,11 @@ pub fn run(Args { traces, plots, seeds }: &Args) -> Result<()> {
 
     let capacities = Capacities::measure(&works, seeds);
     println!("\n## Capacity in requests/s\n\n{capacities}");
+    plots::capacity(&capacities, &plots.join("capacity.svg"))?;
     let targets = targets::measure(&capacities, seeds);
     println!("## Targets\n\n{}", targets::table(&targets));
-    fleets::report_others(seeds);
-    fleets::report_reference(seeds);
-    plots::capacity(&capacities, &plots.join("capacity.svg"))?;
+    fleets::report_reference(&seeds[..1]);
+    fleets::report_others(&seeds[..1]);
     plots::overload(seeds[0], &plots.join("overload.svg"))?;
 
     let missed = targets.iter().filter(|target| !target.is_met()).count();

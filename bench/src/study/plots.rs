@@ -74,7 +74,7 @@ pub fn overload(seed: u64, path: &Path) -> Result<()> {
         .y_desc("Served in time, requests/s")
         .draw()?;
     for (policy, colour) in lines {
-        let scenario = Scenario { policy, seed, requests: 10_000, ..Scenario::default() };
+        let scenario = Scenario { policy, seed, requests: 6_000, ..Scenario::default() };
         let point = |rate: f64| (rate, rate * scenario.run(rate).share(|_| true, Record::is_in_time));
         let points = [10, 20, 25, 30, 35, 40, 45, 50, 55, 60, 70, 90, 110].map(|rate| point(rate.into()));
         let style = colour.stroke_width(2);
