@@ -103,6 +103,7 @@ impl Config {
             pool.read_files(folder).with_context(|| format!("[pools.{name}]"))?;
         }
         config.server.read_files(folder).context("[server]")?;
+        config.quota.read_files(folder).context("[quota]")?;
         config.usage.anchor_paths(folder);
         config.check()?;
         Ok(config)

@@ -57,3 +57,21 @@ impl QuotaConfig {
         format!("{}:v1:{name}", self.prefix)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::config::Config;
+
+    #[test]
+    fn mistakes_are_found_when_the_file_is_read() {
+        for (line, expected) in [
+            ("lease = '100ms'", "[quota]: `lease` must be between"),
+            ("when_down = 'refuze'", "did you mean `refuse`"),
+            ("redis = { url = 'cache', password_file = 'absent' }", "cannot read /nowhere/absent"),
+        ] {
+            let text = format!("[pools.p]\nmodel = 'm'\nreplicas = ['gpu:8000']\n[quota]\n{line}");
+            let error = format!("{:#}", Config::parse(&text, "/nowhere".as_ref()).unwrap_err());
+            assert!(error.contains(expected), "{error}");
+        }
+    }
+}

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use redis::{ClientTlsConfig, ConnectionAddr, ConnectionInfo, RedisConnectionInfo, TlsCertificates};
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 
-use crate::config::read_text;
+use crate::config::{Secret, read_text};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct RedisConfig {
@@ -80,12 +80,13 @@ impl RedisConfig {
         };
         let Keys { database, username, password_env, password_file, .. } = &*self.keys;
         let database = database.map_or(from_url.db(), i64::from);
-        log_in(from_url.set_db(database), username, password_env, password_file)
+        log_in(from_url.set_db(database), username, "password", password_env, password_file)
     }
 
     pub(super) fn sentinel_login(&self) -> Result<RedisConnectionInfo> {
-        let (from_url, keys) = (self.urls[0].0.redis_settings().clone(), &self.keys);
-        log_in(from_url, &keys.sentinel_username, &keys.sentinel_password_env, &keys.sentinel_password_file)
+        let from_url = self.urls[0].0.redis_settings().clone();
+        let Keys { sentinel_username, sentinel_password_env, sentinel_password_file, .. } = &*self.keys;
+        log_in(from_url, sentinel_username, "sentinel_password", sentinel_password_env, sentinel_password_file)
     }
 
     /// `None` leaves trust to the system's store.
@@ -98,23 +99,21 @@ impl RedisConfig {
     }
 }
 
+/// `key` is how the names of the `variable` and the `file` begin in the table.
 fn log_in(
     mut login: RedisConnectionInfo,
     username: &Option<String>,
+    key: &str,
     variable: &Option<String>,
     file: &Option<PathBuf>,
 ) -> Result<RedisConnectionInfo> {
     if let Some(username) = username {
         login = login.set_username(username);
     }
-    let (password, source) = match (variable, file) {
-        (None, None) => return Ok(login),
-        (Some(_), Some(_)) => bail!("a Redis password comes from the environment or from a file, not from both"),
-        (Some(name), None) => (std::env::var(name).unwrap_or_default(), format!("the environment variable {name}")),
-        (None, Some(path)) => (read_text(path)?, path.display().to_string()),
-    };
-    ensure!(!password.trim().is_empty(), "{source} holds no Redis password");
-    Ok(login.set_password(password.trim()))
+    if let Some(password) = Secret::read(key, variable.as_deref(), file.as_deref(), Path::new(""))? {
+        login = login.set_password(password.expose());
+    }
+    Ok(login)
 }
 
 fn read_pem(path: &Path) -> Result<Vec<u8>> {
@@ -258,7 +257,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let mut config = parse("{ url = 'redis://:old@cache', password_file = 'password' }").unwrap();
         config.anchor_paths(folder.path());
-        assert!(config.check().unwrap_err().to_string().starts_with("cannot read"));
+        assert!(format!("{:#}", config.check().unwrap_err()).starts_with("password_file: cannot read"));
         std::fs::write(folder.path().join("password"), "\u{feff}new one\r\n\r\n").unwrap();
         assert_eq!(config.login().unwrap().password(), Some("new one"));
     }

@@ -12,6 +12,7 @@ mod journal;
 mod lifecycle;
 mod redis_connections;
 mod redis_limiter;
+mod redis_quota;
 mod redis_script;
 mod relay;
 mod start_up;
