@@ -6,7 +6,7 @@ pub mod cli;
 pub mod config;
 mod control;
 mod demo;
-mod fleet;
+pub mod fleet;
 pub mod hub;
 mod key;
 mod load;

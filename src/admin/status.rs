@@ -94,6 +94,7 @@ fn replica(replica: &ReplicaState, engine: &Engine) -> Value {
         "reported": engine.scrape.as_ref().filter(|_| replica.metrics_problem.is_none()),
         "prefill_us_per_token": speed.prefill_per_token * 1e6,
         "step_ms": speed.step_base * 1e3,
+        "kv_events": engine.kv_events,
         "adapters": adapters.map(|source| &source.name).collect::<Vec<_>>(),
     })
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::num::{NonZeroU32, NonZeroU64};
+use std::num::{NonZeroU16, NonZeroU32, NonZeroU64};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -34,6 +34,11 @@ pub struct PoolConfig {
     pub kv_tokens: Option<NonZeroU64>,
     pub block_size: Option<NonZeroU32>,
     pub adapter_slots: Option<NonZeroU32>,
+    /// Whether to follow the KV events of replicas that publish them; by default, yes.
+    pub kv_events: Option<bool>,
+    /// For replicas that lack `/kv_event_sources`.
+    pub kv_events_port: Option<NonZeroU16>,
+    pub kv_replay_port: Option<NonZeroU16>,
     #[serde(default)]
     pub adapters: BTreeMap<String, AdapterConfig>,
     pub headroom: Option<f64>,
@@ -71,11 +76,21 @@ pub struct ReplicaConfig {
     pub zone: Option<String>,
     pub kv_tokens: Option<NonZeroU64>,
     pub block_size: Option<NonZeroU32>,
+    pub kv_events_port: Option<NonZeroU16>,
+    pub kv_replay_port: Option<NonZeroU16>,
 }
 
 impl From<ReplicaUrl> for ReplicaConfig {
     fn from(url: ReplicaUrl) -> Self {
-        Self { url, all_addresses: false, zone: None, kv_tokens: None, block_size: None }
+        Self {
+            url,
+            all_addresses: false,
+            zone: None,
+            kv_tokens: None,
+            block_size: None,
+            kv_events_port: None,
+            kv_replay_port: None,
+        }
     }
 }
 
@@ -150,6 +165,12 @@ pub(super) fn check(pools: &BTreeMap<String, PoolConfig>) -> Result<()> {
         // A replica in two places would have two ledgers, each blind to the other.
         for replica in &pool.replicas {
             ensure!(seen.insert(&replica.url), "[pools.{name}] lists {}, which is listed already", replica.url);
+            ensure!(
+                replica.kv_events_port.or(pool.kv_events_port).is_some()
+                    || replica.kv_replay_port.or(pool.kv_replay_port).is_none(),
+                "[pools.{name}] gives {} a kv_replay_port but no kv_events_port",
+                replica.url
+            );
         }
     }
     Ok(())

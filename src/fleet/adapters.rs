@@ -7,7 +7,6 @@ use std::time::Duration;
 use futures_channel::mpsc::UnboundedReceiver;
 use futures_util::StreamExt;
 use scheduler::adapters::{Action, Source};
-use shard::clock;
 use shard::table::AdapterNeed;
 use tokio::task::JoinSet;
 
@@ -24,10 +23,14 @@ pub async fn serve_needs(handle: &Handle, mut needs: UnboundedReceiver<AdapterNe
         tokio::select! {
             need = needs.next() => {
                 let AdapterNeed { source, loaded } = need?;
-                handle.inspect(|replica| replica.loader.handle_need(source, loaded))?;
+                handle.inspect(|replica| {
+                    // A request that came before a reload must not bring the old weights back.
+                    let source = replica.spec.adapter(&source.name).cloned().unwrap_or(source);
+                    replica.loader.handle_need(source, loaded);
+                })?;
             }
             Some(Ok((name, succeeded))) = calls.join_next() => {
-                handle.update(|replica, _| replica.loader.handle_done(&name, succeeded, clock::now()))?;
+                handle.update(|replica, _| replica.handle_adapter_call(&name, succeeded))?;
             }
             _ = sweeps.tick() => handle.inspect(|replica| replica.sweep_adapters())?,
         }

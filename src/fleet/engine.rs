@@ -7,6 +7,7 @@ use scheduler::replica::{Candidate, Capacity, Replica};
 use scheduler::scrape::Scrape;
 use shard::clock;
 
+use super::kv_events::Subscription;
 use super::scrape::EngineScrape;
 use crate::config::ReplicaConfig;
 
@@ -19,12 +20,18 @@ pub struct Engine {
     pub row: Candidate,
     /// The last one that succeeded.
     pub scrape: Option<EngineScrape>,
+    pub kv_events: Subscription,
 }
 
 impl Engine {
     pub fn new(replica: &str, rank: Option<u32>, config: &ReplicaConfig) -> Self {
         let name = rank.map_or_else(|| replica.to_owned(), |rank| format!("{replica}#{rank}"));
-        Self { rank, row: Candidate::new(Replica::new(name), capacity(config, None)), scrape: None }
+        Self {
+            rank,
+            row: Candidate::new(Replica::new(name), capacity(config, None)),
+            scrape: None,
+            kv_events: Subscription::default(),
+        }
     }
 
     pub fn handle_config(&mut self, config: &ReplicaConfig) {

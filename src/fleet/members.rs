@@ -39,14 +39,19 @@ pub fn specs(config: &Config, pool: &PoolConfig, access: &Access, addresses: &Ad
     for replica in &pool.replicas {
         let ips = addresses.get(&replica.url).map_or_else(|| vec![None], |ips| ips.iter().copied().map(Some).collect());
         for ip in ips {
-            let (kv_tokens, block_size) =
-                (replica.kv_tokens.or(pool.kv_tokens), replica.block_size.or(pool.block_size));
             specs.push(Spec {
-                config: ReplicaConfig { kv_tokens, block_size, ..replica.clone() },
+                config: ReplicaConfig {
+                    kv_tokens: replica.kv_tokens.or(pool.kv_tokens),
+                    block_size: replica.block_size.or(pool.block_size),
+                    kv_events_port: replica.kv_events_port.or(pool.kv_events_port),
+                    kv_replay_port: replica.kv_replay_port.or(pool.kv_replay_port),
+                    ..replica.clone()
+                },
                 ip,
                 model: pool.model.clone(),
                 adapters: Arc::clone(&adapters),
                 adapter_slots: pool.adapter_slots.map(Into::into),
+                follows_kv_events: pool.kv_events.unwrap_or(true),
                 is_local: config.server.zone.is_some() && replica.zone == config.server.zone,
                 access: access.clone(),
                 prober: Prober::new(&replica.url, ip, access, config.poller.timeout.0)?,

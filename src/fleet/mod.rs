@@ -3,6 +3,7 @@
 mod adapters;
 pub mod discover;
 mod engine;
+pub mod kv_events;
 mod members;
 mod models;
 mod poll;

@@ -8,11 +8,11 @@ use futures_channel::mpsc::UnboundedReceiver;
 use shard::table::AdapterNeed;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::adapters;
 use super::pool::PoolState;
 use super::probe::Prober;
 use super::replica::ReplicaState;
 use super::task::Task;
+use super::{adapters, kv_events};
 
 /// The list of models seldom changes.
 const MODELS_INTERVAL: Duration = Duration::from_secs(5);
@@ -48,9 +48,10 @@ impl Handle {
     }
 
     async fn poll_models(&self) -> Option<Duration> {
+        let adapter_calls = self.inspect(|replica| replica.adapter_calls)?;
         let result = self.prober()?.models().await;
         let is_settled = self.update(|replica, _| {
-            replica.handle_models(result);
+            replica.handle_models(result, adapter_calls);
             replica.models_problem.is_none() && replica.card.is_some()
         })?;
         self.interval().map(|interval| if is_settled { interval.max(MODELS_INTERVAL) } else { interval })
@@ -88,6 +89,7 @@ impl ReplicaPoller {
                 repeat(offset, || handle.poll_models()),
                 repeat(offset, || handle.poll_metrics()),
                 adapters::serve_needs(&handle, adapter_needs),
+                kv_events::follow(&handle),
             );
         });
         owner.inspect(|replica| replica.task = Some(task));

@@ -107,16 +107,22 @@ impl Prober {
 
     /// Another gateway may have loaded it first, which is success if the weights are the same.
     pub async fn load_adapter(&self, source: &Source) -> Result<(), ProbeError> {
-        let load = || self.post("/v1/load_lora_adapter", json!({"lora_name": source.name, "lora_path": source.path}));
-        let refusal = match load().await {
-            Err(refusal @ ProbeError::Status(400, _)) => refusal,
-            result => return result,
-        };
-        match self.models().await?.into_iter().find(|card| card.id == source.name) {
-            Some(card) if card.root.as_ref() == Some(&source.path) => Ok(()),
-            Some(_) => self.unload_adapter(source).await.and(load().await),
-            None => Err(refusal),
+        if self.load_unless_taken(source).await? {
+            return Ok(());
         }
+        self.unload_adapter(source).await?;
+        let taken = || ProbeError::Invalid("another path keeps being loaded under its name".to_owned());
+        self.load_unless_taken(source).await?.then_some(()).ok_or_else(taken)
+    }
+
+    /// Gives `false` if other weights have the name.
+    async fn load_unless_taken(&self, Source { name, path }: &Source) -> Result<bool, ProbeError> {
+        let refusal = match self.post("/v1/load_lora_adapter", json!({"lora_name": name, "lora_path": path})).await {
+            Err(refusal @ ProbeError::Status(400, _)) => refusal,
+            result => return result.map(|()| true),
+        };
+        let card = self.models().await?.into_iter().find(|card| card.id == *name).ok_or(refusal)?;
+        Ok(card.root.as_ref() == Some(path))
     }
 
     pub async fn unload_adapter(&self, source: &Source) -> Result<(), ProbeError> {

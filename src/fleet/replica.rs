@@ -10,7 +10,7 @@ use scheduler::health::{Health, Probe, Verdict, Vitals};
 use scheduler::replica::Candidate;
 use shard::clock;
 use shard::http::fields::write_field;
-use shard::table::{AdapterNeed, Endpoint, Peer};
+use shard::table::{AdapterNeed, Endpoint, Peer, cache_name};
 
 use super::engine::Engine;
 use super::probe::{Access, ModelCard, ProbeError, Prober};
@@ -28,6 +28,7 @@ pub struct Spec {
     pub model: String,
     pub adapters: Arc<[Source]>,
     pub adapter_slots: Option<u32>,
+    pub follows_kv_events: bool,
     pub is_local: bool,
     pub access: Access,
     pub prober: Prober,
@@ -38,6 +39,10 @@ impl Spec {
     pub fn name(&self) -> String {
         self.ip.map_or_else(|| self.config.url.to_string(), |ip| self.config.url.at(ip).to_string())
     }
+
+    pub fn adapter(&self, name: &str) -> Option<&Source> {
+        self.adapters.iter().find(|source| source.name == name)
+    }
 }
 
 pub struct ReplicaState {
@@ -46,7 +51,8 @@ pub struct ReplicaState {
     /// By rank, and never empty.
     pub engines: Vec<Engine>,
     endpoints: Vec<Arc<Endpoint>>,
-    address: Option<SocketAddr>,
+    /// The one that last answered a probe.
+    pub address: Option<SocketAddr>,
     pub health: Health,
     vitals: Arc<Vitals>,
     /// By `expediter drain`.
@@ -55,7 +61,9 @@ pub struct ReplicaState {
     pub is_removed: bool,
     pub loader: Loader<oneshot::Sender<bool>>,
     adapter_needs: mpsc::UnboundedSender<AdapterNeed>,
-    pub listed_adapters: Vec<Source>,
+    /// Loads and unloads that have ended.
+    pub adapter_calls: u64,
+    listed_adapters: Vec<Source>,
     reported_slots: Option<u32>,
     pub card: Option<ModelCard>,
     other_models: Option<Vec<String>>,
@@ -84,6 +92,7 @@ impl ReplicaState {
             is_removed: false,
             loader: Loader::default(),
             adapter_needs,
+            adapter_calls: 0,
             listed_adapters: Vec::new(),
             reported_slots: None,
             card: None,
@@ -121,6 +130,24 @@ impl ReplicaState {
         self.loader.handle_tick(&rows, &self.spec.adapters, clock::now());
     }
 
+    pub fn handle_adapter_call(&mut self, name: &str, succeeded: bool) {
+        self.adapter_calls += 1;
+        self.listed_adapters.retain(|source| !succeeded || source.name != name);
+        self.loader.handle_done(name, succeeded, clock::now());
+    }
+
+    /// The weights behind a name that the engine uses, which are the configured ones unless it lists others.
+    fn adapter(&self, name: &str) -> Option<&Source> {
+        self.listed_adapters.iter().find(|source| source.name == name).or_else(|| self.spec.adapter(name))
+    }
+
+    /// What shards file the blocks of the model or of one of its adapters under.
+    pub fn cache_name(&self, adapter: Option<&str>) -> String {
+        let unknown = |name: &str| Source { name: name.to_owned(), path: String::new() };
+        let source = adapter.map(|name| self.adapter(name).cloned().unwrap_or_else(|| unknown(name)));
+        cache_name(&self.spec.model, source.as_ref())
+    }
+
     /// What this gateway still has on the replica.
     pub fn sequences(&self) -> u64 {
         self.engines.iter().map(|engine| engine.replica().ledger.load().sequences).sum()
@@ -153,12 +180,17 @@ impl ReplicaState {
         }
     }
 
-    pub fn handle_models(&mut self, result: Result<Vec<ModelCard>, ProbeError>) {
+    /// `adapter_calls` is as of when the list was asked for.
+    pub fn handle_models(&mut self, result: Result<Vec<ModelCard>, ProbeError>, adapter_calls: u64) {
         self.models_problem = result.as_ref().err().map(|error| format!("/v1/models: {error}"));
         let Ok(cards) = result else { return };
         let (adapters, bases): (Vec<_>, Vec<_>) = cards.into_iter().partition(|card| card.parent.is_some());
         self.card = bases.iter().find(|card| card.id == self.spec.model).cloned();
         self.other_models = self.card.is_none().then(|| bases.into_iter().take(8).map(|card| card.id).collect());
+        // The list may be older than a load or an unload that has ended since.
+        if adapter_calls != self.adapter_calls {
+            return;
+        }
         self.listed_adapters =
             adapters.into_iter().map(|card| Source { name: card.id, path: card.root.unwrap_or_default() }).collect();
         self.loader.handle_listing(self.listed_adapters.clone(), clock::now());
@@ -179,11 +211,9 @@ impl ReplicaState {
             self.handle_restart();
         }
         self.reported_slots = scrape.adapter_slots.or(self.reported_slots);
-        let source =
-            |name: &String| self.spec.adapters.iter().chain(&self.listed_adapters).find(|source| source.name == *name);
         // The page does not say which engine runs them.
         let running = scrape.running_adapters.iter().filter(|_| self.engines.len() == 1);
-        let running: Vec<_> = running.filter_map(source).map(Source::id).collect();
+        let running: Vec<_> = running.filter_map(|name| self.adapter(name)).map(Source::id).collect();
         for (engine, scrape) in self.engines.iter_mut().zip(scrape.engines.into_values()) {
             engine.row.adapter_slots = self.reported_slots.or(self.spec.adapter_slots);
             engine.handle_scrape(scrape, running.clone(), &self.spec.config);

@@ -2,6 +2,8 @@
 
 mod support;
 
+mod adapters;
+mod admission;
 mod cancel;
 mod failures;
 mod first_day;
@@ -10,6 +12,7 @@ mod guards;
 mod http;
 mod journal;
 mod lifecycle;
+mod prefixes;
 mod redis_connections;
 mod redis_limiter;
 mod redis_quota;

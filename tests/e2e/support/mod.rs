@@ -2,6 +2,7 @@
 
 mod gateway;
 mod mock;
+mod publisher;
 mod redis;
 mod wire;
 
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 pub use self::redis::{Redis, Security};
 pub use gateway::{Gateway, command, expediter, on_both_drivers, run};
 pub use mock::{Exchange, Mock};
+pub use publisher::ZmqPort;
 use serde_json::{Value, json};
 pub use wire::{Connection, Message, post_bytes};
 
@@ -36,6 +38,13 @@ pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
 /// A chat request for the model `m`, with `fields` added.
 pub fn chat(fields: Value) -> Value {
     let mut request = json!({"model": "m", "messages": [{"role": "user", "content": "Hello"}]});
+    request.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    request
+}
+
+/// A short completion of these token ids by the model `m`, with `fields` added.
+pub fn completion(tokens: std::ops::Range<u32>, fields: Value) -> Value {
+    let mut request = json!({"model": "m", "prompt": Vec::from_iter(tokens), "max_tokens": 2});
     request.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
     request
 }

@@ -1,0 +1,192 @@
+//! Reads one batch of vLLM's KV events: MessagePack `[time, [event, …], rank]`.
+//!
+//! An event is a map with a `type`, or in older versions an array with the type first. Token ids and
+//! salts travel in clear, so an error never holds any of the input.
+
+use rmpv::Value;
+use scheduler::blocks::BlockHash;
+use scheduler::kv_events::{EngineHash, Event, Parent};
+
+/// rmpv counts two for each level, and a real batch has six levels at most.
+const MAX_DEPTH: usize = 32;
+
+/// The fields of each kind of event, in the order of the array form.
+const STORED: &[&str] = &[
+    "type",
+    "block_hashes",
+    "parent_block_hash",
+    "token_ids",
+    "block_size",
+    "lora_id",
+    "medium",
+    "lora_name",
+    "extra_keys",
+    "group_idx",
+];
+const REMOVED: &[&str] = &["type", "block_hashes", "medium", "group_idx"];
+
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+#[error("a batch has no valid `{0}`")]
+pub struct Malformed(&'static str);
+
+/// Whose blocks a chain holds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Owner<'a> {
+    pub adapter: Option<&'a str>,
+    pub salt: Option<&'a str>,
+}
+
+/// The events that bear on what the GPU has cached. `root` gives the hash that an owner's chains start from.
+pub fn decode(mut payload: &[u8], root: impl Fn(Owner) -> BlockHash) -> Result<Vec<Event>, Malformed> {
+    let batch = rmpv::decode::read_value_with_max_depth(&mut payload, MAX_DEPTH).or(Err(Malformed("MessagePack")))?;
+    let mut events = Vec::new();
+    for value in batch[1].as_array().ok_or(Malformed("events"))? {
+        let (stored, removed) = (Fields { value, order: STORED }, Fields { value, order: REMOVED });
+        match stored.get("type").as_str().ok_or(Malformed("type"))? {
+            "BlockStored" if stored.is_followed() => events.extend(stored.stored(&root)?),
+            "BlockRemoved" if removed.is_followed() => events.push(Event::Removed(removed.list("block_hashes", hash)?)),
+            // What came before no longer matters, so a batch sweeps the map once at most.
+            "AllBlocksCleared" => events = vec![Event::Cleared],
+            _ => {}
+        }
+    }
+    Ok(events)
+}
+
+struct Fields<'a> {
+    value: &'a Value,
+    order: &'static [&'static str],
+}
+
+impl Fields<'_> {
+    /// Nil if absent, as are the fields that are newer than the engine.
+    fn get(&self, name: &str) -> &Value {
+        match self.order.iter().position(|field| *field == name) {
+            Some(index) if self.value.is_array() => &self.value[index],
+            _ => &self.value[name],
+        }
+    }
+
+    fn list<T>(&self, name: &'static str, read: impl Fn(&Value) -> Option<T>) -> Result<Vec<T>, Malformed> {
+        self.get(name).as_array().and_then(|items| items.iter().map(read).collect()).ok_or(Malformed(name))
+    }
+
+    /// An offloaded block is no cheap hit. A hybrid model reports each block once for each group of layers.
+    fn is_followed(&self) -> bool {
+        self.get("medium").as_str().is_none_or(|medium| medium == "GPU")
+            && self.get("locality").as_str() != Some("REMOTE")
+            && self.get("group_idx").as_u64().is_none_or(|group| group == 0)
+    }
+
+    fn stored(&self, root: impl Fn(Owner) -> BlockHash) -> Result<Option<Event>, Malformed> {
+        let hashes = self.list("block_hashes", hash)?;
+        let token_ids = self.list("token_ids", |id| id.as_u64()?.try_into().ok())?;
+        let parent = match self.get("parent_block_hash") {
+            Value::Nil => self.owner().map(root).map(Parent::Root),
+            parent => Some(Parent::Block(hash(parent).ok_or(Malformed("parent_block_hash"))?)),
+        };
+        Ok(parent.map(|parent| Event::Stored { hashes, parent, token_ids }))
+    }
+
+    /// `None` for an adapter that an older engine gives only by number.
+    fn owner(&self) -> Option<Owner<'_>> {
+        let adapter = self.get("lora_name").as_str();
+        // The first block's keys are untagged: the adapter's name, pairs for media, the salt, then digests.
+        let keys = self.get("extra_keys")[0].as_array().into_iter().flatten();
+        let salt = keys.skip(adapter.iter().len()).find_map(Value::as_str);
+        (adapter.is_some() || self.get("lora_id").is_nil()).then_some(Owner { adapter, salt })
+    }
+}
+
+/// An integer, which older engines sign, or a whole digest.
+fn hash(value: &Value) -> Option<EngineHash> {
+    match value {
+        Value::Binary(digest) => digest.last_chunk().copied().map(u64::from_be_bytes),
+        _ => value.as_u64().or(value.as_i64().map(i64::cast_unsigned)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rmpv::Value::Nil;
+    use scheduler::blocks;
+
+    use super::*;
+
+    fn root(Owner { adapter, salt }: Owner) -> BlockHash {
+        blocks::root(adapter.unwrap_or("base"), salt)
+    }
+
+    fn captured(cause: &str) -> Vec<u8> {
+        let lines = include_str!("../../../loadgen/tests/captures/kv-events.jsonl").lines();
+        let mut batches = lines.map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
+        let batch = batches.find(|batch| batch["cause"] == cause).unwrap();
+        let hex = batch["frames_hex"][2].as_str().unwrap();
+        (0..hex.len()).step_by(2).map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap()).collect()
+    }
+
+    fn array<const N: usize>(items: [Value; N]) -> Value {
+        Value::Array(items.into())
+    }
+
+    fn decoded<const N: usize>(events: [Value; N]) -> Result<Vec<Event>, Malformed> {
+        let mut payload = Vec::new();
+        rmpv::encode::write_value(&mut payload, &array([0.5.into(), array(events)])).unwrap();
+        decode(&payload, root)
+    }
+
+    #[test]
+    fn real_batches_are_read() {
+        let read = |cause| decode(&captured(cause), root).unwrap();
+        let hashes = vec![15055828968291616402, 5204843658281419474];
+        let base = Parent::Root(blocks::root("base", None));
+        assert_eq!(read("kv-first"), [Event::Stored { hashes, parent: base, token_ids: (1000..1064).collect() }]);
+        for (cause, expected) in [
+            ("kv-extend", Parent::Block(5204843658281419474)),
+            ("kv-salt", Parent::Root(blocks::root("base", Some("tenant-a")))),
+            ("lora-completion", Parent::Root(blocks::root("ad-a", None))),
+        ] {
+            assert!(matches!(read(cause)[..], [Event::Stored { parent, .. }] if parent == expected), "{cause}");
+        }
+        assert_eq!(read("eviction under memory pressure"), [Event::Removed(vec![12295834922523786440])]);
+        assert_eq!(read("reset-prefix-cache"), [Event::Cleared]);
+    }
+
+    #[test]
+    fn arrays_signed_hashes_and_digests_are_read() {
+        let digest = Value::Binary([[9; 24].as_slice(), &7u64.to_be_bytes()].concat());
+        let stored = array(["BlockStored".into(), array([(-1).into()]), digest, array([5.into()]), 1.into(), Nil]);
+        let expected = Event::Stored { hashes: vec![u64::MAX], parent: Parent::Block(7), token_ids: vec![5] };
+        assert_eq!(decoded([stored]), Ok(vec![expected]));
+    }
+
+    #[test]
+    fn a_salt_is_told_from_the_adapter_and_the_media_before_it() {
+        let keys = array([array(["a".into(), array(["image".into(), 0.into()]), "salt".into()])]);
+        let (kind, none) = ("BlockStored".into(), || array([]));
+        let events = decoded([array([kind, none(), Nil, none(), 16.into(), 1.into(), Nil, "a".into(), keys])]).unwrap();
+        let expected = Parent::Root(blocks::root("a", Some("salt")));
+        assert!(matches!(events[..], [Event::Stored { parent, .. }] if parent == expected));
+    }
+
+    #[test]
+    fn events_that_say_nothing_of_our_prompts_on_the_gpu_are_left_out() {
+        let removed = |medium: &str, group: u8| array(["BlockRemoved".into(), array([]), medium.into(), group.into()]);
+        let unnamed_adapter = array(["BlockStored".into(), array([]), Nil, array([]), 16.into(), 1.into()]);
+        let events = [removed("CPU", 0), removed("GPU", 1), unnamed_adapter, array(["New".into()]), removed("GPU", 0)];
+        assert_eq!(decoded(events), Ok(vec![Event::Removed(Vec::new())]));
+    }
+
+    #[test]
+    fn damage_is_an_error_and_never_a_panic() {
+        assert_eq!(decoded([array(["BlockRemoved".into(), array(["x".into()])])]), Err(Malformed("block_hashes")));
+        assert_eq!(decode(&[0x91; 100_000], root), Err(Malformed("MessagePack")));
+        let (whole, mut random) = (captured("kv-salt"), fastrand::Rng::with_seed(1));
+        for at in 0..whole.len() {
+            assert!(decode(&whole[..at], root).is_err());
+            let mut damaged = whole.clone();
+            damaged[at] = random.u8(..);
+            assert!(decode(&damaged, root).ok().is_none_or(|events| events.len() <= 1));
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! Follows one engine's events: it connects, catches up, mends gaps, and starts again after a failure.
+
+use std::convert::Infallible;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use scheduler::blocks;
+use scheduler::kv_events::{Event, Gap, Mirror};
+use scheduler::prefix::PrefixMap;
+use scheduler::replica::Replica;
+use tokio::time::{sleep, timeout};
+
+use super::source::{self, Ports};
+use super::zmtp::Socket;
+use super::{Owner, State, Subscription, decode};
+use crate::fleet::Engine;
+use crate::fleet::poll::Handle;
+
+const RETRY: Duration = Duration::from_secs(1);
+/// An engine only starts publishing by restarting, which is usually noticed sooner than this.
+const LOOK_AGAIN: Duration = Duration::from_secs(60);
+/// For a whole replay, which is 10,000 batches at most by default.
+const REPLAY_TIMEOUT: Duration = Duration::from_secs(30);
+const END_OF_REPLAY: u64 = u64::MAX;
+
+pub struct Subscriber<'a> {
+    handle: &'a Handle,
+    ip: IpAddr,
+    rank: Option<u32>,
+    engine: Arc<Replica>,
+    map: Arc<PrefixMap>,
+    mirror: Mirror,
+    /// The newest batch that was not a replay. It outlasts a connection, since a step back shows a restart.
+    last_published: Option<u64>,
+}
+
+impl<'a> Subscriber<'a> {
+    pub fn new(handle: &'a Handle, ip: IpAddr, engine: &Engine) -> Self {
+        let (rank, map, engine) = (engine.rank, Arc::clone(&engine.row.prefixes), Arc::clone(engine.replica()));
+        Self { handle, ip, rank, engine, map, mirror: Mirror::default(), last_published: None }
+    }
+
+    /// Ends only when the replica is gone.
+    pub async fn run(mut self) -> Option<Infallible> {
+        self.report(|status| status.state = State::Connecting);
+        loop {
+            let (config, prober) =
+                self.handle.inspect(|replica| (replica.spec.config.clone(), replica.spec.prober.clone()))?;
+            let Err(error) = match source::find(&config, &prober, self.rank).await {
+                Ok(Some(ports)) => self.follow(ports).await,
+                Ok(None) => {
+                    self.report(|status| (status.state, status.problem) = (State::Unpublished, None));
+                    sleep(LOOK_AGAIN).await;
+                    continue;
+                }
+                Err(error) => Err(error),
+            };
+            self.mirror.handle_loss(&self.map);
+            self.note_problem(&error);
+            self.report(|status| status.state = State::Connecting);
+            sleep(RETRY).await;
+        }
+    }
+
+    async fn follow(&mut self, ports: Ports) -> Result<Infallible> {
+        let replay = ports.replay.map(|port| SocketAddr::new(self.ip, port));
+        let mut socket = Socket::subscribe((self.ip, ports.events).into()).await?;
+        self.report(|status| status.problem = None);
+        // A history that ends before what we have seen is another process's.
+        if self.replay(replay, 0).await.is_some_and(|newest| newest < self.last_published) {
+            self.handle_restart();
+            self.replay(replay, 0).await;
+        }
+        self.report(|status| status.state = State::Subscribed);
+        tracing::info!(replica = self.engine.name, "following KV events");
+        loop {
+            let (sequence, payload) = next_batch(&mut socket).await?;
+            if Some(sequence) <= self.last_published {
+                self.handle_restart();
+            }
+            self.last_published = Some(sequence);
+            let events = self.decode(&payload);
+            if let Err(Gap { replay_from }) = self.mirror.handle_batch(sequence, &events, &self.map) {
+                self.replay(replay, replay_from).await;
+                self.apply(sequence, &events);
+            }
+            self.report(|status| status.sequence = status.sequence.max(Some(sequence)));
+        }
+    }
+
+    /// If the replay comes to its end, gives the number of its last batch, if it had any.
+    async fn replay(&mut self, address: Option<SocketAddr>, from: u64) -> Option<Option<u64>> {
+        let address = address?;
+        let replay = async {
+            let (mut socket, mut newest) = (Socket::request(address, from.to_be_bytes()).await?, None);
+            loop {
+                let (sequence, payload) = next_batch(&mut socket).await?;
+                if sequence == END_OF_REPLAY {
+                    return Ok(newest);
+                }
+                let events = self.decode(&payload);
+                self.apply(sequence, &events);
+                newest = Some(sequence);
+            }
+        };
+        let outcome = timeout(REPLAY_TIMEOUT, replay).await.context("it did not end in time").flatten();
+        let newest = outcome.context("replay").inspect_err(|error| self.note_problem(error)).ok()?;
+        self.report(|status| (status.replays, status.sequence) = (status.replays + 1, newest.or(status.sequence)));
+        Some(newest)
+    }
+
+    /// Whatever is still missing before this batch is lost for good.
+    fn apply(&mut self, sequence: u64, events: &[Event]) {
+        while self.mirror.handle_batch(sequence, events, &self.map).is_err() {
+            self.handle_loss();
+        }
+    }
+
+    /// A batch that cannot be read keeps its place in the sequence, as an empty one.
+    fn decode(&mut self, payload: &[u8]) -> Vec<Event> {
+        let root = |Owner { adapter, salt }: Owner| {
+            blocks::root(&self.handle.inspect(|replica| replica.cache_name(adapter)).unwrap_or_default(), salt)
+        };
+        decode(payload, root).unwrap_or_else(|error| {
+            self.note_problem(&error.into());
+            self.handle_loss();
+            Vec::new()
+        })
+    }
+
+    fn handle_loss(&mut self) {
+        self.mirror.handle_loss(&self.map);
+        self.report(|status| status.losses += 1);
+    }
+
+    fn handle_restart(&mut self) {
+        tracing::info!(replica = self.engine.name, "KV events have started again, so the cache is lost");
+        (self.mirror, self.last_published) = (Mirror::default(), None);
+        self.map.clear();
+        self.report(|status| status.sequence = None);
+    }
+
+    /// Only the first of a run of problems is logged.
+    fn note_problem(&self, error: &anyhow::Error) {
+        self.report(|status| {
+            if status.problem.replace(format!("{error:#}")).is_none() {
+                tracing::warn!(replica = self.engine.name, cause = status.problem, "KV events are being missed");
+            }
+        });
+    }
+
+    fn report(&self, change: impl FnOnce(&mut Subscription)) {
+        self.handle.inspect(|replica| {
+            let engine = replica.engines.iter_mut().find(|engine| engine.replica().id == self.engine.id);
+            engine.map(|engine| change(&mut engine.kv_events))
+        });
+    }
+}
+
+impl Drop for Subscriber<'_> {
+    /// Nobody would remove what has been confirmed.
+    fn drop(&mut self) {
+        self.mirror.handle_loss(&self.map);
+    }
+}
+
+/// A topic or an empty frame may come first, depending on the socket and the engine's version.
+async fn next_batch(socket: &mut Socket) -> Result<(u64, Vec<u8>)> {
+    // One batch for each turn of the loop, however many are buffered, so that polls keep their time.
+    tokio::task::yield_now().await;
+    let mut frames = socket.receive().await?;
+    match (frames.pop(), frames.pop().map(<[u8; 8]>::try_from)) {
+        (Some(payload), Some(Ok(sequence))) => Ok((u64::from_be_bytes(sequence), payload)),
+        _ => bail!("a message has no sequence number"),
+    }
+}
