@@ -92,7 +92,7 @@ fn write_man_pages(folder: &Path) -> anyhow::Result<()> {
 }
 
 /// Runs a command's asynchronous part on the calling thread.
-pub(crate) fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(work);
     // A DNS lookup or a download may still be running, and must not hold up the exit.

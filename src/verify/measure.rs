@@ -3,6 +3,7 @@
 use std::fmt;
 
 use loadgen::load::{self, Errors, Percentiles};
+use loadgen::spread::Spread;
 use serde::Serialize;
 
 use super::{Kind, Phase};
@@ -63,30 +64,6 @@ impl fmt::Display for Round {
             "p99 {:.2} ms direct, {:.2} ms through the gateway",
             self.direct.latency_ms.p99, self.gateway.latency_ms.p99
         )
-    }
-}
-
-/// One figure over the rounds.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Spread {
-    pub median: f64,
-    pub min: f64,
-    pub max: f64,
-}
-
-impl Spread {
-    /// There is always at least one round.
-    pub fn over(rounds: &[Round], figure: impl Fn(&Round) -> f64) -> Self {
-        let mut values: Vec<f64> = rounds.iter().map(figure).collect();
-        values.sort_by(f64::total_cmp);
-        let last = values.len() - 1;
-        Self { median: values[last / 2].midpoint(values[last.div_ceil(2)]), min: values[0], max: values[last] }
-    }
-}
-
-impl fmt::Display for Spread {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(&format!("{:.2} ({:.2} to {:.2})", self.median, self.min, self.max))
     }
 }
 

@@ -4,7 +4,6 @@
 //! alternating rounds, so that the host's noise falls on both sides. The difference is the gateway's.
 
 mod args;
-mod child;
 mod measure;
 mod report;
 mod rig;

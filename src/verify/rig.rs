@@ -3,22 +3,20 @@
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::process::Command;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use loadgen::child::Child;
 use loadgen::cpus;
 use loadgen::load::Target;
 
 use super::Phase;
-use super::child::{Child, START_TIMEOUT};
 use super::setup::Setup;
 
 /// No hub has this model, so the gateway uses the tokenizer that it is given, or none.
 pub const MODEL: &str = "simulated";
 const ANY_PORT: &str = "127.0.0.1:0";
 const FALLBACKS: &str = "expediter_tokenizer_fallbacks_total";
-const READY_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct Rig {
     pub replicas: Vec<Target>,
@@ -54,7 +52,7 @@ impl Rig {
             gateway_process,
             sim_process,
         };
-        rig.wait_until_ready()?;
+        rig.gateway_process.wait_until(|| rig.admin.get("/readyz", None))?;
         Ok(rig)
     }
 
@@ -63,25 +61,12 @@ impl Rig {
     }
 
     pub fn gateway_cpu(&self) -> Result<Duration> {
-        self.gateway_process.cpu_time()
+        self.gateway_process.process().cpu_time()
     }
 
     /// How many requests the gateway did not tokenize, by cause.
     pub fn fallbacks(&self) -> Result<BTreeMap<String, u64>> {
         read_fallbacks(&String::from_utf8_lossy(&self.admin.get("/metrics", None)?))
-    }
-
-    fn wait_until_ready(&mut self) -> Result<()> {
-        let started = Instant::now();
-        while let Err(error) = self.admin.get("/readyz", None) {
-            self.check_running()?;
-            ensure!(
-                started.elapsed() < START_TIMEOUT,
-                self.gateway_process.failure(&format!("is not ready: {error:#}"))
-            );
-            thread::sleep(READY_POLL_INTERVAL);
-        }
-        Ok(())
     }
 }
 

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use loadgen::spread::Spread;
 use serde::Serialize;
 
 use super::Phase;
-use super::measure::{Round, Run, Spread, Tail};
+use super::measure::{Round, Run, Tail};
 
 /// A side that ends later than this share of a round, and than the bound, was building a backlog.
 const MAX_OVERRUN_SHARE: f64 = 0.02;

@@ -22,7 +22,6 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use args::{Args, parse_duration, parse_rate};
 pub use report::{Errors, Percentiles, Report};
@@ -74,7 +73,8 @@ pub struct Plan {
     /// Requests in flight, divided among the workers. One that finds no room fails unsent.
     pub max_connections: usize,
     pub goals: Goals,
-    /// For a target known to send a token at this interval: times how far behind it each token arrives.
+    /// For a target known to send a token at this interval: times how far behind it each token arrives,
+    /// and how long after the one before.
     pub token_pace: Option<Duration>,
 }
 
@@ -103,8 +103,7 @@ impl Plan {
     pub fn run(&self, progress: &Arc<Progress>) -> anyhow::Result<Report> {
         ensure!(!self.targets.is_empty() && !self.cpus.is_empty(), "a run needs a target and a CPU");
         // If this is refused, the report shows the requests that found no descriptor.
-        let limit = getrlimit(Resource::Nofile);
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+        crate::process::raise_descriptor_limit();
 
         let start = Instant::now() + HEAD_START;
         let work = |index: usize, cpu: usize| {

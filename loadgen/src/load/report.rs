@@ -69,6 +69,8 @@ pub struct Report {
     /// See [`Plan::token_pace`].
     #[serde(skip_serializing_if = "Option::is_none")]
     pub token_delay_ms: Option<Percentiles>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token_gap_ms: Option<Percentiles>,
     /// How long after it was due the generator began on a request.
     pub send_lag_ms: Option<Percentiles>,
     /// The share of its core that the generator's busiest thread used.
@@ -108,6 +110,7 @@ impl Report {
             tpot_ms: Percentiles::of(&tally.tpot),
             end_to_end_ms: Percentiles::of(&tally.end_to_end),
             token_delay_ms: Percentiles::of(&tally.token_delay),
+            token_gap_ms: Percentiles::of(&tally.token_gap),
             send_lag_ms: Percentiles::of(&tally.send_lag),
             generator_cpu_share: tally.busiest_cpu,
             generator_bottleneck: bottleneck(&tally),

@@ -89,6 +89,7 @@ pub struct Tally {
     pub tpot: Timings,
     pub end_to_end: Timings,
     pub token_delay: Timings,
+    pub token_gap: Timings,
     pub send_lag: Timings,
     /// When the last request was due and when the last reply ended, from the start of the run.
     pub last_due: Duration,
@@ -155,6 +156,7 @@ impl Tally {
         self.tpot.0 += other.tpot.0;
         self.end_to_end.0 += other.end_to_end.0;
         self.token_delay.0 += other.token_delay.0;
+        self.token_gap.0 += other.token_gap.0;
         self.send_lag.0 += other.send_lag.0;
         self.last_due = self.last_due.max(other.last_due);
         self.last_end = self.last_end.max(other.last_end);

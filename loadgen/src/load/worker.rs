@@ -116,6 +116,9 @@ impl Worker {
             stream.handle_bytes(&frame.map_err(broken)?.into_data().unwrap_or_default())?;
             if stream.output_events > before {
                 let now = self.since_due(request);
+                if let Some((_, previous)) = outputs {
+                    self.time_gap(request, previous, now);
+                }
                 outputs = Some((outputs.map_or(now, |(first, _)| first), now));
                 (before..stream.output_events).for_each(|position| self.time_token(request, position, now));
             }
@@ -132,6 +135,12 @@ impl Worker {
         let Some(pace) = self.plan.token_pace else { return };
         if (self.plan.warm_up..self.plan.end()).contains(&(request.at + since_due)) {
             self.tally.borrow_mut().token_delay.record(since_due.saturating_sub(pace.saturating_mul(position)));
+        }
+    }
+
+    fn time_gap(&self, request: &Request, previous: Duration, now: Duration) {
+        if self.plan.token_pace.is_some() && request.at + now >= self.plan.warm_up {
+            self.tally.borrow_mut().token_gap.record(now - previous);
         }
     }
 

@@ -1,20 +1,23 @@
-//! Another process of this program, which cannot outlive us.
+//! A process under test, which cannot outlive us.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
-use loadgen::cpus;
+use anyhow::{Context, Result, anyhow, ensure};
 use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
 
+use crate::cpus;
+use crate::process::Process;
+
 /// Enough to load a large tokenizer on a busy host.
-pub const START_TIMEOUT: Duration = Duration::from_secs(60);
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+const READY_POLL_INTERVAL: Duration = Duration::from_millis(20);
 const LOG_TAIL_BYTES: u64 = 2_000;
 
 pub struct Child {
@@ -65,12 +68,22 @@ impl Child {
         self.process.try_wait()?.map_or(Ok(()), |status| Err(self.failure(&format!("ended early ({status})"))))
     }
 
-    /// User and kernel time so far, of all its threads.
-    pub fn cpu_time(&self) -> Result<Duration> {
-        let path = format!("/proc/{}/stat", self.process.id());
-        let ticks = cpu_ticks(&fs::read_to_string(&path).with_context(|| format!("cannot read {path}"))?);
-        Ok(Duration::from_secs(ticks.with_context(|| format!("{path} has no CPU times"))?)
-            / rustix::param::clock_ticks_per_second() as u32)
+    /// Calls `probe` until it succeeds, which tells that the child is ready.
+    pub fn wait_until<T>(&mut self, mut probe: impl FnMut() -> Result<T>) -> Result<T> {
+        let started = Instant::now();
+        loop {
+            let error = match probe() {
+                Ok(answer) => return Ok(answer),
+                Err(error) => error,
+            };
+            self.check_running()?;
+            ensure!(started.elapsed() < START_TIMEOUT, self.failure(&format!("is not ready: {error:#}")));
+            thread::sleep(READY_POLL_INTERVAL);
+        }
+    }
+
+    pub fn process(&self) -> Process {
+        Process(self.process.id())
     }
 
     /// An error that ends with the child's last words.
@@ -90,21 +103,9 @@ impl Drop for Child {
     }
 }
 
-/// `utime` + `stime`, fields 14 and 15 in proc_pid_stat(5). Field 2 is a name, which may hold anything.
-fn cpu_ticks(stat: &str) -> Option<u64> {
-    let mut times = stat.rsplit_once(')')?.1.split_whitespace().skip(11).map(|field| field.parse::<u64>().ok());
-    Some(times.next()?? + times.next()??)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn cpu_time_is_found_after_any_process_name() {
-        assert_eq!(cpu_ticks("7 (a) b (c) S 1 7 7 0 -1 4194304 90 0 0 0 120 35 9 9 20 0"), Some(155));
-        assert_eq!(cpu_ticks("7 (a) S 1"), None);
-    }
 
     #[test]
     fn a_child_that_fails_to_start_is_quoted() {
