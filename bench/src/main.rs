@@ -1,6 +1,9 @@
 //! Measurements that take too long, or depend too much on the host, to be tests.
 
 mod decision;
+mod palette;
+mod peers;
+mod rig;
 mod study;
 
 use clap::Parser;
@@ -12,11 +15,14 @@ enum Command {
     Study(study::Args),
     /// Time one routing decision among 64 replicas
     Decision,
+    /// Compare the gateway with nginx, HAProxy, SMG and vllm-router, over real sockets
+    Peers(peers::Args),
 }
 
 fn main() -> anyhow::Result<()> {
     match Command::parse() {
         Command::Study(args) => study::run(&args),
         Command::Decision => decision::run(),
+        Command::Peers(args) => peers::run(&args),
     }
 }

@@ -11,10 +11,7 @@ use super::mean;
 use super::outcome::Record;
 use super::rules::Rule;
 use super::scenario::{Policy, Scenario};
-
-const FONT: &str = "sans-serif";
-const OURS: RGBColor = RGBColor(0x00, 0x72, 0xb2);
-const THEIRS: RGBColor = RGBColor(0x99, 0x99, 0x99);
+use crate::palette::{FONT, OURS, THEIRS};
 
 /// A panel of bars for each workload.
 pub fn capacity(capacities: &Capacities, path: &Path) -> Result<()> {

@@ -1,0 +1,71 @@
+//! The share of the Shared workload that eight simulated engines serve in time, behind each router.
+//!
+//! The engines set the pace, not the CPU, so all routers run at once, each with a fleet of its own.
+
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use loadgen::load::{Plan, Report};
+use loadgen::workload::{Arrivals, Mix};
+
+use super::EXPEDITER;
+use super::arena::{Arena, REPLICAS};
+use super::contender::Contender::{Expediter, Nginx, Smg, SmgPrefixHash, VllmRouter};
+use super::contender::Proxy;
+use super::finding::{Bound, Finding};
+
+/// The study's first seed, which the policy was not tuned on.
+const SEED: u64 = 101;
+/// The longest answer, 3,000 tokens, would be late after 150 s. Under one in a thousand is longer than this allows.
+const TIMEOUT: Duration = Duration::from_secs(100);
+
+pub fn run(arena: &Arena) -> Result<Finding> {
+    let (rig, rate, duration) = (&arena.rig, arena.args.routing_rate, arena.args.routing_duration);
+    let mut sides = Vec::new();
+    for contender in arena.chosen(&[Expediter, Smg, SmgPrefixHash, VllmRouter, Nginx]) {
+        let flags = ["--profile", "linear", "--kv-tokens", "224000", "--tokenizer", &rig.tokenizer_folder];
+        let replicas = rig.replicas(REPLICAS, &flags)?;
+        let proxy = if contender == Expediter {
+            let mut config = rig.config(&replicas.urls, 1);
+            config.extend(toml::toml! { tiers = { default = { ttft = "400ms", tpot = "50ms" } } });
+            Proxy::gateway(rig, EXPEDITER, &config)?
+        } else {
+            arena.start(contender, &replicas)?
+        };
+        let plan = arena.plan(&proxy, Mix::shared(), Arrivals::Poisson(rate));
+        let mut plan = Plan { warm_up: duration, duration, timeout: TIMEOUT, ..plan };
+        // The routers leave their CPU nearly idle, and five fleets need most of the other.
+        (plan.workload.seed, plan.cpus) = (SEED, vec![rig.proxy_cpu]);
+        sides.push((proxy, plan, replicas));
+    }
+    let reports = thread::scope(|scope| {
+        let runs = Vec::from_iter(sides.iter().map(|(_, plan, _)| scope.spawn(|| plan.run(&Arc::default()))));
+        let reports = runs.into_iter().map(|run| run.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        reports.map(|report| Ok(vec![report?])).collect::<Result<Vec<_>>>()
+    })?;
+    sides.iter_mut().try_for_each(|(proxy, _, replicas)| proxy.check().and(replicas.child.check_running()))?;
+
+    let title = format!("Shared at {rate} requests/s on eight simulated engines");
+    let mut finding = Finding::new(title, sides.iter().map(|(proxy, ..)| proxy.name));
+    let percent = |part: u64, whole: u64| 100.0 * part as f64 / whole as f64;
+    let in_time = |Report { requests, large_prompts, .. }: &Report| {
+        percent(requests.in_time - large_prompts.in_time, requests.offered - large_prompts.offered)
+    };
+    let in_time = finding.figure("Prompts up to 4,000 tokens served in time, %", &reports, in_time);
+    finding.figure("All in time, %", &reports, |report| percent(report.requests.in_time, report.requests.offered));
+    finding.figure("Completed, %", &reports, |report| percent(report.requests.completed, report.requests.offered));
+    finding.figure("Cache hits, %", &reports, |report| percent(report.tokens.cached, report.tokens.cache_reported));
+    finding.figure("p50 TTFT, ms", &reports, |report| report.ttft_ms.map_or(f64::NAN, |ttft| ttft.p50));
+    finding.figure("p99 TTFT, ms", &reports, |report| report.ttft_ms.map_or(f64::NAN, |ttft| ttft.p99));
+    finding.target("Served in time, %", in_time.of(EXPEDITER), Bound::AtLeast(99.0));
+    for ((proxy, ..), report) in sides.iter().zip(reports.iter().flatten()) {
+        let name = proxy.name;
+        finding
+            .notes
+            .extend(report.errors.iter().map(|errors| format!("{name}: {} × {}.", errors.count, errors.cause)));
+        finding.notes.extend(report.generator_bottleneck.iter().map(|why| format!("{name}: the load lagged: {why}.")));
+    }
+    Ok(finding)
+}

@@ -1,0 +1,128 @@
+//! Real processes for a benchmark to drive: gateways on one CPU, and replicas, Redis and load on another.
+
+mod gateway;
+mod redis;
+
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::{self, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use expediter::cli::block_on;
+use loadgen::child::Child;
+use loadgen::workload::Prose;
+use loadgen::{cpus, process};
+use shard::prompt::Tokenizer;
+
+pub use self::gateway::{Gateway, tenant_key};
+pub use self::redis::Redis;
+
+pub const MODEL: &str = "simulated";
+pub const ANY_PORT: &str = "127.0.0.1:0";
+
+#[derive(clap::Args)]
+pub struct TokenizerArg {
+    /// A hub id or a folder
+    #[arg(long, value_name = "SOURCE", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    tokenizer: String,
+}
+
+impl TokenizerArg {
+    /// The tokenizer, its folder, and prose whose sizes are exact in its tokens.
+    pub fn load(&self) -> Result<(Tokenizer, PathBuf, Prose)> {
+        let load = || {
+            let folder = path::absolute(block_on(expediter::hub::tokenizer_folder(&self.tokenizer))?)?;
+            let tokenizer = Tokenizer::load(&folder, None)?;
+            let prose = Prose::new(Some(&|text| tokenizer.encode(text).len()));
+            anyhow::Ok((tokenizer, folder, prose))
+        };
+        load().with_context(|| format!("cannot load the tokenizer `{}`", self.tokenizer))
+    }
+}
+
+#[derive(clap::Args)]
+#[group(id = "Rig")]
+pub struct Args {
+    /// The program to test, which also simulates the replicas [default: the `expediter` beside this one]
+    #[arg(long, value_name = "PATH")]
+    gateway: Option<PathBuf>,
+    #[command(flatten)]
+    tokenizer: TokenizerArg,
+}
+
+pub struct Rig {
+    program: PathBuf,
+    pub tokenizer_folder: String,
+    pub prose: Arc<Prose>,
+    /// The two are the same only on a host with one CPU.
+    pub proxy_cpu: usize,
+    pub load_cpu: usize,
+}
+
+impl Rig {
+    pub fn new(args: &Args) -> Result<Self> {
+        let beside = std::env::current_exe().context("cannot find this program")?.with_file_name("expediter");
+        let program = path::absolute(args.gateway.clone().unwrap_or(beside))?;
+        ensure!(program.is_file(), "there is no {}: build it, or name another with --gateway", program.display());
+        let (_, folder, prose) = args.tokenizer.load()?;
+        process::raise_descriptor_limit();
+        // From the top, since low-numbered CPUs tend to take the host's interrupts.
+        let mut allowed = cpus::allowed();
+        let proxy_cpu = allowed.pop().context("no CPU is allowed")?;
+        Ok(Self {
+            program,
+            tokenizer_folder: folder.to_string_lossy().into_owned(),
+            prose: Arc::new(prose),
+            proxy_cpu,
+            load_cpu: allowed.pop().unwrap_or(proxy_cpu),
+        })
+    }
+
+    /// Starts `command` with every thread on the proxy's CPU, and moves the caller to the load's.
+    pub fn start_proxy(&self, name: &'static str, command: &mut Command) -> Result<Child> {
+        let child = Child::start(name, command.env("HF_HUB_OFFLINE", "1"), &[self.proxy_cpu])?;
+        cpus::pin(&[self.load_cpu])?;
+        Ok(child)
+    }
+
+    /// One process of `expediter sim`, with more of its flags in `flags`.
+    pub fn replicas(&self, count: usize, flags: &[&str]) -> Result<Replicas> {
+        let mut sim = Command::new(&self.program);
+        sim.args(["sim", "--replicas", &count.to_string()]).args(flags);
+        for (flag, default) in [("--listen", ANY_PORT), ("--model", MODEL)] {
+            if !flags.contains(&flag) {
+                sim.args([flag, default]);
+            }
+        }
+        let mut child = Child::start("the simulator", &mut sim, &[self.load_cpu])?;
+        let urls = (0..count).map(|_| child.announced("listening on ")).collect::<Result<_>>()?;
+        Ok(Replicas { urls, child })
+    }
+}
+
+/// They end when this is dropped.
+pub struct Replicas {
+    pub urls: Vec<String>,
+    pub child: Child,
+}
+
+/// The `host:port` of a URL that has nothing else.
+pub fn address(url: &str) -> &str {
+    url.trim_start_matches("http://")
+}
+
+/// For programs that cannot tell which port the kernel gave them.
+pub fn free_port() -> Result<u16> {
+    Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port())
+}
+
+/// A request as it goes over the wire. Each line of `headers` ends in CRLF.
+pub fn chat_request(tenant: u32, headers: &str, body: &str) -> String {
+    format!(
+        "POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {}\r\n{headers}\
+         content-type: application/json\r\ncontent-length: {}\r\n\r\n{body}",
+        tenant_key(tenant),
+        body.len()
+    )
+}
