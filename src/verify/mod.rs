@@ -8,6 +8,7 @@ mod measure;
 mod report;
 mod rig;
 mod setup;
+mod sizing;
 mod verdict;
 
 use std::io::{self, Write};
@@ -79,7 +80,11 @@ fn measure(args: &Args, setup: &Setup, phase: Phase) -> Result<Outcome> {
     let mut rounds = Vec::new();
     for number in 1..=args.rounds {
         // Each round has its own seed, or the gateway would have seen its unique text before.
-        let direct = Plan { targets: rig.replicas.clone(), ..plan(args, setup, &phase, number.into()) };
+        let direct = Plan {
+            targets: rig.replicas.clone(),
+            keys: vec![rig.key.clone()],
+            ..plan(args, setup, &phase, number.into())
+        };
         let through = Plan { targets: vec![rig.gateway.clone()], ..direct.clone() };
         let direct = Run::new(&phase, &direct.run(&Arc::default())?);
         let cpu_before = rig.gateway_cpu()?;

@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use super::measure::Tail;
 use super::setup::{Cpus, Setup};
+use super::sizing::Sizing;
 use super::verdict::{Outcome, Terms, millis};
 use super::{Args, Kind, Phase};
 
@@ -24,6 +25,8 @@ pub struct Report {
     rounds: u32,
     round_seconds: f64,
     debug_build: bool,
+    /// Only with both phases.
+    sizing: Option<Sizing>,
     phases: Vec<Outcome>,
 }
 
@@ -46,6 +49,9 @@ impl Report {
             rounds: args.rounds,
             round_seconds: args.duration.as_secs_f64(),
             debug_build: cfg!(debug_assertions),
+            sizing: phases
+                .first_chunk()
+                .map(|[requests, streams]| Sizing::new(requests.cpu_us_per_request, streams.cpu_us_per_token)),
             phases,
         }
     }
@@ -60,6 +66,7 @@ impl fmt::Display for Report {
             .as_ref()
             .map_or("default settings".into(), |file| format!("the settings of {}", file.display()));
         writeln!(f, "Gateway    CPU {gateway}, one shard a CPU, with {settings}")?;
+        writeln!(f, "Tenant     one, with a key, a quota and a usage journal")?;
         writeln!(f, "Tokenizer  {}", self.tokenizer.as_deref().unwrap_or("none: byte estimates, as asked"))?;
         writeln!(f, "Load       CPU {load}, against {} simulated replicas on CPU {replicas}", self.simulated_replicas)?;
         writeln!(
@@ -74,6 +81,7 @@ impl fmt::Display for Report {
             writeln!(f, "Note       this is a debug build, many times slower than a release build")?;
         }
         self.phases.iter().try_for_each(|phase| write!(f, "\n{phase}"))?;
+        self.sizing.iter().try_for_each(|sizing| write!(f, "\n{sizing}"))?;
         if self.passed {
             return write!(
                 f,

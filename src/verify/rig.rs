@@ -2,13 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::io::Write;
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use loadgen::child::Child;
 use loadgen::cpus;
-use loadgen::load::Target;
+use loadgen::load::{ApiKey, Target};
+use shard::tenant::{hex, sha256};
+use tempfile::TempDir;
 
 use super::Phase;
 use super::setup::Setup;
@@ -24,6 +27,8 @@ pub struct Rig {
     admin: Target,
     gateway_process: Child,
     sim_process: Child,
+    pub key: ApiKey,
+    _journal: TempDir,
 }
 
 impl Rig {
@@ -39,7 +44,9 @@ impl Rig {
         let urls = (0..replicas).map(|_| sim_process.announced("listening on ")).collect::<Result<Vec<_>>>()?;
 
         let mut file = tempfile::NamedTempFile::with_suffix(".toml").context("cannot make a temporary file")?;
-        file.write_all(gateway_config(setup, &urls).to_string().as_bytes())?;
+        let (key, journal) =
+            (format!("{:032x}", fastrand::u128(..)), TempDir::new().context("cannot make a temporary folder")?);
+        file.write_all(gateway_config(setup, &urls, &key, journal.path()).to_string().as_bytes())?;
         let mut serve = Command::new(&program);
         serve.args(["serve", "--config"]).arg(file.path()).env("HF_HUB_OFFLINE", "1");
         let mut gateway_process = Child::start("the gateway", &mut serve, &setup.cpus.gateway)?;
@@ -51,6 +58,8 @@ impl Rig {
             admin: Target::find(&gateway_process.announced("admin on ")?)?,
             gateway_process,
             sim_process,
+            key: ApiKey::new(&key)?,
+            _journal: journal,
         };
         rig.gateway_process.wait_until(|| rig.admin.get("/readyz", None))?;
         Ok(rig)
@@ -70,12 +79,16 @@ impl Rig {
     }
 }
 
-fn gateway_config(setup: &Setup, replicas: &[String]) -> toml::Table {
+fn gateway_config(setup: &Setup, replicas: &[String], key: &str, journal: &Path) -> toml::Table {
+    let (digest, journal) = (hex(&sha256(key.as_bytes())), journal.display().to_string());
     let mut pool = setup.pool.clone();
     pool.extend([("model".to_owned(), MODEL.into()), ("replicas".to_owned(), replicas.to_vec().into())]);
     let mut config = toml::toml! {
         server = { listen = ANY_PORT, admin = ANY_PORT }
         pools = { verify = pool }
+        // Limits that are counted against, and never reached.
+        tenants = { verify = { key_sha256 = digest, tokens_per_second = 1e10, max_in_flight = 1_000_000 } }
+        usage = { path = journal }
     };
     config.extend(setup.tuning.clone());
     config
