@@ -1,7 +1,31 @@
-//! Threads that the gateway cannot do without.
+//! The process as a whole: threads that it cannot do without, and its place in an upgrade.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
+
+static PREDECESSOR: OnceLock<u32> = OnceLock::new();
+static IS_HANDING_OVER: AtomicBool = AtomicBool::new(false);
+
+/// This process was started by the gateway that it replaces.
+pub fn note_predecessor() {
+    PREDECESSOR.get_or_init(std::os::unix::process::parent_id);
+}
+
+/// Whether the process that this one replaced is still finishing requests, which we cannot count.
+pub fn has_predecessor() -> bool {
+    PREDECESSOR.get() == Some(&std::os::unix::process::parent_id())
+}
+
+pub fn set_handing_over(is_handing_over: bool) {
+    IS_HANDING_OVER.store(is_handing_over, Relaxed);
+}
+
+/// From the moment that a successor is started, a change made here would not reach it.
+pub fn is_handing_over() -> bool {
+    IS_HANDING_OVER.load(Relaxed)
+}
 
 /// If `work` panics, the process ends rather than serve on without it.
 pub fn spawn_vital(name: String, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {

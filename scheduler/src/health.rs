@@ -52,7 +52,7 @@ impl Vitals {
         }
     }
 
-    /// Whether the replica neither answers probes nor delivers, so that waiting for it is useless.
+    /// Whether the replica neither answers probes nor delivers, while another could take its requests.
     pub fn is_lost(&self) -> bool {
         self.is_lost.load(Relaxed)
     }
@@ -111,7 +111,7 @@ impl Health {
         let is_delivering = now < Duration::from_millis(vitals.vouched_until.load(Relaxed));
         let is_down = self.missed_probes >= MAX_MISSED_PROBES && !is_delivering;
         // A replica that refuses connections may still be finishing what it has.
-        vitals.is_lost.store(is_down && probe == Probe::Missed, Relaxed);
+        vitals.is_lost.store(is_down && probe == Probe::Missed && has_healthy_peer, Relaxed);
 
         if vitals.failures.load(Relaxed) >= MAX_FAILURES {
             vitals.failures.store(0, Relaxed);
@@ -205,5 +205,7 @@ mod tests {
         (0..100).for_each(|_| vitals.note_failure());
         health.handle_probe(Probe::Passed, &vitals, false, Time::from_secs(1));
         assert_eq!(health.verdict(), Verdict::Up);
+        (2..9).for_each(|second| health.handle_probe(Probe::Missed, &vitals, false, Time::from_secs(second)));
+        assert!(health.verdict() == Verdict::Down && !vitals.is_lost());
     }
 }

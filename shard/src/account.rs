@@ -116,7 +116,10 @@ impl<'a> Account<'a> {
 
     /// Bills our own counts, for an answer that was cut or came without the engine's.
     pub fn bill_estimate(&mut self, output_tokens: u64) {
-        self.usage = Some(Usage { input_tokens: self.prompt_tokens, output_tokens, cached_tokens: None });
+        // An estimate may be above what the engine could have taken.
+        let context = self.model.as_ref().and_then(|model| model.pool.max_model_len()).unwrap_or(u32::MAX);
+        let input_tokens = self.prompt_tokens.min(self.sequences.saturating_mul(context.into()));
+        self.usage = Some(Usage { input_tokens, output_tokens, cached_tokens: None });
         self.is_estimated = true;
     }
 

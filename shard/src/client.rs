@@ -112,10 +112,15 @@ impl Client {
     pub async fn await_request(&mut self) -> Result<(), Left> {
         self.exchange = Exchange::default();
         self.reply_headers.clear();
-        if self.input.received().is_empty() {
-            self.fill(0, Instant::now() + self.limits.idle_timeout).await?.ok_or(Left)?;
+        let deadline = Instant::now() + self.limits.idle_timeout;
+        loop {
+            // Some clients end a body with a line break, which starts no request (9112 §2.2).
+            self.input.consume(self.input.received().iter().take_while(|byte| matches!(byte, b'\r' | b'\n')).count());
+            if !self.input.received().is_empty() {
+                return Ok(());
+            }
+            self.fill(0, deadline).await?.filter(|()| Instant::now() < deadline).ok_or(Left)?;
         }
-        Ok(())
     }
 
     pub async fn read_head(&mut self, started: Instant) -> Result<RequestHead, Stop> {

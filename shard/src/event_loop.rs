@@ -57,8 +57,16 @@ pub enum Phase {
     Unready,
     /// Nothing more is accepted, and open requests run to their end.
     Draining,
+    /// The same, but a new process has the sockets, so the gateway as a whole is still ready.
+    Replaced,
     /// Open requests end with an error.
     Cutting,
+}
+
+impl Phase {
+    pub fn is_ready(self) -> bool {
+        matches!(self, Self::Serving | Self::Replaced)
+    }
 }
 
 /// A shard as other cores see it.

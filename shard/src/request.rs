@@ -11,7 +11,7 @@ use crate::api::error::{ApiError, Code};
 use crate::api::route::{self, Route, Target};
 use crate::budget::Share;
 use crate::client::{Client, Left, Stop};
-use crate::event_loop::{Phase, Shard};
+use crate::event_loop::Shard;
 use crate::http::fields::write_field;
 use crate::prompt::Fallback;
 use crate::relay::{self, Outbound};
@@ -20,6 +20,9 @@ use crate::tenant::Tenant;
 
 /// The worker pool's backlog and Redis's timeout bound their waits, so only a stalled thread can reach this.
 const MAX_HELPER_WAIT: Duration = Duration::from_secs(120);
+
+/// Even an estimate takes up to 3 µs a kilobyte, so a larger body waits for a worker however busy they are.
+const MAX_INLINE_ESTIMATE_BYTES: usize = 256 * 1024;
 
 /// Answers a connection's requests in order, until one side is done with it.
 pub async fn serve_connection(shard: &Rc<Shard>, mut client: Client) -> Result<(), Left> {
@@ -100,11 +103,13 @@ async fn prepare(
         return Ok(call::prepare(&table, tenant, route, &body, None)?);
     }
     let workers = &shard.gateway.workers;
-    let Some(place) = workers.reserve(body.len(), tenant.has_neighbours.then_some(&tenant.state.worker_backlog)) else {
-        return Ok(call::prepare(&table, tenant, route, &body, Some(Fallback::WorkersBusy))?);
-    };
+    let place = workers.reserve(body.len(), tenant.has_neighbours.then_some(&tenant.state.worker_backlog));
+    let skip_tokenizing = place.is_none().then_some(Fallback::WorkersBusy);
+    if place.is_none() && body.len() <= MAX_INLINE_ESTIMATE_BYTES {
+        return Ok(call::prepare(&table, tenant, route, &body, skip_tokenizing)?);
+    }
     let tenant = Arc::clone(tenant);
-    let job = workers.run(place, move || call::prepare(&table, &tenant, route, &body, None));
+    let job = workers.run(place, move || call::prepare(&table, &tenant, route, &body, skip_tokenizing));
     match client.attend(Instant::now() + MAX_HELPER_WAIT, job).await? {
         Some(Ok(prepared)) => Ok(prepared?),
         _ => Err(ApiError::new(Code::Internal, "The worker that was reading the body failed.").into()),
@@ -134,7 +139,7 @@ async fn report_readiness(
     account: &mut Account<'_>,
     table: &Table,
 ) -> Result<(), Stop> {
-    let is_ready = table.unready.is_none() && shard.gateway.phase() == Phase::Serving;
+    let is_ready = table.unready.is_none() && shard.gateway.phase().is_ready();
     let (status, body) = if is_ready { (200, r#"{"ready":true}"#) } else { (503, r#"{"ready":false}"#) };
     account.complete(status);
     Ok(client.reply(status, &[], body.as_bytes()).await?)

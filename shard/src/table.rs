@@ -4,6 +4,7 @@
 //! The [`Table`] changes with the configuration, and each pool's [`Replicas`] with every poll.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{Hash, Hasher};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -105,6 +106,27 @@ pub struct Endpoint {
 pub struct Peer {
     pub address: SocketAddr,
     pub tls: Option<(Arc<rustls::ClientConfig>, rustls::pki_types::ServerName<'static>)>,
+}
+
+impl Peer {
+    /// A connection serves only the name and the authorities that it was verified against.
+    fn identity(&self) -> (SocketAddr, Option<(*const rustls::ClientConfig, &rustls::pki_types::ServerName<'static>)>) {
+        (self.address, self.tls.as_ref().map(|(config, name)| (Arc::as_ptr(config), name)))
+    }
+}
+
+impl PartialEq for Peer {
+    fn eq(&self, other: &Self) -> bool {
+        self.identity() == other.identity()
+    }
+}
+
+impl Eq for Peer {}
+
+impl Hash for Peer {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.identity().hash(state);
+    }
 }
 
 /// Asks the poller to load an adapter, and to say whether that worked.

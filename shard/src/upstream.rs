@@ -5,7 +5,6 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io;
-use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use ahash::AHashMap;
@@ -41,7 +40,7 @@ pub enum UpstreamError {
 }
 
 pub struct Upstream {
-    address: SocketAddr,
+    peer: Peer,
     input: Input,
     output: Output,
     body: BodyDecoder,
@@ -50,15 +49,15 @@ pub struct Upstream {
 }
 
 impl Upstream {
-    async fn connect(Peer { address, tls }: Peer, settings: &ShardSettings) -> io::Result<Box<Self>> {
+    async fn connect(peer: Peer, settings: &ShardSettings) -> io::Result<Box<Self>> {
         let (mut input, mut output) =
-            socket::open(runtime::connect(address).await?, settings.replica_buffer, settings)?;
-        if let Some((config, name)) = tls {
+            socket::open(runtime::connect(peer.address).await?, settings.replica_buffer, settings)?;
+        if let Some((config, name)) = peer.tls.clone() {
             let session = Session::new(rustls::ClientConnection::new(config, name).map_err(io::Error::other)?);
             socket::secure(&mut input, &mut output, session).await?;
         }
         let body = BodyDecoder::new(Framing::Length(0));
-        Ok(Box::new(Self { address, input, output, body, keep_alive: false, last_read_bytes: 0 }))
+        Ok(Box::new(Self { peer, input, output, body, keep_alive: false, last_read_bytes: 0 }))
     }
 
     async fn exchange(&mut self, write_request: impl Fn(&mut Vec<u8>)) -> Result<ResponseHead, UpstreamError> {
@@ -104,7 +103,7 @@ type Idle = (Box<Upstream>, Instant);
 pub struct Upstreams {
     settings: ShardSettings,
     /// Oldest first. The newest is reused, so that spare connections expire.
-    idle: RefCell<AHashMap<SocketAddr, VecDeque<Idle>>>,
+    idle: RefCell<AHashMap<Peer, VecDeque<Idle>>>,
 }
 
 impl Upstreams {
@@ -119,17 +118,22 @@ impl Upstreams {
         connect_timeout: Duration,
         write_request: impl Fn(&mut Vec<u8>),
     ) -> Result<(Box<Upstream>, ResponseHead), UpstreamError> {
-        if let Some(mut upstream) = self.take_idle(peer.address) {
+        let mut was_unanswered = false;
+        if let Some(mut upstream) = self.take_idle(peer) {
             match upstream.exchange(&write_request).await {
                 // The replica closed it as we reused it, which is nobody's fault (9112 §9.5).
-                Err(UpstreamError::Unanswered) => {}
+                Err(UpstreamError::Unanswered) => was_unanswered = true,
                 result => return result.map(|head| (upstream, head)),
             }
         }
         let connecting = Box::pin(Upstream::connect(peer.clone(), &self.settings));
         let connected = Alarm::default().limit(Instant::now() + connect_timeout, connecting).await;
         let mut upstream =
-            connected.unwrap_or(Err(io::ErrorKind::TimedOut.into())).map_err(|error| self.explain(error))?;
+            connected.unwrap_or(Err(io::ErrorKind::TimedOut.into())).map_err(|error| match self.explain(error) {
+                // It was there until it had this request, which may be what ended it.
+                UpstreamError::Unreachable(_) if was_unanswered => UpstreamError::Unanswered,
+                error => error,
+            })?;
         upstream.exchange(write_request).await.map(|head| (upstream, head))
     }
 
@@ -143,16 +147,16 @@ impl Upstreams {
         UpstreamError::Exhausted(error)
     }
 
-    fn take_idle(&self, address: SocketAddr) -> Option<Box<Upstream>> {
-        let (upstream, since) = self.idle.borrow_mut().get_mut(&address)?.pop_back()?;
-        (since.elapsed() < MAX_IDLE).then_some(upstream)
+    fn take_idle(&self, peer: &Peer) -> Option<Box<Upstream>> {
+        let (upstream, since) = self.idle.borrow_mut().get_mut(peer)?.pop_back()?;
+        (since.elapsed() < MAX_IDLE && !upstream.output.has_peer_closed()).then_some(upstream)
     }
 
     /// Keeps a connection whose response ended cleanly (9112 §9.3), and closes any other.
     pub fn keep(&self, upstream: Box<Upstream>) {
         if upstream.is_finished() && upstream.keep_alive && upstream.input.received().is_empty() {
             let mut idle = self.idle.borrow_mut();
-            let connections = idle.entry(upstream.address).or_default();
+            let connections = idle.entry(upstream.peer.clone()).or_default();
             connections.push_back((upstream, Instant::now()));
             if connections.len() > self.settings.max_idle_per_replica {
                 connections.pop_front();

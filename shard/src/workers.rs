@@ -48,9 +48,10 @@ impl Workers {
     }
 
     /// The job is skipped if the receiver is dropped first, and cancels it by panicking.
+    /// One without a place must be quick, and the buffer budget bounds those.
     pub fn run<T: Send + 'static>(
         &self,
-        place: Share,
+        place: Option<Share>,
         job: impl FnOnce() -> T + Send + 'static,
     ) -> oneshot::Receiver<T> {
         let (sender, receiver) = oneshot::channel();
@@ -77,9 +78,9 @@ mod tests {
         let place = workers.reserve(MAX_BACKLOG_BYTES, None).unwrap();
         assert!(workers.reserve(1, None).is_none());
         Runtime::new(Driver::Epoll, 256).unwrap().block_on(async {
-            assert_eq!(workers.run(place, || 1).await, Ok(1));
-            assert!(workers.run(workers.reserve(1, None).unwrap(), || panic!("a fault in one job")).await.is_err());
-            assert_eq!(workers.run(workers.reserve(1, None).unwrap(), || 2).await, Ok(2));
+            assert_eq!(workers.run(Some(place), || 1).await, Ok(1));
+            assert!(workers.run(None, || panic!("a fault in one job")).await.is_err());
+            assert_eq!(workers.run(Some(workers.reserve(1, None).unwrap()), || 2).await, Ok(2));
         });
     }
 }

@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use axum::http::header::{AUTHORIZATION, HOST, ORIGIN, WWW_AUTHENTICATE};
+use axum::http::header::{AUTHORIZATION, CONNECTION, HOST, ORIGIN, WWW_AUTHENTICATE};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, Method, StatusCode};
 use axum::middleware::Next;
@@ -39,6 +39,8 @@ pub async fn guard(State(admin): State<Arc<Admin>>, request: Request, next: Next
         _ if is_order && (headers.contains_key(ORIGIN) || !headers.contains_key(ORDER_HEADER)) => {
             forbidden(format!("a change needs the header {ORDER_HEADER}, and cannot come from a web page"))
         }
+        // The client's next connection reaches the new process.
+        _ if crate::process::is_handing_over() => ([(CONNECTION, "close")], next.run(request).await).into_response(),
         _ => next.run(request).await,
     }
 }

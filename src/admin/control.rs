@@ -10,6 +10,7 @@ use tokio::sync::oneshot;
 
 use super::{Admin, Failure, unavailable};
 use crate::config::ReplicaUrl;
+use crate::process;
 
 /// What only the process's main loop can do.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -59,6 +60,9 @@ pub async fn restore(State(admin): State<Arc<Admin>>, Query(named): Query<Named>
 }
 
 fn set_drained(admin: &Admin, replica: &ReplicaUrl, is_drained: bool) -> Reply {
+    if process::is_handing_over() {
+        return Err(unavailable("an upgrade is under way; ask again when it is over".to_owned()));
+    }
     let sequences = admin.fleet.set_drained(&replica.to_string(), is_drained);
     let sequences = sequences.ok_or_else(|| (StatusCode::NOT_FOUND, format!("there is no replica {replica}\n")))?;
     let report = if is_drained {
@@ -66,5 +70,6 @@ fn set_drained(admin: &Admin, replica: &ReplicaUrl, is_drained: bool) -> Reply {
     } else {
         format!("{replica} is restored")
     };
-    Ok(Json(json!({"report": report, "sequences": sequences})))
+    // Whatever the process before an upgrade still has counts as one, so that nobody takes the replica for idle.
+    Ok(Json(json!({"report": report, "sequences": sequences + u64::from(process::has_predecessor())})))
 }

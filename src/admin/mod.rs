@@ -14,7 +14,6 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::routing::{get, post};
 use futures_util::future::join_all;
-use shard::Phase;
 use shard::settings::Driver;
 use shard::stats::Stats;
 use tracing_appender::non_blocking::ErrorCounter;
@@ -59,11 +58,7 @@ impl Admin {
     /// Why the gateway should get no traffic, if it should not. One dead pool or a dead Redis is no reason.
     fn unready(&self) -> Option<String> {
         let gateway = &self.fleet.gateway;
-        if gateway.phase() == Phase::Serving {
-            gateway.table.load().unready.clone()
-        } else {
-            Some("draining".to_owned())
-        }
+        if gateway.phase().is_ready() { gateway.table.load().unready.clone() } else { Some("draining".to_owned()) }
     }
 
     /// Each shard's counts, in the order of the shards.

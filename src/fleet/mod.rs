@@ -55,7 +55,7 @@ pub struct Fleet {
 struct FleetInner {
     config: Arc<Config>,
     pools: BTreeMap<String, RunningPool>,
-    /// Pools that a reload removed, while their streams run on.
+    /// Pools that a reload removed, which serve on for the requests that had already chosen them.
     retired: Vec<Arc<PoolState>>,
     tenants: Tenants,
     tls: Option<Arc<rustls::ServerConfig>>,
@@ -179,8 +179,6 @@ impl Fleet {
             inner.retired.extend(
                 before.into_iter().filter(|(name, _)| !config.pools.contains_key(name)).map(|(_, pool)| pool.state),
             );
-            inner.retired.iter().for_each(|pool| pool.remove_others(&[]));
-            inner.retired.retain(|pool| !pool.lock().replicas.is_empty());
             inner.tenants = inner.tenants.reloaded(&config, &self.quotas);
             (inner.config, inner.tls, inner.addresses) = (Arc::new(config), tls, addresses);
         }
@@ -234,10 +232,11 @@ impl Fleet {
         pools.iter().for_each(|(pool, specs)| pool.remove_others(specs));
     }
 
-    /// Follows the DNS names that stand for sets of replicas.
+    /// Follows the DNS names that stand for sets of replicas, and lets go of pools that nobody needs.
     pub async fn follow_names(&self) -> Result<()> {
         loop {
             tokio::time::sleep(self.config().poller.dns_interval.0).await;
+            self.lock().retired.retain(|pool| pool.is_in_use());
             let _turn = self.changing.lock().await;
             let (config, known) = (self.config(), self.lock().addresses.clone());
             let addresses = members::look_up(&config, &known).await;

@@ -47,6 +47,11 @@ impl PoolState {
         self.inner.lock().expect("a panic on the poller core ends the process")
     }
 
+    /// Whether any table or request still leads here.
+    pub fn is_in_use(&self) -> bool {
+        Arc::strong_count(&self.live) > 1 || self.lock().replicas.iter().any(|replica| replica.sequences() > 0)
+    }
+
     pub fn set_config(&self, config: &PoolConfig, poller: PollerConfig) {
         self.live.admission.set_headroom(config.headroom.unwrap_or(DEFAULT_HEADROOM));
         self.queue.set_limit(config.max_waiting.unwrap_or(DEFAULT_MAX_WAITING));

@@ -20,6 +20,7 @@ use self::upgrade::Predecessor;
 use crate::admin::{Action, Order};
 use crate::config::{Address, Config, Cpus, PoolConfig, ReplicaUrl};
 use crate::fleet::{Task, discover};
+use crate::process;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -74,8 +75,9 @@ struct Origin {
 pub fn run(args: Args) -> Result<()> {
     let mut inherited = ListenFd::from_env();
     let predecessor = Predecessor::find(&mut inherited)?;
-    let origin =
-        Origin { config_path: args.config.clone(), program: std::env::current_exe()?, cpus: loadgen::cpus::allowed() };
+    // As it was called, so that an upgrade follows a symbolic link that has been moved.
+    let program = std::env::args_os().next().map_or_else(std::env::current_exe, |name| Ok(name.into()))?;
+    let origin = Origin { config_path: args.config.clone(), program, cpus: loadgen::cpus::allowed() };
     crate::cli::block_on(async {
         let (mut hangups, mut upgrades) = (signal(SignalKind::hangup())?, signal(SignalKind::user_defined2())?);
         let mut stops = Stops::new()?;
@@ -93,9 +95,11 @@ pub fn run(args: Args) -> Result<()> {
                 _ = upgrades.recv() => Order { action: Action::Upgrade, reply: None },
                 () = stops.next() => break,
             };
-            let outcome = match action {
-                Action::Reload => reload(&server, &origin).await,
-                Action::Upgrade => hand_over(&server, &origin).await,
+            // Either may wait for a download, which must not hold up a stop.
+            let outcome = tokio::select! {
+                outcome = reload(&server, &origin), if action == Action::Reload => outcome,
+                outcome = hand_over(&server, &origin), if action == Action::Upgrade => outcome,
+                () = stops.next() => break,
             };
             match &outcome {
                 Ok(report) => tracing::info!("{report}"),
@@ -105,14 +109,14 @@ pub fn run(args: Args) -> Result<()> {
             reply.map(|reply| reply.send(outcome));
             if is_replaced {
                 server.admin_task = None;
-                return server.drain(stops.next()).await;
+                return server.drain(Phase::Replaced, stops.next()).await;
             }
         }
         notify(NotifyState::Stopping);
         tracing::info!("draining");
         server.fleet.gateway.enter(Phase::Unready);
         let _ = tokio::time::timeout(server.fleet.config().server.drain_delay.0, stops.next()).await;
-        server.drain(stops.next()).await
+        server.drain(Phase::Draining, stops.next()).await
     })
 }
 
@@ -156,8 +160,10 @@ async fn reload(server: &Server, origin: &Origin) -> Result<String> {
 }
 
 async fn hand_over(server: &Server, origin: &Origin) -> Result<String> {
-    let id =
-        upgrade::start_successor(&origin.program, &server.sockets, server.fleet.drained(), origin.cpus.clone()).await?;
+    process::set_handing_over(true);
+    let successor =
+        upgrade::start_successor(&origin.program, &server.sockets, server.fleet.drained(), origin.cpus.clone());
+    let id = successor.await.inspect_err(|_| process::set_handing_over(false))?;
     notify(NotifyState::MainPid(id));
     Ok(format!("process {id} has taken over, and process {} is finishing its requests", std::process::id()))
 }

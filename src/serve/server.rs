@@ -95,10 +95,10 @@ impl Server {
     }
 
     /// Stops accepting, lets open requests finish until the deadline or `impatience`, and flushes what they leave.
-    pub async fn drain(self, impatience: impl Future<Output = ()>) -> Result<()> {
+    pub async fn drain(self, phase: Phase, impatience: impl Future<Output = ()>) -> Result<()> {
         let Self { fleet, sockets, orders, admin_task: _admin_task, logging: _logging, .. } = self;
         let (gateway, started) = (&fleet.gateway, Instant::now());
-        gateway.enter(Phase::Draining);
+        gateway.enter(phase);
         drop((sockets, orders));
         let total = |count: fn(&ShardHandle) -> usize| gateway.shards.iter().map(count).sum::<usize>();
         let is_idle = || total(ShardHandle::requests) == 0;

@@ -34,6 +34,7 @@ impl Predecessor {
         let channel = inherited
             .take_unix_datagram(2)?
             .with_context(|| format!("{VARIABLE} is set, but no gateway started this one"))?;
+        crate::process::note_predecessor();
         Ok(Some(Self { drained: serde_json::from_str(&drained).unwrap_or_default(), channel }))
     }
 
@@ -63,18 +64,21 @@ pub async fn start_successor(
     let (sender, outcome) = tokio::sync::oneshot::channel();
     // A thread of its own, since a child inherits its CPUs and the poller may be confined to one.
     std::thread::spawn(move || {
-        sender.send(loadgen::cpus::pin(&cpus).map_err(Into::into).and_then(|()| supervise(command, &channel)))
+        let pinned = loadgen::cpus::pin(&cpus).map_err(Into::into);
+        let outcome = pinned.and_then(|()| supervise(command, &channel, || sender.is_closed()));
+        sender.send(outcome)
     });
     outcome.await?
 }
 
-fn supervise(mut command: Command, channel: &UnixDatagram) -> Result<u32> {
+fn supervise(mut command: Command, channel: &UnixDatagram, is_abandoned: impl Fn() -> bool) -> Result<u32> {
     let mut child = command.spawn().with_context(|| format!("cannot run {}", command.get_program().display()))?;
     channel.set_read_timeout(Some(Duration::from_millis(100)))?;
     let (deadline, mut message) = (Instant::now() + START_TIMEOUT, [0; 4096]);
     let cause = loop {
         let exit = child.try_wait()?;
         match (channel.recv(&mut message).map(|length| &message[..length]), exit) {
+            _ if is_abandoned() => break "the gateway is stopping".to_owned(),
             (Ok(READY), None) => return Ok(child.id()),
             (Ok(cause), _) if cause != READY => break String::from_utf8_lossy(cause).into_owned(),
             (_, Some(status)) => break format!("it ended with {status}"),

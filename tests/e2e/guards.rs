@@ -147,12 +147,13 @@ fn out_of_descriptors_the_gateway_sheds_and_recovers() {
         let mut command = command("sh");
         command.args(["-c", r#"ulimit -n 200 && exec "$0" "$@""#, env!("CARGO_BIN_EXE_expediter")]);
         let gateway = Gateway::start_with(&format!("{shards}{}", pool(&[&mock.url])), &mut command);
-        let mut flood: Vec<_> = (0..220).map(|_| gateway.connect()).collect();
-        flood[80..]
-            .iter_mut()
-            .find_map(|client| client.try_head().map(|head| client.finish(head)))
-            .unwrap()
-            .expect_error(503, "too_many_connections");
+        let mut flood = Vec::new();
+        let mut replies = (0..200).map(|_| {
+            flood.push(gateway.connect());
+            flood.last_mut().unwrap().send("GET /readyz HTTP/1.1\r\nHost: a\r\n\r\n").reply()
+        });
+        replies.find(|reply| reply.status() != 200).unwrap().expect_error(503, "too_many_connections");
+        flood.extend((0..150).map(|_| gateway.connect()));
         assert_eq!(gateway.metric("replica_up"), 1.0);
         drop(flood);
         gateway.await_idle();

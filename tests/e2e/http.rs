@@ -129,6 +129,8 @@ fn head_gets_no_body() {
 fn slow_and_idle_clients_are_timed_out() {
     with_mock("[limits]\nhead_timeout = '50ms'\nbody_timeout = '50ms'\nidle_timeout = '1s'", |gateway, _| {
         let mut idle = gateway.connect();
+        // A line break after a request starts no other, so there is no 408 for it.
+        idle.send("GET /v1/models HTTP/1.1\r\nHost: a\r\n\r\n\r\n").reply();
         let request = post_bytes(CHAT, "", "{}");
         for part in [&request[..10], &request[..request.len() - 1]] {
             gateway.connect().send(part).reply().expect_error(408, "request_timeout");

@@ -44,6 +44,21 @@ fn a_reload_changes_replicas_and_keys_but_resets_nothing() {
 }
 
 #[test]
+fn a_request_that_is_still_uploading_survives_the_renaming_of_its_pool() {
+    let mock = Mock::start();
+    let gateway = Gateway::start(&pool(&[&mock.url]));
+    let wire = post_bytes(CHAT, "Expect: 100-continue\r\n", &chat(json!({})));
+    let (head, body) = wire.split_at(wire.find('{').unwrap());
+    let mut client = gateway.connect();
+    client.send(head).head();
+    gateway.rewrite(&pool(&[&mock.url]).replace("pools.p", "pools.renamed"));
+    assert!(gateway.order(&["reload"]).0);
+    client.send(body);
+    mock.next().answer();
+    assert_eq!(client.reply().status(), 200);
+}
+
+#[test]
 fn a_bad_file_is_refused_and_the_old_one_stays() {
     let mock = Mock::start();
     let gateway = Gateway::start(&pool(&[&mock.url]));
@@ -182,6 +197,9 @@ fn an_upgrade_refuses_no_connection_and_keeps_the_journal_whole() {
             let id = output.split(' ').find_map(|word| word.parse().ok()).unwrap();
             (Successor(Pid::from_raw(id).unwrap()), traffic.join().unwrap())
         });
+        // The old process's stream is still on this replica.
+        let (is_idle, output) = gateway.order(&["drain", &mock.url, "--wait", "--timeout", "1ms"]);
+        assert!(!is_idle, "{output}");
         finish(stream);
         assert!(gateway.await_exit().success());
         assert_eq!(gateway.post(CHAT, &chat(json!({"model": "busy", "max_tokens": 1}))).status(), 200);

@@ -190,6 +190,15 @@ fn each_ending_is_billed_by_its_rule() {
 }
 
 #[test]
+fn a_client_that_leaves_while_its_adapter_loads_pays_nothing() {
+    let mock = Mock::start();
+    let gateway = Gateway::start(&format!("{}adapters.a.path = '/a'\n{JOURNAL}", pool(&[&mock.url])));
+    let (client, _load) = (gateway.send(COMPLETIONS, &completion(json!({"model": "a"}))), mock.next());
+    drop(client);
+    assert_eq!(gateway.records(1)[0]["input_tokens"], 0);
+}
+
+#[test]
 fn after_a_rough_run_the_journal_agrees_with_the_engine_and_every_slot_is_free() {
     let fleet = simulate(|settings| (settings.replicas, settings.fixed_pace) = (2, Some(Duration::from_millis(1))));
     let gateway = Gateway::start(&format!("{}{}{JOURNAL}", pool(&fleet.urls()), tenant("acme", "max_in_flight = 50")));

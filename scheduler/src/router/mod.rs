@@ -28,6 +28,8 @@ use crate::replica::{Candidate, ReplicaId};
 use crate::request::{Request, TTFT_PROMPT_TOKENS, Tier};
 use crate::{Time, seconds};
 
+/// More than nearly any one answer.
+const MAX_FORECAST_OUTPUT_TOKENS: u64 = 4096;
 /// Lost races after which a request takes a ticket.
 const MAX_RACES: usize = 4;
 /// In a hot pool, a replica that costs this many seconds more than the best is not worth going to.
@@ -218,7 +220,8 @@ fn charge(question: &Question, gate: &Gate, Choice { candidate, forecast, .. }: 
     charge.confirm();
     pool.note_grant(added.cached_tokens as f64 / question.prompt_tokens.max(1) as f64, now);
     request.demand.prompts.iter().for_each(|prompt| candidate.prefixes.insert(prompt));
-    candidate.prefixes.note_unknown_tokens(added.kv_tokens - question.prompt_tokens);
+    // The engine may yet refuse the request for free, so no one request may age the map by much.
+    candidate.prefixes.note_unknown_tokens((added.kv_tokens - question.prompt_tokens).min(MAX_FORECAST_OUTPUT_TOKENS));
     Some(Grant {
         charge,
         cached_tokens: added.cached_tokens,

@@ -38,6 +38,7 @@ pub fn prepare(
     skip_tokenizing: Option<Fallback>,
 ) -> Result<Call, ApiError> {
     let fields = parse(body, table.limits.max_json_depth)?;
+    super::fan_out::check(&fields)?;
     let requested_model = fields.string("model")?;
     let model = table.resolve(requested_model.as_deref(), tenant)?;
     let is_streamed = fields.boolean("stream")?.unwrap_or(false);

@@ -53,11 +53,11 @@ pub fn read(data: &[u8], mut on_text: impl FnMut(&[u8])) -> Event {
     if data.trim_ascii() == b"[DONE]" {
         return Event::Done;
     }
-    let parsed: serde_json::Value = serde_json::from_slice(data).unwrap_or_default();
-    if !parsed["error"].is_null() || parsed["object"] == "error" {
-        return Event::Error;
+    if let Some(usage) = usage_in(data) {
+        return Event::Usage(usage);
     }
-    usage_in(data).map_or(Event::Output, Event::Usage)
+    let parsed: serde_json::Value = serde_json::from_slice(data).unwrap_or_default();
+    if !parsed["error"].is_null() || parsed["object"] == "error" { Event::Error } else { Event::Output }
 }
 
 /// The counts in an answer or an event. They come near the end, so the search starts there.

@@ -4,6 +4,7 @@ pub mod call;
 pub mod cost;
 pub mod error;
 pub mod event;
+mod fan_out;
 pub mod route;
 mod scan;
 pub mod stream;

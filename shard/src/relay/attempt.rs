@@ -1,5 +1,6 @@
 //! Trying replicas in turn, until one has output or it is no use going on.
 
+use std::cell::Cell;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
@@ -7,7 +8,7 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use scheduler::health::Vitals;
-use scheduler::request::Request;
+use scheduler::request::{MAX_WAIT, Request, Tier};
 use scheduler::retry::{Failures, Fault};
 
 use super::admit::{Admitted, admit, request_for};
@@ -81,9 +82,14 @@ pub(super) async fn attempt_each(
         request.tried.push(seat.charge.replica().id);
         request.since = clock::now();
         // A retry has missed its target already, and a late answer is better than none.
-        request.tier.max_queue = request.tier.max_queue.max(Some(client.limits.silence_timeout));
+        request.tier.max_queue = Some(patient_wait(request.tier, client.limits.silence_timeout));
         last_error = Some(error);
     }
+}
+
+/// At least `floor`, and no less than the tier would have waited.
+pub(super) fn patient_wait(tier: Tier, floor: Duration) -> Duration {
+    tier.max_queue.or(tier.ttft).unwrap_or(MAX_WAIT).max(floor)
 }
 
 /// One attempt, for as long as the client stays and the replica could still be working on it.
@@ -96,6 +102,7 @@ async fn attempt(
 ) -> Result<Result<(Vec<u8>, Content), ApiError>, Stop> {
     let (started, limits, call) = (Instant::now(), client.limits, &outbound.call);
     let patience = limits.silence_timeout + extra_patience(call);
+    let sent = Cell::new(None);
     let mut exchange = pin!(exchange(
         shard,
         call,
@@ -103,7 +110,7 @@ async fn attempt(
         &mut outbound.buffered,
         &seat.endpoint,
         *must_load_adapter,
-        limits
+        &sent
     ));
     let mut work = poll_fn(|context| match exchange.as_mut().poll(context) {
         Poll::Pending if seat.endpoint.vitals.is_lost() => Poll::Ready(Err(silent_for(started.elapsed()))),
@@ -115,11 +122,10 @@ async fn attempt(
         seat.charge.finish_prefill(clock::now());
         outcome = client.attend(started + patience, &mut work).await;
     }
-    if let Err(Stop::Left) = outcome {
+    if let (Err(Stop::Left), Some(sent)) = (&outcome, sent.get()) {
         // The engine has worked for this client: on its prompt, and on an unstreamed answer since then.
         let replica = seat.charge.replica();
-        let decoding =
-            if call.is_streamed { Duration::ZERO } else { started.elapsed().saturating_sub(*expected_prefill) };
+        let decoding = if call.is_streamed { Duration::ZERO } else { sent.elapsed().saturating_sub(*expected_prefill) };
         let steps = (decoding.as_secs_f64() / replica.speed().step(replica.ledger.load().weight())) as u32;
         account.bill_estimate(u64::from(steps.min(output_limit(call))).saturating_mul(call.demand.sequences()));
     }

@@ -143,9 +143,11 @@ async fn relay_until_ending(
         let (give_up, comment) = (last_event + silence_timeout, last_write + keep_alive_interval);
         let outcome = {
             let (mut read, mut has_waited) = (pin!(read_events(upstream, events)), false);
+            // A stream that cannot resume has nothing to gain from giving up early.
+            let is_lost = || resume.is_some() && vitals.is_lost();
             // Being polled again with nothing to read means a second of silence. Only then is the probes' word sought.
             let work = poll_fn(|context| match read.as_mut().poll(context) {
-                Poll::Pending if std::mem::replace(&mut has_waited, true) && vitals.is_lost() => Poll::Ready(false),
+                Poll::Pending if std::mem::replace(&mut has_waited, true) && is_lost() => Poll::Ready(false),
                 progress => progress.map(|()| true),
             });
             client.attend(give_up.min(comment), work).await

@@ -1,5 +1,8 @@
 //! One request to one replica, up to its first output.
 
+use std::cell::Cell;
+use std::time::Instant;
+
 use futures_channel::oneshot;
 use scheduler::adapters::Source;
 
@@ -16,6 +19,7 @@ use crate::table::{AdapterNeed, Endpoint};
 use crate::upstream::Upstream;
 
 /// Gives the replica's header lines and what follows them. Dropping it closes the connection.
+/// `sent` is set when the request leaves, which an adapter or a connection may delay.
 pub async fn exchange(
     shard: &Shard,
     call: &Call,
@@ -23,15 +27,18 @@ pub async fn exchange(
     buffered: &mut Share,
     endpoint: &Endpoint,
     mut must_load_adapter: bool,
-    limits: Limits,
+    sent: &Cell<Option<Instant>>,
 ) -> Result<(Vec<u8>, Content), ApiError> {
     let adapter = call.model.adapter.as_ref().map(|adapter| &adapter.source);
-    let mut has_met_404 = false;
+    let (limits, mut has_met_404) = (shard.gateway.table.load().limits, false);
     loop {
         if let Some(source) = adapter.filter(|_| must_load_adapter) {
             load_adapter(endpoint, source).await?;
         }
-        let write = |out: &mut Vec<u8>| write_request(out, call, headers, endpoint);
+        let write = |out: &mut Vec<u8>| {
+            sent.set(Some(Instant::now()));
+            write_request(out, call, headers, endpoint);
+        };
         let (mut upstream, head) = shard.upstreams.send(&endpoint.peer, limits.connect_timeout, write).await?;
         if head.status == 200 && head.is_event_stream {
             let events = await_output(&mut upstream, call, limits).await?;

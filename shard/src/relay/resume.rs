@@ -12,7 +12,7 @@ use scheduler::retry::Fault;
 use serde_json::{Value, json};
 
 use super::admit::request_for;
-use super::attempt::attempt_each;
+use super::attempt::{attempt_each, patient_wait};
 use super::deliver::Leg;
 use super::{Answer, Content, Outbound, fault_of};
 use crate::account::Account;
@@ -26,7 +26,7 @@ use crate::prompt::Form;
 use crate::sse::{EventSplitter, write_event};
 
 const MAX_RESUMES: u32 = 3;
-/// A longer answer is no longer kept, and cannot be resumed.
+/// A longer request or answer is not kept, and cannot be resumed: reading it again would stall the shard.
 const MAX_TEXT_BYTES: usize = 1 << 20;
 /// With any of these set, the text alone does not say where the answer stands.
 const UNSOUND_FIELDS: [&str; 18] = [
@@ -70,7 +70,7 @@ pub struct Resume {
 impl Resume {
     pub fn if_sound(outbound: Outbound) -> Option<Box<Self>> {
         let call = &outbound.call;
-        if !call.model.pool.resumes || call.demand.sequences() != 1 {
+        if !call.model.pool.resumes || call.demand.sequences() != 1 || call.body.len() > MAX_TEXT_BYTES {
             return None;
         }
         let fields = Object::parse(str::from_utf8(&call.body).ok()?).ok()?;
@@ -205,7 +205,7 @@ impl Resume {
         (call.body, call.demand) = (body, Arc::new(demand));
         let mut request = request_for(&self.outbound);
         request.tried.push(broken);
-        request.tier.max_queue = Some(client.limits.silence_timeout);
+        request.tier.max_queue = Some(patient_wait(request.tier, client.limits.silence_timeout));
 
         match attempt_each(shard, client, account, &mut self.outbound, request).await {
             Ok(Answer { content: Content::Stream { upstream, events }, seat, .. }) => {
