@@ -73,6 +73,9 @@ pub struct Args {
     /// Print the report as JSON
     #[arg(long)]
     pub(super) json: bool,
+    /// Also write the report, with plots, as one HTML file
+    #[arg(long, value_name = "FILE")]
+    pub(super) html: Option<PathBuf>,
 }
 
 impl Args {

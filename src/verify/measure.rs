@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use loadgen::load::{self, Errors, Percentiles};
+use loadgen::load::{self, Curves, Errors, Percentiles};
 use loadgen::spread::Spread;
 use serde::Serialize;
 
@@ -25,6 +25,9 @@ pub struct Run {
     pub overrun_ms: f64,
     pub send_lag_p99_ms: f64,
     pub generator_cpu_share: f64,
+    /// Of the same times as `latency_ms`, and empty without `--html`.
+    #[serde(skip)]
+    pub curves: Curves,
 }
 
 impl Run {
@@ -34,6 +37,7 @@ impl Run {
             Kind::Requests => (report.end_to_end_ms.unwrap_or_default(), report.completed_per_second, 1),
             Kind::Streams => (tokens, tokens.count as f64 / report.offered_seconds, phase.output_tokens),
         };
+        let plots = report.plots.clone().unwrap_or_default();
         let asked_for = report.requests.completed * u64::from(phase.output_tokens);
         let overrun = report.elapsed_seconds - report.offered_seconds - phase.stream_time().as_secs_f64();
         Self {
@@ -46,6 +50,7 @@ impl Run {
             overrun_ms: overrun.max(0.0) * 1e3,
             send_lag_p99_ms: report.send_lag_ms.unwrap_or_default().p99,
             generator_cpu_share: report.generator_cpu_share,
+            curves: if phase.kind == Kind::Requests { plots.end_to_end } else { plots.token_delay },
         }
     }
 }

@@ -4,6 +4,7 @@
 //! alternating rounds, so that the host's noise falls on both sides. The difference is the gateway's.
 
 mod args;
+mod html;
 mod measure;
 mod report;
 mod rig;
@@ -17,6 +18,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use loadgen::load::Plan;
+use loadgen::load::html::Page;
 use loadgen::workload::{Arrivals, Mix, Source, Workload};
 use serde::Serialize;
 
@@ -67,10 +69,12 @@ impl Phase {
 /// Measures, prints the report, and fails if the verdict does.
 pub fn run(args: &Args) -> Result<()> {
     let setup = Setup::new(args)?;
+    args.html.as_deref().map(Page::check_writable).transpose()?;
     let outcomes = args.phases().map(|phase| measure(args, &setup, phase)).collect::<Result<_>>()?;
     let report = Report::new(args, &setup, outcomes);
     let text = if args.json { serde_json::to_string_pretty(&report)? } else { report.to_string() };
     writeln!(io::stdout(), "{text}")?;
+    args.html.iter().try_for_each(|path| html::page(&report).save(path))?;
     ensure!(report.passed, "verification failed");
     Ok(())
 }
@@ -115,6 +119,7 @@ fn plan(args: &Args, setup: &Setup, phase: &Phase, seed: u64) -> Plan {
         cpus: setup.cpus.load.clone(),
         max_connections: defaults.max_connections + open_streams as usize,
         token_pace,
+        keeps_plots: args.html.is_some(),
         ..defaults
     }
 }

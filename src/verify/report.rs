@@ -23,11 +23,11 @@ pub struct Report {
     cpus: Cpus,
     simulated_replicas: u32,
     rounds: u32,
-    round_seconds: f64,
+    pub round_seconds: f64,
     debug_build: bool,
     /// Only with both phases.
     sizing: Option<Sizing>,
-    phases: Vec<Outcome>,
+    pub phases: Vec<Outcome>,
 }
 
 impl Report {

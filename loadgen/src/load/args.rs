@@ -15,7 +15,7 @@ use crate::workload::{Arrivals, Mix, Prose, Size, Source, TokenCounter, Trace, W
 
 const MAX_FILE_BYTES: u64 = 256 << 20;
 const MAX_TOKENS: i64 = 1_000_000;
-const MAX_RATE: f64 = 1e6;
+pub(super) const MAX_RATE: f64 = 1e6;
 const MAX_DURATION: Duration = Duration::from_secs(7 * 24 * 3_600);
 const DEFAULT_RATE: f64 = 10.0;
 const DEFAULT_TENANTS: u32 = 50;
@@ -98,6 +98,12 @@ pub struct Args {
     /// The time per output token that counts as in time
     #[arg(long, default_value = "50ms", value_parser = parse_duration, value_name = "DURATION")]
     tpot: Duration,
+    /// Run again and again, starting from --rate, to find the highest rate that meets --in-time
+    #[arg(long)]
+    pub(super) sweep: bool,
+    /// With --sweep: the share of requests that must be within --ttft and --tpot
+    #[arg(long, default_value = "99", value_parser = parse_percent, value_name = "PERCENT", requires = "sweep")]
+    pub(super) in_time: f64,
     /// Give up on a request after this long
     #[arg(long, default_value = "2m", value_parser = parse_duration, value_name = "DURATION")]
     timeout: Duration,
@@ -111,6 +117,9 @@ pub struct Args {
     /// Print the report as JSON
     #[arg(long)]
     pub(super) json: bool,
+    /// Also write the report, with plots, as one HTML file
+    #[arg(long, value_name = "FILE")]
+    pub(super) html: Option<PathBuf>,
 }
 
 impl Args {
@@ -145,6 +154,7 @@ impl Args {
                 .unwrap_or_else(|| allowed[allowed.len().saturating_sub(DEFAULT_WORKERS)..].to_vec()),
             max_connections: self.max_connections as usize,
             goals: Goals { ttft: self.ttft, tpot: self.tpot },
+            keeps_plots: self.html.is_some(),
             ..Plan::new(targets, model, workload, Arc::new(Prose::new(counter)), self.duration)
         })
     }
@@ -201,6 +211,11 @@ impl Args {
 pub fn parse_rate(text: &str) -> Result<f64, String> {
     let rate = text.parse().ok().filter(|&rate| rate > 0.0 && rate <= MAX_RATE);
     rate.ok_or_else(|| format!("expected a number above 0 and up to {MAX_RATE}"))
+}
+
+fn parse_percent(text: &str) -> Result<f64, &'static str> {
+    let percent = text.trim_end_matches('%').parse().ok().filter(|percent| (1.0..=100.0).contains(percent));
+    percent.ok_or("expected a percentage from 1 to 100, such as 99.9")
 }
 
 /// Reads a flag's duration, of at most a week.

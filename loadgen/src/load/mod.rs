@@ -8,11 +8,14 @@ mod args;
 mod body;
 mod command;
 mod failure;
+pub mod html;
 mod pool;
 mod report;
 mod stream;
+mod sweep;
 mod tally;
 mod target;
+mod timeline;
 mod worker;
 
 use std::sync::Arc;
@@ -27,7 +30,9 @@ pub use args::{Args, parse_duration, parse_rate};
 pub use report::{Errors, Percentiles, Report};
 pub use tally::{Counts, Tokens};
 pub use target::{ApiKey, Model, Target};
+pub use timeline::{Curves, Plots};
 
+use self::timeline::Timeline;
 use crate::cpus;
 use crate::workload::{LARGE_PROMPT_TOKENS, Prose, Workload};
 
@@ -76,6 +81,8 @@ pub struct Plan {
     /// For a target known to send a token at this interval: times how far behind it each token arrives,
     /// and how long after the one before.
     pub token_pace: Option<Duration>,
+    /// Whether the report gets [`Plots`], for up to 6 MB a worker.
+    pub keeps_plots: bool,
 }
 
 impl Plan {
@@ -96,6 +103,7 @@ impl Plan {
             max_connections: 10_000,
             goals: Goals { ttft: Duration::from_millis(400), tpot: Duration::from_millis(50) },
             token_pace: None,
+            keeps_plots: false,
         }
     }
 
@@ -105,17 +113,19 @@ impl Plan {
         // If this is refused, the report shows the requests that found no descriptor.
         crate::process::raise_descriptor_limit();
 
+        let timelines: Vec<_> = self.cpus.iter().map(|_| Timeline::new(self)).collect();
         let start = Instant::now() + HEAD_START;
-        let work = |index: usize, cpu: usize| {
+        let work = |index: usize, timeline| {
+            let cpu = self.cpus[index];
             cpus::pin(&[cpu])
                 .with_context(|| format!("cannot run on CPU {cpu}"))
-                .and_then(|()| Ok(worker::run(self.clone(), index, start, Arc::clone(progress))?))
+                .and_then(|()| Ok(worker::run(self.clone(), index, start, timeline, Arc::clone(progress))?))
                 .inspect_err(|_| progress.stop())
         };
         let mut total = tally::Tally::default();
         thread::scope(|scope| {
             let workers: Vec<_> =
-                self.cpus.iter().enumerate().map(|(i, &cpu)| scope.spawn(move || work(i, cpu))).collect();
+                timelines.into_iter().enumerate().map(|(i, timeline)| scope.spawn(move || work(i, timeline))).collect();
             workers.into_iter().try_for_each(|worker| {
                 worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map(|tally| total.add(tally))
             })

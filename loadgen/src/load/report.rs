@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::Plan;
 use super::tally::{Counts, Tally, Timings, Tokens};
+use super::{Plan, Plots};
 use crate::workload::LARGE_PROMPT_TOKENS;
 
 /// Past either of these, the generator's own delays show in the figures.
@@ -77,6 +77,9 @@ pub struct Report {
     pub generator_cpu_share: f64,
     /// Why the generator, and not the target, limited the run, if it did.
     pub generator_bottleneck: Option<String>,
+    /// See [`Plan::keeps_plots`].
+    #[serde(skip)]
+    pub plots: Option<Plots>,
 }
 
 impl Report {
@@ -114,6 +117,7 @@ impl Report {
             send_lag_ms: Percentiles::of(&tally.send_lag),
             generator_cpu_share: tally.busiest_cpu,
             generator_bottleneck: bottleneck(&tally),
+            plots: plan.keeps_plots.then(|| Plots::new(&tally)),
             tenants: tally.tenants,
         }
     }

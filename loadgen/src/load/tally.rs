@@ -10,6 +10,7 @@ use serde::Serialize;
 use super::Plan;
 use super::failure::{Cause, Failure};
 use super::stream::Usage;
+use super::timeline::Timeline;
 use crate::workload::{LARGE_PROMPT_TOKENS, Request};
 
 const LONGEST_MICROS: u64 = 24 * 3_600 * 1_000_000;
@@ -91,6 +92,7 @@ pub struct Tally {
     pub token_delay: Timings,
     pub token_gap: Timings,
     pub send_lag: Timings,
+    pub timeline: Timeline,
     /// When the last request was due and when the last reply ended, from the start of the run.
     pub last_due: Duration,
     pub last_end: Duration,
@@ -115,6 +117,9 @@ impl Tally {
             counts.in_time = plan.goals.are_met(request.prompt_tokens(), reply.first_output, tpot).into();
         }
         self.requests += counts;
+        if let Some(slice) = self.timeline.slice(request.at) {
+            slice.requests += counts;
+        }
         *self.tenants.entry(request.tenant).or_default() += counts;
         if request.prompt_tokens() > LARGE_PROMPT_TOKENS {
             self.large_prompts += counts;
@@ -136,9 +141,14 @@ impl Tally {
         self.last_end = self.last_end.max(request.at + reply.end);
         self.ttft.record(reply.first_output);
         self.end_to_end.record(reply.end);
-        let tpot = (reply.last_output - reply.first_output).checked_div(output.saturating_sub(1))?;
-        self.tpot.record(tpot);
-        Some(tpot)
+        let tpot = (reply.last_output - reply.first_output).checked_div(output.saturating_sub(1));
+        tpot.inspect(|tpot| self.tpot.record(*tpot));
+        if let Some(slice) = self.timeline.slice(request.at) {
+            slice.ttft.record(reply.first_output);
+            slice.end_to_end.record(reply.end);
+            tpot.inspect(|tpot| slice.tpot.record(*tpot));
+        }
+        tpot
     }
 
     pub fn add(&mut self, other: Self) {
@@ -158,6 +168,7 @@ impl Tally {
         self.token_delay.0 += other.token_delay.0;
         self.token_gap.0 += other.token_gap.0;
         self.send_lag.0 += other.send_lag.0;
+        self.timeline.add(other.timeline);
         self.last_due = self.last_due.max(other.last_due);
         self.last_end = self.last_end.max(other.last_end);
         self.ended_early |= other.ended_early;

@@ -18,6 +18,7 @@ use super::failure::{self, Cause, Failure};
 use super::pool::Pool;
 use super::stream::Stream;
 use super::tally::{Reply, Tally};
+use super::timeline::Timeline;
 use super::{Plan, Progress, body};
 use crate::workload::Request;
 
@@ -39,10 +40,11 @@ struct Worker {
 }
 
 /// Runs the `index`th worker of the plan on the calling thread.
-pub fn run(plan: Plan, index: usize, start: Instant, progress: Arc<Progress>) -> io::Result<Tally> {
+pub fn run(plan: Plan, index: usize, start: Instant, timeline: Timeline, progress: Arc<Progress>) -> io::Result<Tally> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build_local(Default::default())?;
     let pools = plan.targets.iter().cloned().map(Pool::new).collect();
-    let worker = Rc::new(Worker { plan, progress, start, pools, in_flight: Cell::new(0), tally: RefCell::default() });
+    let tally = RefCell::new(Tally { timeline, ..Tally::default() });
+    let worker = Rc::new(Worker { plan, progress, start, pools, in_flight: Cell::new(0), tally });
     // A task is woken without a system call, and the future that `block_on` polls is not.
     runtime.block_on(runtime.spawn_local(Rc::clone(&worker).send_all(index)))??;
     Ok(worker.tally.take())
@@ -134,7 +136,11 @@ impl Worker {
     fn time_token(&self, request: &Request, position: u32, since_due: Duration) {
         let Some(pace) = self.plan.token_pace else { return };
         if (self.plan.warm_up..self.plan.end()).contains(&(request.at + since_due)) {
-            self.tally.borrow_mut().token_delay.record(since_due.saturating_sub(pace.saturating_mul(position)));
+            let (mut tally, delay) = (self.tally.borrow_mut(), since_due.saturating_sub(pace.saturating_mul(position)));
+            tally.token_delay.record(delay);
+            if let Some(slice) = tally.timeline.slice(request.at + since_due) {
+                slice.token_delay.record(delay);
+            }
         }
     }
 

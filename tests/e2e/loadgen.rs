@@ -91,6 +91,29 @@ fn each_tenant_sends_its_own_key() {
 }
 
 #[test]
+fn the_html_report_has_plots_and_keeps_the_models_name_as_text() {
+    let (fleet, page) = (fleet(Settings { model: "<b>&".into(), ..instant() }), file("an older report"));
+    report(loadgen(&fleet, FIVE_REQUESTS).arg("--html").arg(page.path()));
+    let html = std::fs::read_to_string(page).unwrap();
+    assert!(html.starts_with("<!doctype") && html.contains("&lt;b>&amp;") && html.contains("5 offered"), "{html}");
+    let figures: Vec<_> = html.split("<figure>").skip(1).collect();
+    assert!(figures.len() == 7 && figures.iter().all(|figure| figure.contains("stroke=\"#4A7DE8\"")), "{html}");
+}
+
+#[test]
+fn a_sweep_finds_the_rate_that_there_is_room_for() {
+    // Two answers at a time, of half a second each, are four requests a second.
+    let fleet = fleet(Settings { fixed_pace: Some(Duration::from_millis(250)), ..Settings::default() });
+    let flags = "--sweep --rate 1 --even --duration 1s --prompt-tokens 20 --output-tokens 3 --max-connections 2 \
+                 --ttft 1h --tpot 1h --html";
+    let (page, cpu) = (file(""), loadgen::cpus::allowed()[0].to_string());
+    let sweep = report(loadgen(&fleet, flags).arg(page.path()).args(["--cpus", &cpu]));
+    let [passing, failing] = ["highest_passing_rate", "lowest_failing_rate"].map(|key| sweep[key].as_f64().unwrap());
+    assert!((2.0..=4.0).contains(&passing) && failing <= passing * 1.1, "{passing} and {failing}");
+    assert!(std::fs::read_to_string(page).unwrap().contains("the load generator was a bottleneck"));
+}
+
+#[test]
 fn bad_input_is_refused_with_its_cause() {
     let fleet = fleet(instant());
     for (flags, cause) in [
@@ -101,6 +124,9 @@ fn bad_input_is_refused_with_its_cause() {
         ("--cpus 1023", "cannot run on CPU 1023"),
         ("--flood 10", "--workload tenants"),
         ("--workload adapters", "lists no adapters"),
+        ("--html no/such/folder.html", "cannot write no/such/folder.html"),
+        ("--sweep --in-time 0.99", "from 1 to 100"),
+        ("--in-time 95", "--sweep"),
         ("--trace no-such.csv", "cannot read no-such.csv"),
         ("--trace Cargo.toml", "neither Mooncake's"),
     ] {

@@ -80,6 +80,16 @@ fn estimates_pass_when_asked_for_and_the_text_states_the_workload() {
 }
 
 #[test]
+fn the_html_report_plots_both_sides_of_both_phases() {
+    let page = NamedTempFile::new().unwrap();
+    report(verify("--estimates").arg("--html").arg(page.path()));
+    let html = std::fs::read_to_string(page).unwrap();
+    let figures: Vec<_> = html.split("<figure>").skip(1).collect();
+    let has_both = |figure: &&str| ["#4A7DE8", "#DD8019"].iter().all(|side| figure.contains(side));
+    assert!(html.contains("PASS") && figures.len() == 6 && figures.iter().all(has_both), "{html}");
+}
+
+#[test]
 fn latency_above_the_bound_fails() {
     // Tokenizing prompts of this size takes the gateway far longer than any noise on the direct side.
     assert_fails(&mut verify("--no-streams --bound 1us --prompt-tokens 30000 --rate 8 --rounds 3"), "above the bound");
