@@ -88,7 +88,7 @@ A gateway is serving {replicas} simulated replicas. They answer with filler word
 
   curl -N http://{listen}/v1/chat/completions -H 'Content-Type: application/json' -d '{{"model":"{ALIAS}","stream":true,"max_tokens":20,"messages":[{{"role":"user","content":"Hello"}}]}}'
 
-Watch it at http://{admin}/status and stop it with Ctrl-C.
+Watch it at http://{admin}/ and stop it with Ctrl-C.
 "#
     );
 }

@@ -14,7 +14,7 @@ pub const TTFT_PROMPT_TOKENS: u64 = 4_000;
 pub const MAX_WAIT: Duration = Duration::from_secs(600);
 
 /// The default has no latency target: its requests wait only for room.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Tier {
     /// Higher goes first.
     pub priority: i32,

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
 use scheduler::replica::Replica;
+use scheduler::request::TTFT_PROMPT_TOKENS;
 
 use crate::api::call::Call;
 use crate::api::error::{ApiError, Code};
@@ -151,7 +152,7 @@ impl<'a> Account<'a> {
         }
     }
 
-    fn count(&self, stats: &mut Stats, outcome: Outcome, usage: Usage) {
+    fn count(&self, stats: &mut Stats, outcome: Outcome, error: Option<Code>, usage: Usage) {
         if let Some(Caller { tenant, .. }) = &self.caller {
             tenant.state.requests[outcome as usize].fetch_add(1, Relaxed);
             tenant.state.input_tokens.fetch_add(usage.input_tokens, Relaxed);
@@ -168,10 +169,17 @@ impl<'a> Account<'a> {
         if self.attempts > 0 {
             pool.queue_time.record(self.queued);
         }
-        if let Some(first_output) = self.first_output {
-            pool.ttft.record(first_output - self.started);
+        if let Some(code) = error.filter(|code| code.is_unserved(self.status)) {
+            *pool.unserved.entry(code).or_default() += 1;
+        }
+        if let (Some(first_output), Some(caller)) = (self.first_output, &self.caller) {
+            let (ttft, tier) = (first_output - self.started, pool.tiers.entry(caller.tenant.tier).or_default());
+            pool.ttft.record(ttft);
+            tier.ttft.record(ttft.div_f64((self.prompt_tokens as f64 / TTFT_PROMPT_TOKENS as f64).max(1.0)));
             if let gaps @ 1.. = (usage.output_tokens / self.sequences.max(1)).saturating_sub(1) {
-                pool.tpot.record(first_output.elapsed().div_f64(gaps as f64));
+                let tpot = first_output.elapsed().div_f64(gaps as f64);
+                pool.tpot.record(tpot);
+                tier.tpot.record(tpot);
             }
         }
     }
@@ -187,7 +195,7 @@ impl Drop for Account<'_> {
         if let Some(code) = error {
             *stats.errors.entry(code).or_default() += 1;
         }
-        self.count(&mut stats, outcome, usage);
+        self.count(&mut stats, outcome, error, usage);
 
         let (Some(slot), Some(caller)) = (self.slot.take(), self.caller.take()) else { return };
         let model = self.model.as_deref();

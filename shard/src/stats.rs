@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use hdrhistogram::Histogram;
+use scheduler::request::Tier;
 use scheduler::retry::Fault;
 use scheduler::router::Considered;
 
@@ -52,6 +53,17 @@ pub struct PoolStats {
     pub retries: BTreeMap<Fault, u64>,
     pub resumes: u64,
     pub queue_time: Durations,
+    pub ttft: Durations,
+    pub tpot: Durations,
+    pub tiers: BTreeMap<Tier, TierStats>,
+    /// Requests that failed or were turned away through no fault of their own.
+    pub unserved: BTreeMap<Code, u64>,
+}
+
+/// The times that a tier's targets apply to.
+#[derive(Clone, Default)]
+pub struct TierStats {
+    /// A large prompt's is scaled down, by as much as its target is scaled up.
     pub ttft: Durations,
     pub tpot: Durations,
 }
@@ -112,6 +124,12 @@ impl Stats {
             pool.queue_time.add(&other.queue_time);
             pool.ttft.add(&other.ttft);
             pool.tpot.add(&other.tpot);
+            for (tier, other) in &other.tiers {
+                let tier = pool.tiers.entry(*tier).or_default();
+                tier.ttft.add(&other.ttft);
+                tier.tpot.add(&other.tpot);
+            }
+            add_counts(&mut pool.unserved, &other.unserved);
         }
         add_counts(&mut self.errors, &other.errors);
         add_counts(&mut self.tokenizer_fallbacks, &other.tokenizer_fallbacks);
@@ -158,6 +176,13 @@ impl Durations {
 
     pub fn quantile(&self, quantile: f64) -> Option<Duration> {
         (self.count() > 0).then(|| Duration::from_micros(self.microseconds.value_at_quantile(quantile)))
+    }
+
+    /// What has been recorded since `earlier`, which is an older copy.
+    pub fn since(&self, earlier: &Self) -> Self {
+        let mut microseconds = self.microseconds.clone();
+        microseconds.subtract(&earlier.microseconds).expect("counts only grow");
+        Self { microseconds, sum: self.sum - earlier.sum }
     }
 
     fn add(&mut self, other: &Self) {

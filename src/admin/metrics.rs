@@ -7,6 +7,7 @@ use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use scheduler::ledger::Load;
+use scheduler::pool::DEFAULT_HEADROOM;
 use scheduler::retry::Fault;
 use scheduler::router::is_out_of_reach;
 use shard::api::error::Code;
@@ -15,6 +16,7 @@ use shard::stats::{Outcome, Stats};
 use shard::tenant::Tenant;
 
 use super::exposition::Exposition;
+use super::targets::{Latency, cost_target};
 use super::{Admin, Failure};
 use crate::config::Config;
 use crate::fleet::{Engine, Fleet, PoolState, ReplicaState};
@@ -34,6 +36,7 @@ pub async fn page(State(admin): State<Arc<Admin>>) -> Result<impl IntoResponse, 
     }
     let mut page = Exposition::default();
     requests(&mut page, &total);
+    targets(&mut page, &total, &pools, &admin.fleet.config());
     self::pools(&mut page, &pools, &admin.fleet.config());
     replicas(&mut page, &pools);
     tenants(&mut page, &admin.fleet.tenants());
@@ -92,6 +95,37 @@ fn requests(page: &mut Exposition, total: &Stats) {
         "From a request's last byte to its dispatch, less any wait for a replica.",
     )
     .histogram(&[], OVERHEAD_BOUNDS, &total.overhead);
+}
+
+/// What alerts need in order to hold a pool to its targets without repeating the configuration.
+fn targets(page: &mut Exposition, total: &Stats, pools: &[Arc<PoolState>], config: &Config) {
+    page.begin("target_requests_total", "counter", "Streamed requests that had a latency target, by how they did.");
+    for (pool, stats) in &total.pools {
+        for latency in [Latency::Ttft, Latency::Tpot] {
+            let (mut met, mut all) = (0, 0);
+            for (tier, stats) in &stats.tiers {
+                let Some(target) = latency.target(tier) else { continue };
+                met += latency.times(stats).count_up_to(target);
+                all += latency.times(stats).count();
+            }
+            for (result, count) in [("met", met), ("missed", all - met)] {
+                page.sample(&[("pool", pool), ("target", latency.name()), ("result", result)], count);
+            }
+        }
+    }
+    page.begin("unserved_total", "counter", "Requests that failed or were turned away through no fault of their own.");
+    total.pools.iter().for_each(|(pool, stats)| page.sample(&[("pool", pool)], stats.unserved.values().sum::<u64>()));
+    page.begin("headroom_ratio", "gauge", "The share of KV memory that admission leaves free.");
+    for pool in pools {
+        page.sample(&[("pool", &pool.name)], pool.lock().config.headroom.unwrap_or(DEFAULT_HEADROOM));
+    }
+    let costs = || pools.iter().filter_map(|pool| Some((pool, config.usage.costs.pools.get(&*pool.name)?)));
+    page.begin("hourly_cost", "gauge", "What the pool costs an hour, as configured.");
+    costs().for_each(|(pool, cost)| page.sample(&[("pool", &pool.name)], cost.hourly));
+    page.begin("cost_target", "gauge", "The most that a million output tokens should cost.");
+    for (pool, cost) in costs() {
+        page.sample(&[("pool", &pool.name)], cost_target(Some(cost), &pool.lock().config.model));
+    }
 }
 
 fn pools(page: &mut Exposition, pools: &[Arc<PoolState>], config: &Config) {

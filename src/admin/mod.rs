@@ -4,12 +4,14 @@ mod access;
 mod control;
 mod exposition;
 mod metrics;
+mod page;
+mod recent;
 mod status;
+mod targets;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::routing::{get, post};
@@ -20,6 +22,7 @@ use tracing_appender::non_blocking::ErrorCounter;
 
 pub use self::access::ORDER_HEADER;
 pub use self::control::{Action, Order};
+use self::recent::Recent;
 use crate::fleet::{Fleet, Task};
 
 /// A shard that takes longer than this to send its counts is stuck.
@@ -33,6 +36,7 @@ pub struct Admin {
     pub drivers: Vec<Driver>,
     pub orders: tokio::sync::mpsc::Sender<Order>,
     pub dropped_log_lines: ErrorCounter,
+    pub recent: Recent,
 }
 
 impl Admin {
@@ -40,9 +44,10 @@ impl Admin {
         listener.set_nonblocking(true)?;
         let listener = tokio::net::TcpListener::from_std(listener)?;
         let admin = Arc::new(self);
-        let routes = Router::new()
+        let routes = page::routes()
             .route("/status", get(status::page))
             .route("/decisions", get(status::decisions))
+            .route("/history", get(recent::history))
             .route("/metrics", get(metrics::page))
             .route("/reload", post(control::reload))
             .route("/upgrade", post(control::upgrade))
@@ -51,8 +56,13 @@ impl Admin {
             .layer(axum::middleware::from_fn_with_state(Arc::clone(&admin), access::guard))
             .route("/healthz", get(healthz))
             .route("/readyz", get(readyz))
-            .with_state(admin);
-        Ok(Task::spawn(async move { drop(axum::serve(listener, routes).await) }))
+            .with_state(Arc::clone(&admin));
+        Ok(Task::spawn(async move {
+            tokio::select! {
+                _ = axum::serve(listener, routes) => {}
+                () = recent::keep_up(&admin) => {}
+            }
+        }))
     }
 
     /// Why the gateway should get no traffic, if it should not. One dead pool or a dead Redis is no reason.

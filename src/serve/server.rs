@@ -67,6 +67,7 @@ impl Server {
             fleet: Arc::clone(&self.fleet),
             orders: self.order_sender.clone(),
             dropped_log_lines: self.logging.dropped_lines.clone(),
+            recent: Default::default(),
         };
         self.admin_task = Some(admin.serve(self.sockets.admin.try_clone()?)?);
         Ok(())

@@ -8,5 +8,7 @@ mod segment;
 mod ship;
 mod writer;
 
+pub use self::config::Cost;
 pub use self::config::UsageConfig;
+pub use self::money::Money;
 pub use self::writer::{JournalStatus, JournalWriter};

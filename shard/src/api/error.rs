@@ -69,6 +69,11 @@ codes! {
 }
 
 impl Code {
+    /// Whether the fault is the fleet's and not the request's. An engine's own 4xx keeps its status.
+    pub fn is_unserved(self, sent_status: Option<u16>) -> bool {
+        self == Self::Overloaded || (self.row().1 >= 500 && !matches!(sent_status, Some(400..500)))
+    }
+
     pub fn name(self) -> &'static str {
         self.row().0
     }

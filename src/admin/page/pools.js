@@ -1,0 +1,111 @@
+// A card for each pool: its targets, a bar for each replica, and their table.
+
+import { el, meter, sized, table, titled } from "./dom.js";
+import { count, millis, percent, plural, rate, short } from "./format.js";
+import { targets } from "./targets.js";
+
+/** A larger fleet starts with its tables folded, so that its pools fit on a screen. */
+const MAX_UNFOLDED_REPLICAS = 8;
+/** The pending prefill that fills a replica's bar. */
+const FULL_PREFILL_MS = 1000;
+const MAX_NAMED_PROBLEMS = 3;
+
+/**
+ * @param {Status} status
+ * @param {Trends} trends
+ */
+export function pools(status, trends) {
+  const isSmall = Object.values(status.pools).flatMap((pool) => pool.replicas).length <= MAX_UNFOLDED_REPLICAS;
+  return Object.entries(status.pools).map(([name, pool]) => {
+    const history = trends.points.map((point) => point[name]);
+    const details = el("details", legend(pool), replicaTable(pool.replicas));
+    details.toggleAttribute("open", isSmall);
+    return el(
+      "section.pool",
+      el("div.heading", el("h2", name), el("span.faint", pool.model), traffic(pool)),
+      targets(pool, history),
+      el("div", ...problems(pool).map(([subject, cause]) => el("p.why.missed", el("b", `${subject}: `), cause))),
+      el("div.strip", ...pool.replicas.map((replica) => bar(replica, pool.headroom))),
+      details,
+    );
+  });
+}
+
+/** @param {Pool} pool */
+function traffic({ recent, waiting }) {
+  return el(
+    "div.facts.faint",
+    el("span", el("b", rate(recent.requests_per_second)), " requests/s"),
+    el("span", el("b", rate(recent.output_tokens_per_second)), " tokens/s out"),
+    el("span", el("b", percent(recent.cache_hit_share)), " cache hits"),
+    el("span", el(waiting > 0 ? "b.trouble" : "b", count(waiting)), " queued"),
+    el("span", el("b", millis(recent.queue_ms.p99)), " wait p99"),
+  );
+}
+
+/**
+ * @param {Pool} pool
+ * @returns {[subject: string, cause: string][]}
+ */
+function problems({ replicas, tokenizer }) {
+  const troubled = replicas.filter((replica) => replica.problems.length > 0);
+  /** @type {[string, string][]} */
+  const lines = troubled.slice(0, MAX_NAMED_PROBLEMS).map(({ name, problems }) => [short(name), problems[0] ?? ""]);
+  if (troubled.length > lines.length) lines.push([`${troubled.length - lines.length} more`, "see the table below"]);
+  if (tokenizer.cause) lines.push(["No tokenizer", `prompts are estimated from their bytes (${tokenizer.cause})`]);
+  return lines;
+}
+
+/** @param {Replica} replica */
+function prefillMs({ ledger, prefill_us_per_token }) {
+  return (ledger.prefill_tokens * prefill_us_per_token) / 1000;
+}
+
+/**
+ * @param {Replica} replica
+ * @param {number} headroom
+ */
+function bar(replica, headroom) {
+  const kv = replica.reported?.kv_usage ?? null;
+  const element = el(replica.healthy ? "div.replica" : "div.replica.out", el("i"));
+  const lines = [
+    `${short(replica.name)}: ${condition(replica)}`,
+    `KV ${percent(kv)}, ${plural(replica.ledger.sequences, "sequence")}`,
+    `${millis(prefillMs(replica))} of prefill pending`,
+  ];
+  sized(element, { kv: kv ?? 0, ceiling: 1 - headroom, prefill: prefillMs(replica) / FULL_PREFILL_MS });
+  return titled(element, lines.join("\n"));
+}
+
+/** @param {Pool} pool */
+function legend({ replicas }) {
+  const out = replicas.filter((replica) => !replica.healthy).length;
+  return el(
+    "summary.faint",
+    plural(replicas.length, "replica"),
+    el("span.key", "KV in use"),
+    el("span.key.prefill", "pending prefill"),
+    out > 0 && el("span.key.out", `${out} out of rotation`),
+  );
+}
+
+/** @param {Replica} replica */
+function condition({ problems, ramp }) {
+  return problems.join("; ") || (ramp < 1 ? `warming up, at ${percent(ramp)}` : "serving");
+}
+
+/** @param {Replica[]} replicas */
+function replicaTable(replicas) {
+  return table(replicas, [
+    ["Replica", ({ name }) => short(name), "text"],
+    ["Zone", ({ zone }) => zone ?? "–", "text"],
+    ["State", (replica) => el(replica.problems.length > 0 ? "span.trouble" : "span", condition(replica)), "text"],
+    ["KV in use", ({ reported }) => meter(percent(reported?.kv_usage), reported?.kv_usage ?? null)],
+    ["Sequences", ({ ledger }) => count(ledger.sequences)],
+    ["From others", ({ foreign_sequences }) => count(foreign_sequences)],
+    ["Engine queue", ({ reported }) => count(reported?.waiting)],
+    ["Pending prefill", ({ ledger }) => plural(ledger.prefill_tokens, "token")],
+    ["Cache hits", ({ recent }) => meter(percent(recent.cache_hit_share), recent.cache_hit_share)],
+    ["Adapters", ({ adapters }) => (adapters.length > 0 ? `${adapters.length}: ${adapters.join(", ")}` : "–"), "text"],
+  ]);
+}

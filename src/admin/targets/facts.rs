@@ -1,0 +1,74 @@
+//! What a pool is judged on.
+
+use std::collections::BTreeMap;
+
+use scheduler::pool::DEFAULT_HEADROOM;
+use scheduler::request::Tier;
+use scheduler::router::is_out_of_reach;
+use shard::api::error::Code;
+use shard::clock;
+use shard::stats::{Durations, TierStats};
+
+use super::Latency;
+use crate::admin::recent::Window;
+use crate::config::Config;
+use crate::fleet::PoolState;
+use crate::usage::Cost;
+
+/// The requests that ended within a window.
+#[derive(Default)]
+pub struct Traffic {
+    pub requests: u64,
+    pub output_tokens: u64,
+    pub queue_time: Durations,
+    pub tiers: BTreeMap<Tier, TierStats>,
+    pub unserved: BTreeMap<Code, u64>,
+}
+
+#[derive(Default)]
+pub struct Facts {
+    pub seconds: f64,
+    pub traffic: Traffic,
+    pub kv_usage: Option<f64>,
+    pub cache_hit_share: Option<f64>,
+    // The rest is as of now.
+    pub model: String,
+    pub headroom: f64,
+    pub cost: Option<Cost>,
+    pub tier_names: BTreeMap<Tier, String>,
+    /// The targets that even an idle replica would miss.
+    pub out_of_reach: Vec<(Tier, Latency)>,
+    pub waiting: usize,
+    pub replicas: usize,
+    pub serving: usize,
+    /// This gateway's, and everyone else's.
+    pub sequences: u64,
+    pub foreign_sequences: u64,
+}
+
+impl Facts {
+    pub fn gather(pool: &PoolState, window: &Window, config: &Config) -> Self {
+        let (traffic, snapshot, inner) = (window.traffic(&pool.name), pool.live.replicas.load(), pool.lock());
+        let rows = &snapshot.candidates;
+        let targets = traffic.tiers.keys().flat_map(|tier| [(*tier, Latency::Ttft), (*tier, Latency::Tpot)]);
+        let out_of_reach = targets.filter(|(tier, latency)| is_out_of_reach(rows, &latency.alone(tier))).collect();
+        let listed = inner.replicas.iter().filter(|replica| !replica.is_removed);
+        let observed = rows.iter().filter_map(|row| row.observed_at(clock::now()));
+        Self {
+            seconds: window.seconds,
+            traffic,
+            kv_usage: window.kv_usage(&pool.name),
+            cache_hit_share: window.cache_hit_share(rows.iter().map(|row| row.replica.name.as_str())),
+            model: inner.config.model.clone(),
+            headroom: inner.config.headroom.unwrap_or(DEFAULT_HEADROOM),
+            cost: config.usage.costs.pools.get(&*pool.name).copied(),
+            tier_names: config.tiers.iter().map(|(name, tier)| (tier.tier(), name.clone())).collect(),
+            out_of_reach,
+            waiting: pool.queue.waiting(),
+            replicas: listed.map(|replica| replica.engines.len()).sum(),
+            serving: rows.iter().filter(|row| row.healthy).count(),
+            sequences: rows.iter().map(|row| row.replica.ledger.load().sequences).sum(),
+            foreign_sequences: observed.map(|observed| observed.foreign.sequences).sum(),
+        }
+    }
+}
