@@ -132,6 +132,11 @@ impl Window {
         self.last.total.overhead.since(&self.samples[0].total.overhead)
     }
 
+    /// Of all shards.
+    pub fn loop_delay(&self) -> Durations {
+        self.last.total.loop_delay.since(&self.samples[0].total.loop_delay)
+    }
+
     /// The share of its core that a shard used, its events a second, and its loop delays.
     pub fn shard(&self, index: usize) -> (f64, f64, Durations) {
         let (now, then) = (&self.last.shards[index], &self.samples[0].shards[index]);

@@ -29,6 +29,9 @@ pub struct Traffic {
 pub struct Facts {
     pub seconds: f64,
     pub traffic: Traffic,
+    /// These two are the whole gateway's.
+    pub overhead: Durations,
+    pub loop_delay: Durations,
     pub kv_usage: Option<f64>,
     pub cache_hit_share: Option<f64>,
     // The rest is as of now.
@@ -57,6 +60,8 @@ impl Facts {
         Self {
             seconds: window.seconds,
             traffic,
+            overhead: window.overhead(),
+            loop_delay: window.loop_delay(),
             kv_usage: window.kv_usage(&pool.name),
             cache_hit_share: window.cache_hit_share(rows.iter().map(|row| row.replica.name.as_str())),
             model: inner.config.model.clone(),

@@ -158,24 +158,28 @@ fn latency(facts: &Facts, latency: Latency) -> Verdict {
 }
 
 fn why_slow(facts: &Facts, latency: Latency, tier: &Tier) -> Vec<String> {
+    let is_out_of_reach = facts.out_of_reach.contains(&(*tier, latency));
     let mut why = Vec::new();
-    let long_wait = latency.target(tier).unwrap_or_default() / 4;
-    let wait = facts.traffic.queue_time.quantile(0.99).filter(|wait| *wait > long_wait);
-    if facts.out_of_reach.contains(&(*tier, latency)) {
-        why.push(format!(
-            "Even an idle replica is too slow{}. This takes faster GPUs or a looser target.",
-            latency.pick(" for an uncached prompt of 4,000 tokens", "")
-        ));
-    } else if latency == Latency::Tpot {
-        let each = (facts.sequences + facts.foreign_sequences) as f64 / facts.serving.max(1) as f64;
-        why.push(format!("Steps are slowed by their batches, now {each:.0} sequences a replica, and by prefill."));
-    } else if let Some(wait) = wait {
-        why.push(format!("Requests wait for a replica: {:.0} ms at p99, over all tiers.", millis(wait)));
+    if latency == Latency::Ttft {
+        let long = latency.target(tier).unwrap_or_default() / 4;
+        let tail = |times: &Durations| times.quantile(0.99).filter(|time| *time > long).map(millis);
+        why.extend(tail(&facts.loop_delay).map(|ms| format!("The gateway's cores run {ms:.0} ms late at p99.")));
+        why.extend(tail(&facts.overhead).map(|ms| format!("The gateway itself takes {ms:.0} ms at p99.")));
+        why.extend(
+            tail(&facts.traffic.queue_time).map(|ms| format!("Requests wait for a replica, {ms:.0} ms at p99.")),
+        );
+        if is_out_of_reach {
+            why.push("Even an idle replica is too slow for 4,000 uncached tokens.".to_owned());
+        } else if why.is_empty() {
+            why.push("The time goes on the replicas, where prompts queue for prefill.".to_owned());
+        }
+        let hits = facts.cache_hit_share.filter(|share| *share < 0.5);
+        why.extend(hits.map(|share| format!("{:.0}% of prompt tokens miss the cache.", (1.0 - share) * 100.0)));
+    } else if is_out_of_reach {
+        why.push("Even an idle replica is too slow. This takes faster GPUs or a looser target.".to_owned());
     } else {
-        why.push("The time goes on the replicas, where prompts queue for prefill.".to_owned());
-    }
-    if let Some(share) = facts.cache_hit_share.filter(|share| *share < 0.5 && latency == Latency::Ttft) {
-        why.push(format!("Only {:.0}% of prompt tokens are cached.", share * 100.0));
+        let each = (facts.sequences + facts.foreign_sequences) as f64 / facts.serving.max(1) as f64;
+        why.push(format!("Steps are slowed by prefill and by their batches, now {each:.0} sequences a replica."));
     }
     why.extend(missing_replicas(facts).into_iter().chain(foreign_load(facts)));
     if *tier == Tier::default() {

@@ -41,6 +41,8 @@ fn a_slow_first_token_is_put_down_to_its_cause() {
     assert_says(judge(&facts).ttft, State::Missed, "prefill");
     facts.traffic.queue_time.record(Duration::from_secs(1));
     assert_says(judge(&facts).ttft, State::Missed, "wait for a replica");
+    facts.overhead.record(Duration::from_secs(1));
+    assert_says(judge(&facts).ttft, State::Missed, "The gateway itself");
     facts.out_of_reach.push((INTERACTIVE, Latency::Ttft));
     assert_says(judge(&facts).ttft, State::Missed, "Even an idle replica");
     facts.serving = 1;

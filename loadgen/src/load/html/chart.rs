@@ -2,6 +2,8 @@
 
 use plotters::prelude::*;
 
+use crate::load::timeline::Points;
+
 const SIZE: (u32, u32) = (560, 250);
 /// A line with fewer points than this has each of them marked.
 const SPARSE_POINTS: usize = 13;
@@ -26,7 +28,7 @@ pub enum Axis {
 pub struct Chart {
     title: &'static str,
     axis: Axis,
-    lines: Vec<(&'static str, Colour, Vec<(f64, f64)>)>,
+    lines: Vec<(&'static str, Colour, Points)>,
     target: Option<f64>,
 }
 
