@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
+use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::Settings;
 use super::adapters::Adapter;
 use super::error::ApiError;
 use super::fields::{Fields, wrong};
 use super::replica::Replica;
-use super::words::Vocabulary;
+use super::words::{CALL_TOKENS, Vocabulary};
 
 /// Prompts × `n`. vLLM allows more.
 const MAX_CHOICES: usize = 1024;
@@ -38,9 +38,17 @@ pub(super) struct Completion {
     pub prompts: Vec<Prompt>,
     /// Choices for each prompt.
     pub n: usize,
+    pub tool: Option<ToolCall>,
     pub stream: Option<StreamUsage>,
     /// A fault that vLLM finds only in its engine, after a stream has begun.
     pub late_error: Option<ApiError>,
+}
+
+/// The call that a request's `tool_choice` forces, which is then the whole answer.
+pub(super) struct ToolCall {
+    pub name: String,
+    /// Whether the request named the function, or would have taken any.
+    pub is_named: bool,
 }
 
 pub(super) struct Prompt {
@@ -69,9 +77,11 @@ impl Completion {
         let late_error = check_vocabulary(&fields, &inputs, replica.settings.vocab_size).err();
         let limit = read_limit(api, &fields, replica.settings.context_tokens())?;
         let may_stop = limit.is_none() && fields.boolean("ignore_eos")? != Some(true);
-        let prompts = inputs.into_iter().map(|input| Prompt::new(replica, input, limit, may_stop));
+        let tool = if api == Api::Chat { read_tool_call(&fields)? } else { None };
+        let own_length = tool.as_ref().map(|_| CALL_TOKENS).or(may_stop.then_some(replica.settings.answer_tokens));
+        let prompts = inputs.into_iter().map(|input| Prompt::new(replica, input, limit, own_length));
         let prompts = prompts.collect::<Result<_, _>>()?;
-        Ok(Self { api, adapter, salt: fields.typed("cache_salt")?, prompts, n, stream, late_error })
+        Ok(Self { api, adapter, salt: fields.typed("cache_salt")?, prompts, n, tool, stream, late_error })
     }
 
     pub fn choices(&self) -> usize {
@@ -84,10 +94,15 @@ impl Completion {
 }
 
 impl Prompt {
-    fn new(replica: &Replica, input: Input<'_>, limit: Option<usize>, may_stop: bool) -> Result<Self, ApiError> {
-        let Settings { fixed_pace, answer_tokens, .. } = replica.settings;
+    /// `own_length` is where the answer would end by itself.
+    fn new(
+        replica: &Replica,
+        input: Input<'_>,
+        limit: Option<usize>,
+        own_length: Option<usize>,
+    ) -> Result<Self, ApiError> {
         let (tokens, ids) = match input {
-            Input::Chat { messages: json, .. } | Input::Text(json) if fixed_pace.is_some() => {
+            Input::Chat { messages: json, .. } | Input::Text(json) if replica.settings.fixed_pace.is_some() => {
                 (json.len().div_ceil(BYTES_PER_TOKEN), Vec::new())
             }
             _ => input.tokenize(&replica.vocabulary).map(|ids| (ids.len(), ids))?,
@@ -104,8 +119,8 @@ impl Prompt {
             return Err(ApiError::invalid(message).at("input_tokens"));
         }
         let limit = limit.unwrap_or(context).min(context - tokens);
-        let stops = may_stop && answer_tokens < limit;
-        Ok(Self { ids, tokens, output_tokens: if stops { answer_tokens } else { limit }, stops })
+        let own_length = own_length.filter(|&length| length < limit);
+        Ok(Self { ids, tokens, output_tokens: own_length.unwrap_or(limit), stops: own_length.is_some() })
     }
 }
 
@@ -178,6 +193,13 @@ fn read_stream(fields: &Fields<'_>) -> Result<Option<StreamUsage>, ApiError> {
         (Some(true), _) => StreamUsage::AtEnd,
         _ => StreamUsage::None,
     }))
+}
+
+fn read_tool_call(fields: &Fields<'_>) -> Result<Option<ToolCall>, ApiError> {
+    let Some(choice) = fields.typed::<Value>("tool_choice")? else { return Ok(None) };
+    let is_named = choice != "required";
+    let tool = if is_named { choice } else { fields.typed::<Value>("tools")?.unwrap_or_default()[0].clone() };
+    Ok(tool["function"]["name"].as_str().map(|name| ToolCall { name: name.to_owned(), is_named }))
 }
 
 fn read_n(fields: &Fields<'_>, prompts: usize) -> Result<usize, ApiError> {

@@ -26,10 +26,14 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 /// When a connection's last reply ended. `None` during a request, and before the first.
 type IdleSince = Rc<Cell<Option<Instant>>>;
 
+type PollEvent = dyn FnMut(&mut Context<'_>) -> Poll<Option<Bytes>>;
+
 pub(super) enum Content {
     Whole(Bytes),
     /// Each event goes out as a chunk of its own.
     Events(Box<Events>),
+    /// The same, for the APIs whose events have names.
+    Named(Box<PollEvent>),
     /// A stream whose events are all known at once.
     Chunks(std::vec::IntoIter<Bytes>),
 }
@@ -80,6 +84,7 @@ impl Body for ReplyBody {
         let data = match &mut self.content {
             Content::Whole(bytes) => Poll::Ready((!bytes.is_empty()).then(|| std::mem::take(bytes))),
             Content::Events(events) => events.poll_event(cx),
+            Content::Named(poll_event) => poll_event(cx),
             Content::Chunks(chunks) => Poll::Ready(chunks.next()),
         };
         data.map(|data| data.map(|bytes| Ok(Frame::data(bytes))))
@@ -88,7 +93,7 @@ impl Body for ReplyBody {
     fn size_hint(&self) -> SizeHint {
         match &self.content {
             Content::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),
-            Content::Events(_) | Content::Chunks(_) => SizeHint::default(),
+            Content::Events(_) | Content::Named(_) | Content::Chunks(_) => SizeHint::default(),
         }
     }
 }

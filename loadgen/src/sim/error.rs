@@ -3,6 +3,8 @@
 use hyper::StatusCode;
 use serde_json::json;
 
+const MALFORMED: &str = "Bad Request";
+
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub(super) struct ApiError {
@@ -19,7 +21,7 @@ impl ApiError {
 
     /// The body does not fit the route's schema.
     pub fn malformed(problem: impl std::fmt::Display) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, "Bad Request", format!("1 validation error:\n  {problem}"))
+        Self::new(StatusCode::BAD_REQUEST, MALFORMED, format!("1 validation error:\n  {problem}"))
     }
 
     /// The body fits the schema, but asks for something impossible.
@@ -40,6 +42,17 @@ impl ApiError {
     /// Names the field at fault.
     pub fn at(self, param: impl Into<String>) -> Self {
         Self { param: Some(param.into()), ..self }
+    }
+
+    /// On the Messages routes, only a body that does not fit the schema is refused in the usual form.
+    pub fn to_messages_json(&self) -> String {
+        let kind = match self.status {
+            _ if self.kind == MALFORMED => return self.to_json(),
+            StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::SERVICE_UNAVAILABLE => "overloaded_error",
+            _ => "invalid_request_error",
+        };
+        json!({"type": "error", "error": {"type": kind, "message": self.message}}).to_string()
     }
 
     pub fn to_json(&self) -> String {

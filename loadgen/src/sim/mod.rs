@@ -4,17 +4,22 @@
 //! [engine model](crate::engine), run in real time, or at a fixed pace for measuring overhead.
 
 mod adapters;
+mod as_chat;
 mod completion;
 mod connection;
 mod driver;
+mod embeddings;
 mod error;
 mod fields;
 mod fleet;
 mod kv_events;
+mod messages;
 mod metrics;
+mod named;
 mod pace;
 mod replica;
 mod reply;
+mod responses;
 mod routes;
 mod settings;
 mod words;

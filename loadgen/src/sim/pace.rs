@@ -70,6 +70,7 @@ mod tests {
             salt: None,
             prompts,
             n: 1,
+            tool: None,
             stream: None,
             late_error: None,
         };

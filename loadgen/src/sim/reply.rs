@@ -10,9 +10,9 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use serde_json::Value;
 
-use super::completion::{Api, Completion, StreamUsage};
+use super::completion::{Api, Completion, StreamUsage, ToolCall};
 use super::replica::{Generation, Output};
-use super::words::answer_word;
+use super::words::{answer_word, argument_piece};
 use super::{Settings, unix_time};
 
 const FINGERPRINT: &str = r#","system_fingerprint":"vllm-0.33.0-simulated""#;
@@ -84,7 +84,15 @@ impl Reply {
             put!(json, r#"{}{{"index":{choice},"#, if choice == 0 { "" } else { "," });
             match completion.api {
                 Api::Chat => {
-                    put!(json, r#""message":{{"role":"assistant","content":"{text}","refusal":null,"#);
+                    json += r#""message":{"role":"assistant","#;
+                    match &completion.tool {
+                        Some(tool) => {
+                            let (call, arguments) = (open_call(tool), Value::from(text));
+                            put!(json, r#""content":"","tool_calls":[{{{call},"arguments":{arguments}}}}}],"#);
+                        }
+                        None => put!(json, r#""content":"{text}","#),
+                    }
+                    json += r#""refusal":null,"#;
                     json += r#""annotations":null,"audio":null,"function_call":null,"reasoning":null},"#;
                 }
                 Api::Completions => put!(json, r#""text":"{text}","prompt_logprobs":null,"prompt_token_ids":null,"#),
@@ -109,11 +117,11 @@ impl Reply {
         json + r#","kv_transfer_params":null,"ec_transfer_params":null,"metrics":null}"#
     }
 
-    fn completion(&self) -> &Completion {
+    pub fn completion(&self) -> &Completion {
         &self.generation.completion
     }
 
-    fn poll_output(&mut self, cx: &mut Context<'_>) -> Poll<Option<Output>> {
+    pub fn poll_output(&mut self, cx: &mut Context<'_>) -> Poll<Option<Output>> {
         let output = ready!(self.generation.poll_output(cx));
         if let Some(Output { choice, index: 0, cached_tokens }) = output
             && choice == self.completion().choices() - self.completion().n
@@ -125,17 +133,19 @@ impl Reply {
 
     /// A token's text and, for a choice's last, the finish reason as JSON. The token that ends an
     /// answer by itself is counted but has no text.
-    fn token(&self, choice: usize, index: usize) -> (&'static str, Option<&'static str>) {
-        let prompt = self.completion().prompt_of(choice);
+    pub fn token(&self, choice: usize, index: usize) -> (&'static str, Option<&'static str>) {
+        let (prompt, tool) = (self.completion().prompt_of(choice), &self.completion().tool);
+        let text = if tool.is_some() { argument_piece(choice, index) } else { answer_word(choice, index) };
         match (index + 1 == prompt.output_tokens, prompt.stops) {
-            (false, _) => (answer_word(choice, index), None),
-            (true, false) => (answer_word(choice, index), Some(r#""length""#)),
+            (false, _) => (text, None),
+            (true, false) => (text, Some(r#""length""#)),
+            (true, true) if tool.as_ref().is_some_and(|tool| !tool.is_named) => ("", Some(r#""tool_calls""#)),
             (true, true) => ("", Some(r#""stop""#)),
         }
     }
 
     /// Prompt tokens found in the cache and, for chat only, those added to it.
-    fn cache_counts(&self) -> Option<(usize, Option<usize>)> {
+    pub fn cache_counts(&self) -> Option<(usize, Option<usize>)> {
         let (cached, completion) = (self.cached_tokens?, self.completion());
         let full_blocks = completion.prompts[0].tokens / self.block_size;
         Some((cached, (completion.api == Api::Chat).then(|| full_blocks * self.block_size - cached)))
@@ -165,13 +175,32 @@ impl Events {
         if !std::mem::replace(&mut self.started, true) && api == Api::Chat {
             (0..self.reply.completion().choices()).for_each(|choice| self.queue_role(choice));
         }
+        if let (0, Some(tool)) = (index, &self.reply.completion().tool) {
+            let mut event = self.open_event();
+            put!(
+                event,
+                r#"{{"index":{choice},"delta":{{"content":null,"tool_calls":[{{"index":0,{}}}}}]}},"#,
+                open_call(tool)
+            );
+            event += r#""logprobs":null,"finish_reason":null,"token_ids":null}]"#;
+            self.put_running_usage(&mut event, choice, 0);
+            self.queue(event, r#","kv_transfer_params":null}"#);
+        }
         let (text, ending) = self.reply.token(choice, index);
         let reason = ending.unwrap_or("null");
         let mut event = self.open_event();
         match api {
             Api::Chat => {
-                put!(event, r#"{{"index":{choice},"delta":{{"content":"{text}"}},"logprobs":null,"#);
-                put!(event, r#""finish_reason":{reason},"#);
+                put!(event, r#"{{"index":{choice},"delta":{{"#);
+                match self.reply.completion().tool {
+                    None => put!(event, r#""content":"{text}""#),
+                    Some(_) if text.is_empty() => {}
+                    Some(_) => {
+                        let text = Value::from(text);
+                        put!(event, r#""content":null,"tool_calls":[{{"index":0,"function":{{"arguments":{text}}}}}]"#);
+                    }
+                }
+                put!(event, r#"}},"logprobs":null,"finish_reason":{reason},"#);
                 event += match ending {
                     Some(_) => r#""stop_reason":null,"token_ids":null,"weight_versions":null}]"#,
                     None => r#""token_ids":null}]"#,
@@ -229,6 +258,12 @@ impl Events {
     fn queue(&mut self, event: String, closing: &str) {
         self.ready.push_back((event + closing + "\n\n").into());
     }
+}
+
+/// The members of a call, up to its function's name and without that object's closing brace.
+fn open_call(tool: &ToolCall) -> String {
+    let (id, name) = (fastrand::u64(..), Value::from(tool.name.as_str()));
+    format!(r#""id":"chatcmpl-tool-{id:016x}","type":"function","function":{{"name":{name}"#)
 }
 
 /// Appends the `usage` field without its closing brace.

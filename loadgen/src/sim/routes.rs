@@ -14,10 +14,13 @@ use super::completion::{Api, Completion, Input};
 use super::connection::Content;
 use super::error::ApiError;
 use super::fields::{Fields, wrong};
+use super::messages::Messages;
+use super::named::{Teller, Telling};
 use super::replica::Replica;
 use super::reply::{DONE, Reply};
+use super::responses::Responses;
 use super::words::fingerprint;
-use super::{VLLM_VERSION, metrics};
+use super::{VLLM_VERSION, as_chat, embeddings, metrics};
 
 const MAX_BODY_BYTES: usize = 32 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
@@ -29,7 +32,9 @@ const PROMETHEUS: &str = "text/plain; version=1.0.0; charset=utf-8";
 type Outcome = Result<Response<Content>, ApiError>;
 
 pub(super) async fn handle(replica: &Rc<Replica>, request: Request<Incoming>) -> Response<Content> {
-    route(replica, request).await.unwrap_or_else(|error| refusal(error.status, error.to_json()))
+    let to_json =
+        if request.uri().path().starts_with("/v1/messages") { ApiError::to_messages_json } else { ApiError::to_json };
+    route(replica, request).await.unwrap_or_else(|error| refusal(error.status, to_json(&error)))
 }
 
 async fn route(replica: &Rc<Replica>, request: Request<Incoming>) -> Outcome {
@@ -47,6 +52,10 @@ async fn route(replica: &Rc<Replica>, request: Request<Incoming>) -> Outcome {
     let allowed = match (path, head.method.as_str()) {
         ("/v1/chat/completions", "POST") => return complete(replica, Api::Chat, headers, json()?).await,
         ("/v1/completions", "POST") => return complete(replica, Api::Completions, headers, json()?).await,
+        ("/v1/responses", "POST") => return create_response(replica, json()?).await,
+        ("/v1/messages", "POST") => return create_message(replica, json()?).await,
+        ("/v1/messages/count_tokens", "POST") => return count_tokens(replica, json()?),
+        ("/v1/embeddings", "POST") => return Ok(whole(JSON, embeddings::embed(replica, json()?).await?)),
         ("/v1/load_lora_adapter", "POST") => return load_adapter(replica, json()?).await,
         ("/v1/unload_lora_adapter", "POST") => return unload_adapter(replica, json()?),
         ("/tokenize", "POST") => return tokenize(replica, json()?),
@@ -59,6 +68,7 @@ async fn route(replica: &Rc<Replica>, request: Request<Incoming>) -> Outcome {
             return Ok(whole(JSON, ranks.to_string()));
         }
         ("/v1/chat/completions" | "/v1/completions" | "/tokenize", _) => "POST",
+        ("/v1/responses" | "/v1/messages" | "/v1/messages/count_tokens" | "/v1/embeddings", _) => "POST",
         ("/v1/load_lora_adapter" | "/v1/unload_lora_adapter", _) => "POST",
         ("/v1/models" | "/health" | "/metrics" | "/version" | "/kv_event_sources", _) => "GET",
         _ => return Ok(refusal(StatusCode::NOT_FOUND, r#"{"detail":"Not Found"}"#)),
@@ -88,6 +98,39 @@ async fn complete(replica: &Rc<Replica>, api: Api, headers: &HeaderMap, body: &s
         Some(usage) => respond(EVENTS, Content::Events(Box::new(reply.into_events(usage)))),
         None => whole(JSON, reply.into_whole().await),
     })
+}
+
+async fn create_response(replica: &Rc<Replica>, body: &str) -> Outcome {
+    let fields = Fields::parse(body)?;
+    tell(replica, &as_chat::of_response(&fields)?, Responses::new(&fields)?).await
+}
+
+async fn create_message(replica: &Rc<Replica>, body: &str) -> Outcome {
+    let fields = Fields::parse(body)?;
+    fields.raw("max_tokens").ok_or_else(|| wrong("max_tokens", "field required"))?;
+    tell(replica, &as_chat::of_message(&fields)?, Messages).await
+}
+
+async fn tell(replica: &Rc<Replica>, chat: &str, telling: impl Telling + 'static) -> Outcome {
+    let mut completion = Completion::read(replica, Api::Chat, chat)?;
+    completion.late_error.take().map_or(Ok(()), Err)?;
+    let is_streamed = completion.stream.is_some();
+    let reply = Reply::new(replica.generate(completion)?, &replica.settings, None);
+    let teller = Teller::new(reply, telling, &replica.settings.model);
+    Ok(if is_streamed {
+        respond(EVENTS, Content::Named(Box::new(teller.into_events())))
+    } else {
+        whole(JSON, teller.into_whole().await)
+    })
+}
+
+fn count_tokens(replica: &Replica, body: &str) -> Outcome {
+    let chat = as_chat::of_message(&Fields::parse(body)?)?;
+    let tokens = Completion::read(replica, Api::Chat, &chat)?.prompts[0].tokens;
+    Ok(whole(
+        JSON,
+        json!({"input_tokens": tokens, "context_management": {"original_input_tokens": tokens}}).to_string(),
+    ))
 }
 
 fn tokenize(replica: &Replica, body: &str) -> Outcome {

@@ -26,6 +26,18 @@ pub(super) fn answer_word(choice: usize, index: usize) -> &'static str {
     ANSWER[(choice + index) % ANSWER.len()]
 }
 
+/// The length of every tool call, with the token that ends it.
+pub(super) const CALL_TOKENS: usize = 8;
+
+/// Piece number `index` of a call's arguments, which are the answer's first words in an object.
+pub(super) fn argument_piece(choice: usize, index: usize) -> &'static str {
+    match index {
+        0 => r#"{"text":""#,
+        _ if index == CALL_TOKENS - 2 => r#""}"#,
+        _ => answer_word(choice, index - 1),
+    }
+}
+
 /// The model's tokenizer where there is one, and a word splitter elsewhere.
 #[derive(Clone)]
 pub(super) struct Vocabulary {

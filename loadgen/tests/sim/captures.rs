@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use expediter_loadgen::sim::{Fleet, Settings};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::client::{Client, Response, settings, start};
 
@@ -71,6 +71,15 @@ pub fn replay(fleet: &Fleet, names: &str) -> (Response, Response) {
 fn body_shape(response: &Response) -> Value {
     match response.header("content-type") {
         Some("application/json") => shape(response.json()),
+        Some("text/event-stream; charset=utf-8") if response.text().starts_with("event: ") => {
+            let named = |chunk: &String| {
+                let (name, data) = chunk.split_once("\ndata: ").unwrap();
+                json!([name, shape(serde_json::from_str(data).unwrap())])
+            };
+            let mut events: Vec<_> = response.chunks.iter().map(named).collect();
+            events.dedup();
+            events.into()
+        }
         Some("text/event-stream; charset=utf-8") => {
             // Choices interleave by chance, and the model decides how many tokens each has.
             let mut events: Vec<_> = response.events().into_iter().map(shape).collect();
@@ -85,7 +94,9 @@ fn body_shape(response: &Response) -> Value {
 
 fn shape(value: Value) -> Value {
     match value {
-        Value::Object(fields) => {
+        Value::Object(mut fields) => {
+            // A call's arguments are the model's words.
+            fields.entry("input").and_modify(|input| *input = input.is_object().into());
             let exact = |name: &str| EXACT_FIELDS.contains(&name);
             fields
                 .into_iter()
@@ -115,6 +126,19 @@ fn a_fixed_pace_answers_as_vllm_does() {
     let fleet = start(Settings { fixed_pace: Some(Duration::ZERO), ..default_server() });
     replay(&fleet, PLAIN);
     replay(&fleet, ERRORS);
+}
+
+#[test]
+fn the_other_apis_and_tool_calls_answer_as_vllm_does() {
+    let fleet = start(Settings { no_cached_tokens: false, ..default_server() });
+    for api in ["responses", "messages"] {
+        replay(
+            &fleet,
+            &["", "-stream", "-tool", "-tool-stream", "-unknown-model"].map(|kind| format!("{api}{kind} ")).concat(),
+        );
+    }
+    replay(&fleet, "chat-tool chat-tool-stream messages-count-tokens messages-no-limit responses-previous");
+    replay(&start(Settings { model: "mini".into(), ..default_server() }), "embeddings embeddings-base64");
 }
 
 #[test]
