@@ -79,7 +79,9 @@ pub fn parse(page: &str) -> Scrape {
     // Older versions give only `num_gpu_blocks`, which is summed over the engines.
     let engines = scrape.engines.len() as u64;
     for engine in scrape.engines.values_mut() {
-        let from_blocks = || (engine.summed_blocks? / engines).checked_mul(engine.block_size?.into());
+        // A model without a KV cache, as most embedding models are, reports one block.
+        let blocks = engine.summed_blocks.map(|sum| sum / engines).filter(|&blocks| blocks > 1);
+        let from_blocks = || blocks?.checked_mul(engine.block_size?.into());
         engine.kv_tokens = engine.kv_tokens.or_else(from_blocks);
     }
     scrape
@@ -130,6 +132,12 @@ fn number(text: &str) -> Option<f64> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_model_without_a_kv_cache_has_no_capacity() {
+        let page = r#"vllm:cache_config_info{block_size="32",kv_cache_size_tokens="None",num_gpu_blocks="1"} 1.0"#;
+        assert_eq!(parse(page).engines[&0].kv_tokens, None);
+    }
 
     #[test]
     fn real_pages_are_read() {
