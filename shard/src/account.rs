@@ -11,6 +11,7 @@ use scheduler::replica::Replica;
 use scheduler::request::TTFT_PROMPT_TOKENS;
 
 use crate::api::call::Call;
+use crate::api::dialect::Dialect;
 use crate::api::error::{ApiError, Code};
 use crate::api::event::Usage;
 use crate::api::route::Route;
@@ -86,6 +87,10 @@ impl<'a> Account<'a> {
             error.with_retry_after(Duration::from_secs(5))
         })?;
         Ok(())
+    }
+
+    pub fn dialect(&self) -> Dialect {
+        self.route.map(|route| route.dialect).unwrap_or_default()
     }
 
     pub fn note_call(&mut self, call: &Call) {

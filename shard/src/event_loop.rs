@@ -20,6 +20,7 @@ use crossbeam::utils::CachePadded;
 use futures_channel::oneshot;
 use futures_util::task::AtomicWaker;
 
+use crate::api::dialect::Dialect;
 use crate::api::error::{ApiError, Code};
 use crate::budget::Budget;
 use crate::client::Client;
@@ -294,7 +295,8 @@ impl Shard {
         runtime::spawn(async move {
             let error = ApiError::new(Code::TooManyConnections, "Every shard is at its max_connections.");
             let error = error.with_retry_after(Duration::from_secs(1));
-            if client.shake_hands().await.is_ok() && request::refuse(&mut client, shard.new_id(), &error).await.is_ok()
+            if client.shake_hands().await.is_ok()
+                && request::refuse(&mut client, shard.new_id(), Dialect::default(), &error).await.is_ok()
             {
                 client.close().await;
             }

@@ -6,13 +6,15 @@ use std::time::{Duration, Instant};
 
 use crate::account::Account;
 use crate::api::call::{self, Call};
-use crate::api::cost;
+use crate::api::dialect::Dialect;
 use crate::api::error::{ApiError, Code};
 use crate::api::route::{self, Route, Target};
+use crate::api::{cors, cost};
 use crate::budget::Share;
 use crate::client::{Client, Left, Stop};
 use crate::event_loop::Shard;
 use crate::http::fields::write_field;
+use crate::http::request::{Method, RequestHead};
 use crate::prompt::Fallback;
 use crate::relay::{self, Outbound};
 use crate::table::Table;
@@ -49,9 +51,9 @@ async fn answer(shard: &Rc<Shard>, client: &mut Client) -> Result<(), Left> {
         }
         Err(Stop::Error(error)) => {
             account.fail(&error);
-            let id = account.id;
+            let (id, dialect) = (account.id, account.dialect());
             drop(account);
-            refuse(client, id, &error).await
+            refuse(client, id, dialect, &error).await
         }
     }
 }
@@ -60,22 +62,23 @@ async fn serve(shard: &Rc<Shard>, client: &mut Client, account: &mut Account<'_>
     let table = shard.gateway.table.load_full();
     client.limits = table.limits;
     let mut head = client.read_head(account.started).await?;
-    account.request_id = head.request_id.take().unwrap_or_else(|| format!("{:032x}", account.id));
-    write_field(&mut client.reply_headers, "x-request-id", &account.request_id);
-    write_field(&mut head.forwarded, "x-request-id", &account.request_id);
-    let target = route::find(&head);
-    if let Ok(Target::Readiness) = target {
+    identify(client, account, &mut head);
+    if cors::write_headers(&table.cors_origins, &head, &mut client.reply_headers) {
+        return reply(client, account, 200, "").await;
+    }
+    if head.path == "/readyz" && matches!(head.method, Method::Get | Method::Head) {
         return report_readiness(shard, client, account, &table).await;
     }
 
     let caller = table.keys.authenticate(head.key.as_ref())?;
     account.assign(caller, table.journal.as_ref())?;
     let tenant = Arc::clone(&caller.tenant);
-    let Target::Relayed(route) = target? else {
-        account.complete(200);
-        return Ok(client.reply(200, &[], table.list_models(&tenant).to_string().as_bytes()).await?);
+    let route = match route::find(&head)? {
+        Target::Relayed(route) => route,
+        Target::Models(name) => {
+            return reply(client, account, 200, &table.show_models(name.as_deref(), &tenant)?.to_string()).await;
+        }
     };
-    account.route = Some(route);
 
     let own_buffers = tenant.has_neighbours.then_some(&tenant.state.buffered);
     let mut buffered = Share::new(&shard.gateway.buffered, own_buffers, table.limits.max_buffered);
@@ -88,6 +91,18 @@ async fn serve(shard: &Rc<Shard>, client: &mut Client, account: &mut Account<'_>
     let mut outbound = Outbound { call, tenant, headers: head.forwarded, buffered };
     let answer = Box::pin(relay::attempt_until_committed(shard, client, account, &mut outbound)).await?;
     Ok(relay::deliver(shard, client, account, answer, outbound).await?)
+}
+
+/// Notes the request's route, which decides the form of its errors, and gives it its id.
+fn identify(client: &mut Client, account: &mut Account<'_>, head: &mut RequestHead) {
+    account.route = Route::at(&head.path);
+    account.request_id = head.request_id.take().unwrap_or_else(|| format!("{:032x}", account.id));
+    write_field(&mut head.forwarded, "x-request-id", &account.request_id);
+    write_field(&mut client.reply_headers, "x-request-id", &account.request_id);
+    if account.dialect() == Dialect::Messages {
+        // Where Anthropic's SDKs look for it.
+        write_field(&mut client.reply_headers, "request-id", &account.request_id);
+    }
 }
 
 /// Small bodies are read here, and large ones by a worker while this shard's other streams go on.
@@ -141,14 +156,19 @@ async fn report_readiness(
 ) -> Result<(), Stop> {
     let is_ready = table.unready.is_none() && shard.gateway.phase().is_ready();
     let (status, body) = if is_ready { (200, r#"{"ready":true}"#) } else { (503, r#"{"ready":false}"#) };
+    reply(client, account, status, body).await
+}
+
+/// Answers without a replica.
+async fn reply(client: &mut Client, account: &mut Account<'_>, status: u16, body: &str) -> Result<(), Stop> {
     account.complete(status);
     Ok(client.reply(status, &[], body.as_bytes()).await?)
 }
 
 /// `id` is for a request whose head could not be read.
-pub async fn refuse(client: &mut Client, id: u128, error: &ApiError) -> Result<(), Left> {
+pub async fn refuse(client: &mut Client, id: u128, dialect: Dialect, error: &ApiError) -> Result<(), Left> {
     if client.reply_headers.is_empty() {
         write_field(&mut client.reply_headers, "x-request-id", format!("{id:032x}"));
     }
-    client.reply(error.status, &error.headers, error.to_json().as_bytes()).await
+    client.reply(error.status, &error.headers, dialect.error_body(error).as_bytes()).await
 }

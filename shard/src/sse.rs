@@ -10,11 +10,14 @@ pub const KEEP_ALIVE: &[u8] = b": keep-alive\n\n";
 #[derive(Debug, PartialEq)]
 pub struct EventTooLarge;
 
-/// Yields each event's data, however the input is split. Comments and other fields are dropped.
+/// Yields each event's name, which may be empty, and its data, however the input is split.
+/// Comments and other fields are dropped.
 pub struct EventSplitter {
     max_event_bytes: usize,
     /// An unfinished line.
     line: Vec<u8>,
+    /// The name of an unfinished event.
+    name: Vec<u8>,
     /// The data lines of an unfinished event, each with its LF.
     data: Vec<u8>,
     after_cr: bool,
@@ -23,10 +26,17 @@ pub struct EventSplitter {
 
 impl EventSplitter {
     pub fn new(max_event_bytes: usize) -> Self {
-        Self { max_event_bytes, line: Vec::new(), data: Vec::new(), after_cr: false, is_first_line: true }
+        Self {
+            max_event_bytes,
+            line: Vec::new(),
+            name: Vec::new(),
+            data: Vec::new(),
+            after_cr: false,
+            is_first_line: true,
+        }
     }
 
-    pub fn split(&mut self, mut input: &[u8], mut on_event: impl FnMut(&[u8])) -> Result<(), EventTooLarge> {
+    pub fn split(&mut self, mut input: &[u8], mut on_event: impl FnMut(&[u8], &[u8])) -> Result<(), EventTooLarge> {
         while !input.is_empty() {
             if std::mem::take(&mut self.after_cr) && input[0] == b'\n' {
                 input = &input[1..];
@@ -41,13 +51,19 @@ impl EventSplitter {
                 // What vLLM sends: a whole one-line event, which needs no copy.
                 (Some(data), [b'\n', b'\n', rest @ ..]) if self.line.is_empty() && self.data.is_empty() => {
                     self.is_first_line = false;
-                    on_event(data);
+                    on_event(&self.name, data);
+                    self.name.clear();
                     rest
                 }
                 (_, [ending, rest @ ..]) => {
                     self.after_cr = *ending == b'\r';
-                    self.line.extend_from_slice(line);
-                    self.end_line(&mut on_event);
+                    let mut start = std::mem::take(&mut self.line);
+                    if start.is_empty() {
+                        self.end_line(line, &mut on_event);
+                    } else {
+                        start.extend_from_slice(line);
+                        self.end_line(&start, &mut on_event);
+                    }
                     rest
                 }
                 (_, []) => {
@@ -59,20 +75,24 @@ impl EventSplitter {
         Ok(())
     }
 
-    fn end_line(&mut self, on_event: &mut impl FnMut(&[u8])) {
-        let whole = std::mem::take(&mut self.line);
-        let line = whole.strip_prefix(BOM).filter(|_| self.is_first_line).unwrap_or(&whole);
+    fn end_line(&mut self, whole: &[u8], on_event: &mut impl FnMut(&[u8], &[u8])) {
+        let line = whole.strip_prefix(BOM).filter(|_| self.is_first_line).unwrap_or(whole);
         self.is_first_line = false;
         if line.is_empty() {
             if let Some((_newline, data)) = std::mem::take(&mut self.data).split_last() {
-                on_event(data);
+                on_event(&self.name, data);
             }
-            return;
+            return self.name.clear();
         }
         let (field, value) = memchr(b':', line).map_or((line, &[][..]), |colon| (&line[..colon], &line[colon + 1..]));
-        if field == b"data" {
-            self.data.extend_from_slice(value.strip_prefix(b" ").unwrap_or(value));
-            self.data.push(b'\n');
+        let value = value.strip_prefix(b" ").unwrap_or(value);
+        match field {
+            b"data" => {
+                self.data.extend_from_slice(value);
+                self.data.push(b'\n');
+            }
+            b"event" => value.clone_into(&mut self.name),
+            _ => {}
         }
     }
 }
@@ -92,13 +112,23 @@ pub fn write_event(out: &mut Vec<u8>, mut data: &[u8]) {
     }
 }
 
+pub fn write_named_event(out: &mut Vec<u8>, name: &[u8], data: &[u8]) {
+    if !name.is_empty() {
+        for part in [b"event: ", name, b"\n"] {
+            out.extend_from_slice(part);
+        }
+    }
+    write_event(out, data);
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn split_pieces<'a>(pieces: impl IntoIterator<Item = &'a [u8]>) -> (Vec<String>, Result<(), EventTooLarge>) {
         let (mut splitter, mut events) = (EventSplitter::new(24), Vec::new());
-        let mut keep = |data: &[u8]| events.push(String::from_utf8_lossy(data).into_owned());
+        let mut keep =
+            |name: &[u8], data: &[u8]| events.push(String::from_utf8_lossy(&[name, data].concat()).into_owned());
         let result = pieces.into_iter().try_for_each(|piece| splitter.split(piece, &mut keep));
         (events, result)
     }
@@ -124,6 +154,12 @@ mod tests {
     fn data_lines_join_and_everything_else_is_dropped() {
         let wire = ": hello\n\nid: 1\ndata: a\nretry: 5\ndata\ndata: b\n\nevent: x\n\ndata: unfinished\n";
         assert_eq!(events(wire).unwrap(), ["a\n\nb"]);
+    }
+
+    #[test]
+    fn a_name_belongs_to_one_event() {
+        let wire = "event: a\ndata: 1\n\ndata: 2\n\nevent: lost\n\ndata: 3\n\ndata: 4\r\nevent: x\r\nevent:b\r\n\r\n";
+        assert_eq!(events(wire).unwrap(), ["a1", "2", "3", "b4"]);
     }
 
     #[test]

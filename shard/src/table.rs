@@ -34,6 +34,8 @@ pub struct Table {
     pub limits: Limits,
     /// Toward clients.
     pub tls: Option<Arc<rustls::ServerConfig>>,
+    /// The origins whose pages may call the gateway, or `*`.
+    pub cors_origins: Vec<String>,
     /// Why the gateway should not get traffic yet, if it should not.
     pub unready: Option<String>,
     /// When the gateway started, in Unix seconds.
@@ -153,13 +155,23 @@ impl Table {
         self.models.get(name).filter(|model| tenant.may_use(model)).ok_or_else(unknown)
     }
 
+    /// The model that an adapter adapts. Any other model is its own base.
+    pub fn base_of<'a>(&'a self, model: &'a Arc<Model>) -> &'a Arc<Model> {
+        let mut bases = self.models.values().filter(|other| other.adapter.is_none());
+        bases.find(|base| Arc::ptr_eq(&base.pool, &model.pool)).unwrap_or(model)
+    }
+
     fn offered_to(&self, tenant: &Tenant) -> impl Iterator<Item = &Arc<Model>> {
         self.models.values().filter(|model| tenant.may_use(model))
     }
 
-    /// The answer to `GET /v1/models`, which needs no replica.
-    pub fn list_models(&self, tenant: &Tenant) -> Value {
-        json!({"object": "list", "data": self.offered_to(tenant).map(|model| self.describe(model)).collect::<Vec<_>>()})
+    /// The answer to `GET /v1/models` or `GET /v1/models/{name}`, which needs no replica.
+    pub fn show_models(&self, name: Option<&str>, tenant: &Tenant) -> Result<Value, ApiError> {
+        if name.is_some() {
+            return Ok(self.describe(self.resolve(name, tenant)?));
+        }
+        let models: Value = self.offered_to(tenant).map(|model| self.describe(model)).collect();
+        Ok(json!({"object": "list", "data": models}))
     }
 
     fn describe(&self, model: &Model) -> Value {

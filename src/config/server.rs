@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use reqwest::Url;
 use serde::Deserialize;
 
 use super::secret::Secret;
@@ -24,6 +25,8 @@ pub struct ServerConfig {
     /// With no tenants, lets anyone in on an address that is not loopback.
     pub allow_anonymous: bool,
     pub tls: Option<TlsConfig>,
+    /// The origins whose pages may call the gateway from a browser.
+    pub cors_origins: Vec<Origin>,
     /// How long connections are still accepted after SIGTERM, for a balancer to notice `/readyz`.
     pub drain_delay: Period,
     /// How long open requests may take after that.
@@ -46,6 +49,28 @@ pub struct TlsConfig {
     pub key_file: PathBuf,
 }
 
+/// `*`, or an origin as a browser writes it.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Origin(pub String);
+
+impl TryFrom<String> for Origin {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        if text.trim() == "*" {
+            return Ok(Self("*".to_owned()));
+        }
+        let is_bare = |url: &Url| ["", "/"].contains(&url.path()) && url.query().is_none() && url.username().is_empty();
+        let origin = Url::parse(&text).ok().filter(is_bare).and_then(|url| {
+            let host = url.host_str().filter(|host| !host.contains('*'))?;
+            let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
+            Some(Self(format!("{}://{host}{port}", url.scheme())))
+        });
+        origin.ok_or_else(|| format!("`{text}` is not an origin; write one like \"https://app.example.com\", or \"*\""))
+    }
+}
+
 impl Default for ServerConfig {
     fn default() -> Self {
         let loopback = |port| Address(SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
@@ -56,6 +81,7 @@ impl Default for ServerConfig {
             zone: None,
             allow_anonymous: false,
             tls: None,
+            cors_origins: Vec::new(),
             drain_delay: Period(Duration::ZERO),
             drain_timeout: Period(Duration::from_secs(300)),
             admin_token_env: None,

@@ -274,6 +274,7 @@ impl Fleet {
             journal: self.journal.as_ref().map(JournalWriter::journal),
             limits: inner.config.limits.limits(),
             tls: inner.tls.clone(),
+            cors_origins: inner.config.server.cors_origins.iter().map(|origin| origin.0.clone()).collect(),
             unready,
             created: self.created,
         }));

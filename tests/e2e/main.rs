@@ -19,6 +19,7 @@ mod redis_limiter;
 mod redis_quota;
 mod redis_script;
 mod relay;
+mod routes;
 mod start_up;
 mod tenants;
 mod usage_report;

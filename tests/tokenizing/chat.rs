@@ -1,7 +1,7 @@
 //! What a template is given, and what happens to requests that cannot be rendered.
 
 use serde_json::{Value, json};
-use shard::prompt::{Fallback, Form, Tokenizer};
+use shard::prompt::{Fallback, Form, Measured, Tokenizer};
 
 use crate::toy::{self, FIRST_MESSAGE};
 
@@ -59,6 +59,36 @@ fn media_is_estimated() {
     }
     let measured = toy::measured(&tokenizer, Form::Completion, json!({"prompt": "a", "prompt_embeds": "AAAA"}));
     assert_eq!((measured.fallback, measured.prompts.len()), (Some(Fallback::Media), 2));
+}
+
+#[test]
+fn an_image_or_an_unknown_block_keeps_the_hashes_of_the_text_before_it() {
+    let tokenizer = with_template("{% for message in messages %}{{ message.content }}{% endfor %}");
+    let measured = |block: Value| {
+        let text = json!({"type": "text", "text": "word".repeat(40)});
+        let Measured { mut prompts, fallback } =
+            toy::measured(&tokenizer, Form::Messages, saying(json!([text, block])));
+        (prompts.remove(0).hashes, fallback)
+    };
+    let (text, fallback) = measured(json!({"type": "text", "text": ""}));
+    assert_eq!((text.len(), fallback), (10, None));
+    let [one, other] = ["a", "b"].map(|data| measured(json!({"type": "image", "source": {"data": data}})));
+    assert!(one.0.starts_with(&text) && other.0.starts_with(&text));
+    assert!(one.0[10] != other.0[10] && one.1 == Some(Fallback::Media));
+    let (hashes, fallback) = measured(json!({"type": "hologram"}));
+    assert!(hashes.starts_with(&text) && fallback == Some(Fallback::Unrenderable));
+}
+
+#[test]
+fn later_system_messages_move_to_the_front_only_if_the_template_insists() {
+    let turns = [("user", "b"), ("system", "c")].map(|(role, content)| json!({"role": role, "content": content}));
+    let body = json!({"system": "a".repeat(14), "messages": turns});
+    let guard = "{{ raise_exception('late') if m.role == 'system' and not loop.first }}";
+    for (guard, ending) in [("", "bc"), (guard, "cb")] {
+        let tokenizer = with_template(&format!("{{% for m in messages %}}{guard}{{{{ m.content }}}}{{% endfor %}}"));
+        let ids = tokenizer.encode(&("a".repeat(14) + ending));
+        assert_eq!(toy::measured(&tokenizer, Form::Messages, body.clone()), toy::exactly(&[ids]));
+    }
 }
 
 #[test]

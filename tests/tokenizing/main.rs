@@ -1,6 +1,7 @@
 //! Finding a tokenizer, loading it, and getting from it the ids that vLLM gets.
 
 mod chat;
+mod embedding;
 mod families;
 mod hub;
 mod loading;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use super::messages;
 use crate::http::Malformed;
 use crate::http::fields::write_field;
 use crate::http::request::HeadError;
@@ -37,6 +38,7 @@ codes! {
     InvalidJson = "invalid_json", 400, Never;
     InvalidField = "invalid_field", 400, Never;
     JsonTooDeep = "json_too_deep", 400, Never;
+    StateNotSupported = "state_not_supported", 400, Never;
     ExceedsQuota = "exceeds_quota", 400, Never;
     PromptTooLarge = "context_length_exceeded", 400, Never;
     InvalidApiKey = "invalid_api_key", 401, Never;
@@ -100,10 +102,13 @@ impl ApiError {
     pub fn from_engine(status: Option<u16>, body: &[u8]) -> Self {
         let mut parsed: Value = serde_json::from_slice(body).unwrap_or_default();
         let own_status = parsed["error"]["code"].as_u64().or(parsed["code"].as_u64());
+        let own_status = own_status.filter(|code| (400..600).contains(code)).map(|code| code as u16);
         let status =
-            status.or(own_status.filter(|code| (400..600).contains(code)).map(|code| code as u16)).unwrap_or(502);
+            status.or(own_status).or_else(|| messages::status_of(parsed["error"]["type"].as_str()?)).unwrap_or(502);
         if !parsed["error"].is_object() {
-            let message = ["error", "message", "detail"].into_iter().find_map(|field| parsed[field].as_str());
+            let message = ["/error", "/message", "/detail", "/response/error/message"]
+                .into_iter()
+                .find_map(|place| parsed.pointer(place)?.as_str());
             let fallback = || format!("The replica answered {status}: {}", quote(&String::from_utf8_lossy(body)));
             parsed = *nested(status, &message.map_or_else(fallback, str::to_owned), Code::EngineError.name());
         }
@@ -159,8 +164,9 @@ impl ApiError {
         self.body["error"]["message"].as_str().unwrap_or_default()
     }
 
-    pub fn to_json(&self) -> String {
-        self.body.to_string()
+    /// In OpenAI's form.
+    pub fn body(&self) -> &Value {
+        &self.body
     }
 }
 
@@ -197,6 +203,8 @@ mod tests {
             (None, r#"{"error": {"message":"bad regex","code":400}}"#, (400, "bad regex")),
             (None, r#"{"object":"error","message":"old","code":500}"#, (500, "old")),
             (None, r#"{"error":{"message":"odd","code":200}}"#, (502, "odd")),
+            (None, r#"{"type":"error","error":{"type":"overloaded_error","message":"busy"}}"#, (503, "busy")),
+            (None, r#"{"type":"response.failed","response":{"error":{"message":"lost"}}}"#, (502, "lost")),
             (Some(404), r#"{"detail":"Not Found"}"#, (404, "Not Found")),
             (Some(500), r#"{"error":"text"}"#, (500, "text")),
             (Some(500), "[1]", (500, "The replica answered 500: `[1]`")),
@@ -204,6 +212,14 @@ mod tests {
         ] {
             let error = ApiError::from_engine(status, body.as_bytes());
             assert_eq!((error.status, error.message()), expected);
+        }
+    }
+
+    #[test]
+    fn the_manual_lists_every_code_with_its_status() {
+        for code in Code::ALL {
+            let (name, status, _) = code.row();
+            assert!(include_str!("../../../docs/routes.md").contains(&format!("| `{name}` | {status} |")), "{name}");
         }
     }
 }

@@ -1,4 +1,5 @@
-//! What one event of the engine's stream means. This runs for every token, so it only scans.
+//! What one event of the engine's stream means, and how chat and completions say it. This runs for
+//! every token, so it only scans.
 
 use std::sync::LazyLock;
 
@@ -7,7 +8,7 @@ use serde::Deserialize;
 use super::scan::{self, Key};
 use crate::json::split_string;
 
-static DELTA: LazyLock<Key> = LazyLock::new(|| Key::new("\"delta\""));
+pub(super) static DELTA: LazyLock<Key> = LazyLock::new(|| Key::new("\"delta\""));
 static TEXT: LazyLock<Key> = LazyLock::new(|| Key::new("\"text\""));
 static USAGE: LazyLock<Key> = LazyLock::new(|| Key::new("\"usage\""));
 
@@ -21,13 +22,19 @@ pub struct Usage {
 
 #[derive(Debug, PartialEq)]
 pub enum Event {
-    /// Says nothing that a second attempt could not say again: a role, for one.
-    Preamble,
+    /// Holds no new output: a role, say, or the start or end of a block.
+    Framing,
     Output,
     /// The request's final counts, in an event of their own.
     Usage(Usage),
     Error,
-    Done,
+    /// The stream's proper end, which in one API carries the counts.
+    Done(Option<Usage>),
+}
+
+#[derive(Deserialize)]
+pub(super) struct Details {
+    pub cached_tokens: Option<u32>,
 }
 
 /// Classifies an event, and passes any generated text in it, still escaped, to `on_text`.
@@ -44,14 +51,14 @@ pub fn read(data: &[u8], mut on_text: impl FnMut(&[u8])) -> Event {
                 last_text = text;
             }
         });
-        return if has_role && last_text.is_empty() { Event::Preamble } else { Event::Output };
+        return if has_role && last_text.is_empty() { Event::Framing } else { Event::Output };
     }
     if let Some((text, _)) = TEXT.first(data, b'"').and_then(split_string) {
         on_text(text);
         return Event::Output;
     }
     if data.trim_ascii() == b"[DONE]" {
-        return Event::Done;
+        return Event::Done(None);
     }
     if let Some(usage) = usage_in(data) {
         return Event::Usage(usage);
@@ -67,10 +74,6 @@ pub fn usage_in(json: &[u8]) -> Option<Usage> {
         prompt_tokens: u32,
         completion_tokens: Option<u32>,
         prompt_tokens_details: Option<Details>,
-    }
-    #[derive(Deserialize)]
-    struct Details {
-        cached_tokens: Option<u32>,
     }
     let counts = Counts::deserialize(&mut serde_json::Deserializer::from_slice(USAGE.last(json, b'{')?)).ok()?;
     Some(Usage {
@@ -94,7 +97,7 @@ mod tests {
     fn events_are_told_apart() {
         let usage = Usage { input_tokens: 3, output_tokens: 5, cached_tokens: Some(2) };
         for (data, event, text) in [
-            (r#"{"choices":[{"delta":{"role":"assistant","content":""}}],"x":"y"}"#, Event::Preamble, ""),
+            (r#"{"choices":[{"delta":{"role":"assistant","content":""}}],"x":"y"}"#, Event::Framing, ""),
             (r#"{"choices": [{"delta": {"role": "assistant", "content": "Hi"}}]}"#, Event::Output, "Hi"),
             (r#"{"choices":[{"delta":{},"finish_reason":"stop"}]}"#, Event::Output, ""),
             (r#"{"choices":[{"delta":{"reasoning":"a","reasoning_content":"a"}}]}"#, Event::Output, "a"),
@@ -107,7 +110,7 @@ mod tests {
             ),
             (r#"{ "error" : {"message":"x"}}"#, Event::Error, ""),
             (r#"{"object":"error","message":"x"}"#, Event::Error, ""),
-            ("[DONE]", Event::Done, ""),
+            ("[DONE]", Event::Done(None), ""),
         ] {
             assert_eq!(classify(data), (event, text.to_owned()), "{data}");
         }

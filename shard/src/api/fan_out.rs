@@ -15,7 +15,8 @@ pub fn check(fields: &Object) -> Result<(), ApiError> {
     if fields.integer("n")?.is_some_and(|choices| choices > MAX_CHOICES) {
         return refuse("n", format!("`n` must be at most {MAX_CHOICES}."));
     }
-    match ["prompt", "input"].into_iter().find(|field| fields.get(field).is_some_and(has_too_many_prompts)) {
+    match ["prompt", "input", "messages"].into_iter().find(|field| fields.get(field).is_some_and(has_too_many_prompts))
+    {
         Some(field) => refuse(field, format!("`{field}` must list at most {MAX_PROMPTS} prompts.")),
         None => Ok(()),
     }

@@ -1,10 +1,14 @@
 //! The inference API as the gateway reads it: routes, requests, events and errors.
 
 pub mod call;
+pub mod cors;
 pub mod cost;
+pub mod dialect;
 pub mod error;
 pub mod event;
 mod fan_out;
+mod messages;
+mod responses;
 pub mod route;
 mod scan;
 pub mod stream;

@@ -1,11 +1,13 @@
 //! Turns the engine's event stream into the client's.
 
+use super::dialect::Dialect;
 use super::error::{ApiError, Code};
-use super::event::{self, Event, Usage};
+use super::event::{Event, Usage};
 use super::tally::Tally;
-use crate::sse::{EventSplitter, write_event};
+use crate::sse::EventSplitter;
 
 pub struct EventStream {
+    dialect: Dialect,
     splitter: EventSplitter,
     max_event: usize,
     shows_usage: bool,
@@ -18,27 +20,28 @@ pub struct EventStream {
 pub struct Progress {
     pub tally: Tally,
     pub usage: Option<Usage>,
-    /// Events of any kind. Comments are not counted, so they do not break a silence.
+    /// Events other than errors. Comments are not counted, so they do not break a silence.
     pub events_seen: u64,
-    /// Set once, by the first `[DONE]` or failure. Whatever follows is dropped.
+    /// Set once, by the stream's last event or its first failure. Whatever follows is dropped.
     pub ending: Option<Result<(), ApiError>>,
 }
 
 impl EventStream {
-    pub fn new(max_event: usize, shows_usage: bool, tally: Tally) -> Self {
+    pub fn new(dialect: Dialect, max_event: usize, shows_usage: bool, tally: Tally) -> Self {
         let progress = Progress { tally, ..Progress::default() };
-        Self { splitter: EventSplitter::new(max_event), max_event, shows_usage, ready: Vec::new(), progress }
+        Self { dialect, splitter: EventSplitter::new(max_event), max_event, shows_usage, ready: Vec::new(), progress }
     }
 
     pub fn handle_bytes(&mut self, bytes: &[u8]) {
         let Self { splitter, ready, progress, .. } = self;
-        let split = splitter.split(bytes, |data| {
+        let split = splitter.split(bytes, |name, data| {
             if progress.ending.is_some() {
                 return;
             }
-            progress.events_seen += 1;
-            match event::read(data, |text| progress.tally.add_text(text)) {
-                Event::Preamble => {}
+            let event = self.dialect.read_event(name, data, |text| progress.tally.add_text(text));
+            progress.events_seen += u64::from(!matches!(event, Event::Error));
+            match event {
+                Event::Framing => {}
                 Event::Output => progress.tally.add_event(),
                 Event::Usage(usage) => {
                     progress.usage = Some(usage);
@@ -47,9 +50,9 @@ impl EventStream {
                     }
                 }
                 Event::Error => return progress.ending = Some(Err(ApiError::from_engine(None, data))),
-                Event::Done => progress.ending = Some(Ok(())),
+                Event::Done(usage) => (progress.usage, progress.ending) = (usage.or(progress.usage), Some(Ok(()))),
             }
-            write_event(ready, data);
+            self.dialect.write_event(ready, name, data);
         });
         if split.is_err() {
             let message = format!("An event from the replica is over max_event, {} bytes.", self.max_event);
@@ -68,10 +71,10 @@ impl EventStream {
             || self.ready.len() > self.max_event
     }
 
-    /// Ends a broken stream as the SDKs expect: with an error event, and no `[DONE]`.
+    /// Ends a broken stream as the SDKs expect: with an error event, and not the API's own ending.
     pub fn write_failure(&mut self) {
         if let Some(Err(error)) = &self.progress.ending {
-            write_event(&mut self.ready, error.to_json().as_bytes());
+            self.dialect.write_failure(&mut self.ready, error, self.progress.events_seen);
         }
     }
 }
@@ -87,7 +90,7 @@ mod tests {
     const DONE: &str = "data: [DONE]\n\n";
 
     fn fed(shows_usage: bool, pieces: &[&[u8]]) -> EventStream {
-        let mut stream = EventStream::new(1024, shows_usage, Tally::default());
+        let mut stream = EventStream::new(Dialect::Chat, 1024, shows_usage, Tally::default());
         pieces.iter().for_each(|piece| stream.handle_bytes(piece));
         stream
     }

@@ -32,6 +32,7 @@ pub enum Method {
     Get,
     Head,
     Post,
+    Options,
     Other,
 }
 
@@ -46,6 +47,9 @@ pub struct RequestHead {
     pub expects_continue: bool,
     /// The client's `x-request-id`, if it is short and printable.
     pub request_id: Option<String>,
+    pub origin: Option<Vec<u8>>,
+    /// The headers that a CORS preflight asks leave to send.
+    pub requested_headers: Vec<u8>,
     /// All that is kept of the client's API key.
     pub key: Option<KeyDigest>,
     /// The header lines that go on to the replica.
@@ -111,6 +115,7 @@ fn check(request: &httparse::Request) -> Result<RequestHead, HeadError> {
             Some("GET") => Method::Get,
             Some("HEAD") => Method::Head,
             Some("POST") => Method::Post,
+            Some("OPTIONS") => Method::Options,
             _ => Method::Other,
         },
         path: path.to_owned(),
@@ -119,6 +124,8 @@ fn check(request: &httparse::Request) -> Result<RequestHead, HeadError> {
         framing: framing.unwrap_or(Framing::Length(0)),
         expects_continue: expectation.is_some(),
         request_id: fields.first("x-request-id").filter(is_usable).map(|id| String::from_utf8_lossy(id).into_owned()),
+        origin: fields.first("origin").map(<[u8]>::to_vec),
+        requested_headers: fields.first("access-control-request-headers").unwrap_or_default().to_vec(),
         key: api_key(fields).map(sha256),
         forwarded: fields.end_to_end(&WITHHELD),
     })

@@ -6,6 +6,7 @@
 
 use minijinja::value::ValueKind;
 use minijinja::{Value, context};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::estimate::CHAT_EXTRAS;
 use super::template::Template;
@@ -16,13 +17,23 @@ use crate::json::Object;
 const CONTINUE_HERE: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 /// Starts a line of a system prompt that differs in every request from some clients. vLLM drops the
 /// line, so that such prompts still share a prefix.
-const BILLING_LINE: &str = "x-anthropic-billing-header";
+pub const BILLING_LINE: &str = "x-anthropic-billing-header";
+/// Stands in the text for each image, sound or video.
+pub const MEDIA_MARK: &str = "\u{fffc}media\u{fffc}";
 
-pub fn render(template: &Template, body: &Object) -> Result<String, Fallback> {
+pub struct Rendered {
+    pub text: String,
+    /// A digest of the file behind each [`MEDIA_MARK`].
+    pub media: Vec<u64>,
+}
+
+pub fn render(template: &Template, body: &Object) -> Result<Rendered, Fallback> {
     if body.get("chat_template").is_some() {
         return Err(Fallback::Unrenderable);
     }
-    let mut messages: Vec<Message> = list(&parse(body, "messages")?)?.map(Message::read).collect::<Result<_, _>>()?;
+    let mut media = Vec::new();
+    let messages = list(&parse(body, "messages")?)?.map(|message| Message::read(message, &mut media));
+    let mut messages: Vec<Message> = messages.collect::<Result<_, _>>()?;
     if !template.knows_developer_role && messages.iter().any(|message| message.is("developer")) {
         messages = with_one_system_message(messages);
     }
@@ -39,7 +50,7 @@ pub fn render(template: &Template, body: &Object) -> Result<String, Fallback> {
         let is_trimmed = !text[end..].starts_with(CONTINUE_HERE);
         text.truncate(if is_trimmed { text[..end].trim_end().len() } else { end });
     }
-    Ok(text)
+    Ok(Rendered { text, media })
 }
 
 /// Of two variables with one name, the later wins.
@@ -71,12 +82,12 @@ struct Message {
 }
 
 impl Message {
-    fn read(given: Value) -> Result<Self, Fallback> {
+    fn read(given: Value, media: &mut Vec<u64>) -> Result<Self, Fallback> {
         let role = field(&given, "role").ok_or(Fallback::Unrenderable)?;
         let mut texts = match field(&given, "content") {
             None => Vec::new(),
             Some(text) if text.kind() == ValueKind::String => vec![text],
-            Some(parts) => list(&parts)?.map(text_of_part).collect::<Result<_, _>>()?,
+            Some(parts) => list(&parts)?.map(|part| text_of_part(part, media)).collect::<Result<_, _>>()?,
         };
         let mut fields = Vec::new();
         let copied = |name| field(&given, name).map(|value| (name, value));
@@ -119,7 +130,7 @@ impl Message {
     }
 }
 
-fn text_of_part(part: Value) -> Result<Value, Fallback> {
+fn text_of_part(part: Value, media: &mut Vec<u64>) -> Result<Value, Fallback> {
     if part.kind() == ValueKind::String {
         return Ok(part);
     }
@@ -130,10 +141,25 @@ fn text_of_part(part: Value) -> Result<Value, Fallback> {
         Some(kind @ ("refusal" | "thinking")) => field(&part, kind),
         _ => None,
     };
-    text.filter(|text| text.kind() == ValueKind::String).ok_or_else(|| {
-        let has_media = pairs(&part).any(|(key, _)| key.as_str().and_then(media::Kind::of_key).is_some());
-        if has_media { Fallback::Media } else { Fallback::Unrenderable }
-    })
+    if let Some(text) = text.filter(|text| text.kind() == ValueKind::String) {
+        return Ok(text);
+    }
+    let mut values = pairs(&part).filter(|(_, value)| !value.is_none());
+    match values.find_map(|(key, value)| Some((media::Kind::of_key(key.as_str()?)?, value))) {
+        Some((media::Kind::File, file)) => {
+            media.push(digest(&file));
+            // Any text beside the file is counted too, so that none can hide from a quota.
+            Ok(format!("{MEDIA_MARK}{}", field(&part, "text").unwrap_or_default()).into())
+        }
+        Some((media::Kind::Embeddings, _)) => Err(Fallback::Media),
+        None => Err(Fallback::Unrenderable),
+    }
+}
+
+/// Of a file or its address, given as a string or inside an object.
+fn digest(file: &Value) -> u64 {
+    let of_members = || pairs(file).fold(0u64, |sum, (_, member)| sum.rotate_left(1) ^ digest(&member));
+    file.as_str().map_or_else(of_members, |text| xxh3_64(text.as_bytes()))
 }
 
 fn without_billing_line(text: Value) -> Option<Value> {

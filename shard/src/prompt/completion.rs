@@ -1,4 +1,4 @@
-//! The prompts of a completion request: a text, token ids, or a list of either.
+//! The prompts of a completion or embedding request: a text, token ids, or a list of either.
 
 use serde_json::value::RawValue;
 
@@ -22,12 +22,13 @@ pub fn given_ids(prompt: &str) -> Option<Vec<u32>> {
 }
 
 /// The ids of each prompt, of which there is at least one.
-pub fn ids(tokenizer: &Tokenizer, body: &Object) -> Result<impl Iterator<Item = Result<Vec<u32>, Fallback>>, Fallback> {
-    if body.get("prompt_embeds").is_some() {
-        return Err(Fallback::Media);
-    }
+pub fn ids(
+    tokenizer: &Tokenizer,
+    body: &Object,
+    field: &str,
+) -> Result<impl Iterator<Item = Result<Vec<u32>, Fallback>>, Fallback> {
     let add_special_tokens = flag(body, "add_special_tokens", true)?;
-    let prompts = prompts(body, "prompt");
+    let prompts = prompts(body, field);
     if prompts.is_empty() {
         return Err(Fallback::Unrenderable);
     }

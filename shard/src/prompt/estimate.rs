@@ -8,7 +8,7 @@ use scheduler::blocks::{self, BLOCK_TOKENS, BlockHash};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::media::{self, Kind};
-use super::{Fallback, Form, Measured, Prompt, Settings, Truncation, completion};
+use super::{Fallback, Form, Measured, Prompt, Settings, Truncation, completion, messages, responses};
 use crate::json::Object;
 
 const BYTES_PER_TOKEN: usize = 4;
@@ -25,19 +25,22 @@ pub const CHAT_EXTRAS: [&str; 5] = ["chat_template", "chat_template_kwargs", "re
 /// Measures a request without a tokenizer, in time linear in its size. Prompts that are given as
 /// token ids are still exact, and a request that has only those reports no fallback.
 pub fn estimate(form: Form, body: &Object, settings: Settings, why: Fallback) -> Measured {
-    let mut tally = Tally::new(settings, Truncation::of(body));
-    match form {
-        Form::Chat => Measured { prompts: vec![chat(body, &mut tally)], fallback: Some(why) },
-        Form::Completion => completions(body, &mut tally, why),
-    }
-}
-
-fn chat(body: &Object, tally: &mut Tally) -> Prompt {
-    for extra in CHAT_EXTRAS.iter().filter_map(|field| body.get(field)) {
+    let (extras, field, truncation): (&[&str], _, _) = match form {
+        Form::Completion => return lists(body, &["prompt"], settings, why),
+        Form::Embedding => return lists(body, &["input", "messages"], settings, why),
+        Form::Chat => (&CHAT_EXTRAS, "messages", Truncation::of(body)),
+        Form::Responses => (&responses::EXTRAS, "input", Truncation::NONE),
+        Form::Messages => (&messages::EXTRAS, "messages", Truncation::NONE),
+    };
+    let mut tally = Tally::new(settings, truncation);
+    for extra in extras.iter().filter_map(|field| body.get(field)) {
         tally.add_text(extra.as_bytes());
     }
+    Measured { prompts: vec![conversation(body.get(field).unwrap_or_default(), &mut tally)], fallback: Some(why) }
+}
+
+fn conversation(messages: &str, tally: &mut Tally) -> Prompt {
     // Without its closing bracket, one turn's list is a prefix of the next turn's.
-    let messages = body.get("messages").unwrap_or_default();
     let messages = messages.strip_suffix(']').unwrap_or(messages).trim_end();
     let mut position = 0;
     media::find(messages, |kind, place| {
@@ -49,16 +52,23 @@ fn chat(body: &Object, tally: &mut Tally) -> Prompt {
     tally.finish()
 }
 
-fn completions(body: &Object, tally: &mut Tally, why: Fallback) -> Measured {
+/// For requests in which each of `fields` holds a prompt or a list of them.
+fn lists(body: &Object, fields: &[&str], settings: Settings, why: Fallback) -> Measured {
+    let tally = &mut Tally::new(settings, Truncation::of(body));
     let mut measured = Measured { prompts: Vec::new(), fallback: None };
     for tensor in completion::prompts(body, "prompt_embeds") {
         tally.add_media(Kind::Embeddings, tensor.as_bytes());
         measured.prompts.push(tally.finish());
         measured.fallback = Some(why);
     }
-    for prompt in completion::prompts(body, "prompt") {
+    for prompt in fields.iter().flat_map(|field| completion::prompts(body, field)) {
         if let Some(ids) = completion::given_ids(prompt) {
             measured.prompts.push(super::prompt_of_ids(&ids, tally.truncation, tally.settings.root));
+            continue;
+        }
+        measured.fallback = Some(why);
+        if prompt.strip_prefix('[').is_some_and(|items| items.trim_start().starts_with('{')) {
+            measured.prompts.push(conversation(prompt, tally));
             continue;
         }
         let text = prompt.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
@@ -68,7 +78,6 @@ fn completions(body: &Object, tally: &mut Tally, why: Fallback) -> Measured {
             tally.bytes = (memchr::memchr_iter(b',', prompt.as_bytes()).count() + 1) * BYTES_PER_TOKEN;
         }
         measured.prompts.push(tally.finish());
-        measured.fallback = Some(why);
     }
     if measured.prompts.is_empty() {
         return Measured { prompts: vec![tally.finish()], fallback: Some(why) };
@@ -247,6 +256,12 @@ mod tests {
             let odd = value(&mut random, 5);
             assert_eq!(estimated(Form::Chat, json!({"messages": odd})).prompts.len(), 1);
             assert!(!counts(json!({"prompt": odd})).is_empty());
+            let body = json!({"input": odd, "messages": odd, "tools": odd, "system": odd}).to_string();
+            for form in [Form::Responses, Form::Messages, Form::Embedding] {
+                assert!(
+                    !super::super::measure(None, form, &Object::parse(&body).unwrap(), SETTINGS).prompts.is_empty()
+                );
+            }
         }
     }
 }

@@ -24,7 +24,8 @@ impl Kind {
     /// What a content part holds under this key.
     pub fn of_key(key: &str) -> Option<Self> {
         match key {
-            "image_url" | "audio_url" | "video_url" | "input_audio" | "image_pil" => Some(Self::File),
+            // `source` is where the Messages API keeps an image.
+            "image_url" | "audio_url" | "video_url" | "input_audio" | "image_pil" | "source" => Some(Self::File),
             // `data` is where a part of type `prompt_embeds` keeps its tensor.
             "image_embeds" | "audio_embeds" | "video_embeds" | "data" => Some(Self::Embeddings),
             _ => None,

@@ -3,6 +3,7 @@
 //! [`measure`] renders and tokenizes a prompt as vLLM will. It never fails: what it cannot
 //! reproduce, it [`estimate`]s from the bytes, and says why.
 
+mod as_chat;
 mod cache;
 mod chat;
 mod completion;
@@ -10,7 +11,9 @@ mod encoder;
 mod estimate;
 mod family;
 mod media;
+mod messages;
 mod python;
+mod responses;
 mod template;
 mod tokenizer;
 
@@ -20,6 +23,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use scheduler::blocks::{self, BlockHash};
 pub use scheduler::demand::Prompt;
 
+use self::as_chat::Chat;
 pub use self::estimate::estimate;
 pub use self::tokenizer::{FILES, LoadError, Tokenizer};
 use crate::json::Object;
@@ -29,6 +33,9 @@ use crate::json::Object;
 pub enum Form {
     Chat,
     Completion,
+    Responses,
+    Messages,
+    Embedding,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -75,21 +82,45 @@ impl Fallback {
 
 /// Counts and hashes the prompts of a request, exactly where that is possible.
 pub fn measure(tokenizer: Option<&Tokenizer>, form: Form, body: &Object, settings: Settings) -> Measured {
-    let Some(tokenizer) = tokenizer else {
-        return estimate(form, body, settings, Fallback::NoTokenizer);
-    };
-    let truncation = Truncation::of(body);
-    let prompt = |ids: &[u32]| prompt_of_ids(ids, truncation, settings.root);
-    let exact = || match form {
-        Form::Chat => Ok(vec![prompt(&tokenizer.chat_ids(body)?)]),
-        Form::Completion => completion::ids(tokenizer, body)?.map(|ids| Ok(prompt(&ids?))).collect(),
-    };
     // Two libraries run here on a client's text and a model's template. A bug in either should cost
     // the request its exact count and no more.
-    match catch_unwind(AssertUnwindSafe(exact)).unwrap_or(Err(Fallback::Unrenderable)) {
-        Ok(prompts) => Measured { prompts, fallback: None },
-        Err(why) => estimate(form, body, settings, why),
-    }
+    catch_unwind(AssertUnwindSafe(|| tokenize(tokenizer, form, body, settings)))
+        .unwrap_or(Err(Fallback::Unrenderable))
+        .unwrap_or_else(|why| estimate(form, body, settings, why))
+}
+
+fn tokenize(
+    tokenizer: Option<&Tokenizer>,
+    form: Form,
+    body: &Object,
+    settings: Settings,
+) -> Result<Measured, Fallback> {
+    let prompt = |ids: &[u32]| prompt_of_ids(ids, Truncation::of(body), settings.root);
+    let converted = |chat: Option<Chat>| measure_converted(tokenizer, chat?, body, settings);
+    let field = match form {
+        Form::Responses => return converted(responses::to_chat(body)).ok_or(Fallback::Unrenderable),
+        Form::Messages => {
+            let chat = messages::to_chat(body, tokenizer.is_some_and(Tokenizer::needs_system_first));
+            return converted(chat).ok_or(Fallback::Unrenderable);
+        }
+        Form::Chat => {
+            let (ids, has_media) = tokenizer.ok_or(Fallback::NoTokenizer)?.chat_ids(body, settings.media_tokens)?;
+            return Ok(Measured { prompts: vec![prompt(&ids)], fallback: has_media.then_some(Fallback::Media) });
+        }
+        Form::Completion if body.get("prompt_embeds").is_some() => return Err(Fallback::Media),
+        Form::Completion => "prompt",
+        Form::Embedding if body.get("messages").is_some() => return Err(Fallback::Unrenderable),
+        Form::Embedding => "input",
+    };
+    let prompts = completion::ids(tokenizer.ok_or(Fallback::NoTokenizer)?, body, field)?.map(|ids| Ok(prompt(&ids?)));
+    Ok(Measured { prompts: prompts.collect::<Result<_, _>>()?, fallback: None })
+}
+
+fn measure_converted(tokenizer: Option<&Tokenizer>, chat: Chat, body: &Object, settings: Settings) -> Option<Measured> {
+    let doubt = chat.is_approximate.then_some(Fallback::Unrenderable);
+    let json = chat.into_json(body)?;
+    let Measured { prompts, fallback } = measure(tokenizer, Form::Chat, &Object::parse(&json).ok()?, settings);
+    Some(Measured { prompts, fallback: fallback.or(doubt) })
 }
 
 fn prompt_of_ids(ids: &[u32], truncation: Truncation, root: BlockHash) -> Prompt {
@@ -105,6 +136,8 @@ struct Truncation {
 }
 
 impl Truncation {
+    const NONE: Self = Self { max_tokens: usize::MAX, keeps_head: false };
+
     fn of(body: &Object) -> Self {
         // -1 stands for the model's context length, which we do not know. Too many is the safe error.
         let limit = body.integer("truncate_prompt_tokens").ok().flatten().and_then(|limit| limit.try_into().ok());

@@ -23,6 +23,8 @@ pub struct Template {
     /// Whether a message's content must be a list of parts, and not a string.
     pub takes_parts: bool,
     pub knows_developer_role: bool,
+    /// Whether it refuses a system message that is not the first.
+    pub needs_system_first: bool,
 }
 
 impl Template {
@@ -42,8 +44,12 @@ impl Template {
         small.set_fuel(Some(SMALL_REQUEST_FUEL));
         large.set_fuel(Some(LARGE_REQUEST_FUEL));
         let knows_developer_role = source.contains("'developer'") || source.contains("\"developer\"");
-        let template = Self { small, large, takes_parts: false, knows_developer_role };
-        Ok(Self { takes_parts: template.unpacks_parts(), ..template })
+        let template = Self { small, large, takes_parts: false, needs_system_first: false, knows_developer_role };
+        Ok(Self {
+            takes_parts: template.unpacks_parts(),
+            needs_system_first: template.refuses_late_system(),
+            ..template
+        })
     }
 
     /// Renders `variables`, which were made from `input_bytes` of a request.
@@ -52,6 +58,11 @@ impl Template {
         let mut output = BoundedBuffer::new(input_bytes + 256, input_bytes * MAX_GROWTH + MAX_OWN_BYTES);
         environment.get_template(NAME).ok()?.render_captured_to(variables, &mut output).ok()?;
         output.into_string()
+    }
+
+    fn refuses_late_system(&self) -> bool {
+        let messages = Value::from(["system", "user", "system", "user"].map(|role| context! { role, content => "t" }));
+        self.render(context! { messages, add_generation_prompt => false }, 0).is_none()
     }
 
     /// vLLM searches the syntax tree for a loop over a message's content. We have no syntax tree, so

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+use super::chat::{MEDIA_MARK, Rendered};
 use super::encoder::Encoder;
 use super::template::Template;
 use super::{Fallback, Truncation, chat, family, flag};
@@ -17,6 +18,9 @@ const MODEL_CONFIG: &str = "config.json";
 const TEMPLATE: &str = "chat_template.jinja";
 const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+
+/// A few bytes of media stand for many ids, so the size of the body is no bound on them.
+const MAX_MEDIA_TOKENS: usize = 1 << 18;
 
 /// The files that [`Tokenizer::load`] reads. Only the first must exist.
 pub const FILES: [&str; 7] =
@@ -85,8 +89,9 @@ impl Tokenizer {
     }
 
     /// The ids that the engine makes of a chat request, after any truncation that it asks for.
+    /// `None` if we cannot know them.
     pub fn encode_chat(&self, body: &Object) -> Option<Vec<u32>> {
-        let ids = self.chat_ids(body).ok()?;
+        let (ids, _) = self.chat_ids(body, 0).ok().filter(|(_, has_media)| !has_media)?;
         Some(ids[Truncation::of(body).kept(ids.len())].to_vec())
     }
 
@@ -99,11 +104,32 @@ impl Tokenizer {
         self.encoder.encode(text, add_special_tokens)
     }
 
-    pub(super) fn chat_ids(&self, body: &Object) -> Result<Vec<u32>, Fallback> {
+    pub(super) fn needs_system_first(&self) -> bool {
+        let needs = |template: &Template| template.needs_system_first;
+        self.templates.as_ref().is_ok_and(|all| needs(&all.default) || all.tool_use.as_ref().is_some_and(needs))
+    }
+
+    /// The ids of a chat, and whether it has media. Each file becomes `media_tokens` ids made from its
+    /// digest, so a conversation keeps the hashes of its earlier turns when an image joins it.
+    pub(super) fn chat_ids(&self, body: &Object, media_tokens: u32) -> Result<(Vec<u32>, bool), Fallback> {
         let templates = self.templates.as_ref().map_err(|_| Fallback::Unrenderable)?;
         let tool_use = templates.tool_use.as_ref().filter(|_| body.get("tools").is_some());
-        let text = chat::render(tool_use.unwrap_or(&templates.default), body)?;
-        self.text_ids(&text, flag(body, "add_special_tokens", false)?).ok_or(Fallback::Unrenderable)
+        let Rendered { text, media } = chat::render(tool_use.unwrap_or(&templates.default), body)?;
+        let add_special_tokens = flag(body, "add_special_tokens", false)?;
+        let encode = |text, add_special_tokens| self.text_ids(text, add_special_tokens).ok_or(Fallback::Unrenderable);
+        if media.is_empty() {
+            return Ok((encode(&text, add_special_tokens)?, false));
+        }
+        if text.matches(MEDIA_MARK).count() != media.len() || media.len() * media_tokens as usize > MAX_MEDIA_TOKENS {
+            return Err(Fallback::Media);
+        }
+        let mut texts = text.split(MEDIA_MARK);
+        let mut ids = encode(texts.next().unwrap_or_default(), add_special_tokens)?;
+        for (digest, text) in media.into_iter().zip(texts) {
+            ids.extend([digest as u32, (digest >> 32) as u32].into_iter().cycle().take(media_tokens as usize));
+            ids.extend(encode(text, false)?);
+        }
+        Ok((ids, true))
     }
 }
 

@@ -28,7 +28,7 @@ pub fn request_for(Outbound { call, tenant, .. }: &Outbound) -> Request {
     Request {
         tier: tenant.tier,
         tenant: tenant.id,
-        adapter: call.model.adapter.as_ref().map(|adapter| Adapter { id: adapter.source.id(), is_loadable: true }),
+        adapter: call.adapter().map(|source| Adapter { id: source.id(), is_loadable: true }),
         is_streamed: call.is_streamed,
         is_estimated: call.fallback.is_some(),
         ..Request::new(Arc::clone(&call.demand), clock::now())

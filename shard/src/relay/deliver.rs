@@ -12,7 +12,7 @@ use scheduler::ledger;
 use super::resume::Resume;
 use super::{Answer, Content, Outbound, Seat, log_failure, read_events, silent_for};
 use crate::account::Account;
-use crate::api::event::{self, Usage};
+use crate::api::event::Usage;
 use crate::api::stream::EventStream;
 use crate::client::{Client, Left, Stop};
 use crate::event_loop::Shard;
@@ -29,8 +29,9 @@ pub async fn deliver(
     let Answer { headers, content, seat } = answer;
     match content {
         Content::Whole { status, body } => {
-            let usage = event::usage_in(&body);
-            release(seat, usage);
+            let route = outbound.call.route;
+            let usage = route.form().map_or(Some(Usage::default()), |_| route.dialect.usage_in(&body));
+            release(seat, usage.filter(|_| route.generates()));
             match usage {
                 Some(usage) => account.bill(usage),
                 None => account.bill_estimate(0),

@@ -29,7 +29,7 @@ pub async fn exchange(
     mut must_load_adapter: bool,
     sent: &Cell<Option<Instant>>,
 ) -> Result<(Vec<u8>, Content), ApiError> {
-    let adapter = call.model.adapter.as_ref().map(|adapter| &adapter.source);
+    let adapter = call.adapter();
     let (limits, mut has_met_404) = (shard.gateway.table.load().limits, false);
     loop {
         if let Some(source) = adapter.filter(|_| must_load_adapter) {
@@ -95,7 +95,7 @@ fn write_request(out: &mut Vec<u8>, call: &Call, headers: &[u8], endpoint: &Endp
 /// A 200 proves nothing: vLLM sends it before the prefill, and may follow it with an error event.
 async fn await_output(upstream: &mut Upstream, call: &Call, limits: Limits) -> Result<Box<EventStream>, ApiError> {
     let tally = Tally::new(call.model.pool.tokenizer.clone());
-    let mut events = Box::new(EventStream::new(limits.max_event, call.shows_usage, tally));
+    let mut events = Box::new(EventStream::new(call.route.dialect, limits.max_event, call.shows_usage, tally));
     while !events.must_commit() {
         if let Some(Err(error)) = events.progress.ending.take() {
             return Err(error);

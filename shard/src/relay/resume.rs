@@ -80,7 +80,7 @@ impl Resume {
         let options = fields.object("stream_options").ok()??;
         let is_sound =
             !UNSOUND_FIELDS.iter().any(is_set) && options.boolean("continuous_usage_stats").ok()? != Some(true);
-        (is_sound && continuation(&call.body, call.route.form, "", None).is_some()).then_some(())?;
+        (is_sound && continuation(&call.body, call.route.form(), "", None).is_some()).then_some(())?;
         let (first_body, first_demand) = (call.body.clone(), Arc::clone(&call.demand));
         let (text, already_sent) = (Some(String::new()), String::new());
         Some(Box::new(Self {
@@ -104,15 +104,16 @@ impl Resume {
     pub fn follow(&mut self, events: &mut EventStream) {
         let mut rewritten = Vec::new();
         let usage = self.usage(events);
-        let _ =
-            EventSplitter::new(usize::MAX).split(&events.ready, |data| match serde_json::from_slice::<Value>(data) {
+        let _ = EventSplitter::new(usize::MAX).split(&events.ready, |_, data| {
+            match serde_json::from_slice::<Value>(data) {
                 Ok(mut event) if event["choices"].is_array() => {
                     if self.follow_event(&mut event, usage) && self.has_resumed() {
                         write_event(&mut rewritten, event.to_string().as_bytes());
                     }
                 }
                 _ => write_event(&mut rewritten, data),
-            });
+            }
+        });
         if self.has_resumed() {
             events.ready = rewritten;
         }
@@ -195,11 +196,11 @@ impl Resume {
 
         let call = &mut self.outbound.call;
         let sent_tokens = self.earlier_tokens + events.progress.tally.tokens();
-        let told = if call.route.form == Form::Chat { text.trim_end() } else { &text };
+        let told = if call.route.form() == Some(Form::Chat) { text.trim_end() } else { &text };
         let mut demand = Demand::clone(&self.first_demand);
         demand.prompts[0].tokens = demand.prompts[0].tokens.saturating_add(sent_tokens as u32);
         demand.output_limit = demand.output_limit.map(|limit| limit.saturating_sub(sent_tokens as u32).max(1));
-        let Some(body) = continuation(&self.first_body, call.route.form, told, demand.output_limit) else {
+        let Some(body) = continuation(&self.first_body, call.route.form(), told, demand.output_limit) else {
             return Ok(None);
         };
         (call.body, call.demand) = (body, Arc::new(demand));
@@ -238,10 +239,11 @@ fn usage_json(Usage { input_tokens, output_tokens, .. }: Usage) -> Value {
 }
 
 /// The request that asks for the rest of an answer that starts with `text`.
-fn continuation(body: &[u8], form: Form, text: &str, output_limit: Option<u32>) -> Option<Vec<u8>> {
+fn continuation(body: &[u8], form: Option<Form>, text: &str, output_limit: Option<u32>) -> Option<Vec<u8>> {
     let fields = Object::parse(str::from_utf8(body).ok()?).ok()?;
     let mut changes = Vec::from_iter(output_limit.map(|limit| ("max_tokens", limit.to_string())));
-    match form {
+    match form? {
+        Form::Responses | Form::Messages | Form::Embedding => return None,
         Form::Chat if fields.boolean("add_generation_prompt").ok()? == Some(false) => return None,
         Form::Chat if text.is_empty() => {}
         Form::Chat => {

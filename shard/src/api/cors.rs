@@ -1,0 +1,30 @@
+//! Lets pages on listed origins call the gateway (WHATWG Fetch §3.3). Keys travel in headers, so
+//! cookies are never allowed.
+
+use crate::http::fields::write_field;
+use crate::http::request::{Method, RequestHead};
+
+/// Browsers keep a preflight's answer for at most two hours, and a reload should take effect sooner.
+const MAX_AGE_SECONDS: &str = "600";
+
+/// Writes the CORS lines of the reply to `head`, and returns whether they are the whole answer: to a preflight.
+pub fn write_headers(origins: &[String], head: &RequestHead, out: &mut Vec<u8>) -> bool {
+    if origins.is_empty() {
+        return false;
+    }
+    write_field(out, "vary", "origin");
+    let Some(origin) = &head.origin else { return false };
+    let Some(allowed) = origins.iter().find(|listed| *listed == "*" || listed.as_bytes() == origin) else {
+        return false;
+    };
+    write_field(out, "access-control-allow-origin", allowed);
+    if head.method != Method::Options {
+        write_field(out, "access-control-expose-headers", "*");
+        return false;
+    }
+    write_field(out, "access-control-allow-methods", "GET, HEAD, POST");
+    // Not `*`, which would leave out `authorization`.
+    write_field(out, "access-control-allow-headers", &head.requested_headers);
+    write_field(out, "access-control-max-age", MAX_AGE_SECONDS);
+    true
+}

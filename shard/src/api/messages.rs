@@ -1,0 +1,107 @@
+//! Anthropic's Messages API: its events, counts and errors.
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::error::ApiError;
+use super::event::{DELTA, Event, Usage};
+use super::scan;
+
+/// The API's error types, each with the status that vLLM gives it.
+const ERROR_TYPES: [(u16, &str); 8] = [
+    (400, "invalid_request_error"),
+    (401, "authentication_error"),
+    (403, "permission_error"),
+    (404, "not_found_error"),
+    (413, "request_too_large"),
+    (429, "rate_limit_error"),
+    (500, "api_error"),
+    (503, "overloaded_error"),
+];
+
+pub fn read_event(name: &[u8], data: &[u8], mut on_text: impl FnMut(&[u8])) -> Event {
+    match name {
+        b"content_block_delta" => {
+            scan::strings_in(DELTA.first(data, b'{').unwrap_or_default(), |key, text| {
+                if matches!(key, b"text" | b"thinking" | b"partial_json") {
+                    on_text(text);
+                }
+            });
+            Event::Output
+        }
+        b"message_delta" => usage_in(data).map_or(Event::Framing, Event::Usage),
+        b"message_stop" => Event::Done(None),
+        b"error" => Event::Error,
+        _ => Event::Framing,
+    }
+}
+
+/// This API's `input_tokens` leaves out what was read from the cache or written to it. Ours is the whole prompt.
+pub fn usage_in(json: &[u8]) -> Option<Usage> {
+    #[derive(Deserialize)]
+    struct Counted {
+        usage: Counts,
+    }
+    #[derive(Deserialize)]
+    struct Counts {
+        input_tokens: u32,
+        output_tokens: u32,
+        cache_read_input_tokens: Option<u32>,
+        cache_creation_input_tokens: Option<u32>,
+    }
+    let Counted { usage } = serde_json::from_slice(json).ok()?;
+    let parts = [Some(usage.input_tokens), usage.cache_read_input_tokens, usage.cache_creation_input_tokens];
+    Some(Usage {
+        input_tokens: parts.into_iter().flatten().map(u64::from).sum(),
+        output_tokens: usage.output_tokens.into(),
+        cached_tokens: usage.cache_read_input_tokens.map(u64::from),
+    })
+}
+
+/// Serves for a reply and for an event. `code` is our addition.
+pub fn error_body(error: &ApiError) -> Value {
+    let type_of = |status| ERROR_TYPES.into_iter().find(|row| row.0 == status).map(|row| row.1);
+    let kind = type_of(error.status).or(type_of(error.status / 100 * 100));
+    json!({"type": "error", "error": {"type": kind, "message": error.message(), "code": error.code.name()}})
+}
+
+/// An error event has no status, so only its type says whose fault it was.
+pub fn status_of(error_type: &str) -> Option<u16> {
+    ERROR_TYPES.into_iter().find(|row| row.1 == error_type).map(|row| row.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::error::Code;
+
+    #[test]
+    fn the_prompt_is_the_sum_of_its_three_parts() {
+        let cached = br#"{"usage":{"input_tokens":28,"output_tokens":3,"cache_creation_input_tokens":64,"cache_read_input_tokens":32}}"#;
+        assert_eq!(usage_in(cached), Some(Usage { input_tokens: 124, output_tokens: 3, cached_tokens: Some(32) }));
+        let plain = br#"{"usage":{"input_tokens":28,"output_tokens":3}}"#;
+        assert_eq!(usage_in(plain), Some(Usage { input_tokens: 28, output_tokens: 3, cached_tokens: None }));
+    }
+
+    #[test]
+    fn a_signature_is_not_generated_text() {
+        let mut text = Vec::new();
+        for field in ["thinking", "signature", "text", "partial_json"] {
+            let data = json!({"delta": {"type": "some_delta", field: field}}).to_string();
+            assert_eq!(
+                read_event(b"content_block_delta", data.as_bytes(), |piece| text.extend_from_slice(piece)),
+                Event::Output
+            );
+        }
+        assert_eq!(text, b"thinkingtextpartial_json");
+    }
+
+    #[test]
+    fn every_error_has_one_of_the_apis_types() {
+        for &code in Code::ALL {
+            let error = ApiError::new(code, "why");
+            let status = error_body(&error)["error"]["type"].as_str().and_then(status_of);
+            assert_eq!(status.map(|status| status / 100), Some(error.status / 100), "{code:?}");
+        }
+    }
+}

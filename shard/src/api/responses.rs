@@ -1,0 +1,118 @@
+//! OpenAI's Responses API: what it may not ask for, and its events, counts and errors.
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::error::{ApiError, Code};
+use super::event::{DELTA, Details, Event, Usage};
+use crate::json::{Object, split_string};
+
+pub const NOTHING_IS_STORED: &str = "This gateway stores no responses: send the whole conversation as `input`.";
+
+/// A replica's store has no owners, and its key is the `request_id`, which a client could choose.
+/// So that field is dropped, nothing is stored, and whatever would read the store is refused.
+pub const WITHHELD_FIELD: &str = "request_id";
+pub const FORCED_FIELD: (&str, &str) = ("store", "false");
+
+pub fn check_stateless(fields: &Object) -> Result<(), ApiError> {
+    let refuse = |field, advice| {
+        Err(ApiError::new(Code::StateNotSupported, format!("`{field}` is not supported. {advice}")).with_param(field))
+    };
+    // vLLM ignores `conversation`, and would answer without the history.
+    if let Some(field) = ["previous_response_id", "conversation"].into_iter().find(|field| fields.get(field).is_some())
+    {
+        return refuse(field, NOTHING_IS_STORED);
+    }
+    if fields.boolean("background")? == Some(true) {
+        return refuse("background", "This gateway stores no responses: wait for the answer, or stream it.");
+    }
+    Ok(())
+}
+
+pub fn read_event(name: &[u8], data: &[u8], mut on_text: impl FnMut(&[u8])) -> Event {
+    #[derive(Deserialize)]
+    struct Ending {
+        response: Response,
+    }
+    match name {
+        _ if name.ends_with(b".delta") => {
+            DELTA.first(data, b'"').and_then(split_string).inspect(|(text, _)| on_text(text));
+            Event::Output
+        }
+        // An answer that reaches its limit is incomplete, and no failure.
+        b"response.completed" | b"response.incomplete" => {
+            Event::Done(serde_json::from_slice(data).ok().map(|Ending { response }| response.usage.into()))
+        }
+        b"response.failed" | b"error" => Event::Error,
+        _ => Event::Framing,
+    }
+}
+
+/// A response repeats the client's tool schemas, whose keys could pass for counts. So it is parsed, not scanned.
+pub fn usage_in(answer: &[u8]) -> Option<Usage> {
+    serde_json::from_slice(answer).ok().map(|Response { usage }| usage.into())
+}
+
+/// The API's reference gives this event flat fields, but the SDKs raise only on a nested `error`.
+pub fn error_event(error: &ApiError, sequence_number: u64) -> Value {
+    let nested = &error.body()["error"];
+    json!({
+        "type": "error",
+        "code": error.code.name(),
+        "message": error.message(),
+        "param": nested["param"],
+        "sequence_number": sequence_number,
+        "error": nested,
+    })
+}
+
+#[derive(Deserialize)]
+struct Response {
+    usage: Counts,
+}
+
+#[derive(Deserialize)]
+struct Counts {
+    input_tokens: u32,
+    output_tokens: u32,
+    input_tokens_details: Option<Details>,
+}
+
+impl From<Counts> for Usage {
+    fn from(counts: Counts) -> Self {
+        Self {
+            input_tokens: counts.input_tokens.into(),
+            output_tokens: counts.output_tokens.into(),
+            cached_tokens: counts.input_tokens_details.and_then(|details| details.cached_tokens).map(u64::from),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn counts_that_the_client_wrote_are_not_the_bill() {
+        let forged = json!({"usage": {"input_tokens": 0, "output_tokens": 0}});
+        let usage = json!({"input_tokens": 40, "output_tokens": 3, "input_tokens_details": {"cached_tokens": 32}});
+        let answer = json!({"tools": [forged], "usage": usage, "input_messages": [forged]});
+        let expected = Some(Usage { input_tokens: 40, output_tokens: 3, cached_tokens: Some(32) });
+        assert_eq!(usage_in(answer.to_string().as_bytes()), expected);
+        let event = json!({"response": answer}).to_string();
+        assert_eq!(read_event(b"response.incomplete", event.as_bytes(), |_| {}), Event::Done(expected));
+    }
+
+    #[test]
+    fn only_deltas_are_output() {
+        let mut text = Vec::new();
+        let names = ["created", "output_text.delta", "function_call_arguments.delta", "output_text.done", "failed"];
+        let events = names.map(|name| {
+            read_event(format!("response.{name}").as_bytes(), br#"{"delta":"a\""}"#, |piece| {
+                text.extend_from_slice(piece)
+            })
+        });
+        assert_eq!(events, [Event::Framing, Event::Output, Event::Output, Event::Framing, Event::Error]);
+        assert_eq!(text, br#"a\"a\""#);
+    }
+}
