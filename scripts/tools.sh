@@ -3,7 +3,8 @@
 
 tools="$PWD/target/tools"
 
-# need PROGRAM: puts it on the PATH. Debian and conda-forge name each package after its program.
+# need PROGRAM [PACKAGE]: puts it on the PATH. Debian names each package after its program, and so does
+# conda-forge unless PACKAGE is given.
 need() {
     local program="$1" conda
     export PATH="$PATH:$tools/$program/bin"
@@ -14,7 +15,7 @@ need() {
     if [[ $EUID -eq 0 ]] && command -v apt-get >/dev/null; then
         install_with_apt "$program"
     elif conda="$(command -v micromamba || command -v mamba || command -v conda)"; then
-        "$conda" create --yes --quiet --prefix "$tools/$program" --override-channels --channel conda-forge "$program"
+        "$conda" create --yes --quiet --prefix "$tools/$program" --override-channels --channel conda-forge "${2:-$program}"
     elif command -v sudo >/dev/null && command -v apt-get >/dev/null; then
         install_with_apt "$program" sudo
     else
