@@ -1,12 +1,18 @@
 //! Measurements that take too long, or depend too much on the host, to be tests.
 
 mod decision;
+mod faults;
 mod palette;
 mod peers;
 mod rig;
+mod stages;
 mod study;
 
 use clap::Parser;
+
+/// The gateway's, so that its stages cost here what they cost there.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Expediter's benchmarks and studies. Build them with --release.
 #[derive(Parser)]
@@ -17,6 +23,10 @@ enum Command {
     Decision,
     /// Compare the gateway with nginx, HAProxy, SMG and vllm-router, over real sockets
     Peers(peers::Args),
+    /// Send requests while replicas, Redis, clients and the gateway itself come and go, then audit them
+    Faults(faults::Args),
+    /// Time each stage of a request, and two threads against one
+    Stages(stages::Args),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -24,5 +34,7 @@ fn main() -> anyhow::Result<()> {
         Command::Study(args) => study::run(&args),
         Command::Decision => decision::run(),
         Command::Peers(args) => peers::run(&args),
+        Command::Faults(args) => faults::run(&args),
+        Command::Stages(args) => stages::run(&args),
     }
 }

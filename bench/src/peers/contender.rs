@@ -102,7 +102,7 @@ impl Proxy {
                 router(install::from_pypi(installed, "vllm-router")?, "cache_aware", port, replicas)?
             }
         };
-        let mut child = rig.start_proxy(name, command.current_dir(&folder))?;
+        let mut child = rig.start_proxy(name, command.current_dir(&folder), &[rig.proxy_cpu])?;
         let url = format!("http://127.0.0.1:{port}");
         let target = child.wait_until(|| {
             let target = Target::find(&url)?;
@@ -113,7 +113,7 @@ impl Proxy {
     }
 
     pub fn gateway(rig: &Rig, name: &'static str, config: &toml::Table) -> Result<Self> {
-        let gateway = Gateway::start(rig, config)?;
+        let gateway = Gateway::start(rig, config, &[rig.proxy_cpu])?;
         let keys = keys(config["tenants"].as_table().map_or(0, |tenants| tenants.len() as u32))?;
         Ok(Self {
             name,

@@ -36,7 +36,7 @@ pub fn streams(arena: &Arena) -> Result<Finding> {
 pub fn tenants(arena: &Arena) -> Result<Finding> {
     let replicas = arena.paced_replicas(Duration::ZERO, 0)?;
     tenfold("tenants", arena.args.tenants, ["CPU to start, ms", "Resident MB"], |tenants| {
-        let gateway = Gateway::start(&arena.rig, &arena.rig.config(&replicas.urls, tenants))?;
+        let gateway = Gateway::start(&arena.rig, &arena.rig.config(&replicas.urls, tenants), &[arena.rig.proxy_cpu])?;
         let process = gateway.child.process();
         Ok([process.cpu_time()?.as_secs_f64() * 1e3, process.resident_bytes()? as f64 / 1e6])
     })
@@ -63,7 +63,7 @@ fn tenfold(
 pub fn poller(arena: &Arena) -> Result<Finding> {
     const REPLICAS: usize = 64;
     let replicas = arena.rig.replicas(REPLICAS, &["--fixed-pace", "0", "--kv-tokens", "440000", "--pad-metrics"])?;
-    let gateway = Gateway::start(&arena.rig, &arena.rig.config(&replicas.urls, 1))?;
+    let gateway = Gateway::start(&arena.rig, &arena.rig.config(&replicas.urls, 1), &[arena.rig.proxy_cpu])?;
     let rounds = arena.rounds(&[gateway.child.process()], |process| {
         let before = process.cpu_time()?;
         thread::sleep(arena.args.duration);

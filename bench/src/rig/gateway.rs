@@ -14,8 +14,11 @@ use toml::{Table, toml};
 
 use super::{ANY_PORT, MODEL, Rig};
 
+const CONFIG_FILE: &str = "expediter.toml";
+
 pub struct Gateway {
     pub url: String,
+    pub admin_url: String,
     admin: Target,
     pub child: Child,
     folder: TempDir,
@@ -57,17 +60,22 @@ impl Rig {
 }
 
 impl Gateway {
-    /// Returns once it is ready.
-    pub fn start(rig: &Rig, config: &Table) -> Result<Self> {
+    /// Returns once it is ready. It has a shard on each of `cpus`.
+    pub fn start(rig: &Rig, config: &Table, cpus: &[usize]) -> Result<Self> {
         let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
-        let path = folder.path().join("expediter.toml");
+        let path = folder.path().join(CONFIG_FILE);
         fs::write(&path, config.to_string())?;
-        let mut child =
-            rig.start_proxy("the gateway", Command::new(&rig.program).args(["serve", "--config"]).arg(path))?;
-        let url = child.announced("listening on ")?;
-        let admin = Target::find(&child.announced("admin on ")?)?;
+        let mut serve = Command::new(&rig.program);
+        let mut child = rig.start_proxy("the gateway", serve.args(["serve", "--config"]).arg(path), cpus)?;
+        let (url, admin_url) = (child.announced("listening on ")?, child.announced("admin on ")?);
+        let admin = Target::find(&admin_url)?;
         child.wait_until(|| admin.get("/readyz", None))?;
-        Ok(Self { url, admin, child, folder })
+        Ok(Self { url, admin_url, admin, child, folder })
+    }
+
+    /// For its next reload or upgrade.
+    pub fn write_config(&self, config: &Table) -> Result<()> {
+        Ok(fs::write(self.folder.path().join(CONFIG_FILE), config.to_string())?)
     }
 
     pub fn status(&self) -> Result<Value> {

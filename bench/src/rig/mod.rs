@@ -79,9 +79,9 @@ impl Rig {
         })
     }
 
-    /// Starts `command` with every thread on the proxy's CPU, and moves the caller to the load's.
-    pub fn start_proxy(&self, name: &'static str, command: &mut Command) -> Result<Child> {
-        let child = Child::start(name, command.env("HF_HUB_OFFLINE", "1"), &[self.proxy_cpu])?;
+    /// Starts `command` with every thread on `cpus`, and moves the caller to the load's.
+    pub fn start_proxy(&self, name: &'static str, command: &mut Command, cpus: &[usize]) -> Result<Child> {
+        let child = Child::start(name, command.env("HF_HUB_OFFLINE", "1"), cpus)?;
         cpus::pin(&[self.load_cpu])?;
         Ok(child)
     }

@@ -10,7 +10,7 @@ use super::Rig;
 
 pub struct Redis {
     pub port: u16,
-    _child: Child,
+    pub child: Child,
 }
 
 impl Redis {
@@ -19,7 +19,7 @@ impl Redis {
         server.args(["--bind", "127.0.0.1", "--save", "", "--port", &port.to_string()]);
         let mut child = Child::start("redis-server", &mut server, &[rig.load_cpu]).context("this needs Redis")?;
         child.wait_until(|| Ok(TcpStream::connect((Ipv4Addr::LOCALHOST, port))?))?;
-        Ok(Self { port, _child: child })
+        Ok(Self { port, child })
     }
 
     /// The gateway's `[quota]` table.

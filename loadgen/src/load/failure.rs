@@ -64,6 +64,13 @@ pub struct Failure {
     pub detail: String,
 }
 
+impl Failure {
+    /// Whether the server itself said, within the stream, that it had failed.
+    pub fn is_error_event(&self) -> bool {
+        self.cause == Cause::ErrorEvent
+    }
+}
+
 /// The message of an error in OpenAI's form, or else the start of the body, fit to print.
 pub fn message_in(body: &[u8]) -> String {
     let json: Value = serde_json::from_slice(body).unwrap_or_default();

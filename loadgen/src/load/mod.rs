@@ -27,14 +27,16 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 
 pub use args::{Args, parse_duration, parse_rate};
+pub use failure::Failure;
 pub use report::{Errors, Percentiles, Report};
+pub use stream::Stream;
 pub use tally::{Counts, Tokens};
 pub use target::{ApiKey, Model, Target};
 pub use timeline::{Curves, Plots};
 
 use self::timeline::Timeline;
 use crate::cpus;
-use crate::workload::{LARGE_PROMPT_TOKENS, Prose, Workload};
+use crate::workload::{LARGE_PROMPT_TOKENS, Prose, Request, Workload};
 
 /// Time for the workers to start before the first request is due.
 const HEAD_START: Duration = Duration::from_millis(20);
@@ -131,6 +133,11 @@ impl Plan {
             })
         })?;
         Ok(Report::new(self, total))
+    }
+
+    /// The JSON that is sent for `request`.
+    pub fn body(&self, request: &Request) -> bytes::Bytes {
+        body::chat(request, self)
     }
 
     /// When the last request may be due, from the start of the run.

@@ -19,7 +19,7 @@ use super::pool::Pool;
 use super::stream::Stream;
 use super::tally::{Reply, Tally};
 use super::timeline::Timeline;
-use super::{Plan, Progress, body};
+use super::{Plan, Progress};
 use crate::workload::Request;
 
 /// A request this late is dropped, so that a generator that cannot keep up still ends on time.
@@ -103,7 +103,7 @@ impl Worker {
         let mut sender = pool.take().await?;
         let keys = &self.plan.keys;
         let key = keys.get(request.tenant as usize % keys.len().max(1));
-        let http_request = pool.target.chat_request(key, body::chat(request, &self.plan));
+        let http_request = pool.target.chat_request(key, self.plan.body(request));
         let (head, mut body) = sender.send_request(http_request).await.map_err(broken)?.into_parts();
         if !head.status.is_success() {
             let body = Limited::new(body, MAX_ERROR_BODY_BYTES).collect().await.unwrap_or_default().to_bytes();

@@ -1,0 +1,156 @@
+//! What must hold of the requests and their usage records.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::{fmt, fs};
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+
+use super::client::Ending;
+
+#[derive(Debug, Deserialize)]
+pub struct Record {
+    id: String,
+    request_id: String,
+    outcome: String,
+    output_tokens: u32,
+    attempts: u32,
+    estimated: bool,
+}
+
+impl Record {
+    /// Of the answers that complete, only those that were resumed are billed by the gateway's own count.
+    fn was_resumed(&self) -> bool {
+        self.outcome == "completed" && self.estimated && self.attempts > 1
+    }
+}
+
+/// Fails at a line that is not a whole record.
+pub fn read_journal(folder: &Path) -> Result<Vec<Record>> {
+    let mut records = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        if path.extension().is_some_and(|extension| extension == "jsonl") {
+            for line in BufReader::new(fs::File::open(&path)?).lines() {
+                let line = line?;
+                records.push(serde_json::from_str(&line).with_context(|| format!("the journal has the line {line}"))?);
+            }
+        }
+    }
+    Ok(records)
+}
+
+/// One line for each kind of violation, with its count and an example.
+pub fn judge_requests(endings: &[Ending], records: &[Record], resume: bool) -> Vec<String> {
+    let mut found = BTreeMap::new();
+    let mut note = |kind: &'static str, example: String| found.entry(kind).or_insert((0, example)).0 += 1;
+    let (mut by_request, mut ids) = (HashMap::new(), HashSet::new());
+    for record in records {
+        if !ids.insert(&record.id) | by_request.insert(record.request_id.as_str(), record).is_some() {
+            note("records that repeat an id or a request", format!("{record:?}"));
+        }
+    }
+    for (id, ending) in endings.iter().enumerate() {
+        let record = by_request.remove(id.to_string().as_str());
+        let example = || format!("request {id}: {ending:?}, {record:?}");
+        match ending {
+            Ending::Failed(_) => note("requests that failed other than by a stream's breaking", example()),
+            Ending::Broke(_) if resume => note("streams that broke and were not resumed", example()),
+            _ => {}
+        }
+        match (ending, record) {
+            (_, None) => note("requests without a record", example()),
+            (Ending::Answered { output_tokens }, Some(record))
+                if record.outcome != "completed" || record.output_tokens != *output_tokens =>
+            {
+                note("answers that were billed wrongly", example());
+            }
+            (Ending::Broke(_), Some(record)) if record.outcome != "failed" => {
+                note("broken streams that are not recorded as failed", example());
+            }
+            _ => {}
+        }
+    }
+    by_request.values().for_each(|record| note("records without a request", format!("{record:?}")));
+
+    let Tally { broke, resumed, .. } = Tally::new(endings, records);
+    let untested = (broke + resumed == 0).then(|| "no fault hit a stream, so the run shows nothing".to_owned());
+    found
+        .into_iter()
+        .map(|(kind, (count, example))| format!("{count} {kind}, such as {example}"))
+        .chain(untested)
+        .collect()
+}
+
+pub struct Tally {
+    pub answered: usize,
+    hung_up: usize,
+    broke: usize,
+    failed: usize,
+    retried: usize,
+    resumed: usize,
+}
+
+impl Tally {
+    pub fn new(endings: &[Ending], records: &[Record]) -> Self {
+        let count = |is_one: fn(&&Ending) -> bool| endings.iter().filter(is_one).count();
+        Self {
+            answered: count(|ending| matches!(ending, Ending::Answered { .. })),
+            hung_up: count(|ending| matches!(ending, Ending::HungUp)),
+            broke: count(|ending| matches!(ending, Ending::Broke(_))),
+            failed: count(|ending| matches!(ending, Ending::Failed(_))),
+            retried: records.iter().filter(|record| record.attempts > 1 && !record.was_resumed()).count(),
+            resumed: records.iter().filter(|record| record.was_resumed()).count(),
+        }
+    }
+
+    /// Requests whose clients stayed for the answer.
+    pub fn wanted(&self) -> usize {
+        self.answered + self.broke + self.failed
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { answered, hung_up, broke, failed, retried, resumed } = self;
+        write!(f, "{answered} answered, {hung_up} hung up, {broke} broke in mid-stream, {failed} failed otherwise; ")?;
+        write!(f, "{retried} were retried and {resumed} resumed")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn record(request: usize, outcome: &str, output_tokens: u32) -> Record {
+        let (id, request_id, outcome) = (format!("id-{request}"), request.to_string(), outcome.to_owned());
+        Record { id, request_id, outcome, output_tokens, attempts: 1, estimated: false }
+    }
+
+    #[test]
+    fn each_kind_of_violation_is_found() {
+        type Spoil = fn(&mut Vec<Ending>, &mut Vec<Record>);
+        let judge = |resume, spoil: Spoil| {
+            let mut endings = vec![Ending::Answered { output_tokens: 5 }, Ending::HungUp, Ending::Broke(String::new())];
+            let mut records = vec![record(0, "completed", 5), record(1, "cancelled", 0), record(2, "failed", 2)];
+            spoil(&mut endings, &mut records);
+            judge_requests(&endings, &records, resume).join("\n")
+        };
+        assert_eq!(judge(false, |_, _| {}), "");
+        assert!(judge(true, |_, _| {}).starts_with("1 streams that broke and were not resumed"));
+        let cases: [(Spoil, &str); 7] = [
+            (|endings, _| endings[1] = Ending::Failed(String::new()), "1 requests that failed"),
+            (|endings, _| endings[2] = Ending::HungUp, "no fault hit a stream"),
+            (|_, records| drop(records.remove(1)), "1 requests without a record"),
+            (|_, records| records.push(record(1, "cancelled", 0)), "1 records that repeat"),
+            (|_, records| records.push(record(3, "completed", 5)), "1 records without a request"),
+            (|_, records| records[0].output_tokens = 6, "1 answers that were billed wrongly"),
+            (|_, records| records[2] = record(2, "completed", 2), "1 broken streams that are not recorded"),
+        ];
+        for (spoil, violation) in cases {
+            assert!(judge(false, spoil).starts_with(violation), "{violation}");
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! A gateway, its replicas and its Redis, and what can be done to them.
+
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use fastrand::Rng;
+use loadgen::process::Process;
+use rustix::process::Signal;
+use serde_json::Value;
+use toml::{Table, toml};
+
+use super::wire::Connection;
+use crate::rig::{self, ANY_PORT, Gateway, Redis, Replicas, Rig};
+
+pub const TENANTS: u32 = 4;
+const REPLICAS: usize = 8;
+/// Longer than a gateway waits for its successor, so that none is left running that we never heard of.
+const ORDER_TIMEOUT: Duration = Duration::from_secs(310);
+
+#[derive(Clone, Copy, Debug)]
+pub enum Loss {
+    /// And started again on its port.
+    Killed,
+    /// And thawed, sometimes before the gateway has given up on it and sometimes after.
+    Frozen,
+}
+
+/// What else happens while a replica is lost.
+#[derive(Clone, Copy, Debug)]
+pub enum Trouble {
+    /// It comes back empty.
+    RedisGone,
+    /// To a file in which one replica is missing, and the one that was missing is back.
+    Reload,
+    Upgrade,
+}
+
+pub struct Cluster<'a> {
+    rig: &'a Rig,
+    resume: bool,
+    /// A process for each.
+    replicas: Vec<Replicas>,
+    pub redis: Redis,
+    pub gateway: Gateway,
+    /// The gateway's process. After an upgrade it is no child of ours.
+    pub serving: Process,
+    pub replaced: Vec<Process>,
+}
+
+impl<'a> Cluster<'a> {
+    pub fn start(rig: &'a Rig, resume: bool) -> Result<Self> {
+        let replicas = (0..REPLICAS).map(|_| start_replica(rig, ANY_PORT)).collect::<Result<Vec<_>>>()?;
+        let redis = Redis::start(rig, rig::free_port()?)?;
+        let gateway =
+            Gateway::start(rig, &config(rig, &urls(&replicas), &redis, resume), &[rig.load_cpu, rig.proxy_cpu])?;
+        Ok(Self { rig, resume, replicas, redis, serving: gateway.child.process(), gateway, replaced: Vec::new() })
+    }
+
+    /// Loses one replica, adds `trouble`, and mends both.
+    pub fn suffer(&mut self, loss: Loss, trouble: Trouble, rng: &mut Rng) -> Result<()> {
+        let (victim, outage) = (self.busiest_replica()?, Duration::from_millis(rng.u64(500..6_000)));
+        println!("  replica {victim} is {loss:?} for {outage:.1?}, with {trouble:?}");
+        let process = self.replicas[victim].child.process();
+        process.signal(if matches!(loss, Loss::Killed) { Signal::KILL } else { Signal::STOP })?;
+        match trouble {
+            Trouble::RedisGone => self.redis.child.process().signal(Signal::KILL)?,
+            Trouble::Reload => self.reload(rng.usize(..REPLICAS))?,
+            Trouble::Upgrade => self.upgrade()?,
+        }
+        thread::sleep(outage);
+        if matches!(trouble, Trouble::RedisGone) {
+            self.redis = Redis::start(self.rig, self.redis.port)?;
+        }
+        match loss {
+            Loss::Killed => {
+                self.replicas[victim] = start_replica(self.rig, rig::address(&self.replicas[victim].urls[0]))?
+            }
+            Loss::Frozen => process.signal(Signal::CONT)?,
+        }
+        Ok(())
+    }
+
+    /// The one whose loss hurts most.
+    fn busiest_replica(&self) -> Result<usize> {
+        let status = self.gateway.status()?;
+        let busiest = replica_rows(&status).max_by_key(|row| row["ledger"]["kv_tokens"].as_u64());
+        let name = busiest.and_then(|row| row["name"].as_str()).context("the gateway lists no replica")?;
+        let position = urls(&self.replicas).iter().position(|url| rig::address(url) == rig::address(name));
+        position.with_context(|| format!("the gateway lists {name}, which is none of its replicas"))
+    }
+
+    fn reload(&self, missing: usize) -> Result<()> {
+        let mut urls = urls(&self.replicas);
+        urls.remove(missing);
+        self.gateway.write_config(&config(self.rig, &urls, &self.redis, self.resume))?;
+        self.order("/reload").map(drop)
+    }
+
+    fn upgrade(&mut self) -> Result<()> {
+        let report = self.order("/upgrade")?;
+        let successor = report.split(' ').find_map(|word| word.parse().ok());
+        let successor = Process(successor.with_context(|| format!("{report} names no process"))?);
+        self.replaced.push(std::mem::replace(&mut self.serving, successor));
+        Ok(())
+    }
+
+    fn order(&self, path: &str) -> Result<String> {
+        let mut admin = Connection::open(rig::address(&self.gateway.admin_url), ORDER_TIMEOUT)?;
+        admin.send(format!("POST {path} HTTP/1.1\r\nhost: localhost\r\nx-expediter-order: 1\r\n\r\n").as_bytes())?;
+        let status = admin.read_head().with_context(|| format!("{path} got no answer"))?;
+        let reply = String::from_utf8(admin.read_piece()?.unwrap_or_default())?;
+        ensure!(status == 200, self.gateway.child.failure(&format!("refused {path}: {reply}")));
+        Ok(reply)
+    }
+}
+
+impl Drop for Cluster<'_> {
+    fn drop(&mut self) {
+        for process in self.replaced.iter().chain([&self.serving]).filter(|process| process.is_running()) {
+            let _ = process.signal(Signal::KILL);
+        }
+    }
+}
+
+pub fn replica_rows(status: &Value) -> impl Iterator<Item = &Value> {
+    status["pools"]["main"]["replicas"].as_array().into_iter().flatten()
+}
+
+fn start_replica(rig: &Rig, address: &str) -> Result<Replicas> {
+    rig.replicas(1, &["--listen", address, "--fixed-pace", "2ms", "--kv-tokens", "65536"])
+}
+
+fn urls(replicas: &[Replicas]) -> Vec<String> {
+    replicas.iter().map(|replica| replica.urls[0].clone()).collect()
+}
+
+fn config(rig: &Rig, urls: &[String], redis: &Redis, resume: bool) -> Table {
+    let mut config = rig.config(urls, TENANTS);
+    let mut pool = rig.pool(rig::MODEL, urls);
+    pool.insert("resume".to_owned(), resume.into());
+    config.extend(redis.table());
+    // Small sockets let a stall reach the replica. A frozen one is given up in 4 s.
+    config.extend(toml! {
+        pools = { main = pool }
+        shards = { socket_send_buffer = "8KiB" }
+        poller = { interval = "250ms", timeout = "1s" }
+    });
+    config
+}

@@ -1,0 +1,101 @@
+//! What must hold of a gateway at rest: it has let go of all that requests took, and has recovered.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+use std::{fmt, thread};
+
+use anyhow::{Context, Result};
+use redis::Commands;
+
+use super::cluster::{Cluster, replica_rows};
+
+/// Longer than the gateway keeps an idle connection to a replica.
+const REST: Duration = Duration::from_secs(6);
+/// Longer than a lease in Redis.
+const SETTLING_TIMEOUT: Duration = Duration::from_secs(30);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// The allocator keeps some of what a pile-up behind a frozen replica took. This is 100 bytes a request.
+const MEMORY_ALLOWANCE_BYTES: u64 = 8_000_000;
+
+#[derive(Clone, Copy)]
+pub struct Footprint {
+    descriptors: usize,
+    resident_bytes: u64,
+}
+
+impl Footprint {
+    pub fn at_rest(cluster: &Cluster) -> Result<Self> {
+        thread::sleep(REST);
+        Self::now(cluster).inspect(|footprint| println!("  at first: {footprint}"))
+    }
+
+    fn now(Cluster { serving, .. }: &Cluster) -> Result<Self> {
+        Ok(Self { descriptors: serving.descriptors()?, resident_bytes: serving.resident_bytes()? })
+    }
+}
+
+impl fmt::Display for Footprint {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} descriptors, {:.1} MB", self.descriptors, self.resident_bytes as f64 / 1e6)
+    }
+}
+
+/// Waits for the gateway to let go of everything, and returns what it never does.
+pub fn leftovers(cluster: &Cluster, at_first: Footprint) -> Result<Vec<String>> {
+    let started = Instant::now();
+    loop {
+        let footprint = Footprint::now(cluster)?;
+        let mut held = still_held(cluster)?;
+        let has_grown = footprint.descriptors > at_first.descriptors
+            || footprint.resident_bytes > at_first.resident_bytes + MEMORY_ALLOWANCE_BYTES;
+        held.extend(has_grown.then(|| format!("the gateway began with {at_first}, and ends with {footprint}")));
+        if held.is_empty() || started.elapsed() > SETTLING_TIMEOUT {
+            println!("  at rest: {footprint}");
+            return Ok(held);
+        }
+        thread::sleep(POLL_INTERVAL);
+    }
+}
+
+/// A figure that is missing from the status is not zero, and so is reported.
+fn still_held(cluster: &Cluster) -> Result<Vec<String>> {
+    let status = cluster.gateway.status()?;
+    let mut figures = vec![
+        ("bytes buffered".to_owned(), &status["buffered_bytes"]),
+        ("requests queued".to_owned(), &status["pools"]["main"]["waiting"]),
+        ("records unwritten".to_owned(), &status["journal"]["waiting"]),
+    ];
+    for row in replica_rows(&status) {
+        let ledger = row["ledger"].as_object().context("a replica has no ledger")?;
+        figures
+            .extend(ledger.iter().map(|(name, figure)| (format!("{name} in the ledger of {}", row["name"]), figure)));
+    }
+    let tenants = status["tenants"].as_object().context("the status has no tenants")?;
+    figures.extend(tenants.iter().map(|(name, tenant)| (format!("slots of {name}"), &tenant["in_flight"])));
+    let held = figures.into_iter().filter(|(_, figure)| **figure != 0);
+    let mut held = Vec::from_iter(held.map(|(name, figure)| format!("at rest there are {figure} {name}")));
+
+    held.extend(slots_in_redis(cluster.redis.port)?);
+    let is_back = status["redis"]["is_degraded"] == false;
+    held.extend((!is_back).then(|| "the gateway has not gone back to Redis".to_owned()));
+    let down = replica_rows(&status).filter(|row| row["healthy"] != true);
+    held.extend(down.map(|row| format!("{} has not been readmitted", row["name"])));
+    let lingering = cluster.replaced.iter().filter(|process| process.is_running());
+    held.extend(lingering.map(|process| format!("process {} was replaced, and has not ended", process.0)));
+    Ok(held)
+}
+
+/// `docs/redis.md` gives the layout.
+fn slots_in_redis(port: u16) -> Result<Vec<String>> {
+    let mut redis = redis::Client::open(("127.0.0.1", port))?.get_connection_with_timeout(SETTLING_TIMEOUT)?;
+    redis.set_read_timeout(Some(SETTLING_TIMEOUT))?;
+    let keys: Vec<String> = redis.keys("*:tenant:*")?;
+    let mut held = Vec::from_iter(keys.is_empty().then(|| "Redis knows no tenant".to_owned()));
+    for key in keys {
+        let fields: BTreeMap<String, String> = redis.hgetall(&key)?;
+        let reports = fields.iter().filter(|(field, _)| field.starts_with("gateway:"));
+        let holding = reports.filter(|(_, report)| report.split(' ').nth(2) != Some("0"));
+        held.extend(holding.map(|(field, report)| format!("Redis has slots for {field} in {key}: {report}")));
+    }
+    Ok(held)
+}
