@@ -14,7 +14,7 @@ use super::wire::Connection;
 use crate::rig::{self, ANY_PORT, Gateway, Redis, Replicas, Rig};
 
 pub const TENANTS: u32 = 4;
-const REPLICAS: usize = 8;
+pub const REPLICAS: usize = 8;
 /// Longer than a gateway waits for its successor, so that none is left running that we never heard of.
 const ORDER_TIMEOUT: Duration = Duration::from_secs(310);
 
@@ -81,17 +81,21 @@ impl<'a> Cluster<'a> {
         Ok(())
     }
 
+    pub fn replica_urls(&self) -> Vec<String> {
+        urls(&self.replicas)
+    }
+
     /// The one whose loss hurts most.
     fn busiest_replica(&self) -> Result<usize> {
         let status = self.gateway.status()?;
         let busiest = replica_rows(&status).max_by_key(|row| row["ledger"]["kv_tokens"].as_u64());
         let name = busiest.and_then(|row| row["name"].as_str()).context("the gateway lists no replica")?;
-        let position = urls(&self.replicas).iter().position(|url| rig::address(url) == rig::address(name));
+        let position = self.replica_urls().iter().position(|url| rig::address(url) == rig::address(name));
         position.with_context(|| format!("the gateway lists {name}, which is none of its replicas"))
     }
 
     fn reload(&self, missing: usize) -> Result<()> {
-        let mut urls = urls(&self.replicas);
+        let mut urls = self.replica_urls();
         urls.remove(missing);
         self.gateway.write_config(&config(self.rig, &urls, &self.redis, self.resume))?;
         self.order("/reload").map(drop)

@@ -1,13 +1,16 @@
 //! What must hold of a gateway at rest: it has let go of all that requests took, and has recovered.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
-use std::{fmt, thread};
+use std::{fmt, fs, thread};
 
 use anyhow::{Context, Result};
+use loadgen::process::Process;
 use redis::Commands;
 
-use super::cluster::{Cluster, replica_rows};
+use super::cluster::{Cluster, REPLICAS, replica_rows};
+use crate::rig;
 
 /// Longer than the gateway keeps an idle connection to a replica.
 const REST: Duration = Duration::from_secs(6);
@@ -16,10 +19,14 @@ const SETTLING_TIMEOUT: Duration = Duration::from_secs(30);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// The allocator keeps some of what a pile-up behind a frozen replica took. This is 100 bytes a request.
 const MEMORY_ALLOWANCE_BYTES: u64 = 8_000_000;
+/// One for each of its probes. How many it keeps depends on which of them have overlapped lately.
+const POLLER_CONNECTIONS: usize = 3;
 
 #[derive(Clone, Copy)]
 pub struct Footprint {
-    descriptors: usize,
+    process: Process,
+    replica_connections: usize,
+    other_descriptors: usize,
     resident_bytes: u64,
 }
 
@@ -29,15 +36,43 @@ impl Footprint {
         Self::now(cluster).inspect(|footprint| println!("  at first: {footprint}"))
     }
 
-    fn now(Cluster { serving, .. }: &Cluster) -> Result<Self> {
-        Ok(Self { descriptors: serving.descriptors()?, resident_bytes: serving.resident_bytes()? })
+    fn now(cluster: &Cluster) -> Result<Self> {
+        let process = cluster.serving;
+        // The poller may open or close a connection between the two counts, but not at every try.
+        let count = || anyhow::Ok((connections_to(&cluster.replica_urls())?, process.descriptors()?));
+        let mut counts = [count()?, count()?, count()?].map(|(replicas, all)| (all.saturating_sub(replicas), replicas));
+        counts.sort_unstable();
+        let (other_descriptors, replica_connections) = counts[1];
+        Ok(Self { process, replica_connections, other_descriptors, resident_bytes: process.resident_bytes()? })
+    }
+
+    /// A successor's memory tells nothing: two starts differ by more than the allowance.
+    fn has_outgrown(self, first: Self) -> bool {
+        self.replica_connections > POLLER_CONNECTIONS * REPLICAS
+            || self.other_descriptors > first.other_descriptors
+            || (self.process == first.process && self.resident_bytes > first.resident_bytes + MEMORY_ALLOWANCE_BYTES)
     }
 }
 
 impl fmt::Display for Footprint {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{} descriptors, {:.1} MB", self.descriptors, self.resident_bytes as f64 / 1e6)
+        let (replicas, others, megabytes) =
+            (self.replica_connections, self.other_descriptors, self.resident_bytes as f64 / 1e6);
+        write!(f, "{replicas} connections to replicas, {others} other descriptors, {megabytes:.1} MB")
     }
+}
+
+/// Those that are established, on the whole host. Only the gateway connects to these.
+fn connections_to(urls: &[String]) -> Result<usize> {
+    const ESTABLISHED: &str = "01";
+    let ports = urls.iter().map(|url| Ok(format!(":{:04X}", rig::address(url).parse::<SocketAddr>()?.port())));
+    let ports = ports.collect::<Result<Vec<_>>>()?;
+    let is_one = |line: &&str| {
+        let mut fields = line.split_whitespace().skip(2);
+        fields.next().is_some_and(|remote| ports.iter().any(|port| remote.ends_with(port)))
+            && fields.next() == Some(ESTABLISHED)
+    };
+    Ok(fs::read_to_string("/proc/net/tcp")?.lines().filter(is_one).count())
 }
 
 /// Waits for the gateway to let go of everything, and returns what it never does.
@@ -46,8 +81,7 @@ pub fn leftovers(cluster: &Cluster, at_first: Footprint) -> Result<Vec<String>> 
     loop {
         let footprint = Footprint::now(cluster)?;
         let mut held = still_held(cluster)?;
-        let has_grown = footprint.descriptors > at_first.descriptors
-            || footprint.resident_bytes > at_first.resident_bytes + MEMORY_ALLOWANCE_BYTES;
+        let has_grown = footprint.has_outgrown(at_first);
         held.extend(has_grown.then(|| format!("the gateway began with {at_first}, and ends with {footprint}")));
         if held.is_empty() || started.elapsed() > SETTLING_TIMEOUT {
             println!("  at rest: {footprint}");

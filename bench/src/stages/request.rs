@@ -92,7 +92,8 @@ pub fn time_stages(args: &Args) -> Result<()> {
             // A stream's tally of text depends on its length, so each is as long as the usual answer.
             events.take_if(|_| relayed % 300 == 0);
             relayed += 1;
-            let new = || EventStream::new(Dialect::Chat, limits.max_event, false, Tally::new(Some(Arc::clone(&tokenizer))));
+            let new =
+                || EventStream::new(Dialect::Chat, limits.max_event, false, Tally::new(Some(Arc::clone(&tokenizer))));
             let events = events.get_or_insert_with(new);
             decoder.decode(chunk, |bytes| events.handle_bytes(bytes)).expect("it is valid");
             out.clear();
