@@ -118,7 +118,7 @@ fn a_lost_zone_costs_no_request_and_the_own_zone_is_preferred() {
 fn a_request_leaves_a_frozen_replica_as_soon_as_the_probes_give_up() {
     let mocks = Mock::serving(2);
     let config =
-        Gateway::full_config(&pool(&[&mocks[0].url, &mocks[1].url])).replace("timeout = '10s'", "timeout = '500ms'");
+        Gateway::full_config(&pool(&[&mocks[0].url, &mocks[1].url])).replace("timeout = '10s'", "timeout = '3s'");
     let gateway = Gateway::start_exactly(&config, &mut expediter());
     eventually("both are up", || (gateway.metric("replica_up") == 2.0).then_some(()));
     let mut client = gateway.send(CHAT, &chat(json!({})));
