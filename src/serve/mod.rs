@@ -1,6 +1,7 @@
 //! `expediter serve`: starts the gateway, and makes the calling thread the poller core, where
 //! signals and the admin port's orders are carried out one at a time.
 
+mod memcpy;
 mod server;
 mod sockets;
 mod upgrade;
@@ -73,6 +74,7 @@ struct Origin {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    memcpy::restart_if_slow();
     let mut inherited = ListenFd::from_env();
     let predecessor = Predecessor::find(&mut inherited)?;
     // As it was called, so that an upgrade follows a symbolic link that has been moved.
