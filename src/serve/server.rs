@@ -20,8 +20,8 @@ use crate::config::Config;
 use crate::fleet::{Fleet, Task};
 use crate::logging::{self, Logging};
 
-/// A connection that was accepted just before the drain gets this long to send its request.
-const FIRST_REQUEST_GRACE: Duration = Duration::from_secs(1);
+/// Shards close each idle connection within a second or so. This is for one that lingers or never shakes hands.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// Requests notice within a second that they are cut.
 const CUT_TIMEOUT: Duration = Duration::from_secs(3);
 const CHECK_INTERVAL: Duration = Duration::from_millis(10);
@@ -106,7 +106,7 @@ impl Server {
         // The pause lets each shard take the connections that had queued.
         tokio::time::sleep(2 * CHECK_INTERVAL).await;
         tokio::select! {
-            () = until(|| is_idle() && (total(ShardHandle::connections) == 0 || started.elapsed() > FIRST_REQUEST_GRACE)) => {}
+            () = until(|| is_idle() && (total(ShardHandle::connections) == 0 || started.elapsed() > CLOSE_TIMEOUT)) => {}
             () = tokio::time::sleep(fleet.config().server.drain_timeout.0) => {}
             () = impatience => {}
         }
