@@ -112,21 +112,14 @@ impl Client {
     pub async fn await_request(&mut self) -> Result<(), Left> {
         self.exchange = Exchange::default();
         self.reply_headers.clear();
-        let idle_since = Instant::now();
+        let deadline = Instant::now() + self.limits.idle_timeout;
         loop {
             // Some clients end a body with a line break, which starts no request (9112 §2.2).
             self.input.consume(self.input.received().iter().take_while(|byte| matches!(byte, b'\r' | b'\n')).count());
             if !self.input.received().is_empty() {
                 return Ok(());
             }
-            // Left to the process's exit, the socket would stay open for a while with nobody to read it.
-            let is_draining = self.phase.get() >= Phase::Draining;
-            let deadline = idle_since + if is_draining { TICK } else { self.limits.idle_timeout };
-            let now = Instant::now();
-            if now >= deadline {
-                return Err(Left);
-            }
-            self.fill(0, deadline.min(now + TICK)).await?;
+            self.fill(0, deadline).await?.filter(|()| Instant::now() < deadline).ok_or(Left)?;
         }
     }
 

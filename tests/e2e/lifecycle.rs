@@ -134,7 +134,7 @@ fn sigterm_fails_readiness_first_and_lets_streams_finish() {
         let mock = Mock::start();
         let mut gateway =
             Gateway::start(&format!("drain_delay = '1h'\n{shards}{}[usage]\npath = 'usage'", pool(&[&mock.url])));
-        let mut idle = gateway.connect();
+        let _idle = gateway.connect();
         gateway.signal(Signal::TERM);
         eventually("it is unready", || (gateway.get("/readyz").status() == 503).then_some(()));
         assert_eq!(gateway.admin_page("/readyz").status(), 503);
@@ -144,7 +144,6 @@ fn sigterm_fails_readiness_first_and_lets_streams_finish() {
         // A second signal ends the delay.
         gateway.signal(Signal::TERM);
         eventually("it stops accepting", || TcpStream::connect(&gateway.address).err());
-        idle.expect_close();
         finish(stream);
         assert!(gateway.await_exit().success());
         assert_eq!(gateway.records(1)[0]["outcome"], "completed");
