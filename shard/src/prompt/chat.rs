@@ -11,7 +11,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::estimate::CHAT_EXTRAS;
 use super::template::Template;
 use super::{Fallback, flag, media};
-use crate::json::Object;
+use crate::json::{Next, Object, Reader};
 
 /// Appended to a message that the model is to continue, to find where it ends in the output.
 const CONTINUE_HERE: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
@@ -220,7 +220,24 @@ fn past_tool_call(call: &Value) -> Value {
 
 /// A field of the request; `none` if it is absent.
 fn parse(body: &Object, field: &str) -> Result<Value, Fallback> {
-    body.get(field).map_or(Ok(().into()), serde_json::from_str).map_err(|_| Fallback::Unrenderable)
+    body.get(field).map_or(Some(().into()), |json| Reader::whole(json, read_value)).ok_or(Fallback::Unrenderable)
+}
+
+fn read_value(reader: &mut Reader) -> Option<Value> {
+    match reader.look() {
+        Next::Object => {
+            let mut members = Vec::new();
+            reader.object(|key, reader| read_value(reader).map(|value| members.push((key, value))))?;
+            Some(Value::from_pairs(members))
+        }
+        Next::Array => {
+            let mut elements = Vec::new();
+            reader.array(|reader| read_value(reader).map(|value| elements.push(value)))?;
+            Some(elements.into())
+        }
+        Next::String => reader.string().map(Value::from),
+        Next::Other => reader.other(),
+    }
 }
 
 fn field(object: &Value, name: &str) -> Option<Value> {

@@ -3,7 +3,7 @@
 use serde_json::value::RawValue;
 
 use super::{Fallback, Tokenizer, flag};
-use crate::json::{Object, Text};
+use crate::json::{Object, Reader};
 
 /// The JSON text of each prompt in a field, which holds one prompt or a list of them.
 pub fn prompts<'a>(body: &Object<'a>, field: &str) -> Vec<&'a str> {
@@ -33,7 +33,7 @@ pub fn ids(
         return Err(Fallback::Unrenderable);
     }
     Ok(prompts.into_iter().map(move |prompt| {
-        let tokenize = || tokenizer.text_ids(&serde_json::from_str::<Text>(prompt).ok()?.0, add_special_tokens);
+        let tokenize = || tokenizer.text_ids(&Reader::whole(prompt, Reader::string)?, add_special_tokens);
         given_ids(prompt).or_else(tokenize).ok_or(Fallback::Unrenderable)
     }))
 }

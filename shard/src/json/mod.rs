@@ -4,11 +4,14 @@
 //! absent, and numbers and booleans may come as strings. What we cannot read that way is an error,
 //! because any difference between the two readings would be a way round the quota.
 
-use std::borrow::Cow;
-use std::fmt;
+mod reader;
 
-use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
-use serde_json::value::RawValue;
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use serde::de::{Error, IgnoredAny};
+
+pub use self::reader::{Next, Reader};
 
 /// Bounds the work of looking keys up. vLLM's requests define about a hundred fields.
 const MAX_MEMBERS: usize = 1024;
@@ -34,8 +37,17 @@ pub struct WrongType {
 
 impl<'a> Object<'a> {
     pub fn parse(text: &'a str) -> serde_json::Result<Self> {
-        let Members(members) = serde_json::from_str(text)?;
-        Ok(Self { text, members })
+        let mut members = Vec::with_capacity(8);
+        let member = |key, reader: &mut Reader<'a>| {
+            members.push(Member { key, value: reader.skip()? });
+            (members.len() <= MAX_MEMBERS).then_some(())
+        };
+        match Reader::whole(text, |reader| reader.object(member)) {
+            Some(()) => Ok(Self { text, members }),
+            None if members.len() > MAX_MEMBERS => Err(Error::custom(format_args!("more than {MAX_MEMBERS} fields"))),
+            // serde_json says what is wrong, and where.
+            None => serde_json::from_str::<BTreeMap<String, IgnoredAny>>(text).and(Err(Error::custom("it is invalid"))),
+        }
     }
 
     /// The JSON text of a field's value.
@@ -45,7 +57,7 @@ impl<'a> Object<'a> {
     }
 
     pub fn string(&self, field: &'static str) -> Result<Option<Cow<'a, str>>, WrongType> {
-        self.read(field, "a string", |value| serde_json::from_str(value).ok().map(|Text(text)| text))
+        self.read(field, "a string", |value| Reader::whole(value, Reader::string))
     }
 
     pub fn integer(&self, field: &'static str) -> Result<Option<i64>, WrongType> {
@@ -148,32 +160,6 @@ pub fn split_string(json: &[u8]) -> Option<(&[u8], &[u8])> {
 /// A string that is borrowed unless it has escapes.
 #[derive(serde::Deserialize)]
 pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
-
-struct Members<'a>(Vec<Member<'a>>);
-
-impl<'de> Deserialize<'de> for Members<'de> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Members(Vec::with_capacity(8)))
-    }
-}
-
-impl<'de> Visitor<'de> for Members<'de> {
-    type Value = Self;
-
-    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("a JSON object")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some((Text(key), value)) = map.next_entry::<_, &RawValue>()? {
-            if self.0.len() == MAX_MEMBERS {
-                return Err(serde::de::Error::custom(format_args!("more than {MAX_MEMBERS} fields")));
-            }
-            self.0.push(Member { key, value: value.get() });
-        }
-        Ok(self)
-    }
-}
 
 #[cfg(test)]
 mod tests {
