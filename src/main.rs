@@ -1,5 +1,8 @@
+use mimalloc::MiMalloc;
+use shard::allocator::Reusing;
+
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: Reusing<MiMalloc> = Reusing(MiMalloc);
 
 fn main() -> std::process::ExitCode {
     expediter::cli::main()

@@ -9,10 +9,12 @@ mod stages;
 mod study;
 
 use clap::Parser;
+use mimalloc::MiMalloc;
+use shard::allocator::Reusing;
 
 /// The gateway's, so that its stages cost here what they cost there.
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: Reusing<MiMalloc> = Reusing(MiMalloc);
 
 /// Expediter's benchmarks and studies. Build them with --release.
 #[derive(Parser)]

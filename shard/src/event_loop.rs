@@ -24,13 +24,13 @@ use crate::api::dialect::Dialect;
 use crate::api::error::{ApiError, Code};
 use crate::budget::Budget;
 use crate::client::Client;
-use crate::request;
 use crate::runtime::{self, Listener, Runtime};
 use crate::settings::{Driver, ShardSettings};
 use crate::stats::Stats;
 use crate::table::Table;
 use crate::upstream::Upstreams;
 use crate::workers::Workers;
+use crate::{allocator, request};
 
 /// With a full inbox, a connection stays where it was accepted and a report goes unanswered.
 const INBOX_MESSAGES: usize = 1024;
@@ -155,7 +155,7 @@ impl Gateway {
         self: Arc<Self>,
         index: usize,
         listener: TcpListener,
-        on_start: impl FnOnce(Started),
+        on_start: &dyn Fn(Started),
     ) -> io::Result<()> {
         let settings = self.shards[index].settings.clone();
         let (mut runtime, started) = match Runtime::new(settings.driver, settings.ring_entries) {
@@ -177,6 +177,7 @@ impl Gateway {
         });
         runtime.block_on(async {
             let listener = Listener::new(listener)?;
+            allocator::reuse_on_this_thread();
             on_start(started);
             futures_util::future::join3(shard.read_inbox(), shard.accept_until_draining(listener), shard.keep_house())
                 .await;

@@ -4,6 +4,7 @@
 //! [`prompt`] take bytes and touch no socket, and monoio appears only in [`runtime`].
 
 mod account;
+pub mod allocator;
 pub mod api;
 pub mod budget;
 mod client;

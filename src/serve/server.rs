@@ -82,7 +82,7 @@ impl Server {
         let (report, outcome) = mpsc::channel();
         crate::process::spawn_vital(format!("shard-{cpu}"), move || {
             let on_start = |started| drop(report.send(Ok(started)));
-            if let Err(error) = cpus::pin(&[cpu]).and_then(|()| gateway.run_shard(index, listener, on_start)) {
+            if let Err(error) = cpus::pin(&[cpu]).and_then(|()| gateway.run_shard(index, listener, &on_start)) {
                 let _ = report.send(Err(error));
             }
         })?;

@@ -82,7 +82,8 @@ impl<'b> Fields<'_, 'b> {
     /// The lines for the next hop: all but the hop-by-hop ones and those in `withheld`, where a
     /// name that ends in `-` stands for every name that starts so.
     pub fn end_to_end(self, withheld: &[&str]) -> Vec<u8> {
-        let mut lines = Vec::new();
+        // With room for the request's id.
+        let mut lines = Vec::with_capacity(256);
         let options: Vec<&[u8]> = self.list("connection").take(MAX_HEADERS).collect();
         for Header { name, value } in self.0 {
             let matches = |pattern: &&str| match pattern.ends_with('-') {
