@@ -22,9 +22,6 @@ use crate::logging::{self, Logging};
 
 /// A connection that was accepted just before the drain gets this long to send its request.
 const FIRST_REQUEST_GRACE: Duration = Duration::from_secs(1);
-/// Closing an idle connection can cross a request on its way, whereas a reply can announce the close.
-/// After an upgrade nobody waits for this process, so connections get longer to be used once more.
-const REPLACED_GRACE: Duration = Duration::from_secs(10);
 /// Requests notice within a second that they are cut.
 const CUT_TIMEOUT: Duration = Duration::from_secs(3);
 const CHECK_INTERVAL: Duration = Duration::from_millis(10);
@@ -106,7 +103,9 @@ impl Server {
         drop((sockets, orders));
         let total = |count: fn(&ShardHandle) -> usize| gateway.shards.iter().map(count).sum::<usize>();
         let is_idle = || total(ShardHandle::requests) == 0;
-        let grace = if phase == Phase::Replaced { REPLACED_GRACE } else { FIRST_REQUEST_GRACE };
+        // Closing an idle connection can cross a request on its way, whereas a reply can announce the close.
+        // After an upgrade nobody waits for this process, so each connection has its usual `idle_timeout`.
+        let grace = if phase == Phase::Replaced { Duration::MAX } else { FIRST_REQUEST_GRACE };
         // The pause lets each shard take the connections that had queued.
         tokio::time::sleep(2 * CHECK_INTERVAL).await;
         tokio::select! {
