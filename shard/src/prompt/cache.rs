@@ -1,43 +1,42 @@
 //! Remembers the token ids of texts, so that a repeated system prompt or turn is tokenized once.
 //!
-//! Entries are appended to a ring of bytes and live until it comes round again; a hit in the older
-//! half is appended afresh, so what is in use stays. Nothing is allocated or freed per entry, and
-//! eviction never pauses a shard. A hash only finds a candidate: a hit compares the whole text, so
-//! no collision can give one text another's ids.
+//! Ids are appended to a ring and live until it comes round again; a hit in the older half is
+//! appended afresh, so what is in use stays. Nothing is allocated or freed per entry, and eviction
+//! never pauses a shard. A text is known by a 128-bit hash under a random secret, so a client can
+//! neither give its text another's ids nor aim at another's place in the index.
 
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use ring::rand::{SecureRandom, SystemRandom};
+use xxhash_rust::xxh3::xxh3_128_with_secret;
 
 /// Entries that may share an index position before the oldest of them is lost.
 const WAYS: usize = 4;
-/// The index has one entry for each so many bytes of the ring.
-const BYTES_PER_ENTRY: usize = 512;
+/// The index has one entry for each so many ids in the ring.
+const IDS_PER_ENTRY: usize = 64;
 /// No entry takes more than this part of the ring.
 const MAX_SHARE: usize = 8;
 
 pub struct Cache {
-    ring: Box<[u8]>,
-    /// The bytes appended since the start. Positions count like this, and never wrap.
+    ring: Box<[u32]>,
+    /// The ids appended since the start. Positions count like this, and never wrap.
     head: usize,
     index: Box<[[Entry; WAYS]]>,
-    /// Keeps clients from choosing texts that push a given other text out of the index.
-    seed: u64,
+    secret: [u8; 192],
 }
 
-/// A text in the ring, followed by its ids.
 #[derive(Clone, Copy, Default)]
 struct Entry {
-    hash: u64,
-    encoder: u64,
+    key: u128,
     position: usize,
-    text_bytes: u32,
-    id_bytes: u32,
+    length: usize,
 }
 
 impl Cache {
-    pub fn new(bytes: usize) -> Self {
-        let index = vec![[Entry::default(); WAYS]; bytes.div_ceil(BYTES_PER_ENTRY * WAYS)].into();
+    pub fn new(ids: usize) -> Self {
+        let index = vec![[Entry::default(); WAYS]; ids.div_ceil(IDS_PER_ENTRY * WAYS)].into();
+        let mut secret = [0; _];
+        SystemRandom::new().fill(&mut secret).expect("the kernel gives random bytes");
         // Starting two laps in makes the empty entries, at position 0, count as overwritten.
-        Self { ring: vec![0; bytes].into(), head: 2 * bytes, index, seed: fastrand::u64(..) }
+        Self { ring: vec![0; ids].into(), head: 2 * ids, index, secret }
     }
 
     /// Appends the ids that `encoder` gives `text`: from memory, or else by calling `encode`.
@@ -48,53 +47,50 @@ impl Cache {
         ids: &mut Vec<u32>,
         encode: impl FnOnce(&mut Vec<u32>) -> Option<()>,
     ) -> Option<()> {
-        let (hash, start) = (xxh3_64_with_seed(text.as_bytes(), self.seed ^ encoder), ids.len());
-        match self.find(hash, encoder, text) {
+        let (key, start) = (self.key_of(encoder, text), ids.len());
+        match self.find(key) {
             Some((stored, age)) => {
-                ids.extend(stored.as_chunks().0.iter().map(|&id| u32::from_ne_bytes(id)));
+                ids.extend_from_slice(stored);
                 if age <= self.ring.len() / 2 {
                     return Some(());
                 }
             }
             None => encode(ids)?,
         }
-        self.insert(hash, encoder, text, &ids[start..]);
+        self.insert(key, &ids[start..]);
         Some(())
     }
 
-    /// The stored ids of a text, and the bytes appended since.
-    fn find(&self, hash: u64, encoder: u64, text: &str) -> Option<(&[u8], usize)> {
-        let entry = self.index[self.set_of(hash)].iter().find(|entry| entry.hash == hash)?;
-        let age = self.head - entry.position;
-        let (stored_text, rest) = self.ring[entry.position % self.ring.len()..].split_at(entry.text_bytes as usize);
-        let is_hit = age <= self.ring.len() && entry.encoder == encoder && stored_text == text.as_bytes();
-        is_hit.then(|| (&rest[..entry.id_bytes as usize], age))
+    fn key_of(&self, encoder: u64, text: &str) -> u128 {
+        xxh3_128_with_secret(text.as_bytes(), &self.secret) ^ u128::from(encoder)
     }
 
-    fn insert(&mut self, hash: u64, encoder: u64, text: &str, ids: &[u32]) {
-        let (capacity, size) = (self.ring.len(), text.len() + size_of_val(ids));
-        if size > capacity / MAX_SHARE {
+    /// The stored ids, and how many have been appended since.
+    fn find(&self, key: u128) -> Option<(&[u32], usize)> {
+        let entry = self.index[self.set_of(key)].iter().find(|entry| entry.key == key)?;
+        let age = self.head - entry.position;
+        (age <= self.ring.len()).then(|| (&self.ring[entry.position % self.ring.len()..][..entry.length], age))
+    }
+
+    fn insert(&mut self, key: u128, ids: &[u32]) {
+        let (capacity, length) = (self.ring.len(), ids.len());
+        if length > capacity / MAX_SHARE {
             return;
         }
-        if self.head % capacity + size > capacity {
+        if self.head % capacity + length > capacity {
             self.head = self.head.next_multiple_of(capacity);
         }
-        let (text_place, id_place) = self.ring[self.head % capacity..][..size].split_at_mut(text.len());
-        text_place.copy_from_slice(text.as_bytes());
-        for (place, id) in id_place.as_chunks_mut().0.iter_mut().zip(ids) {
-            *place = id.to_ne_bytes();
+        self.ring[self.head % capacity..][..length].copy_from_slice(ids);
+        let set = &mut self.index[self.set_of(key)];
+        // This key's own entry if it has one, or else the oldest.
+        if let Some(entry) = set.iter_mut().min_by_key(|entry| (entry.key != key, entry.position)) {
+            *entry = Entry { key, position: self.head, length };
         }
-        let (text_bytes, id_bytes) = (text.len() as u32, id_place.len() as u32);
-        let set = &mut self.index[self.set_of(hash)];
-        // This hash's own entry if it has one, or else the oldest.
-        if let Some(entry) = set.iter_mut().min_by_key(|entry| (entry.hash != hash, entry.position)) {
-            *entry = Entry { hash, encoder, position: self.head, text_bytes, id_bytes };
-        }
-        self.head += size;
+        self.head += length;
     }
 
-    fn set_of(&self, hash: u64) -> usize {
-        hash as usize % self.index.len()
+    fn set_of(&self, key: u128) -> usize {
+        key as usize % self.index.len()
     }
 }
 
@@ -120,14 +116,15 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let texts: Vec<String> =
             (0..40).map(|_| (0..random.usize(..600)).map(|_| random.char('a'..='b')).collect()).collect();
-        let mut cache = Cache::new(8192);
+        let mut cache = Cache::new(2048);
         let hits = (0..10_000).filter(|_| is_hit(&mut cache, random.u64(..2), &texts[random.usize(..40)])).count();
         assert!((500..5000).contains(&hits), "{hits}");
     }
 
     #[test]
     fn a_text_in_use_outlives_a_stream_of_others() {
-        let mut cache = Cache { seed: 1, ..Cache::new(1 << 20) };
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut cache = Cache { secret: std::array::from_fn(|_| random.u8(..)), ..Cache::new(1 << 20) };
         let (busy, idle) = ("busy ".repeat(100), "idle ".repeat(100));
         assert!(!is_hit(&mut cache, 0, &busy) && !is_hit(&mut cache, 0, &idle));
         for number in 0..200 {
@@ -138,11 +135,7 @@ mod tests {
     }
 
     #[test]
-    fn an_equal_hash_is_not_a_hit() {
-        let mut cache = Cache::new(8192);
-        cache.insert(42, 1, "mine", &[1, 2]);
-        assert!(cache.find(42, 1, "mine").is_some());
-        assert!(cache.find(42, 1, "your").is_none());
-        assert!(cache.find(42, 2, "mine").is_none());
+    fn every_cache_has_its_own_secret() {
+        assert_ne!(Cache::new(8192).key_of(1, "text"), Cache::new(8192).key_of(1, "text"));
     }
 }

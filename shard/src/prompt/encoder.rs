@@ -11,8 +11,8 @@ use tokenizers::utils::byte_level::BYTES_CHAR_LOOKUP;
 
 use super::cache::Cache;
 
-/// For each thread that tokenizes: about two million tokens with their text.
-const CACHE_BYTES: usize = 16 << 20;
+/// For each thread that tokenizes. With its index, the cache takes 9 MB.
+const CACHE_TOKENS: usize = 2 << 20;
 /// Shorter segments cost no more to tokenize than to look up and store.
 const MIN_CACHED_BYTES: usize = 64;
 
@@ -24,7 +24,7 @@ const TEXT_ONLY: EncodeOptions = EncodeOptions {
 };
 
 thread_local! {
-    static CACHE: RefCell<Cache> = RefCell::new(Cache::new(CACHE_BYTES));
+    static CACHE: RefCell<Cache> = RefCell::new(Cache::new(CACHE_TOKENS));
 }
 
 pub struct Encoder {
