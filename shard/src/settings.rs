@@ -36,6 +36,8 @@ pub struct ShardSettings {
     /// Larger bodies go to the worker pool. Hostile text costs up to 0.23 µs a byte to tokenize.
     pub max_inline_body: usize,
     pub tcp_nodelay: bool,
+    /// Costs no time if replicas set `TCP_NODELAY`, as vLLM's event loop does.
+    pub delay_replica_acks: bool,
     #[serde(skip)]
     pub tcp_keepalive: Option<Duration>,
     /// Left to the kernel when absent.
@@ -55,6 +57,7 @@ impl ShardSettings {
             max_idle_per_replica: 256,
             max_inline_body: 16 * KIB,
             tcp_nodelay: true,
+            delay_replica_acks: true,
             tcp_keepalive: Some(Duration::from_secs(60)),
             socket_receive_buffer: None,
             socket_send_buffer: None,

@@ -178,6 +178,12 @@ impl Output {
         SockRef::from(&self.writer.descriptor()).shutdown(std::net::Shutdown::Write)
     }
 
+    /// Lets one ACK cover several packets, until the peer next pauses for 40 ms. Otherwise the kernel
+    /// answers a one-way stream of small packets with one for each, as we read them.
+    pub fn delay_acks(&self) {
+        let _ = SockRef::from(&self.writer.descriptor()).set_tcp_quickack(false);
+    }
+
     /// Whether the peer has closed, even if its last bytes are still unread.
     pub fn has_peer_closed(&self) -> bool {
         let mut watched = [PollFd::from_borrowed_fd(self.writer.descriptor(), PollFlags::RDHUP)];

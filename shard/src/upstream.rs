@@ -92,6 +92,10 @@ impl Upstream {
         Ok(())
     }
 
+    pub fn delay_acks(&self) {
+        self.output.delay_acks();
+    }
+
     pub fn is_finished(&self) -> bool {
         self.body.is_done()
     }

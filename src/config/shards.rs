@@ -24,6 +24,7 @@ pub struct ShardsConfig {
     max_idle_per_replica: Option<usize>,
     max_inline_body: Option<Size>,
     tcp_nodelay: Option<bool>,
+    delay_replica_acks: Option<bool>,
     tcp_keepalive: Option<Period>,
     socket_receive_buffer: Option<Size>,
     socket_send_buffer: Option<Size>,
@@ -56,6 +57,7 @@ impl ShardsConfig {
         set(&mut shard.max_idle_per_replica, self.max_idle_per_replica);
         set(&mut shard.max_inline_body, bytes(self.max_inline_body));
         set(&mut shard.tcp_nodelay, self.tcp_nodelay);
+        set(&mut shard.delay_replica_acks, self.delay_replica_acks);
         set(&mut shard.tcp_keepalive, self.tcp_keepalive.map(|period| Some(period.0).filter(|time| !time.is_zero())));
         set(&mut shard.socket_receive_buffer, bytes(self.socket_receive_buffer).map(Some));
         set(&mut shard.socket_send_buffer, bytes(self.socket_send_buffer).map(Some));

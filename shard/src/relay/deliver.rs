@@ -117,7 +117,7 @@ async fn relay_until_ending(
 ) -> Result<(), Left> {
     let (silence_timeout, keep_alive_interval) = (client.limits.silence_timeout, client.limits.keep_alive_interval);
     let mut events_counted = 0;
-    let [mut last_event, mut last_write, mut last_report] = [Instant::now(); 3];
+    let [mut last_event, mut last_write, mut next_report] = [Instant::now(); 3];
     loop {
         let new_events =
             events.progress.events_seen - std::mem::replace(&mut events_counted, events.progress.events_seen);
@@ -136,9 +136,12 @@ async fn relay_until_ending(
         }
         if new_events > 0 {
             last_event = last_write;
-            if last_event - last_report >= OUTPUT_REPORT_INTERVAL {
-                last_report = last_event;
+            if last_event >= next_report {
+                next_report = last_event + OUTPUT_REPORT_INTERVAL;
                 vitals.note_output(clock::now());
+                if shard.settings.delay_replica_acks {
+                    upstream.delay_acks();
+                }
             }
         }
         let (give_up, comment) = (last_event + silence_timeout, last_write + keep_alive_interval);
