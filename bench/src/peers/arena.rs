@@ -65,11 +65,12 @@ impl<'a> Arena<'a> {
         Self { args, rig, installed, last_seed: AtomicU64::new(0) }
     }
 
-    /// Replicas that send a token every `pace`, with KV room for `streams` of the usual size.
+    /// Replicas that send a token every `pace`, with real-sized metrics and KV room for `streams` of the usual size.
     pub fn paced_replicas(&self, pace: Duration, streams: u32) -> Result<Replicas> {
         let kv_tokens = KV_TOKENS.max(streams.saturating_mul(2 * PROMPT_TOKENS) / REPLICAS as u32).to_string();
         let pace = format!("{}us", pace.as_micros());
-        self.rig.replicas(REPLICAS, &["--fixed-pace", &pace, "--kv-tokens", &kv_tokens, "--max-model-len", "131072"])
+        let flags = ["--fixed-pace", &pace, "--kv-tokens", &kv_tokens, "--max-model-len", "131072", "--pad-metrics"];
+        self.rig.replicas(REPLICAS, &flags)
     }
 
     /// Those of `contenders` that the flags have not left out.

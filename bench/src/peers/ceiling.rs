@@ -27,6 +27,7 @@ pub fn run(arena: &Arena) -> Result<Finding> {
     let title = format!("Highest rate with under {MAX_ADDED_MS} ms added at p99");
     let mut finding = Finding::new(title, contenders.iter().map(|contender| contender.name()));
     let (mut rates, first_rate) = (Vec::new(), arena.args.rate / 10.0);
+    let mut is_router_understated = false;
     for contender in contenders {
         // One at a time, so that none is still working off a backlog while the next is timed.
         let proxy = arena.start(contender, &replicas)?;
@@ -41,11 +42,14 @@ pub fn run(arena: &Arena) -> Result<Finding> {
         })?;
         proxy.check()?;
         rates.push(vec![rate]);
+        is_router_understated |= load_ran_out && contender != Expediter;
         let note = format!("The load's CPU ran out before that of {}, so its rate is a lower bound.", proxy.name);
         finding.notes.extend(load_ran_out.then_some(note));
     }
     let rates = finding.figure("Requests/s", &rates, |&rate| rate);
     let against_better = LLM_ROUTERS.into_iter().filter_map(|router| rates.ratio(EXPEDITER, router)).reduce(f64::min);
+    // Against a lower bound, or against no rate at all, a ratio would prove nothing.
+    let against_better = against_better.filter(|ratio| ratio.is_finite() && !is_router_understated);
     finding.target("Rate, × the better LLM router's", against_better, Bound::AtLeast(4.0));
     Ok(finding)
 }

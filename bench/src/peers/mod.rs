@@ -57,7 +57,7 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = clap::value_parser!(u32).range(10..=20_000))]
     tenants: u32,
     /// Requests a second in `routing`: 80% of the capacity that `study` finds
-    #[arg(long, value_name = "RATE", default_value = "40", value_parser = parse_rate)]
+    #[arg(long, value_name = "RATE", default_value = "42.5", value_parser = parse_rate)]
     routing_rate: f64,
     /// The timed part of `routing`, which warms the caches for as long first
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_duration)]

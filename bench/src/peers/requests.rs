@@ -29,6 +29,8 @@ pub fn shared(arena: &Arena) -> Result<Finding> {
 pub fn unique(arena: &Arena) -> Result<Finding> {
     let Costs { mut finding, cpu, .. } = at_full_rate(arena, "no two prompts alike", unique_prompts(PROMPT_TOKENS))?;
     finding.target("CPU per request, × nginx's", cpu.ratio(EXPEDITER, NGINX), AtMost(2.75));
+    // That bound can lie beyond what one core keeps up with.
+    finding.target("Cores used", cpu.of(EXPEDITER).map(|micros| micros * arena.args.rate / 1e6), Under(1.0));
     Ok(finding)
 }
 

@@ -1,9 +1,6 @@
 //! The share of the Shared workload that eight simulated engines serve in time, behind each router.
-//!
-//! The engines set the pace, not the CPU, so all routers run at once, each with a fleet of its own.
 
 use std::sync::Arc;
-use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -23,10 +20,10 @@ const TIMEOUT: Duration = Duration::from_secs(100);
 
 pub fn run(arena: &Arena) -> Result<Finding> {
     let (rig, rate, duration) = (&arena.rig, arena.args.routing_rate, arena.args.routing_duration);
-    let mut sides = Vec::new();
+    let (mut names, mut reports) = (Vec::new(), Vec::new());
     for contender in arena.chosen(&[Expediter, Smg, SmgPrefixHash, VllmRouter, Nginx]) {
         let flags = ["--profile", "linear", "--kv-tokens", "224000", "--tokenizer", &rig.tokenizer_folder];
-        let replicas = rig.replicas(REPLICAS, &flags)?;
+        let mut replicas = rig.replicas(REPLICAS, &flags)?;
         let proxy = if contender == Expediter {
             let mut config = rig.config(&replicas.urls, 1);
             config.extend(toml::toml! { tiers = { default = { ttft = "400ms", tpot = "50ms" } } });
@@ -36,19 +33,14 @@ pub fn run(arena: &Arena) -> Result<Finding> {
         };
         let plan = arena.plan(&proxy, Mix::shared(), Arrivals::Poisson(rate));
         let mut plan = Plan { warm_up: duration, duration, timeout: TIMEOUT, ..plan };
-        // The routers leave their CPU nearly idle, and five fleets need most of the other.
-        (plan.workload.seed, plan.cpus) = (SEED, vec![rig.proxy_cpu]);
-        sides.push((proxy, plan, replicas));
+        plan.workload.seed = SEED;
+        reports.push(vec![plan.run(&Arc::default())?]);
+        proxy.check().and(replicas.child.check_running())?;
+        names.push(proxy.name);
     }
-    let reports = thread::scope(|scope| {
-        let runs = Vec::from_iter(sides.iter().map(|(_, plan, _)| scope.spawn(|| plan.run(&Arc::default()))));
-        let reports = runs.into_iter().map(|run| run.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
-        reports.map(|report| Ok(vec![report?])).collect::<Result<Vec<_>>>()
-    })?;
-    sides.iter_mut().try_for_each(|(proxy, _, replicas)| proxy.check().and(replicas.child.check_running()))?;
 
     let title = format!("Shared at {rate} requests/s on eight simulated engines");
-    let mut finding = Finding::new(title, sides.iter().map(|(proxy, ..)| proxy.name));
+    let mut finding = Finding::new(title, names.iter().copied());
     let percent = |part: u64, whole: u64| 100.0 * part as f64 / whole as f64;
     let in_time = |Report { requests, large_prompts, .. }: &Report| {
         percent(requests.in_time - large_prompts.in_time, requests.offered - large_prompts.offered)
@@ -60,8 +52,7 @@ pub fn run(arena: &Arena) -> Result<Finding> {
     finding.figure("p50 TTFT, ms", &reports, |report| report.ttft_ms.map_or(f64::NAN, |ttft| ttft.p50));
     finding.figure("p99 TTFT, ms", &reports, |report| report.ttft_ms.map_or(f64::NAN, |ttft| ttft.p99));
     finding.target("Served in time, %", in_time.of(EXPEDITER), Bound::AtLeast(99.0));
-    for ((proxy, ..), report) in sides.iter().zip(reports.iter().flatten()) {
-        let name = proxy.name;
+    for (name, report) in names.iter().zip(reports.iter().flatten()) {
         finding
             .notes
             .extend(report.errors.iter().map(|errors| format!("{name}: {} × {}.", errors.count, errors.cause)));

@@ -42,19 +42,20 @@ pub fn tenants(arena: &Arena) -> Result<Finding> {
     })
 }
 
-/// Measures a time and a size at a tenth of `most`, and at `most`.
+/// Measures a time and a size at a tenth of `most`, and at `most`. A hundredth shows how much of each is constant.
 fn tenfold(
     unit: &str,
     most: u32,
     figures: [&'static str; 2],
     measure: impl Fn(u32) -> Result<[f64; 2]>,
 ) -> Result<Finding> {
-    let [few, many] = [most / 10, most].map(|count| format!("{count} {unit}"));
-    let rounds = [vec![measure(most / 10)?], vec![measure(most)?]];
-    let mut finding = Finding::new(format!("Ten times the {unit}"), [&few, &many]);
+    let counts = [most.div_ceil(100), most / 10, most];
+    let sides @ [_, few, many] = &counts.map(|count| format!("{count} {unit}"));
+    let rounds = counts.into_iter().map(|count| Ok(vec![measure(count)?])).collect::<Result<Vec<_>>>()?;
+    let mut finding = Finding::new(format!("Ten times the {unit}"), sides);
     for (index, name) in figures.into_iter().enumerate() {
         let figure = finding.figure(name, &rounds, |figures| figures[index]);
-        finding.target(&format!("{name}: growth"), figure.ratio(&many, &few), IN_PROPORTION);
+        finding.target(&format!("{name}: growth"), figure.ratio(many, few), IN_PROPORTION);
     }
     Ok(finding)
 }

@@ -11,7 +11,7 @@ use super::arena::{self, Arena, PROMPT_TOKENS, shared_prompts, unique_prompts};
 use super::contender::Contender::{self, Expediter, Haproxy, Nginx, Smg, VllmRouter};
 use super::contender::Proxy;
 use super::finding::Bound::{AtMost, Under};
-use super::finding::Finding;
+use super::finding::{Finding, Medians};
 use super::{EXPEDITER, NGINX};
 
 const PACE: Duration = Duration::from_millis(20);
@@ -19,8 +19,10 @@ const PACE: Duration = Duration::from_millis(20);
 const SLOW_PACE: Duration = Duration::from_millis(500);
 /// Many streams are this many times `--streams`.
 pub const MANY: u32 = 16;
-/// For the last stream to open before the timing starts, and the timing to end before the first closes.
-const MARGIN: Duration = Duration::from_millis(200);
+/// For the last stream to open before the timing starts.
+const OPENING_MARGIN: Duration = Duration::from_secs(1);
+/// For the timing to end before the first stream does.
+const CLOSING_MARGIN: Duration = Duration::from_millis(200);
 
 /// A proxy while a number of streams are open, and none starts or ends.
 pub struct Held {
@@ -40,10 +42,14 @@ pub fn events(arena: &Arena) -> Result<Finding> {
     let mut finding = Finding::new(format!("{streams} streams, {per_second:.0} events/s"), arena::names(&proxies));
     let cpu = finding.figure("CPU per event, µs", &rounds, |held| held.cpu_share * 1e6 / per_second);
     let gap = finding.figure("p99 gap between tokens, ms", &rounds, |held| gap_p99_ms(&held.report));
+    let delay = finding.figure("p50 delay of a token, ms", &rounds, |held| {
+        held.report.token_delay_ms.map_or(f64::NAN, |delays| delays.p50)
+    });
     finding.target("CPU per event, × nginx's", cpu.ratio(EXPEDITER, NGINX), Under(1.0));
-    // An event that is held until the next one leaves a gap of twice the pace.
-    let paces = gap.of(EXPEDITER).map(|gap| gap / PACE.as_millis() as f64);
-    finding.target("p99 gap between tokens, × the replicas' pace", paces, Under(1.5));
+    // Holding some events until the next doubles their gaps, and holding all of them delays each by the pace.
+    let paces = |figure: Medians| figure.of(EXPEDITER).map(|ms| ms / PACE.as_millis() as f64);
+    finding.target("p99 gap between tokens, × the replicas' pace", paces(gap), Under(1.5));
+    finding.target("p50 delay of a token, × the replicas' pace", paces(delay), Under(0.5));
     Ok(finding)
 }
 
@@ -74,7 +80,7 @@ fn hold(arena: &Arena, proxy: &Proxy, streams: u32, prompt_tokens: u32, pace: Du
     // Thousands of streams take seconds to open even so.
     let rate = arena.args.rate * if pace == PACE { 0.2 } else { 0.5 };
     let opening = Duration::try_from_secs_f64(f64::from(streams) / rate)?;
-    let lifetime = opening + window + 2 * MARGIN;
+    let lifetime = opening + OPENING_MARGIN + window + CLOSING_MARGIN;
     let tokens = lifetime.div_duration_f64(pace).ceil() as u32 + 1;
     let plan = arena.plan(proxy, Mix::fixed(prompt_tokens, tokens), Arrivals::Even(rate));
     let plan = Plan {
@@ -86,13 +92,13 @@ fn hold(arena: &Arena, proxy: &Proxy, streams: u32, prompt_tokens: u32, pace: Du
         ..plan
     };
     let (report, (cpu, resident_bytes)) = arena::during(proxy, &plan, || {
-        thread::sleep(opening + MARGIN);
+        thread::sleep(opening + OPENING_MARGIN);
         let before = process.cpu_time()?;
         thread::sleep(window);
         Ok((process.cpu_time()? - before, process.resident_bytes()? as f64))
     })?;
     let slowest_start = report.ttft_ms.unwrap_or_default().max / 1e3;
-    ensure!(slowest_start < (MARGIN + window).as_secs_f64(), "{} did not open the streams in time", proxy.name);
+    ensure!(slowest_start < OPENING_MARGIN.as_secs_f64(), "{} did not open the streams in time", proxy.name);
     Ok(Held { cpu_share: cpu.div_duration_f64(window), resident_bytes, report })
 }
 
