@@ -11,7 +11,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::panic::AssertUnwindSafe;
 use std::pin::{Pin, pin};
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
@@ -74,6 +74,9 @@ pub async fn sleep(duration: Duration) {
 /// A timer for deadlines that mostly move later: it is set again only when it rings early.
 pub struct Alarm {
     sleep: Pin<Box<monoio::time::Sleep>>,
+    /// When `sleep` rings and whom it wakes. Knowing that here spares each token a look at its memory.
+    set_for: Instant,
+    waker: Option<Waker>,
     /// The furthest ahead that `sleep` can be set at present.
     tick: Duration,
 }
@@ -82,7 +85,8 @@ const LONGEST_SETTING: Duration = Duration::from_secs(3600);
 
 impl Default for Alarm {
     fn default() -> Self {
-        Self { sleep: Box::pin(monoio::time::sleep(LONGEST_SETTING)), tick: LONGEST_SETTING }
+        let set_for = Instant::now() + LONGEST_SETTING;
+        Self { sleep: Box::pin(monoio::time::sleep_until(set_for.into())), set_for, waker: None, tick: LONGEST_SETTING }
     }
 }
 
@@ -103,14 +107,19 @@ impl Alarm {
 
     /// Also wakes the task at least every `tick`, for conditions that have no waker of their own.
     pub fn poll_with_ticks(&mut self, deadline: Instant, tick: Duration, context: &mut Context) -> Poll<()> {
-        let mut must_set = deadline < self.sleep.deadline().into_std() || tick < self.tick;
+        let mut must_set = deadline < self.set_for || tick < self.tick;
+        let is_waiting = self.waker.as_ref().is_some_and(|waker| waker.will_wake(context.waker()));
+        if is_waiting && !must_set && Instant::now() < self.set_for {
+            return Poll::Pending;
+        }
+        self.waker = Some(context.waker().clone());
         loop {
             if must_set {
-                self.tick = tick;
-                self.sleep.as_mut().reset(deadline.min(Instant::now() + tick).into());
+                (self.tick, self.set_for) = (tick, deadline.min(Instant::now() + tick));
+                self.sleep.as_mut().reset(self.set_for.into());
             }
             ready!(self.sleep.as_mut().poll(context));
-            if self.sleep.deadline().into_std() >= deadline {
+            if self.set_for >= deadline {
                 return Poll::Ready(());
             }
             must_set = true;
@@ -154,7 +163,7 @@ pub fn adopt(stream: std::net::TcpStream) -> io::Result<(Reader, Writer)> {
 fn split(stream: TcpStream) -> (Reader, Writer) {
     let descriptor = stream.as_raw_fd();
     let (read_half, half) = stream.into_split();
-    let slot = Box::new(Slot { start: read_into_spare, read: Box::pin(None) });
+    let slot = Box::pin(Slot { start: read_into_spare, read: None });
     (Reader { idle: Some(read_half), slot }, Writer { half, descriptor })
 }
 
@@ -179,7 +188,7 @@ impl Writer {
 /// Reads one buffer at a time, and keeps the read going whether or not anyone is waiting for it.
 pub struct Reader {
     idle: Option<ReadHalf>,
-    slot: Box<dyn ReadSlot>,
+    slot: Pin<Box<dyn ReadSlot>>,
 }
 
 impl Reader {
@@ -189,12 +198,12 @@ impl Reader {
 
     /// Starts to read into the spare capacity of `buffer`. The reader must be idle.
     pub fn start(&mut self, buffer: Vec<u8>) {
-        self.slot.start(self.idle.take().expect("one read at a time"), buffer);
+        self.slot.as_mut().start(self.idle.take().expect("one read at a time"), buffer);
     }
 
     /// Gives the buffer back with the count of bytes added.
     pub fn poll_finish(&mut self, context: &mut Context) -> Poll<(io::Result<usize>, Vec<u8>)> {
-        let (half, result, buffer) = ready!(self.slot.poll(context));
+        let (half, result, buffer) = ready!(self.slot.as_mut().poll(context));
         self.idle = Some(half);
         Poll::Ready((result, buffer))
     }
@@ -211,22 +220,26 @@ async fn read_into_spare(mut half: ReadHalf, buffer: Vec<u8>) -> FinishedRead {
 
 /// Hides the read's unnameable type, so that one allocation serves all of a connection's reads.
 trait ReadSlot {
-    fn start(&mut self, half: ReadHalf, buffer: Vec<u8>);
-    fn poll(&mut self, context: &mut Context) -> Poll<FinishedRead>;
+    fn start(self: Pin<&mut Self>, half: ReadHalf, buffer: Vec<u8>);
+    fn poll(self: Pin<&mut Self>, context: &mut Context) -> Poll<FinishedRead>;
 }
 
-struct Slot<Start, Read> {
-    start: Start,
-    read: Pin<Box<Option<Read>>>,
+pin_project_lite::pin_project! {
+    struct Slot<Start, Read> {
+        start: Start,
+        #[pin]
+        read: Option<Read>,
+    }
 }
 
 impl<Start: Fn(ReadHalf, Vec<u8>) -> Read, Read: Future<Output = FinishedRead>> ReadSlot for Slot<Start, Read> {
-    fn start(&mut self, half: ReadHalf, buffer: Vec<u8>) {
-        self.read.set(Some((self.start)(half, buffer)));
+    fn start(self: Pin<&mut Self>, half: ReadHalf, buffer: Vec<u8>) {
+        let mut slot = self.project();
+        slot.read.set(Some((slot.start)(half, buffer)));
     }
 
-    fn poll(&mut self, context: &mut Context) -> Poll<FinishedRead> {
-        self.read.as_mut().as_pin_mut().expect("a read was started").poll(context)
+    fn poll(self: Pin<&mut Self>, context: &mut Context) -> Poll<FinishedRead> {
+        self.project().read.as_pin_mut().expect("a read was started").poll(context)
     }
 }
 
