@@ -61,7 +61,7 @@ pub(crate) struct OutputClass(usize);
 impl OutputClass {
     pub fn of(request: &Request) -> Self {
         let limit = request.demand.output_limit.map_or(u32::MAX, |limit| limit.max(1).ilog2());
-        let adapter = request.adapter.map_or(0, |adapter| adapter.id.bits());
+        let adapter = request.adapter.map_or(0, |adapter| adapter.bits());
         Self(mix(mix(request.tenant.0, adapter.into()), limit.into()) as usize % OUTPUT_CLASSES)
     }
 }

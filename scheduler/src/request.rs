@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::Time;
-use crate::adapters::Adapter;
+use crate::adapters::AdapterId;
 use crate::demand::Demand;
 use crate::replica::ReplicaId;
 
@@ -33,7 +33,7 @@ pub struct Request {
     pub demand: Arc<Demand>,
     pub tier: Tier,
     pub tenant: TenantId,
-    pub adapter: Option<Adapter>,
+    pub adapter: Option<AdapterId>,
     pub is_streamed: bool,
     /// The prompt's size is a guess, so it cannot show that the request will never fit.
     pub is_estimated: bool,

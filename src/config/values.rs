@@ -12,9 +12,9 @@ use url::Url;
 /// Reads each of these types from a string or a number, through its `FromStr`.
 macro_rules! deserialize_from_text {
     ($($type:ty: $expected:literal),* $(,)?) => {$(
-        impl<'de> serde::Deserialize<'de> for $type {
-            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                $crate::config::values::from_text(deserializer, $expected)
+        impl<'de> Deserialize<'de> for $type {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                from_text(deserializer, $expected)
             }
         }
     )*};
@@ -28,7 +28,7 @@ deserialize_from_text! {
     LogLevel: "a log level",
 }
 
-pub fn from_text<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
+fn from_text<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
     deserializer: D,
     expected: &'static str,
 ) -> Result<T, D::Error> {

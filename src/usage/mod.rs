@@ -11,4 +11,4 @@ mod writer;
 pub use self::config::Cost;
 pub use self::config::UsageConfig;
 pub use self::money::Money;
-pub use self::writer::{JournalStatus, JournalWriter};
+pub use self::writer::JournalWriter;

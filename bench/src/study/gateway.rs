@@ -7,7 +7,7 @@ use std::time::Duration;
 use ahash::AHashMap;
 use loadgen::engine::{self, Engine};
 use scheduler::Time;
-use scheduler::adapters::{Adapter, AdapterId};
+use scheduler::adapters::AdapterId;
 use scheduler::ledger::{Charge, Load, Usage};
 use scheduler::pool::Pool;
 use scheduler::queue::Queue;
@@ -82,7 +82,7 @@ impl Router for Gateway {
         let request = Request {
             tier: self.tier,
             tenant: TenantId(job.tenant.into()),
-            adapter: job.adapter.map(|adapter| Adapter { id: adapter_id(adapter), is_loadable: true }),
+            adapter: job.adapter.map(adapter_id),
             ..Request::new(Arc::clone(&job.demand), job.at)
         };
         match router::admit(&self.pool, &self.candidates, &request, job.at) {

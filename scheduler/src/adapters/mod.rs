@@ -31,11 +31,3 @@ impl AdapterId {
         self.0.get()
     }
 }
-
-/// The adapter that a request selects.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Adapter {
-    pub id: AdapterId,
-    /// It is configured, so any replica can be told to load it. Otherwise only those that have it serve it.
-    pub is_loadable: bool,
-}

@@ -91,7 +91,7 @@ fn preference(candidate: &Candidate, crowding: f64, is_home: bool) -> f64 {
 
 fn home(choices: &[Choice], Question { request, .. }: &Question) -> Option<usize> {
     let start = || request.demand.prompts.first()?.hashes.iter().take(HOME_BLOCKS).next_back().copied();
-    let key = request.adapter.map(|adapter| adapter.id.bits().into()).or_else(start)?;
+    let key = request.adapter.map(|adapter| adapter.bits().into()).or_else(start)?;
     let claim = |Choice { candidate, forecast, .. }: &Choice| {
         u64::from(forecast.stall_share < HOME_MAX_STALL) << 63 | mix(key, candidate.replica.name_hash) >> 1
     };
@@ -114,7 +114,7 @@ impl Copies {
         let (mut count, mut all_users, mut least) = (0, 0.0, (u32::MAX, 0));
         for (index, Choice { candidate, forecast, .. }) in choices.iter().enumerate() {
             if forecast.adapter == Some(Residency::Resident) {
-                let users = candidate.replica.slots.users(adapter.id, candidate.adapter_slots);
+                let users = candidate.replica.slots.users(adapter, candidate.adapter_slots);
                 (count, all_users, least) = (count + 1, all_users + f64::from(users), least.min((users, index)));
             }
         }

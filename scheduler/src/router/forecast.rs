@@ -126,7 +126,7 @@ impl<'a> Question<'a> {
         let shared = observed.map_or(0.0, |observed| observed.sharing) * load.cached_tokens as f64;
         let kv_tokens = load.kv_tokens as f64 + foreign.kv_tokens as f64 + added.kv_tokens as f64 - shared;
         let step = speed.step(weight + added.weight());
-        let adapter = self.request.adapter.map(|adapter| adapter.id);
+        let adapter = self.request.adapter;
         Forecast {
             load,
             foreign,

@@ -132,7 +132,7 @@ impl<'a> Gate<'a> {
             due - own - WAIT_WEIGHT * waited
         } else if prompt_tokens > TTFT_PROMPT_TOKENS {
             // It may spend its wait behind another long prefill, rather than stall a second replica.
-            self.brief_wait + 1. * (due - waited)
+            self.brief_wait + (due - waited)
         } else {
             self.brief_wait
         }

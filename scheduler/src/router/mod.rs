@@ -44,8 +44,6 @@ pub enum Admission {
 
 pub struct Grant {
     pub charge: Charge,
-    /// The prompt tokens that we expect the replica to have cached.
-    pub cached_tokens: u64,
     /// An unstreamed answer shows no first token, so its prefill is taken to end after this long.
     pub expected_prefill: Duration,
     /// The replica must register the adapter first: see [`Loader`](crate::adapters::Loader).
@@ -203,7 +201,7 @@ fn charge(question: &Question, gate: &Gate, Choice { candidate, forecast, .. }: 
     let Question { pool, request, now, .. } = *question;
     let (replica, added) = (&candidate.replica, forecast.added);
     let slot = match request.adapter {
-        Some(adapter) => Some(replica.slots.acquire(adapter.id, candidate.adapter_slots)?),
+        Some(adapter) => Some(replica.slots.acquire(adapter, candidate.adapter_slots)?),
         None => None,
     };
     let is_ready = !forecast.must_load_adapter && forecast.adapter.is_none_or(|is| is == Residency::Resident);
@@ -224,7 +222,6 @@ fn charge(question: &Question, gate: &Gate, Choice { candidate, forecast, .. }: 
     candidate.prefixes.note_unknown_tokens((added.kv_tokens - question.prompt_tokens).min(MAX_FORECAST_OUTPUT_TOKENS));
     Some(Grant {
         charge,
-        cached_tokens: added.cached_tokens,
         expected_prefill: seconds(forecast.ttft),
         must_load_adapter: forecast.must_load_adapter,
         explanation: None,
@@ -239,7 +236,6 @@ fn explain(choice: &Choice, best: &Choice) -> Considered {
 fn is_eligible(candidate: &Candidate, request: &Request) -> bool {
     candidate.healthy
         && request.tried.iter().all(|&tried| tried != candidate.replica.id)
-        && request.adapter.is_none_or(|adapter| adapter.is_loadable || candidate.adapters.contains(&adapter.id))
         && could_hold(candidate, request)
 }
 

@@ -1,5 +1,5 @@
 use super::*;
-use crate::adapters::{Adapter, AdapterId};
+use crate::adapters::AdapterId;
 use crate::blocks;
 use crate::demand::{Demand, Prompt};
 use crate::ledger::{Load, Usage};
@@ -8,6 +8,11 @@ use crate::testing::*;
 
 fn place_of(grant: &Grant, fleet: &[Candidate]) -> usize {
     fleet.iter().position(|candidate| candidate.replica.id == grant.charge.replica().id).unwrap()
+}
+
+/// Of all the requests on the grant's replica.
+fn cached_tokens(grant: &Grant) -> u64 {
+    grant.charge.replica().ledger.load().cached_tokens
 }
 
 fn waits(pool: &Arc<Pool>, fleet: &[Candidate], request: &Request) -> bool {
@@ -23,7 +28,7 @@ fn running(sequences: u64) -> Scrape {
 }
 
 fn with_adapter(name: &str, tokens: std::ops::Range<u32>) -> Request {
-    Request { adapter: Some(Adapter { id: AdapterId::new(name, "/"), is_loadable: true }), ..request(tokens) }
+    Request { adapter: Some(AdapterId::new(name, "/")), ..request(tokens) }
 }
 
 #[test]
@@ -32,7 +37,7 @@ fn a_follow_up_goes_to_its_prefix_although_that_replica_is_busier() {
     let mut first = granted(&pool, &fleet, &request(0..2000));
     first.charge.handle_first_token(ms(180));
     let second = granted(&pool, &fleet, &request(0..2100));
-    assert_eq!((place_of(&second, &fleet), second.cached_tokens), (place_of(&first, &fleet), 2000));
+    assert_eq!((place_of(&second, &fleet), cached_tokens(&second)), (place_of(&first, &fleet), 2000));
 }
 
 #[test]
@@ -47,7 +52,7 @@ fn a_restarted_replica_has_no_cache_credit() {
     let (pool, mut fleet) = (pool(), fleet(1));
     drop(granted(&pool, &fleet, &request(0..2000)));
     fleet[0].handle_restart();
-    assert_eq!(granted(&pool, &fleet, &request(0..2000)).cached_tokens, 0);
+    assert_eq!(cached_tokens(&granted(&pool, &fleet, &request(0..2000))), 0);
 }
 
 #[test]
@@ -186,7 +191,7 @@ fn a_prompt_cached_under_one_adapter_misses_under_another_and_the_base_model() {
     let cached_under = |model| {
         let prompt = Prompt { tokens: 100, hashes: blocks::hash_tokens(blocks::root(model, None), &tokens).collect() };
         let demand = Demand { prompts: vec![prompt], choices: 1, output_limit: None };
-        granted(&pool, &fleet, &Request::new(demand, ms(0))).cached_tokens
+        cached_tokens(&granted(&pool, &fleet, &Request::new(demand, ms(0))))
     };
     assert_eq!(["a", "a", "b", "base"].map(cached_under), [0, 96, 0, 0]);
 }

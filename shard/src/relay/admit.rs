@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use scheduler::adapters::Adapter;
+use scheduler::adapters::Source;
 use scheduler::request::{MAX_WAIT, Request};
 use scheduler::router::{self, Admission, Grant, Refusal};
 
@@ -28,7 +28,7 @@ pub fn request_for(Outbound { call, tenant, .. }: &Outbound) -> Request {
     Request {
         tier: tenant.tier,
         tenant: tenant.id,
-        adapter: call.adapter().map(|source| Adapter { id: source.id(), is_loadable: true }),
+        adapter: call.adapter().map(Source::id),
         is_streamed: call.is_streamed,
         is_estimated: call.fallback.is_some(),
         ..Request::new(Arc::clone(&call.demand), clock::now())

@@ -15,7 +15,7 @@ use scheduler::health::Verdict;
 use scheduler::replica::{Capacity, ReplicaId};
 use serde::Serialize;
 
-pub use self::decode::{Malformed, Owner, decode};
+use self::decode::{Owner, decode};
 use self::subscriber::Subscriber;
 use super::ReplicaState;
 use super::poll::Handle;
