@@ -56,7 +56,7 @@ pub struct Capacity {
     pub block_size: u32,
 }
 
-/// One row of the replica table, as old as the last poll. The poller keeps one for each replica,
+/// A replica as the router sees it, as old as the last poll. The poller keeps one for each replica,
 /// and publishes clones.
 #[derive(Clone)]
 pub struct Candidate {

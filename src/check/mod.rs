@@ -1,6 +1,6 @@
 //! `expediter check`: says what is wrong with a file, this host or the replicas, and how to mend it.
 //!
-//! It takes no port and writes nothing, so it can run beside the gateway that it checks.
+//! It holds a port only for a moment and writes nothing, so it can run beside the gateway that it checks.
 
 mod host;
 mod replica;

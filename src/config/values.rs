@@ -157,8 +157,11 @@ impl FromStr for ReplicaUrl {
     fn from_str(text: &str) -> Result<Self, String> {
         let with_scheme = if text.contains("://") { text.to_owned() } else { format!("http://{text}") };
         let mut url = Url::parse(&with_scheme).map_err(|error| format!("`{text}` is not a URL: {error}"))?;
-        if !url.username().is_empty() || url.password().is_some() || url.query().is_some() || url.fragment().is_some() {
-            return Err("a replica's URL takes no credentials, query or fragment".to_owned());
+        if !url.username().is_empty() || url.password().is_some() || url.query().is_some() {
+            return Err("a replica's URL takes no credentials or query".to_owned());
+        }
+        if url.fragment().is_some() {
+            return Err("leave out `#RANK`: a replica's URL stands for all its engines".to_owned());
         }
         if !matches!(url.scheme(), "http" | "https") {
             return Err(format!("`{text}` must start with http:// or https://"));
@@ -212,6 +215,7 @@ mod tests {
         for text in ["http://gpu:8000", "HTTP://GPU:8000/", "http://gpu:8000/v1", "http://gpu:8000/v1/", "gpu:8000"] {
             assert_eq!(text.parse::<ReplicaUrl>().unwrap().to_string(), "http://gpu:8000");
         }
+        assert!("http://gpu:8000#1".parse::<ReplicaUrl>().unwrap_err().contains("leave out `#RANK`"));
         let behind_a_proxy: ReplicaUrl = "http://[::1]/llm/v1".parse().unwrap();
         assert_eq!((behind_a_proxy.authority(), behind_a_proxy.base_path()), ("[::1]", "/llm"));
         assert!(

@@ -1,4 +1,4 @@
-//! One engine of a replica: its row of the replica table. A data-parallel server has several.
+//! One engine of a replica: what the router sees as one candidate. A data-parallel server has several.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ const USUAL_BLOCK_SIZE: u32 = 16;
 pub struct Engine {
     /// Absent for a server with one engine.
     pub rank: Option<u32>,
-    pub row: Candidate,
+    pub candidate: Candidate,
     /// The last one that succeeded.
     pub scrape: Option<EngineScrape>,
     pub kv_events: Subscription,
@@ -28,14 +28,14 @@ impl Engine {
         let name = rank.map_or_else(|| replica.to_owned(), |rank| format!("{replica}#{rank}"));
         Self {
             rank,
-            row: Candidate::new(Replica::new(name), capacity(config, None)),
+            candidate: Candidate::new(Replica::new(name), capacity(config, None)),
             scrape: None,
             kv_events: Subscription::default(),
         }
     }
 
     pub fn handle_config(&mut self, config: &ReplicaConfig) {
-        self.row.set_capacity(capacity(config, self.scrape.as_ref()));
+        self.candidate.set_capacity(capacity(config, self.scrape.as_ref()));
     }
 
     /// Whether the engine's counters have started again.
@@ -44,13 +44,13 @@ impl Engine {
     }
 
     pub fn handle_scrape(&mut self, scrape: EngineScrape, running_adapters: Vec<AdapterId>, config: &ReplicaConfig) {
-        self.row.set_capacity(capacity(config, Some(&scrape)));
+        self.candidate.set_capacity(capacity(config, Some(&scrape)));
         // A page without the gauges leaves the load unknown, which is not the same as none.
         if let Some(running) = scrape.running {
             let prefill_tokens_total =
                 scrape.prefix_queries.zip(scrape.prefix_hits).map(|(all, hits)| all.saturating_sub(hits));
             let (waiting, kv_usage) = (scrape.waiting.unwrap_or(0), scrape.kv_usage.unwrap_or(0.0));
-            self.row.handle_scrape(
+            self.candidate.handle_scrape(
                 &Scrape { running, waiting, kv_usage, prefill_tokens_total, running_adapters },
                 clock::now(),
             );
@@ -59,7 +59,7 @@ impl Engine {
     }
 
     pub fn replica(&self) -> &Arc<Replica> {
-        &self.row.replica
+        &self.candidate.replica
     }
 }
 

@@ -100,7 +100,7 @@ impl PoolState {
         Some(output)
     }
 
-    /// For what does not change the replica's rows.
+    /// For what does not change the replica's candidates.
     pub fn inspect<T>(&self, name: &str, look: impl FnOnce(&mut ReplicaState) -> T) -> Option<T> {
         self.lock().replicas.iter_mut().find(|replica| replica.name == name).map(look)
     }
@@ -130,7 +130,7 @@ impl PoolState {
         for replica in inner.replicas.iter().filter(|replica| !replica.is_removed) {
             snapshot.max_model_len =
                 snapshot.max_model_len.max(replica.card.as_ref().and_then(|card| card.max_model_len));
-            for (candidate, endpoint) in replica.rows() {
+            for (candidate, endpoint) in replica.candidates() {
                 snapshot.endpoints.insert(candidate.replica.id, endpoint);
                 snapshot.candidates.push(candidate);
             }

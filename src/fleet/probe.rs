@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use shard::api::error::{ApiError, quote};
 
-use super::scrape::{self, Scrape};
+use super::scrape::{self, MetricsPage};
 use crate::config::{PoolConfig, ReplicaUrl, Secret};
 
 /// A real metrics page is 62 kB for each engine.
@@ -92,7 +92,7 @@ impl Prober {
         self.get("/health").await?.0.ok_or_else(|| ProbeError::Invalid("its address is unknown".to_owned()))
     }
 
-    pub async fn metrics(&self) -> Result<Scrape, ProbeError> {
+    pub async fn metrics(&self) -> Result<MetricsPage, ProbeError> {
         Ok(scrape::parse(&String::from_utf8_lossy(&self.get("/metrics").await?.1)))
     }
 

@@ -1,4 +1,4 @@
-//! What the poller knows of one replica, and the rows of the replica table that follow from it.
+//! What the poller knows of one replica, and the candidates that follow from it.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use shard::table::{AdapterNeed, Endpoint, Peer, cache_name};
 
 use super::engine::Engine;
 use super::probe::{Access, ModelCard, ProbeError, Prober};
-use super::scrape::Scrape;
+use super::scrape::MetricsPage;
 use super::task::Task;
 use crate::config::ReplicaConfig;
 
@@ -35,7 +35,7 @@ pub struct Spec {
 }
 
 impl Spec {
-    /// What records, metrics and `expediter drain` call the replica.
+    /// What `expediter drain` calls the replica. Records and metrics add `#RANK` if it is data-parallel.
     pub fn name(&self) -> String {
         self.ip.map_or_else(|| self.config.url.to_string(), |ip| self.config.url.at(ip).to_string())
     }
@@ -126,8 +126,8 @@ impl ReplicaState {
 
     /// Every engine has the same adapters registered, so one is unloaded only if it is idle on all.
     pub fn sweep_adapters(&mut self) {
-        let rows: Vec<_> = self.engines.iter().map(|engine| &engine.row).collect();
-        self.loader.handle_tick(&rows, &self.spec.adapters, clock::now());
+        let candidates: Vec<_> = self.engines.iter().map(|engine| &engine.candidate).collect();
+        self.loader.handle_tick(&candidates, &self.spec.adapters, clock::now());
     }
 
     pub fn handle_adapter_call(&mut self, name: &str, succeeded: bool) {
@@ -196,7 +196,7 @@ impl ReplicaState {
         self.loader.handle_listing(self.listed_adapters.clone(), clock::now());
     }
 
-    pub fn handle_metrics(&mut self, result: Result<Scrape, ProbeError>) {
+    pub fn handle_metrics(&mut self, result: Result<MetricsPage, ProbeError>) {
         self.metrics_problem = result.as_ref().err().map(|error| format!("/metrics: {error}"));
         let Ok(scrape) = result else { return };
         if scrape.engines.is_empty() {
@@ -215,7 +215,7 @@ impl ReplicaState {
         let running = scrape.running_adapters.iter().filter(|_| self.engines.len() == 1);
         let running: Vec<_> = running.filter_map(|name| self.adapter(name)).map(Source::id).collect();
         for (engine, scrape) in self.engines.iter_mut().zip(scrape.engines.into_values()) {
-            engine.row.adapter_slots = self.reported_slots.or(self.spec.adapter_slots);
+            engine.candidate.adapter_slots = self.reported_slots.or(self.spec.adapter_slots);
             engine.handle_scrape(scrape, running.clone(), &self.spec.config);
         }
     }
@@ -231,7 +231,7 @@ impl ReplicaState {
 
     fn handle_restart(&mut self) {
         self.restarts += 1;
-        self.engines.iter_mut().for_each(|engine| engine.row.handle_restart());
+        self.engines.iter_mut().for_each(|engine| engine.candidate.handle_restart());
         self.listed_adapters.clear();
         self.loader.handle_listing(Vec::new(), clock::now());
     }
@@ -262,18 +262,18 @@ impl ReplicaState {
     }
 
     /// None until the replica has answered once, since its address is not known before.
-    pub fn rows(&self) -> impl Iterator<Item = (Candidate, Arc<Endpoint>)> {
+    pub fn candidates(&self) -> impl Iterator<Item = (Candidate, Arc<Endpoint>)> {
         let (healthy, ramp, adapters) =
             (self.problem().is_none(), self.health.ramp(clock::now()), self.loader.registered());
         let (is_local, adapter_slots) = (self.spec.is_local, self.reported_slots.or(self.spec.adapter_slots));
-        let row = move |engine: &Engine| Candidate {
+        let candidate = move |engine: &Engine| Candidate {
             healthy,
             ramp,
             is_local,
             adapter_slots,
             adapters: adapters.clone(),
-            ..engine.row.clone()
+            ..engine.candidate.clone()
         };
-        self.engines.iter().map(row).zip(self.endpoints.iter().cloned())
+        self.engines.iter().map(candidate).zip(self.endpoints.iter().cloned())
     }
 }

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Scrape {
+pub struct MetricsPage {
     /// By rank. A data-parallel server has several.
     pub engines: BTreeMap<u32, EngineScrape>,
     /// A change means that the process has restarted.
@@ -32,8 +32,8 @@ pub struct EngineScrape {
 
 const MAX_ENGINES: u32 = 256;
 
-pub fn parse(page: &str) -> Scrape {
-    let (mut scrape, mut adapters_as_of) = (Scrape::default(), 0.0);
+pub fn parse(page: &str) -> MetricsPage {
+    let (mut scrape, mut adapters_as_of) = (MetricsPage::default(), 0.0);
     for line in page.lines() {
         if let Some(value) = line.strip_prefix("process_start_time_seconds ") {
             scrape.start_time = number(value);

@@ -12,7 +12,7 @@ use shard::clock;
 use shard::quota::{Ask, Inbox, Message, Quota};
 use tokio::time::{Instant, sleep_until};
 
-use super::account::Account;
+use super::books::Books;
 use super::config::WhenDown;
 use super::link::Link;
 
@@ -23,7 +23,7 @@ pub struct Keeper {
     link: Arc<Link>,
     key: String,
     quota: Arc<Quota>,
-    account: Account,
+    books: Books,
     /// The requests for the next call, oldest first, and what each would take.
     asks: Vec<Ask>,
     holds: Vec<Hold>,
@@ -38,7 +38,7 @@ impl Keeper {
             key: link.config.key(&format!("tenant:{tenant}")),
             link,
             quota,
-            account: Account::new(contract),
+            books: Books::new(contract),
             asks: Vec::new(),
             holds: Vec::new(),
             flushes: Vec::new(),
@@ -53,7 +53,7 @@ impl Keeper {
             tokio::select! {
                 biased;
                 Some(message) = inbox.next() => {
-                    self.account.divide_among(link.gateways(), clock::now());
+                    self.books.divide_among(link.gateways(), clock::now());
                     self.handle(message);
                     while self.asks.len() < REQUESTS_PER_CALL
                         && let Some(Some(message)) = inbox.next().now_or_never()
@@ -66,7 +66,7 @@ impl Keeper {
                 }
                 _turn = self.report_is_due().then(|()| link.turn()) => Box::pin(self.call()).await,
             }
-            if !self.account.has_news() || link.session().is_none() {
+            if !self.books.has_news() || link.session().is_none() {
                 self.flushes.clear();
             }
         }
@@ -74,7 +74,7 @@ impl Keeper {
 
     fn handle(&mut self, message: Message) {
         match message {
-            Message::Reserve(ask) => match self.account.contract().hold_for(ask.cost) {
+            Message::Reserve(ask) => match self.books.contract().hold_for(ask.cost) {
                 Ok(hold) => {
                     self.asks.push(ask);
                     self.holds.push(hold);
@@ -82,19 +82,19 @@ impl Keeper {
                 Err(denial) => ask.answer(Err(denial)),
             },
             Message::Settle { reserved_tokens, used_tokens } => {
-                self.account.settle(reserved_tokens, used_tokens, clock::now());
+                self.books.settle(reserved_tokens, used_tokens, clock::now());
             }
-            Message::Amend(contract) => self.account.amend(contract, clock::now()),
+            Message::Amend(contract) => self.books.amend(contract, clock::now()),
             Message::Flush(waiter) => self.flushes.push(waiter),
         }
     }
 
     /// Ends when Redis should hear from this gateway although no request is waiting.
     async fn report_is_due(&self) {
-        if self.account.has_news() {
+        if self.books.has_news() {
             return;
         }
-        if self.quota.in_flight() == 0 || self.account.contract().is_unlimited() {
+        if self.quota.in_flight() == 0 || self.books.contract().is_unlimited() {
             return std::future::pending().await;
         }
         tokio::select! {
@@ -106,22 +106,22 @@ impl Keeper {
 
     /// Reports to Redis, and answers every waiting request, with Redis or without.
     async fn call(&mut self) {
-        let Self { link, key, quota, account, asks, holds, .. } = self;
+        let Self { link, key, quota, books, asks, holds, .. } = self;
         if let Some(session) = link.session() {
             let now = clock::now();
             let patience =
                 (asks.first().map_or(now, |oldest| oldest.asked) + link.config.timeout.0).saturating_sub(now);
-            let report = account.report(&link.gateway, link.config.lease.0, quota.in_flight(), holds, now);
+            let report = books.report(&link.gateway, link.config.lease.0, quota.in_flight(), holds, now);
             self.renewal = Instant::now() + link.renewal();
             if let Some(reply) = link.report(&session, key, report, patience).await {
-                let verdicts = account.confirm(holds, reply, clock::now());
+                let verdicts = books.confirm(holds, reply, clock::now());
                 holds.clear();
                 return asks.drain(..).zip(verdicts).for_each(|(ask, verdict)| ask.answer(verdict));
             }
         }
         for (ask, hold) in asks.drain(..).zip(holds.drain(..)) {
             ask.answer(match link.config.when_down {
-                WhenDown::Share => account.reserve_alone(hold, quota.in_flight(), clock::now()),
+                WhenDown::Share => books.reserve_alone(hold, quota.in_flight(), clock::now()),
                 WhenDown::Refuse => Err(Denial::Unavailable),
             });
         }

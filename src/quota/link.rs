@@ -13,7 +13,7 @@ use tokio::sync::{Semaphore, SemaphorePermit, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::RedisStatus;
-use super::account::{Reply, Report, TENANT_SCRIPT};
+use super::books::{Reply, Report, TENANT_SCRIPT};
 use super::config::{QuotaConfig, WhenDown};
 use crate::redis::{Connection, RedisConfig};
 

@@ -3,7 +3,7 @@
 //! With Redis, one thread runs a [`keeper`] for each tenant and the [`link`] that they share.
 //! Shards reach it only by messages.
 
-pub mod account;
+pub mod books;
 mod config;
 mod keeper;
 mod link;

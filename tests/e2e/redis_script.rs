@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use expediter::quota::account::{Account, Reply, Report, TENANT_SCRIPT, Verdict};
+use expediter::quota::books::{Books, Reply, Report, TENANT_SCRIPT, Verdict};
 use fastrand::Rng;
 use redis::{Commands, RedisResult, Script};
 use scheduler::Time;
@@ -37,22 +37,22 @@ impl Server {
 
 struct Gateway {
     name: &'static str,
-    account: Account,
+    books: Books,
     held: Vec<Hold>,
 }
 
 impl Gateway {
     fn new(name: &'static str, contract: Contract) -> Self {
-        Self { name, account: Account::new(contract), held: Vec::new() }
+        Self { name, books: Books::new(contract), held: Vec::new() }
     }
 
     fn report<'a>(&mut self, requests: &'a [Hold], now: Time) -> Report<'a> {
-        self.account.report(self.name, LEASE, self.held.iter().map(|hold| hold.sequences).sum(), requests, now)
+        self.books.report(self.name, LEASE, self.held.iter().map(|hold| hold.sequences).sum(), requests, now)
     }
 
     fn call(&mut self, server: &mut Server, requests: &[Hold]) -> Vec<Verdict> {
         let reply = server.run(&self.report(requests, server.now)).unwrap();
-        let verdicts = self.account.confirm(requests, reply, server.now);
+        let verdicts = self.books.confirm(requests, reply, server.now);
         self.held.extend(verdicts.iter().flatten().map(|(hold, _)| hold));
         verdicts
     }
@@ -98,13 +98,13 @@ fn both_limiters_give_the_same_answers_to_the_same_operations() {
             if random.u8(..25) == 0 {
                 contract = any_contract(random);
                 limiter.amend(contract, now);
-                gateways.iter_mut().for_each(|gateway| gateway.account.amend(contract, now));
+                gateways.iter_mut().for_each(|gateway| gateway.books.amend(contract, now));
             }
             let gateway = &mut gateways[random.usize(..2)];
             if !gateway.held.is_empty() && random.u8(..5) > 0 {
                 let (hold, used) = (gateway.held.swap_remove(random.usize(..gateway.held.len())), random.u64(..600));
                 limiter.settle(hold, used, now);
-                gateway.account.settle(hold.tokens, used, now);
+                gateway.books.settle(hold.tokens, used, now);
             }
             if random.u8(..5) == 0 {
                 let unanswered: Vec<_> = contract.hold_for(any_cost(random)).into_iter().collect();

@@ -70,7 +70,7 @@ impl Lane {
     }
 
     /// The newest ticket of the tenant that has the most tickets.
-    pub fn last_of_heaviest(&self) -> Option<TicketId> {
+    pub fn last_of_longest(&self) -> Option<TicketId> {
         let lasts =
             self.waiting().filter_map(|(_, tenant)| Some((tenant.tickets.len(), *tenant.tickets.keys().last()?)));
         lasts.max().map(|(_, id)| id)

@@ -1,4 +1,4 @@
-//! Where a pool's requests wait while no replica can take them. It has one owner, the poller.
+//! Where a pool's requests wait while no replica can take them. It has one owner, its own thread.
 //!
 //! Tickets are tried by tier, and within a tier fairly between tenants. A replica is chosen only on
 //! leaving. A ticket that waits for room keeps the emptiest replica from those behind it, so that small
@@ -22,7 +22,7 @@ use crate::Time;
 use crate::pool::Pool;
 use crate::replica::Candidate;
 use crate::request::Request;
-use crate::router::{self, Grant, Placement, Refusal, Standing};
+use crate::router::{self, Grant, Placement, QueuePlace, Refusal};
 
 /// Prefill drains with time alone, so waiting tickets are tried this often even if nothing wakes us.
 const RETRY: Duration = Duration::from_millis(10);
@@ -121,7 +121,7 @@ impl<T> Queue<T> {
         }
         // The lowest tier's heaviest tenant makes room, so that a flood cannot lock others out.
         if self.tickets.len() > self.max_tickets
-            && let Some(last) = self.lanes.values().rev().find_map(Lane::last_of_heaviest)
+            && let Some(last) = self.lanes.values().rev().find_map(Lane::last_of_longest)
         {
             self.refuse(last, now);
         }
@@ -169,8 +169,9 @@ impl<T> Queue<T> {
                 && let Some(id) = turns.next(&self.lanes[&key])
             {
                 let request = &self.tickets[&id].request;
-                let standing = Standing { reserved: &reserved, is_light: self.appetites.is_light(request.tenant, now) };
-                match router::place(&self.pool, candidates, request, &standing, now) {
+                let queue_place =
+                    QueuePlace { reserved: &reserved, is_light: self.appetites.is_light(request.tenant, now) };
+                match router::place(&self.pool, candidates, request, &queue_place, now) {
                     Placement::Granted(grant) => self.grant(id, grant, now),
                     Placement::Refused(refusal) => self.settle(id, Err(refusal)),
                     Placement::TooLate if request.tier.max_queue.is_none() && request.tier.ttft.is_some() => {

@@ -79,7 +79,7 @@ pub fn admit(pool: &Arc<Pool>, candidates: &[Candidate], request: &Request, now:
         let is_servable = candidates.iter().any(|candidate| is_eligible(candidate, request));
         return if is_servable { Admission::Wait } else { Admission::Refused(refusal(candidates, request)) };
     }
-    match place(pool, candidates, request, &Standing::default(), now) {
+    match place(pool, candidates, request, &QueuePlace::default(), now) {
         Placement::Granted(grant) => Admission::Granted(grant),
         Placement::Blocked { .. } | Placement::TooLate => Admission::Wait,
         Placement::Refused(refusal) => Admission::Refused(refusal),
@@ -100,7 +100,7 @@ pub fn is_out_of_reach(candidates: &[Candidate], tier: &Tier) -> bool {
 
 /// What the queue knows of a request.
 #[derive(Default)]
-pub(crate) struct Standing<'a> {
+pub(crate) struct QueuePlace<'a> {
     /// Replicas that are kept for requests ahead of it.
     pub reserved: &'a [ReplicaId],
     /// Its tenant asks for far less than the one that fills the queue.
@@ -129,7 +129,7 @@ pub(crate) fn place(
     pool: &Arc<Pool>,
     candidates: &[Candidate],
     request: &Request,
-    standing: &Standing,
+    queue_place: &QueuePlace,
     now: Time,
 ) -> Placement {
     let question = Question::new(pool, candidates, request, now);
@@ -145,15 +145,16 @@ pub(crate) fn place(
             return Placement::Refused(refusal(candidates, request));
         }
         let survey = Survey::of(&choices);
-        let gate = Gate::new(&question, &survey, standing.is_light);
+        let gate = Gate::new(&question, &survey, queue_place.is_light);
         cost::price(&mut choices, &question, &survey);
         // Usually the cheapest is open, and the gate need not look at the rest.
         let is_open = |choice: &Choice| gate.obstacle(&choice.forecast).is_none();
-        if request.explain || !standing.reserved.is_empty() || !choices.iter().min_by(by_cost).is_some_and(is_open) {
+        if request.explain || !queue_place.reserved.is_empty() || !choices.iter().min_by(by_cost).is_some_and(is_open) {
             find_obstacles(&mut choices, &gate);
         }
 
-        let unreserved = || choices.iter().filter(|choice| !standing.reserved.contains(&choice.candidate.replica.id));
+        let unreserved =
+            || choices.iter().filter(|choice| !queue_place.reserved.contains(&choice.candidate.replica.id));
         let Some(best) = unreserved().filter(|choice| choice.obstacle.is_none()).min_by(by_cost) else {
             let is_too_late = choices.iter().all(|choice| choice.obstacle == Some(Obstacle::Ttft));
             return if is_too_late {

@@ -52,18 +52,19 @@ pub struct Facts {
 impl Facts {
     pub fn gather(pool: &PoolState, window: &Window, config: &Config) -> Self {
         let (traffic, snapshot, inner) = (window.traffic(&pool.name), pool.live.replicas.load(), pool.lock());
-        let rows = &snapshot.candidates;
+        let candidates = &snapshot.candidates;
         let targets = traffic.tiers.keys().flat_map(|tier| [(*tier, Latency::Ttft), (*tier, Latency::Tpot)]);
-        let out_of_reach = targets.filter(|(tier, latency)| is_out_of_reach(rows, &latency.alone(tier))).collect();
+        let out_of_reach =
+            targets.filter(|(tier, latency)| is_out_of_reach(candidates, &latency.alone(tier))).collect();
         let listed = inner.replicas.iter().filter(|replica| !replica.is_removed);
-        let observed = rows.iter().filter_map(|row| row.observed_at(clock::now()));
+        let observed = candidates.iter().filter_map(|candidate| candidate.observed_at(clock::now()));
         Self {
             seconds: window.seconds,
             traffic,
             overhead: window.overhead(),
             loop_delay: window.loop_delay(),
             kv_usage: window.kv_usage(&pool.name),
-            cache_hit_share: window.cache_hit_share(rows.iter().map(|row| row.replica.name.as_str())),
+            cache_hit_share: window.cache_hit_share(candidates.iter().map(|candidate| candidate.replica.name.as_str())),
             model: inner.config.model.clone(),
             headroom: inner.config.headroom.unwrap_or(DEFAULT_HEADROOM),
             cost: config.usage.costs.pools.get(&*pool.name).copied(),
@@ -71,8 +72,8 @@ impl Facts {
             out_of_reach,
             waiting: pool.queue.waiting(),
             replicas: listed.map(|replica| replica.engines.len()).sum(),
-            serving: rows.iter().filter(|row| row.healthy).count(),
-            sequences: rows.iter().map(|row| row.replica.ledger.load().sequences).sum(),
+            serving: candidates.iter().filter(|candidate| candidate.healthy).count(),
+            sequences: candidates.iter().map(|candidate| candidate.replica.ledger.load().sequences).sum(),
             foreign_sequences: observed.map(|observed| observed.foreign.sequences).sum(),
         }
     }

@@ -62,7 +62,7 @@ impl Premises {
             ip: replica.address.filter(|_| is_wanted)?.ip(),
             configured_ports: [replica.spec.config.kv_events_port, replica.spec.config.kv_replay_port],
             restarts: replica.restarts,
-            engines: replica.engines.iter().map(|engine| (engine.replica().id, engine.row.capacity)).collect(),
+            engines: replica.engines.iter().map(|engine| (engine.replica().id, engine.candidate.capacity)).collect(),
         })
     }
 }

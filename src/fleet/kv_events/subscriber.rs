@@ -38,7 +38,7 @@ pub struct Subscriber<'a> {
 
 impl<'a> Subscriber<'a> {
     pub fn new(handle: &'a Handle, ip: IpAddr, engine: &Engine) -> Self {
-        let (rank, map, engine) = (engine.rank, Arc::clone(&engine.row.prefixes), Arc::clone(engine.replica()));
+        let (rank, map, engine) = (engine.rank, Arc::clone(&engine.candidate.prefixes), Arc::clone(engine.replica()));
         Self { handle, ip, rank, engine, map, mirror: Mirror::default(), last_published: None }
     }
 

@@ -45,9 +45,9 @@ impl Shipper {
         let progress = Arc::<Progress>::default();
         let (closing, stop) = watch::channel(());
         let (report_closed, closed) = channel::bounded(1);
-        let task = Task { config, folder, progress: Arc::clone(&progress), backlog: None, connection: None };
+        let courier = Courier { config, folder, progress: Arc::clone(&progress), backlog: None, connection: None };
         std::thread::Builder::new().name("usage-ship".to_owned()).spawn(move || {
-            runtime.block_on(task.run(stop));
+            runtime.block_on(courier.run(stop));
             let _ = report_closed.send(());
         })?;
         Ok(Self { progress, closing, closed })
@@ -68,7 +68,7 @@ impl Shipper {
     }
 }
 
-struct Task {
+struct Courier {
     config: ShipConfig,
     folder: PathBuf,
     progress: Arc<Progress>,
@@ -76,7 +76,7 @@ struct Task {
     connection: Option<Connection>,
 }
 
-impl Task {
+impl Courier {
     async fn run(mut self, mut stop: watch::Receiver<()>) {
         loop {
             let pause = if self.ship().await { INTERVAL } else { RETRY_INTERVAL };

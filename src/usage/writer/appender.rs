@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Result, bail};
 use jiff::Timestamp;
 
-use super::health::Task;
+use super::health::Duty;
 use super::{Shared, lock};
 use crate::usage::line;
 use crate::usage::segment::Segment;
@@ -46,13 +46,13 @@ impl<'a> Appender<'a> {
                 && let Err(error) = self.write_batch()
             {
                 let problem = format!("cannot write the usage journal in {}: {error}", folder.display());
-                health.report(Task::Write, Some(problem.clone()));
+                health.report(Duty::Write, Some(problem.clone()));
                 bail!(problem);
             }
             let records = batched.swap(0, Relaxed);
             journal.release(records);
             written.fetch_add(records, Relaxed);
-            health.report(Task::Write, None);
+            health.report(Duty::Write, None);
             if journal.queued() == 0 {
                 return Ok(());
             }

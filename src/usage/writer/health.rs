@@ -12,12 +12,12 @@ use shard::usage::Journal;
 pub const TICK: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
-pub enum Task {
+pub enum Duty {
     Write,
     Sync,
 }
 
-impl Task {
+impl Duty {
     /// A busy disk can take seconds over a sync and still be sound.
     fn ticks_to_stall(self) -> u32 {
         match self {
@@ -34,19 +34,19 @@ pub struct Health {
 
 #[derive(Default)]
 struct State {
-    tasks: [TaskState; 2],
+    duties: [DutyState; 2],
     drops_logged: u64,
 }
 
 #[derive(Default)]
-struct TaskState {
+struct DutyState {
     silent_ticks: u32,
     problem: Option<String>,
 }
 
 impl State {
     fn problem(&self) -> Option<&str> {
-        self.tasks.iter().find_map(|task| task.problem.as_deref())
+        self.duties.iter().find_map(|duty| duty.problem.as_deref())
     }
 }
 
@@ -59,17 +59,17 @@ impl Health {
         self.state().problem().map(str::to_owned)
     }
 
-    /// A task has come round, with or without a problem.
-    pub fn report(&self, task: Task, problem: Option<String>) {
-        self.change(|state| state.tasks[task as usize] = TaskState { silent_ticks: 0, problem });
+    /// A duty has come round, with or without a problem.
+    pub fn report(&self, duty: Duty, problem: Option<String>) {
+        self.change(|state| state.duties[duty as usize] = DutyState { silent_ticks: 0, problem });
     }
 
     pub fn handle_tick(&self) {
         self.change(|state| {
-            for (task, call) in [(Task::Write, "write"), (Task::Sync, "sync")] {
-                let state = &mut state.tasks[task as usize];
+            for (duty, call) in [(Duty::Write, "write"), (Duty::Sync, "sync")] {
+                let state = &mut state.duties[duty as usize];
                 state.silent_ticks = state.silent_ticks.saturating_add(1);
-                if state.silent_ticks > task.ticks_to_stall() {
+                if state.silent_ticks > duty.ticks_to_stall() {
                     state.problem = Some(format!("a {call} of the usage journal has stalled"));
                 }
             }

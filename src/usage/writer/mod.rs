@@ -19,7 +19,7 @@ use serde::Serialize;
 use shard::usage::Journal;
 
 use self::appender::Appender;
-use self::health::{Health, Task};
+use self::health::{Duty, Health};
 use super::config::UsageConfig;
 use super::ship::Shipper;
 
@@ -156,7 +156,7 @@ fn sync(shared: &Shared, stop: Stop) {
     let mut took = Duration::ZERO;
     while stop.sleep(SYNC_INTERVAL.saturating_sub(took)) {
         let started = Instant::now();
-        shared.health.report(Task::Sync, shared.sync().err().map(|error| format!("{error:#}")));
+        shared.health.report(Duty::Sync, shared.sync().err().map(|error| format!("{error:#}")));
         took = started.elapsed();
     }
 }

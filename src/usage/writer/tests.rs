@@ -102,7 +102,7 @@ fn room_is_bounded_and_comes_back_from_a_slot_that_is_dropped() {
 #[test]
 fn serving_through_a_failure_keeps_what_fits_and_counts_the_rest() {
     let (folder, shared) = without_threads(3, OnFailure::Serve);
-    shared.health.report(Task::Write, Some("full".to_owned()));
+    shared.health.report(Duty::Write, Some("full".to_owned()));
     (0..5).for_each(|id| shared.journal.reserve().unwrap().write(record(id)));
     Appender::new(&shared, "gw").drain().unwrap();
     assert_eq!((ids(folder.path()), shared.journal.dropped(), shared.journal.held()), (vec![0, 1, 2], 2, 0));

@@ -41,7 +41,7 @@ impl ToRedisArgs for Report<'_> {
     }
 }
 
-pub struct Account {
+pub struct Books {
     contract: Contract,
     gateways: u64,
     /// This gateway's part of the bucket as Redis last showed it. It decides while Redis cannot.
@@ -54,7 +54,7 @@ pub struct Account {
     has_news: bool,
 }
 
-impl Account {
+impl Books {
     pub fn new(contract: Contract) -> Self {
         Self {
             contract,
@@ -139,45 +139,45 @@ mod tests {
     const CONTRACT: Contract =
         Contract { tokens_per_second: Some(100.0), burst_tokens: Some(1_000), max_in_flight: Some(4) };
 
-    fn one_of_two() -> Account {
-        let mut account = Account::new(CONTRACT);
-        account.divide_among(2, Time::ZERO);
-        account
+    fn one_of_two() -> Books {
+        let mut books = Books::new(CONTRACT);
+        books.divide_among(2, Time::ZERO);
+        books
     }
 
     fn hold(tokens: u64) -> Hold {
         Hold { tokens, sequences: 1 }
     }
 
-    fn owed(account: &mut Account, now: Time) -> f64 {
-        account.report("", Duration::ZERO, 0, &[], now).owed_tokens
+    fn owed(books: &mut Books, now: Time) -> f64 {
+        books.report("", Duration::ZERO, 0, &[], now).owed_tokens
     }
 
     #[test]
     fn an_outage_starts_from_the_last_balance_and_not_from_a_new_burst() {
-        let mut account = one_of_two();
-        account.confirm(&[], (200.0, Vec::new()), Time::ZERO);
-        assert!(matches!(account.reserve_alone(hold(101), 0, Time::ZERO), Err(Denial::Tokens { .. })));
-        assert!(account.reserve_alone(hold(100), 0, Time::ZERO).is_ok());
-        assert_eq!(owed(&mut account, Time::ZERO), 100.0);
+        let mut books = one_of_two();
+        books.confirm(&[], (200.0, Vec::new()), Time::ZERO);
+        assert!(matches!(books.reserve_alone(hold(101), 0, Time::ZERO), Err(Denial::Tokens { .. })));
+        assert!(books.reserve_alone(hold(100), 0, Time::ZERO).is_ok());
+        assert_eq!(owed(&mut books, Time::ZERO), 100.0);
     }
 
     #[test]
     fn a_long_outage_leaves_no_debt_for_a_tenant_that_kept_to_its_rate() {
-        let mut account = one_of_two();
+        let mut books = one_of_two();
         for second in 0..=3_600 {
-            account.reserve_alone(hold(50), 0, Time::from_secs(second)).unwrap();
+            books.reserve_alone(hold(50), 0, Time::from_secs(second)).unwrap();
         }
-        assert_eq!(owed(&mut account, Time::from_secs(3_600)), 50.0);
+        assert_eq!(owed(&mut books, Time::from_secs(3_600)), 50.0);
     }
 
     #[test]
     fn a_request_above_the_share_runs_alone_and_leaves_a_debt() {
-        let mut account = one_of_two();
+        let mut books = one_of_two();
         let large = Hold { tokens: 900, sequences: 4 };
-        assert!(matches!(account.reserve_alone(large, 1, Time::ZERO), Err(Denial::InFlight { .. })));
-        let (taken, _) = account.reserve_alone(large, 0, Time::ZERO).unwrap();
-        account.settle(taken.tokens, 900, Time::ZERO);
-        assert_eq!((taken.tokens, owed(&mut account, Time::ZERO)), (500, 900.0));
+        assert!(matches!(books.reserve_alone(large, 1, Time::ZERO), Err(Denial::InFlight { .. })));
+        let (taken, _) = books.reserve_alone(large, 0, Time::ZERO).unwrap();
+        books.settle(taken.tokens, 900, Time::ZERO);
+        assert_eq!((taken.tokens, owed(&mut books, Time::ZERO)), (500, 900.0));
     }
 }
