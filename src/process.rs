@@ -1,9 +1,11 @@
-//! The process as a whole: threads that it cannot do without, and its place in an upgrade.
+//! The process as a whole: threads and tasks that it cannot do without, and its place in an upgrade.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
+
+use futures_util::FutureExt;
 
 static PREDECESSOR: OnceLock<u32> = OnceLock::new();
 static IS_HANDING_OVER: AtomicBool = AtomicBool::new(false);
@@ -30,11 +32,39 @@ pub fn is_handing_over() -> bool {
 /// If `work` panics, the process ends rather than serve on without it.
 pub fn spawn_vital(name: String, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
     let thread = std::thread::Builder::new().name(name.clone());
-    thread.spawn(move || catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| die(&name))).map(drop)
+    thread
+        .spawn(move || {
+            catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| die(&format!("the thread {name} panicked")))
+        })
+        .map(drop)
 }
 
-pub fn die(part: &str) -> ! {
-    tracing::error!(part, "exiting, because a part of the gateway has died");
+/// A background task, which stops when dropped. If it panics the process ends, rather than serve on from a table that
+/// nobody keeps up.
+pub struct Task(tokio::task::AbortHandle);
+
+impl Task {
+    /// An error ends the process too.
+    pub fn spawn_fallible(work: impl Future<Output = anyhow::Result<()>> + Send + 'static) -> Self {
+        Self::spawn(work.map(|result| result.unwrap_or_else(|error| die(&format!("{error:#}")))))
+    }
+
+    pub fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {
+        let guarded = AssertUnwindSafe(work)
+            .catch_unwind()
+            .map(|result| result.unwrap_or_else(|_| die("a background task panicked")));
+        Self(tokio::spawn(guarded).abort_handle())
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+pub fn die(cause: &str) -> ! {
+    tracing::error!(cause, "exiting, because a part of the gateway has died");
     // Time for the log and the journal to be written.
     std::thread::sleep(Duration::from_millis(100));
     std::process::exit(70)

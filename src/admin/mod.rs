@@ -23,7 +23,8 @@ use tracing_appender::non_blocking::ErrorCounter;
 pub use self::access::ORDER_HEADER;
 pub use self::control::{Action, Order};
 use self::recent::Recent;
-use crate::fleet::{Fleet, Task};
+use crate::fleet::Fleet;
+use crate::process::Task;
 
 /// A shard that takes longer than this to send its counts is stuck.
 const REPORT_TIMEOUT: Duration = Duration::from_secs(5);

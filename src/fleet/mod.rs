@@ -12,7 +12,6 @@ pub mod probe;
 mod queue;
 mod replica;
 pub mod scrape;
-mod task;
 mod tenants;
 pub mod tokenizers;
 
@@ -33,10 +32,10 @@ pub use self::pool::PoolState;
 use self::probe::Access;
 pub use self::replica::ReplicaState;
 use self::replica::Spec;
-pub use self::task::Task;
 use self::tenants::Tenants;
 use self::tokenizers::TokenizerState;
 use crate::config::{Config, PoolConfig, ReplicaUrl};
+use crate::process::Task;
 use crate::quota::Quotas;
 use crate::usage::JournalWriter;
 

@@ -11,8 +11,8 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::pool::PoolState;
 use super::probe::Prober;
 use super::replica::ReplicaState;
-use super::task::Task;
 use super::{adapters, kv_events};
+use crate::process::Task;
 
 /// The list of models seldom changes.
 const MODELS_INTERVAL: Duration = Duration::from_secs(5);

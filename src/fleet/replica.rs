@@ -15,8 +15,8 @@ use shard::table::{AdapterNeed, Endpoint, Peer, cache_name};
 use super::engine::Engine;
 use super::probe::{Access, ModelCard, ProbeError, Prober};
 use super::scrape::MetricsPage;
-use super::task::Task;
 use crate::config::ReplicaConfig;
+use crate::process::Task;
 
 /// What the configuration says of one replica. A reload replaces it and leaves the rest.
 #[derive(Clone)]

@@ -23,7 +23,7 @@ use tokio::sync::oneshot;
 pub use self::config::QuotaConfig;
 use self::keeper::Keeper;
 use self::link::Link;
-use crate::fleet::Task;
+use crate::process::Task;
 use crate::redis::RedisConfig;
 
 /// How long starting waits for the first connection, and stopping for the last settles.

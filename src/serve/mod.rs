@@ -20,8 +20,8 @@ pub use self::server::Server;
 use self::upgrade::Predecessor;
 use crate::admin::{Action, Order};
 use crate::config::{Address, Config, Cpus, PoolConfig, ReplicaUrl};
-use crate::fleet::{Task, discover};
-use crate::process;
+use crate::fleet::discover;
+use crate::process::{self, Task};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -17,8 +17,9 @@ use shard::{Gateway, Phase, ShardHandle};
 use super::sockets::Sockets;
 use crate::admin::{Admin, Order};
 use crate::config::Config;
-use crate::fleet::{Fleet, Task};
+use crate::fleet::Fleet;
 use crate::logging::{self, Logging};
+use crate::process::Task;
 
 /// A connection that was accepted just before the drain gets this long to send its request.
 const FIRST_REQUEST_GRACE: Duration = Duration::from_secs(1);

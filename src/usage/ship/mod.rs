@@ -46,7 +46,7 @@ impl Shipper {
         let (closing, stop) = watch::channel(());
         let (report_closed, closed) = channel::bounded(1);
         let courier = Courier { config, folder, progress: Arc::clone(&progress), backlog: None, connection: None };
-        std::thread::Builder::new().name("usage-ship".to_owned()).spawn(move || {
+        crate::process::spawn_vital("usage-ship".to_owned(), move || {
             runtime.block_on(courier.run(stop));
             let _ = report_closed.send(());
         })?;

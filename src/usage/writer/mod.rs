@@ -85,7 +85,7 @@ impl JournalWriter {
         let (report_closed, closed) = channel::bounded(1);
         let spawn = |name: &str, work: Work| {
             let (shared, stop) = (Arc::clone(&shared), Stop(stop.clone()));
-            std::thread::Builder::new().name(name.to_owned()).spawn(move || work(&shared, stop))
+            crate::process::spawn_vital(name.to_owned(), move || work(&shared, stop))
         };
         let gateway = gateway_name.to_owned();
         spawn("usage-write", Box::new(move |shared, stop| drop(report_closed.send(write(shared, &gateway, &stop)))))?;
