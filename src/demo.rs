@@ -11,8 +11,8 @@ use shard::prompt::Tokenizer;
 use tracing::level_filters::LevelFilter;
 
 use crate::config::{Address, Config, LogLevel, PoolConfig, ReplicaUrl};
-use crate::fleet::tokenizers;
 use crate::serve::{Server, Stops};
+use crate::tokenizers;
 
 const ALIAS: &str = "gpt-fast";
 const REPORT_INTERVAL: Duration = Duration::from_secs(5);

@@ -218,9 +218,7 @@ fn is_commit(text: &str) -> bool {
 }
 
 fn client(redirects: Policy) -> Result<Client> {
-    // This fails only if the process has chosen a provider already.
-    #[allow(deprecated, reason = "ring has no post-quantum key exchange, which public files can do without")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    crate::tls::choose_provider();
     let builder = Client::builder().user_agent(concat!("expediter/", env!("CARGO_PKG_VERSION")));
     builder.redirect(redirects).read_timeout(STALL_TIMEOUT).build().context("cannot set up HTTPS")
 }

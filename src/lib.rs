@@ -17,5 +17,6 @@ pub mod redis;
 mod serve;
 mod sim;
 pub mod tls;
+mod tokenizers;
 mod usage;
 mod verify;

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::cli::block_on;
-use crate::fleet::tokenizers;
+use crate::tokenizers;
 
 #[derive(clap::Args)]
 #[group(skip)]

@@ -11,7 +11,7 @@ use shard::prompt::Tokenizer;
 
 use crate::cli::block_on;
 use crate::config::{Address, Config, Cpus, ReplicaConfig};
-use crate::fleet::tokenizers;
+use crate::tokenizers;
 
 #[derive(clap::Args)]
 pub struct Args {

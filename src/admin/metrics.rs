@@ -7,7 +7,6 @@ use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use scheduler::ledger::Load;
-use scheduler::pool::DEFAULT_HEADROOM;
 use scheduler::retry::Fault;
 use scheduler::router::is_out_of_reach;
 use shard::api::error::Code;
@@ -117,7 +116,7 @@ fn targets(page: &mut Exposition, total: &Stats, pools: &[Arc<PoolState>], confi
     total.pools.iter().for_each(|(pool, stats)| page.sample(&[("pool", pool)], stats.unserved.values().sum::<u64>()));
     page.begin("headroom_ratio", "gauge", "The share of KV memory that admission leaves free.");
     for pool in pools {
-        page.sample(&[("pool", &pool.name)], pool.lock().config.headroom.unwrap_or(DEFAULT_HEADROOM));
+        page.sample(&[("pool", &pool.name)], pool.lock().config.headroom());
     }
     let costs = || pools.iter().filter_map(|pool| Some((pool, config.usage.costs.pools.get(&*pool.name)?)));
     page.begin("hourly_cost", "gauge", "What the pool costs an hour, as configured.");

@@ -92,6 +92,10 @@ fn total(reports: &[Stats]) -> Stats {
     total
 }
 
+fn millis(time: Duration) -> f64 {
+    time.as_micros() as f64 / 1e3
+}
+
 async fn healthz(State(admin): State<Arc<Admin>>) -> Result<&'static str, Failure> {
     admin.reports().await.map(|_| "ok\n")
 }

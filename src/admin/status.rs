@@ -13,7 +13,7 @@ use shard::tenant::Tenant;
 
 use super::recent::{Sample, Window};
 use super::targets::{self, Facts};
-use super::{Admin, Failure};
+use super::{Admin, Failure, millis};
 use crate::config::Config;
 use crate::fleet::tokenizers::TokenizerState;
 use crate::fleet::{Engine, PoolState, ReplicaState};
@@ -176,7 +176,7 @@ pub async fn decisions(
             "tenant": decision.tenant,
             "pool": decision.pool,
             "prompt_tokens": decision.prompt_tokens,
-            "queue_ms": decision.queued.as_secs_f64() * 1e3,
+            "queue_ms": millis(decision.queued),
             "considered": decision.candidates.len(),
             "candidates": candidates,
         })
@@ -185,6 +185,6 @@ pub async fn decisions(
 }
 
 fn quantiles(durations: &Durations) -> Value {
-    let milliseconds = |quantile| durations.quantile(quantile).map(|duration| duration.as_micros() as f64 / 1000.0);
+    let milliseconds = |quantile| durations.quantile(quantile).map(millis);
     json!({"p50": milliseconds(0.5), "p95": milliseconds(0.95), "p99": milliseconds(0.99)})
 }

@@ -11,7 +11,8 @@ use shard::prompt::Tokenizer;
 use super::{Findings, Report};
 use crate::config::{PoolConfig, ReplicaConfig};
 use crate::fleet::probe::{Access, ModelCard, ProbeError, Prober};
-use crate::fleet::{scrape, tokenizers};
+use crate::fleet::scrape;
+use crate::tokenizers;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// Digits after white space, and text outside ASCII, are where tokenizers differ.
@@ -55,32 +56,19 @@ async fn tokenizer(
     pool: &PoolConfig,
     root: Option<String>,
 ) -> Option<std::sync::Arc<Tokenizer>> {
-    let mut sources = pool
-        .tokenizer
-        .clone()
-        .map_or_else(|| root.into_iter().chain([pool.model.clone()]).collect(), |source| vec![source]);
-    sources.dedup();
-    let mut causes = Vec::new();
-    for source in sources {
-        match tokenizers::load(&source, pool.chat_template.clone()).await {
-            Ok(tokenizer) => {
-                match tokenizer.template_problem() {
-                    Some(cause) => {
-                        findings.warning(format_args!("chat prompts will be estimated: {cause}"), "set `chat_template`")
-                    }
-                    None => findings.fine(format_args!("the tokenizer `{source}` loads")),
-                }
-                return Some(tokenizer);
-            }
-            Err(error) => causes.push(format!("{error:#}")),
-        }
-    }
     let fix = "set `tokenizer` to a hub id or a folder, and HF_TOKEN for a gated model";
-    match pool.tokenizer {
-        Some(_) => findings.problem(causes.join("; "), fix),
-        None => {
-            findings.warning(format_args!("prompts will be estimated from their bytes: {}", causes.join("; ")), fix)
+    match tokenizers::load_first(&tokenizers::sources(pool, root), pool.chat_template.clone()).await {
+        Ok((source, tokenizer)) => {
+            match tokenizer.template_problem() {
+                Some(cause) => {
+                    findings.warning(format_args!("chat prompts will be estimated: {cause}"), "set `chat_template`")
+                }
+                None => findings.fine(format_args!("the tokenizer `{source}` loads")),
+            }
+            return Some(tokenizer);
         }
+        Err(error) if pool.tokenizer.is_some() => findings.problem(error, fix),
+        Err(error) => findings.warning(format_args!("prompts will be estimated from their bytes: {error}"), fix),
     }
     None
 }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use scheduler::adapters::Source;
+use scheduler::pool::DEFAULT_HEADROOM;
 use scheduler::retry::RetryPolicy;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess, Visitor};
@@ -99,6 +100,21 @@ impl PoolConfig {
         self.adapters.iter().map(|(name, adapter)| Source { name: name.clone(), path: adapter.path.clone() }).collect()
     }
 
+    /// With the pool's settings where the replica has none of its own.
+    pub fn filled(&self, replica: &ReplicaConfig) -> ReplicaConfig {
+        ReplicaConfig {
+            kv_tokens: replica.kv_tokens.or(self.kv_tokens),
+            block_size: replica.block_size.or(self.block_size),
+            kv_events_port: replica.kv_events_port.or(self.kv_events_port),
+            kv_replay_port: replica.kv_replay_port.or(self.kv_replay_port),
+            ..replica.clone()
+        }
+    }
+
+    pub fn headroom(&self) -> f64 {
+        self.headroom.unwrap_or(DEFAULT_HEADROOM)
+    }
+
     pub fn retry_policy(&self) -> RetryPolicy {
         let usual = RetryPolicy::default();
         RetryPolicy { ratio: self.retry_ratio.unwrap_or(usual.ratio), burst: self.retry_burst.unwrap_or(usual.burst) }
@@ -165,9 +181,9 @@ pub(super) fn check(pools: &BTreeMap<String, PoolConfig>) -> Result<()> {
         // A replica in two places would have two ledgers, each blind to the other.
         for replica in &pool.replicas {
             ensure!(seen.insert(&replica.url), "[pools.{name}] lists {}, which is listed already", replica.url);
+            let replica = pool.filled(replica);
             ensure!(
-                replica.kv_events_port.or(pool.kv_events_port).is_some()
-                    || replica.kv_replay_port.or(pool.kv_replay_port).is_none(),
+                replica.kv_events_port.is_some() || replica.kv_replay_port.is_none(),
                 "[pools.{name}] gives {} a kv_replay_port but no kv_events_port",
                 replica.url
             );

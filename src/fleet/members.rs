@@ -40,13 +40,7 @@ pub fn specs(config: &Config, pool: &PoolConfig, access: &Access, addresses: &Ad
         let ips = addresses.get(&replica.url).map_or_else(|| vec![None], |ips| ips.iter().copied().map(Some).collect());
         for ip in ips {
             specs.push(Spec {
-                config: ReplicaConfig {
-                    kv_tokens: replica.kv_tokens.or(pool.kv_tokens),
-                    block_size: replica.block_size.or(pool.block_size),
-                    kv_events_port: replica.kv_events_port.or(pool.kv_events_port),
-                    kv_replay_port: replica.kv_replay_port.or(pool.kv_replay_port),
-                    ..replica.clone()
-                },
+                config: pool.filled(replica),
                 ip,
                 model: pool.model.clone(),
                 adapters: Arc::clone(&adapters),

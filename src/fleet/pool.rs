@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use scheduler::pool::DEFAULT_HEADROOM;
 use shard::table::{LivePool, Replicas};
 
 use super::poll::ReplicaPoller;
@@ -53,7 +52,7 @@ impl PoolState {
     }
 
     pub fn set_config(&self, config: &PoolConfig, poller: PollerConfig) {
-        self.live.admission.set_headroom(config.headroom.unwrap_or(DEFAULT_HEADROOM));
+        self.live.admission.set_headroom(config.headroom());
         self.queue.set_limit(config.max_waiting.unwrap_or(DEFAULT_MAX_WAITING));
         let mut inner = self.lock();
         (inner.config, inner.poller) = (config.clone(), poller);

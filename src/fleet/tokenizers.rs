@@ -1,15 +1,15 @@
-//! Finds each pool's tokenizer: by its `tokenizer` key, else a replica's `root`, else its `model`.
+//! Each pool's tokenizer, and the search for one that the configuration does not name.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use shard::prompt::Tokenizer;
 use tokio::time::{Instant, sleep};
 
 use super::Fleet;
 use super::pool::PoolState;
-use crate::hub;
+use crate::tokenizers::{load, load_first, sources};
 
 /// After a failure, as when the hub is down.
 const RETRY_INTERVAL: Duration = Duration::from_secs(300);
@@ -42,15 +42,6 @@ impl TokenizerState {
     }
 }
 
-/// Loads the tokenizer of a hub id or a folder.
-pub async fn load(source: &str, chat_template: Option<String>) -> Result<Arc<Tokenizer>> {
-    let load = async {
-        let folder = hub::tokenizer_folder(source).await?;
-        anyhow::Ok(tokio::task::spawn_blocking(move || Tokenizer::load(&folder, chat_template.as_deref())).await??)
-    };
-    load.await.map(Arc::new).with_context(|| format!("cannot load the tokenizer `{source}`"))
-}
-
 /// Looks for the tokenizer of a pool that names none, and again whenever a replica gives a new `root`.
 pub async fn keep_looking(fleet: Weak<Fleet>, pool: Arc<PoolState>) {
     let (mut tried, mut retry_at) = (Vec::new(), None);
@@ -58,12 +49,13 @@ pub async fn keep_looking(fleet: Weak<Fleet>, pool: Arc<PoolState>) {
         let (sources, chat_template) = {
             let inner = pool.lock();
             let root = inner.replicas.iter().find_map(|replica| replica.card.as_ref()?.root.clone());
-            let mut sources: Vec<_> = root.into_iter().chain([inner.config.model.clone()]).collect();
-            sources.dedup();
-            (sources, inner.config.chat_template.clone())
+            (sources(&inner.config, root), inner.config.chat_template.clone())
         };
         if sources != tried || retry_at.is_some_and(|time| time <= Instant::now()) {
-            let state = load_first(&sources, chat_template).await;
+            let state = match load_first(&sources, chat_template).await {
+                Ok((source, tokenizer)) => TokenizerState::Loaded { source, tokenizer },
+                Err(error) => TokenizerState::Missing { cause: error.to_string() },
+            };
             retry_at = None;
             if let TokenizerState::Missing { cause } = &state {
                 tracing::warn!(pool = &*pool.name, cause, "no tokenizer: prompts are estimated from their bytes");
@@ -75,15 +67,4 @@ pub async fn keep_looking(fleet: Weak<Fleet>, pool: Arc<PoolState>) {
         }
         sleep(CHECK_INTERVAL).await;
     }
-}
-
-async fn load_first(sources: &[String], chat_template: Option<String>) -> TokenizerState {
-    let mut causes = Vec::new();
-    for source in sources {
-        match TokenizerState::load(source, chat_template.clone()).await {
-            Ok(state) => return state,
-            Err(error) => causes.push(format!("{error:#}")),
-        }
-    }
-    TokenizerState::Missing { cause: causes.join("; ") }
 }

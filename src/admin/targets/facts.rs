@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use scheduler::pool::DEFAULT_HEADROOM;
 use scheduler::request::Tier;
 use scheduler::router::is_out_of_reach;
 use shard::api::error::Code;
@@ -66,7 +65,7 @@ impl Facts {
             kv_usage: window.kv_usage(&pool.name),
             cache_hit_share: window.cache_hit_share(candidates.iter().map(|candidate| candidate.replica.name.as_str())),
             model: inner.config.model.clone(),
-            headroom: inner.config.headroom.unwrap_or(DEFAULT_HEADROOM),
+            headroom: inner.config.headroom(),
             cost: config.usage.costs.pools.get(&*pool.name).copied(),
             tier_names: config.tiers.iter().map(|(name, tier)| (tier.tier(), name.clone())).collect(),
             out_of_reach,

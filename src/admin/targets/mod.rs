@@ -13,6 +13,7 @@ use shard::api::error::Code;
 use shard::stats::{Durations, TierStats};
 
 pub use self::facts::{Facts, Traffic};
+use super::millis;
 use crate::usage::{Cost, Money};
 
 const REFERENCE_TTFT: Duration = Duration::from_millis(400);
@@ -280,8 +281,4 @@ pub fn cost_target(cost: Option<&Cost>, model: &str) -> f64 {
 
 fn amount(money: Money) -> f64 {
     money.to_string().parse().expect("money prints as a decimal number")
-}
-
-fn millis(time: Duration) -> f64 {
-    time.as_micros() as f64 / 1e3
 }
