@@ -52,16 +52,18 @@ pub async fn keep_looking(fleet: Weak<Fleet>, pool: Arc<PoolState>) {
             (sources(&inner.config, root), inner.config.chat_template.clone())
         };
         if sources != tried || retry_at.is_some_and(|time| time <= Instant::now()) {
-            let state = match load_first(&sources, chat_template).await {
-                Ok((source, tokenizer)) => TokenizerState::Loaded { source, tokenizer },
-                Err(error) => TokenizerState::Missing { cause: error.to_string() },
-            };
-            retry_at = None;
-            if let TokenizerState::Missing { cause } = &state {
-                tracing::warn!(pool = &*pool.name, cause, "no tokenizer: prompts are estimated from their bytes");
-                retry_at = Some(Instant::now() + RETRY_INTERVAL);
+            let found = load_first(&sources, chat_template).await;
+            retry_at = found.is_err().then(|| Instant::now() + RETRY_INTERVAL);
+            match (found.map_err(|error| error.to_string()), &mut pool.lock().tokenizer) {
+                (Ok((source, tokenizer)), state) => *state = TokenizerState::Loaded { source, tokenizer },
+                (Err(cause), TokenizerState::Loaded { source, .. }) => {
+                    tracing::warn!(pool = &*pool.name, source, cause, "no new tokenizer: the old one stays");
+                }
+                (Err(cause), state) => {
+                    tracing::warn!(pool = &*pool.name, cause, "no tokenizer: prompts are estimated from their bytes");
+                    *state = TokenizerState::Missing { cause };
+                }
             }
-            pool.lock().tokenizer = state;
             fleet.upgrade().inspect(|fleet| fleet.publish());
             tried = sources;
         }

@@ -116,3 +116,14 @@ fn the_tokenizer_is_found_by_the_replicas_root_or_its_absence_shows() {
     let gateway = Gateway::start(&pool(&[&mock.url]));
     assert_eq!(gateway.status()["pools"]["p"]["tokenizer"]["source"], tokenizer_folder());
 }
+
+#[test]
+fn a_tokenizer_stays_when_a_new_root_leads_to_none() {
+    let mock = Mock::start();
+    let set_root = |root| mock.set_page("/v1/models", 200, &json!({"data": [{"id": "m", "root": root}]}).to_string());
+    set_root(tokenizer_folder());
+    let gateway = Gateway::start(&pool(&[&mock.url]));
+    set_root("/only/on/the/replica");
+    gateway.await_log("the old one stays");
+    assert_eq!(gateway.status()["pools"]["p"]["tokenizer"]["source"], tokenizer_folder());
+}
