@@ -107,13 +107,13 @@ impl Keeper {
     /// Reports to Redis, and answers every waiting request, with Redis or without.
     async fn call(&mut self) {
         let Self { link, key, quota, books, asks, holds, .. } = self;
-        if let Some(session) = link.session() {
-            let now = clock::now();
-            let patience =
-                (asks.first().map_or(now, |oldest| oldest.asked) + link.config.timeout.0).saturating_sub(now);
+        let now = clock::now();
+        // The one call before theirs cannot have taken so long. The delay is ours, so the breaker stays closed.
+        let is_overdue = asks.first().is_some_and(|oldest| oldest.asked + link.config.timeout.0 < now);
+        if let Some(session) = link.session().filter(|_| !is_overdue) {
             let report = books.report(&link.gateway, link.config.lease.0, quota.in_flight(), holds, now);
             self.renewal = Instant::now() + link.renewal();
-            if let Some(reply) = link.report(&session, key, report, patience).await {
+            if let Some(reply) = link.report(&session, key, report).await {
                 let verdicts = books.confirm(holds, reply, clock::now());
                 holds.clear();
                 return asks.drain(..).zip(verdicts).for_each(|(ask, verdict)| ask.answer(verdict));

@@ -90,9 +90,9 @@ impl Link {
         self.background_calls.acquire().await.ok()
     }
 
-    /// `None` if Redis gave no answer within `patience`, which opens the breaker.
-    pub async fn report(&self, session: &Session, key: &str, report: Report<'_>, patience: Duration) -> Option<Reply> {
-        let reply = self.within(patience, TENANT.run(session.connection.clone(), key, report)).await;
+    /// `None` if Redis gave no answer within the timeout, which opens the breaker.
+    pub async fn report(&self, session: &Session, key: &str, report: Report<'_>) -> Option<Reply> {
+        let reply = self.within(TENANT.run(session.connection.clone(), key, report)).await;
         reply.map_err(|error| self.fail(session, key, error)).ok()
     }
 
@@ -139,7 +139,7 @@ impl Link {
     /// also makes an empty write to the `suspect` key.
     async fn connect(&self, redis: &RedisConfig, suspect: &str) -> Result<Arc<Session>> {
         let mut connection = redis.connect().await?;
-        self.within(self.config.timeout.0, redis::cmd("HDEL").arg(suspect).arg("").exec_async(&mut connection)).await?;
+        self.within(redis::cmd("HDEL").arg(suspect).arg("").exec_async(&mut connection)).await?;
         self.gateways_seen.fetch_max(self.heartbeat(&connection).await?, Relaxed);
         Ok(Arc::new(Session { connection, failure: OnceLock::new() }))
     }
@@ -162,11 +162,12 @@ impl Link {
         let lease = if self.is_leaving.load(Relaxed) { 0 } else { self.config.lease.0.as_micros() };
         let key = self.config.key("gateways");
         let counting = GATEWAYS.run::<u64>(connection.clone(), &key, (&self.gateway, lease));
-        Ok(self.within(self.config.timeout.0, counting).await?.max(1))
+        Ok(self.within(counting).await?.max(1))
     }
 
-    async fn within<T>(&self, patience: Duration, call: impl Future<Output = RedisResult<T>>) -> Result<T> {
-        let answer = timeout(patience, call).await.map_err(|_| anyhow!("no answer within {:?}", self.config.timeout.0));
+    async fn within<T>(&self, call: impl Future<Output = RedisResult<T>>) -> Result<T> {
+        let patience = self.config.timeout.0;
+        let answer = timeout(patience, call).await.map_err(|_| anyhow!("no answer within {patience:?}"));
         answer?.map_err(|error| anyhow!("{error}"))
     }
 

@@ -1,6 +1,11 @@
 //! Limiters that share a real Redis, while it stalls, restarts and fails over.
 
-use std::sync::Arc;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use expediter::quota::Quotas;
 use scheduler::quota::{Contract, Cost, Denial};
@@ -117,6 +122,45 @@ fn a_call_that_times_out_and_is_refused_costs_nothing() {
     assert!(block_on(unlimited.reserve(Cost { tokens: 1, certain_tokens: 1, sequences: 1 })).is_ok());
     redis.thaw();
     limiter.await_remaining(1_000, 4);
+}
+
+/// Relays one connection, and gives its URL. While the flag is set, each reply is late by `delay`.
+fn distant(redis: &Redis, delay: Duration) -> (String, Arc<AtomicBool>) {
+    let (listener, is_slow) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<AtomicBool>::default());
+    let handle = (format!("redis://{}", listener.local_addr().unwrap()), Arc::clone(&is_slow));
+    let server = TcpStream::connect(("127.0.0.1", redis.port)).unwrap();
+    thread::spawn(move || {
+        let (client, (sender, replies)) = (listener.accept().unwrap().0, mpsc::channel());
+        thread::scope(|scope| {
+            scope.spawn(|| std::io::copy(&mut &client, &mut &server));
+            scope.spawn(|| {
+                let (sender, mut bytes) = (sender, [0; 4096]);
+                while let Ok(length @ 1..) = (&server).read(&mut bytes) {
+                    let due = Instant::now() + delay * u32::from(is_slow.load(Relaxed));
+                    let _ = sender.send((due, bytes[..length].to_vec()));
+                }
+            });
+            for (due, reply) in replies {
+                thread::sleep(due.saturating_duration_since(Instant::now()));
+                let _ = (&client).write_all(&reply);
+            }
+        });
+    });
+    handle
+}
+
+#[test]
+fn a_redis_that_answers_every_call_in_time_is_never_down() {
+    let redis = Redis::start();
+    let (url, is_slow) = distant(&redis, Duration::from_secs(3));
+    let [limiter] = Limiter::connected(&format!("redis = '{url}'\ntimeout = '5s'\nwhen_down = 'refuse'"));
+    let first = limiter.reserve(300).unwrap();
+    is_slow.store(true, Relaxed);
+    first.settle(50);
+    // The settle's call is out, so the next request waits for two.
+    redis.await_text("HGET expediter:v1:tenant:acme tokens", "950");
+    assert!(limiter.reserve(100).is_ok());
+    assert_eq!(limiter.quotas.status().unwrap().errors, 0);
 }
 
 #[test]
