@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use listenfd::ListenFd;
 use sd_notify::NotifyState;
 use shard::Phase;
@@ -162,6 +162,7 @@ async fn reload(server: &Server, origin: &Origin) -> Result<String> {
 }
 
 async fn hand_over(server: &Server, origin: &Origin) -> Result<String> {
+    ensure!(std::process::id() != 1, "this is process 1, whose exit would end the new one too; restart it instead");
     process::set_handing_over(true);
     let successor =
         upgrade::start_successor(&origin.program, &server.sockets, server.fleet.drained(), origin.cpus.clone());

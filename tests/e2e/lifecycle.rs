@@ -209,6 +209,15 @@ fn an_upgrade_refuses_no_connection_and_keeps_the_journal_whole() {
 }
 
 #[test]
+fn process_1_refuses_an_upgrade() {
+    let mut command = command("unshare");
+    command.args(["--map-root-user", "--pid", "--kill-child", env!("CARGO_BIN_EXE_expediter")]);
+    let gateway = Gateway::start_with(&pool(&[Mock::start().url]), &mut command);
+    let (succeeded, output) = gateway.order(&["upgrade"]);
+    assert!(!succeeded && output.contains("this is process 1"), "{output}");
+}
+
+#[test]
 fn systemd_can_pass_the_socket_and_is_told_of_readiness() {
     let folder = tempfile::tempdir().unwrap();
     let manager = UnixDatagram::bind(folder.path().join("notify")).unwrap();
