@@ -164,6 +164,13 @@ fn at_the_drain_deadline_a_stream_gets_an_error_and_its_record() {
 /// Ends a process that the test did not start itself.
 struct Successor(Pid);
 
+impl Successor {
+    fn of((succeeded, output): (bool, String)) -> Self {
+        assert!(succeeded, "{output}");
+        Self(output.split(' ').find_map(|word| Pid::from_raw(word.parse().ok()?)).unwrap())
+    }
+}
+
 impl Drop for Successor {
     fn drop(&mut self) {
         let _ = kill_process(self.0, Signal::KILL);
@@ -191,11 +198,9 @@ fn an_upgrade_refuses_no_connection_and_keeps_the_journal_whole() {
         let (_successor, served) = std::thread::scope(|scope| {
             let traffic =
                 scope.spawn(|| (0..100_000).take_while(|_| !is_over.load(Relaxed)).inspect(|_| ask()).count());
-            let (succeeded, output) = gateway.order(&["upgrade"]);
+            let outcome = gateway.order(&["upgrade"]);
             is_over.store(true, Relaxed);
-            assert!(succeeded, "{output}");
-            let id = output.split(' ').find_map(|word| word.parse().ok()).unwrap();
-            (Successor(Pid::from_raw(id).unwrap()), traffic.join().unwrap())
+            (Successor::of(outcome), traffic.join().unwrap())
         });
         // The old process's stream is still on this replica.
         let (is_idle, output) = gateway.order(&["drain", &mock.url, "--wait", "--timeout", "1ms"]);
@@ -206,6 +211,18 @@ fn an_upgrade_refuses_no_connection_and_keeps_the_journal_whole() {
         assert_eq!(gateway.status()["pools"]["q"]["replicas"][0]["problems"], json!(["drained"]));
         assert!(gateway.records(served + 2).iter().all(|record| record["outcome"] == "completed"));
     });
+}
+
+#[test]
+fn a_drain_waits_for_a_stream_from_two_upgrades_ago() {
+    let mock = Mock::start();
+    let gateway = Gateway::start(&pool(&[&mock.url]));
+    let stream = open_stream(&gateway, &mock);
+    let _successors = [(); 2].map(|()| Successor::of(gateway.order(&["upgrade"])));
+    let (is_idle, output) = gateway.order(&["drain", &mock.url, "--wait", "--timeout", "1s"]);
+    assert!(!is_idle && output.contains("still running"), "{output}");
+    finish(stream);
+    assert!(gateway.order(&["drain", &mock.url, "--wait", "--timeout", "1m"]).0);
 }
 
 #[test]
