@@ -21,9 +21,9 @@ impl Segment {
     pub fn create(folder: &Path, gateway: &str, now: Timestamp) -> io::Result<Self> {
         fs::create_dir_all(folder)?;
         let path = folder.join(name(gateway, now));
-        let file = File::options().append(true).create_new(true).mode(0o640).open(path)?;
+        let file = File::options().append(true).create_new(true).mode(0o640).open(&path)?;
         // Tells the shipper that more may come, until this process closes the file or dies.
-        file.lock()?;
+        file.lock().inspect_err(|_| drop(fs::remove_file(&path)))?;
         Ok(Self { file: Arc::new(file), bytes: 0, opened: now })
     }
 

@@ -76,7 +76,7 @@ impl JournalWriter {
             return Ok(None);
         };
         std::fs::create_dir_all(folder)
-            .and_then(|()| tempfile::tempfile_in(folder))
+            .and_then(|()| tempfile::tempfile_in(folder)?.lock())
             .with_context(|| format!("cannot write the usage journal in {}", folder.display()))?;
 
         let shipper = config.ship.clone().map(|ship| Shipper::start(ship, folder.clone())).transpose()?;
