@@ -12,6 +12,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use crate::config::Config;
+use crate::fleet::probe::Access;
 use crate::redis::RedisConfig;
 
 const REDIS_TIMEOUT: Duration = Duration::from_secs(5);
@@ -80,7 +81,7 @@ pub fn run(args: &Args) -> Result<()> {
     if !args.offline {
         crate::cli::block_on(async {
             for (name, pool) in &config.pools {
-                replica::check_pool(&mut report, name, pool, !args.no_inference).await;
+                replica::check_pool(&mut report, &config, name, pool, !args.no_inference).await;
             }
             let servers = [
                 ("quotas", config.quota.redis.as_ref()),
@@ -112,6 +113,18 @@ fn file(config: &Config) -> Findings {
             findings.problem(format_args!("{error:#}"), "point [server.tls] at a PEM chain and its key")
         }
         None => {}
+    }
+    for (name, pool) in &config.pools {
+        if let Err(error) = Access::to(pool) {
+            let fix = "point `ca_file` at the authority's PEM certificate";
+            findings.problem(format_args!("[pools.{name}]: {error:#}"), fix);
+        }
+    }
+    if let Some(Err(error)) = config.usage.ship.as_ref().map(|ship| ship.redis.check()) {
+        findings.problem(format_args!("[usage.ship]: {error:#}"), "correct its `redis` against docs/redis.md");
+    }
+    if let Some(warning) = config.poller.warning() {
+        findings.warning(warning, "shorten `interval` in [poller]");
     }
     if !config.tenants.is_empty() && config.usage.path.is_none() {
         findings.warning("there are tenants, but nothing records their usage", "set `path` in [usage]");

@@ -9,45 +9,45 @@ use shard::json::Object;
 use shard::prompt::Tokenizer;
 
 use super::{Findings, Report};
-use crate::config::{PoolConfig, ReplicaConfig};
+use crate::config::{Config, PollerConfig, PoolConfig, ReplicaConfig, Timeout};
+use crate::fleet::members::{self, Addresses};
 use crate::fleet::probe::{Access, ModelCard, ProbeError, Prober};
-use crate::fleet::scrape;
+use crate::fleet::{cache_size, scrape};
 use crate::tokenizers;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// Digits after white space, and text outside ASCII, are where tokenizers differ.
 const SAMPLE: &str = "Steps:\n\n1. Wash  12 jars.\n\n2. Dry them: naïve, 東京, 🦀.";
 
-pub async fn check_pool(report: &mut Report, name: &str, pool: &PoolConfig, may_infer: bool) {
+pub async fn check_pool(report: &mut Report, config: &Config, name: &str, pool: &PoolConfig, may_infer: bool) {
     let (subject, mut findings) = (format!("Pool {name}"), Findings::default());
-    let probers = Access::to(pool).and_then(|access| {
-        pool.replicas
-            .iter()
-            .map(|replica| Ok(Prober::new(&replica.url, None, &access, TIMEOUT)?))
-            .collect::<anyhow::Result<Vec<_>>>()
+    let poller = PollerConfig { timeout: Timeout(TIMEOUT), ..config.poller };
+    let config = Config { poller, pools: [(name.to_owned(), pool.clone())].into(), ..config.clone() };
+    let addresses = members::look_up(&config, &Addresses::new()).await;
+    for (url, _) in addresses.iter().filter(|(_, ips)| ips.is_empty()) {
+        findings.problem(format_args!("no address was found for {url}"), "correct the name, or its DNS records");
+    }
+    // The file's check has said what is wrong with it.
+    let Ok(access) = Access::to(pool) else { return };
+    let specs = members::specs(&config, pool, &access, &addresses).unwrap_or_else(|error| {
+        findings.problem(format_args!("{error:#}"), "correct the pool's `replicas`");
+        Vec::new()
     });
-    let probers = match probers {
-        Ok(probers) => probers,
-        Err(error) => {
-            findings.problem(format_args!("{error:#}"), "point `ca_file` at the authority's PEM certificate");
-            return report.print(subject, findings);
-        }
-    };
-    let listings = join_all(probers.iter().map(Prober::models)).await;
+    let listings = join_all(specs.iter().map(|spec| spec.prober.models())).await;
     let root =
         listings.iter().flatten().flatten().find(|card| card.id == pool.model).and_then(|card| card.root.clone());
     let tokenizer = tokenizer(&mut findings, pool, root).await;
     report.print(subject, findings);
 
-    let checks = pool.replicas.iter().zip(&probers).zip(listings).map(|((config, prober), listing)| {
-        ReplicaCheck { pool, config, prober, findings: Findings::default() }.run(
+    let checks = specs.iter().zip(listings).map(|(spec, listing)| {
+        ReplicaCheck { pool, config: &spec.config, prober: &spec.prober, findings: Findings::default() }.run(
             listing,
             tokenizer.as_deref(),
             may_infer,
         )
     });
-    for (replica, findings) in pool.replicas.iter().zip(join_all(checks).await) {
-        report.print(format_args!("Replica {}", replica.url), findings);
+    for (spec, findings) in specs.iter().zip(join_all(checks).await) {
+        report.print(format_args!("Replica {}", spec.name()), findings);
     }
 }
 
@@ -146,8 +146,7 @@ impl ReplicaCheck<'_> {
         if page.contains(r#"enable_prefix_caching="False""#) {
             self.findings.warning("prefix caching is off", "give vLLM --enable-prefix-caching");
         }
-        let kv_tokens = engine.kv_tokens.or(self.config.kv_tokens.or(self.pool.kv_tokens).map(Into::into));
-        match (kv_tokens, engine.block_size.or(self.config.block_size.or(self.pool.block_size).map(Into::into))) {
+        match cache_size(self.config, Some(&engine)) {
             (Some(tokens), Some(size)) if (size as usize).is_multiple_of(BLOCK_TOKENS) => {
                 self.findings.fine(format_args!("its KV cache holds {tokens} tokens, in blocks of {size}"))
             }

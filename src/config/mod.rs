@@ -13,6 +13,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use scheduler::scrape::TRUSTED_FOR;
 use serde::Deserialize;
 use tracing::level_filters::LevelFilter;
 
@@ -49,6 +50,15 @@ pub struct PollerConfig {
     pub timeout: Timeout,
     /// For names that stand for a set of replicas.
     pub dns_interval: Timeout,
+}
+
+impl PollerConfig {
+    pub fn warning(&self) -> Option<String> {
+        let Timeout(interval) = self.interval;
+        (interval >= TRUSTED_FOR).then(|| {
+            format!("metrics are read every {interval:?} but trusted for {TRUSTED_FOR:?}, so others' load goes unseen")
+        })
+    }
 }
 
 impl Default for PollerConfig {
@@ -114,6 +124,10 @@ impl Config {
         model_names(&self.pools)?;
         pools::check(&self.pools)?;
         self.check_tenants()?;
+        ensure!(
+            self.usage.ship.is_none() || self.usage.path.is_some(),
+            "[usage.ship] ships the journal, so [usage] needs a `path`"
+        );
         self.server.check(!self.tenants.is_empty())
     }
 

@@ -34,6 +34,7 @@ fn each_mistake_names_its_cause() {
         ("[pools.b]\nmodel = 'n'\naliases = ['m']\nreplicas = ['http://b']", "leads to both"),
         ("[pools.b]\nmodel = 'n'\nreplicas = ['http://a/v1']", "listed already"),
         ("[pools.b]\nmodel = 'n'", "missing field `replicas`"),
+        ("[usage.ship]\nredis = 'cache'", "[usage] needs a `path`"),
         ("chat_template = 'missing.jinja'", "missing.jinja"),
     ] {
         let error = error_in(&format!("{POOL}{addition}"));

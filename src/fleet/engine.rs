@@ -63,9 +63,13 @@ impl Engine {
     }
 }
 
-/// What the engine reports, or else what the configuration says.
+/// The KV tokens and the block size that the engine reports, or else that the configuration gives.
+pub fn cache_size(config: &ReplicaConfig, reported: Option<&EngineScrape>) -> (Option<u64>, Option<u32>) {
+    let kv_tokens = reported.and_then(|engine| engine.kv_tokens).or(config.kv_tokens.map(Into::into));
+    (kv_tokens, reported.and_then(|engine| engine.block_size).or(config.block_size.map(Into::into)))
+}
+
 fn capacity(config: &ReplicaConfig, reported: Option<&EngineScrape>) -> Option<Capacity> {
-    let kv_tokens = reported.and_then(|engine| engine.kv_tokens).or(config.kv_tokens.map(Into::into))?;
-    let block_size = reported.and_then(|engine| engine.block_size).or(config.block_size.map(Into::into));
-    Some(Capacity { kv_tokens, block_size: block_size.unwrap_or(USUAL_BLOCK_SIZE) })
+    let (kv_tokens, block_size) = cache_size(config, reported);
+    Some(Capacity { kv_tokens: kv_tokens?, block_size: block_size.unwrap_or(USUAL_BLOCK_SIZE) })
 }

@@ -4,7 +4,7 @@ mod adapters;
 pub mod discover;
 mod engine;
 pub mod kv_events;
-mod members;
+pub mod members;
 mod models;
 mod poll;
 mod pool;
@@ -25,7 +25,7 @@ use shard::Gateway;
 use shard::table::Table;
 use shard::tenant::Tenant;
 
-pub use self::engine::Engine;
+pub use self::engine::{Engine, cache_size};
 use self::members::Addresses;
 use self::poll::ReplicaPoller;
 pub use self::pool::PoolState;
@@ -158,6 +158,7 @@ impl Fleet {
     pub async fn apply(self: &Arc<Self>, config: Config) -> Result<()> {
         let _turn = self.changing.lock().await;
         config.check()?;
+        config.poller.warning().inspect(|warning| tracing::warn!("{warning}"));
         let tls = config.server.tls.as_ref().map(crate::tls::toward_clients).transpose().context("[server.tls]")?;
         let known_addresses = self.lock().addresses.clone();
         let addresses = members::look_up(&config, &known_addresses).await;

@@ -143,6 +143,18 @@ fn check_names_each_fault_and_its_fix() {
 }
 
 #[test]
+fn check_offline_finds_what_serve_would_refuse_or_do_badly() {
+    let usage = "[usage]\npath = 'u'\nship.redis = { url = '127.0.0.1:1', password_file = 'absent.txt' }";
+    let config = Gateway::full_config(&format!("{}ca_file = 'absent.pem'\n{usage}", pool(&["https://127.0.0.1:1"])));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, config.replace("100ms", "10s")).unwrap();
+    let (passed, output) = run(expediter().args(["check", "--offline", "--config"]).arg(file.path()));
+    for finding in ["absent.pem", "absent.txt", "shorten `interval`"] {
+        assert!(!passed && output.contains(finding), "{finding}: {output}");
+    }
+}
+
+#[test]
 fn man_pages_and_completions_cover_the_commands() {
     let folder = tempfile::tempdir().unwrap();
     assert!(run(expediter().arg("man").arg(folder.path())).0);

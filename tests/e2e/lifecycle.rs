@@ -109,26 +109,6 @@ fn a_drain_reaches_every_gateway_waits_for_streams_and_outlasts_a_reload() {
 }
 
 #[test]
-fn a_dns_name_stands_for_a_changing_set_of_replicas() {
-    let first = simulate(|_| {});
-    let port = first.urls()[0].rsplit(':').next().unwrap().to_owned();
-    let _second = simulate(|settings| settings.listen = format!("127.0.0.2:{port}").parse().unwrap());
-    // The gateway gets a hosts file of its own, in a mount namespace.
-    let hosts = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&hosts, "127.0.0.1 fleet.test\n").unwrap();
-    let mut command = command("unshare");
-    command.args(["--map-root-user", "--mount", "sh", "-c", r#"mount --bind "$0" /etc/hosts && exec "$@""#]);
-    command.arg(hosts.path()).arg(env!("CARGO_BIN_EXE_expediter"));
-    let config =
-        format!("[pools.p]\nmodel = 'm'\nreplicas = [{{ url = 'http://fleet.test:{port}', all_addresses = true }}]");
-    let gateway = Gateway::start_exactly(&(Gateway::full_config(&config) + "dns_interval = '100ms'"), &mut command);
-    gateway.await_status("/pools/p/replicas/0/name", format!("http://127.0.0.1:{port}"));
-    std::fs::write(&hosts, "127.0.0.2 fleet.test\n").unwrap();
-    gateway.await_status("/pools/p/replicas/0/name", format!("http://127.0.0.2:{port}"));
-    assert_eq!(gateway.post(CHAT, &chat(json!({"max_tokens": 1}))).status(), 200);
-}
-
-#[test]
 fn sigterm_fails_readiness_first_and_lets_streams_finish() {
     on_both_drivers(|shards| {
         let mock = Mock::start();

@@ -5,6 +5,7 @@ mod support;
 mod adapters;
 mod admission;
 mod cancel;
+mod dns;
 mod failures;
 mod first_day;
 mod fleet;

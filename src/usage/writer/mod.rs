@@ -71,10 +71,7 @@ struct Shared {
 impl JournalWriter {
     /// Returns `None` if the configuration asks for no journal.
     pub fn start(config: &UsageConfig, gateway_name: &str) -> Result<Option<Self>> {
-        let Some(folder) = &config.path else {
-            ensure!(config.ship.is_none(), "[usage.ship] ships the journal, so [usage] needs a `path`");
-            return Ok(None);
-        };
+        let Some(folder) = &config.path else { return Ok(None) };
         std::fs::create_dir_all(folder)
             .and_then(|()| tempfile::tempfile_in(folder)?.lock())
             .with_context(|| format!("cannot write the usage journal in {}", folder.display()))?;
