@@ -10,6 +10,7 @@ use tokio::sync::oneshot;
 
 use super::{Admin, Failure, unavailable};
 use crate::config::ReplicaUrl;
+use crate::fleet::DrainError;
 use crate::process;
 
 /// What only the process's main loop can do.
@@ -63,8 +64,10 @@ fn set_drained(admin: &Admin, replica: &ReplicaUrl, is_drained: bool) -> Reply {
     if process::is_handing_over() {
         return Err(unavailable("an upgrade is under way; ask again when it is over".to_owned()));
     }
-    let sequences = admin.fleet.set_drained(&replica.to_string(), is_drained);
-    let sequences = sequences.ok_or_else(|| (StatusCode::NOT_FOUND, format!("there is no replica {replica}\n")))?;
+    let sequences = admin.fleet.set_drained(&replica.to_string(), is_drained).map_err(|error| match error {
+        DrainError::Unknown => (StatusCode::NOT_FOUND, format!("there is no replica {replica}\n")),
+        DrainError::HeldBy(set) => (StatusCode::CONFLICT, format!("{replica} stays drained until {set} is restored\n")),
+    })?;
     let report = if is_drained {
         format!("{replica} is drained, with {sequences} sequences left")
     } else {

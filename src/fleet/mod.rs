@@ -65,6 +65,13 @@ struct FleetInner {
     undiscovered: BTreeMap<String, String>,
 }
 
+pub enum DrainError {
+    /// No replica has the name.
+    Unknown,
+    /// An address was restored, but this DNS name, which stands for it too, is still drained.
+    HeldBy(String),
+}
+
 #[derive(Clone)]
 struct RunningPool {
     state: Arc<PoolState>,
@@ -128,29 +135,33 @@ impl Fleet {
     }
 
     /// Takes a replica out of rotation or puts it back, and gives the sequences that it still has.
-    /// `None` means that no replica has that name.
-    pub fn set_drained(&self, name: &str, is_drained: bool) -> Option<u64> {
+    pub fn set_drained(&self, name: &str, is_drained: bool) -> Result<u64, DrainError> {
         let inner = &mut *self.lock();
         let pools: Vec<_> = inner.pools.values().map(|pool| &pool.state).chain(&inner.retired).collect();
-        let in_pool = |pool: &&Arc<PoolState>| {
-            pool.lock()
-                .replicas
-                .iter()
-                .filter(|replica| replica.is_called(name))
-                .map(ReplicaState::sequences)
-                .reduce(u64::saturating_add)
-        };
-        let sequences = || pools.iter().filter_map(in_pool).reduce(u64::saturating_add);
-        if sequences().is_none() && !inner.drained.contains(name) {
-            return None;
+        let (mut is_known, mut holder) = (inner.drained.contains(name), None);
+        for pool in &pools {
+            for replica in pool.lock().replicas.iter().filter(|replica| replica.is_called(name)) {
+                is_known = true;
+                if !is_drained {
+                    inner.drained.remove(&replica.name);
+                    let set = replica.spec.config.url.to_string();
+                    holder = holder.or((set != name && inner.drained.contains(&set)).then_some(set));
+                }
+            }
         }
-        if is_drained {
-            inner.drained.insert(name.to_owned())
-        } else {
-            inner.drained.remove(name)
+        match (is_known, is_drained) {
+            (false, _) => return Err(DrainError::Unknown),
+            (true, true) => inner.drained.insert(name.to_owned()),
+            (true, false) => inner.drained.remove(name),
         };
-        pools.iter().for_each(|pool| pool.set_drained(&inner.drained));
-        Some(sequences().unwrap_or(0))
+        let mut sequences = 0;
+        for pool in pools {
+            pool.set_drained(&inner.drained);
+            let replicas = &pool.lock().replicas;
+            sequences +=
+                replicas.iter().filter(|replica| replica.is_called(name)).map(ReplicaState::sequences).sum::<u64>();
+        }
+        holder.map_or(Ok(sequences), |set| Err(DrainError::HeldBy(set)))
     }
 
     /// Makes `config` the running one, and returns once each new replica has been polled.

@@ -71,3 +71,14 @@ fn check_probes_every_address() {
     let (_, output) = run(set.expediter().args(["check", "--config"]).arg(file.path()));
     assert!([1, 2].iter().all(|member| output.contains(&format!("Replica {}", set.url(*member)))), "{output}");
 }
+
+#[test]
+fn a_restore_succeeds_only_if_the_replica_is_back() {
+    let set = Set::start(&[1]);
+    let gateway = set.gateway();
+    assert!(gateway.order(&["drain", &set.name()]).0);
+    let (succeeded, output) = gateway.order(&["restore", &set.url(1)]);
+    assert!(!succeeded && output.contains(&set.name()), "{output}");
+    assert!(gateway.order(&["drain", &set.url(1)]).0 && gateway.order(&["restore", &set.name()]).0);
+    assert_eq!(gateway.metric("replica_up"), 1.0);
+}
