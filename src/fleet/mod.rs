@@ -165,18 +165,23 @@ impl Fleet {
     }
 
     /// Makes `config` the running one, and returns once each new replica has been polled.
-    /// If it fails, nothing has changed.
+    /// If it fails, nothing has changed. Calls must not overlap.
     pub async fn apply(self: &Arc<Self>, config: Config) -> Result<()> {
-        let _turn = self.changing.lock().await;
         config.check()?;
         config.poller.warning().inspect(|warning| tracing::warn!("{warning}"));
         let tls = config.server.tls.as_ref().map(crate::tls::toward_clients).transpose().context("[server.tls]")?;
+        // Before taking a turn, since a download must not keep DNS from being followed.
+        let mut tokenizers = Vec::new();
+        for (name, pool) in &config.pools {
+            tokenizers.push(self.new_tokenizer(name, pool).await.with_context(|| format!("[pools.{name}]"))?);
+        }
+        let _turn = self.changing.lock().await;
         let known_addresses = self.lock().addresses.clone();
         let addresses = members::look_up(&config, &known_addresses).await;
         let mut prepared = Vec::new();
-        for (name, pool) in &config.pools {
-            prepared
-                .push(self.prepare(&config, name, pool, &addresses).await.with_context(|| format!("[pools.{name}]"))?);
+        for ((name, pool), tokenizer) in config.pools.iter().zip(tokenizers) {
+            let pool = self.prepare(&config, name, pool, &addresses, tokenizer);
+            prepared.push(pool.with_context(|| format!("[pools.{name}]"))?);
         }
 
         for pool in &prepared {
@@ -197,25 +202,29 @@ impl Fleet {
         Ok(())
     }
 
-    async fn prepare(
+    /// `None` if the pool keeps the one that it has. A tokenizer that the configuration names must load.
+    async fn new_tokenizer(&self, name: &str, pool: &PoolConfig) -> Result<Option<TokenizerState>> {
+        let is_unchanged = self.lock().pools.get(name).is_some_and(|known| {
+            let before = &known.state.lock().config;
+            (&before.tokenizer, &before.chat_template, &before.model)
+                == (&pool.tokenizer, &pool.chat_template, &pool.model)
+        });
+        Ok(match &pool.tokenizer {
+            _ if is_unchanged => None,
+            Some(source) => Some(TokenizerState::load(source, pool.chat_template.clone()).await?),
+            None => Some(TokenizerState::Loading),
+        })
+    }
+
+    fn prepare(
         &self,
         config: &Config,
         name: &str,
         pool: &PoolConfig,
         addresses: &Addresses,
+        new_tokenizer: Option<TokenizerState>,
     ) -> Result<PreparedPool> {
         let known = self.lock().pools.get(name).cloned();
-        let has_same_tokenizer = known.as_ref().is_some_and(|known| {
-            let before = &known.state.lock().config;
-            (&before.tokenizer, &before.chat_template, &before.model)
-                == (&pool.tokenizer, &pool.chat_template, &pool.model)
-        });
-        // A tokenizer that the configuration names must load.
-        let new_tokenizer = match &pool.tokenizer {
-            _ if has_same_tokenizer => None,
-            Some(source) => Some(TokenizerState::load(source, pool.chat_template.clone()).await?),
-            None => Some(TokenizerState::Loading),
-        };
         let access = Access::to(pool)?;
         let specs = members::specs(config, pool, &access, addresses)?;
         let running = match known {

@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use rustix::fs::{CWD, Mode, OFlags};
 use serde_json::json;
 use tempfile::NamedTempFile;
 
@@ -81,4 +82,19 @@ fn a_restore_succeeds_only_if_the_replica_is_back() {
     assert!(!succeeded && output.contains(&set.name()), "{output}");
     assert!(gateway.order(&["drain", &set.url(1)]).0 && gateway.order(&["restore", &set.name()]).0);
     assert_eq!(gateway.metric("replica_up"), 1.0);
+}
+
+#[test]
+fn the_name_is_followed_while_a_reload_waits_for_a_tokenizer() {
+    let set = Set::start(&[1]);
+    let gateway = set.gateway();
+    // Reading a pipe takes as long as its writer likes.
+    let pipe = gateway.folder.path().join("tokenizer.json");
+    rustix::fs::mkfifoat(CWD, &pipe, Mode::RWXU).unwrap();
+    gateway.rewrite(&format!("{}tokenizer = '.'", set.pool()));
+    gateway.signal(rustix::process::Signal::HUP);
+    let open = || rustix::fs::open(&pipe, OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()).ok();
+    let _writer = eventually("the tokenizer is being read", open);
+    set.list(&[2]);
+    gateway.await_status("/pools/p/replicas/0/name", set.url(2));
 }
