@@ -136,9 +136,13 @@ async fn start(
     flags.replicas.sort();
     flags.replicas.dedup();
     let silent = discover::add_answering(&server.fleet, flags.replicas, &template).await?;
+    // A pool would have loaded it. Without one, a mistake must still show now.
+    if let Some(source) = template.tokenizer.as_ref().filter(|_| server.fleet.pools().is_empty()) {
+        crate::tokenizers::load(source, None).await?;
+    }
     let (discovering, following) = (server.fleet.clone(), server.fleet.clone());
     let tasks = [
-        Task::spawn_fallible(async move { discover::add_the_rest(&discovering, silent, &template).await }),
+        Task::spawn(async move { discover::add_the_rest(&discovering, silent, &template).await }),
         Task::spawn_fallible(async move { following.follow_names().await }),
     ];
     // The old process is serving, so there is no need to start on estimates.

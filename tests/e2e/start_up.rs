@@ -15,6 +15,10 @@ fn without_a_file_the_models_are_learnt_from_the_replicas() {
     gateway.await_ready();
     assert_eq!(gateway.status()["undiscovered_replicas"][&late.url], "status 503");
 
+    late.set_page("/v1/models", 200, r#"{"data":[{"id":" "}]}"#);
+    let cause = || gateway.status()["undiscovered_replicas"][&late.url].to_string();
+    eventually("the blank name is refused", || cause().contains("empty model").then_some(()));
+
     late.set_page("/v1/models", 200, r#"{"data":[{"id":"n"},{"id":"private","parent":"n"}]}"#);
     let names = || {
         gateway.get("/v1/models").json()["data"]
@@ -27,6 +31,13 @@ fn without_a_file_the_models_are_learnt_from_the_replicas() {
     eventually("both models are listed", || (names() == ["m", "n"]).then_some(()));
     let _client = gateway.send(CHAT, &chat(json!({"model": "n"})));
     assert_eq!(late.next().request.json()["model"], "n");
+}
+
+#[test]
+fn a_wrong_tokenizer_stops_start_up_although_no_replica_is_up() {
+    let ports = ["--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"];
+    let (succeeded, output) = run(expediter().args(["serve", "--replica", DEAD, "--tokenizer", "./typo"]).args(ports));
+    assert!(!succeeded && output.contains("cannot load the tokenizer `./typo`"), "{output}");
 }
 
 #[test]
