@@ -52,7 +52,7 @@ impl Handle {
         let result = self.prober()?.models().await;
         let is_settled = self.update(|replica, _| {
             replica.handle_models(result, adapter_calls);
-            replica.models_problem.is_none() && replica.card.is_some()
+            replica.models_problem.is_none() && replica.card().is_some()
         })?;
         self.interval().map(|interval| if is_settled { interval.max(MODELS_INTERVAL) } else { interval })
     }

@@ -127,8 +127,7 @@ impl PoolState {
         inner.replicas.retain(|replica| !replica.is_removed || replica.sequences() > 0);
         let mut snapshot = Replicas::default();
         for replica in inner.replicas.iter().filter(|replica| !replica.is_removed) {
-            snapshot.max_model_len =
-                snapshot.max_model_len.max(replica.card.as_ref().and_then(|card| card.max_model_len));
+            snapshot.max_model_len = snapshot.max_model_len.max(replica.card().and_then(|card| card.max_model_len));
             for (candidate, endpoint) in replica.candidates() {
                 snapshot.endpoints.insert(candidate.replica.id, endpoint);
                 snapshot.candidates.push(candidate);

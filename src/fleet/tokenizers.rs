@@ -48,7 +48,7 @@ pub async fn keep_looking(fleet: Weak<Fleet>, pool: Arc<PoolState>) {
     loop {
         let (sources, chat_template) = {
             let inner = pool.lock();
-            let root = inner.replicas.iter().find_map(|replica| replica.card.as_ref()?.root.clone());
+            let root = inner.replicas.iter().find_map(|replica| replica.card()?.root.clone());
             (sources(&inner.config, root), inner.config.chat_template.clone())
         };
         if sources != tried || retry_at.is_some_and(|time| time <= Instant::now()) {

@@ -65,8 +65,8 @@ pub struct ReplicaState {
     pub adapter_calls: u64,
     listed_adapters: Vec<Source>,
     reported_slots: Option<u32>,
-    pub card: Option<ModelCard>,
-    other_models: Option<Vec<String>>,
+    /// The base models that it last listed.
+    models: Option<Vec<ModelCard>>,
     start_time: Option<f64>,
     /// How often its cache has been lost.
     pub restarts: u64,
@@ -95,8 +95,7 @@ impl ReplicaState {
             adapter_calls: 0,
             listed_adapters: Vec::new(),
             reported_slots: None,
-            card: None,
-            other_models: None,
+            models: None,
             start_time: None,
             restarts: 0,
             health_problem: Some("not probed yet".to_owned()),
@@ -109,14 +108,22 @@ impl ReplicaState {
 
     /// Why the replica gets no requests, if it does not.
     pub fn problem(&self) -> Option<String> {
-        Some(match (self.health.verdict(), &self.other_models) {
+        Some(match (self.health.verdict(), self.models.as_ref().filter(|_| self.card().is_none())) {
             _ if self.is_removed => "removed".to_owned(),
             _ if self.is_drained => "drained".to_owned(),
             (Verdict::Down, _) => self.health_problem.clone().unwrap_or_default(),
             (Verdict::Ejected, _) => "ejected, because requests failed on it".to_owned(),
-            (Verdict::Up, Some(others)) => format!("it does not serve `{}`, but {others:?}", self.spec.model),
+            (Verdict::Up, Some(others)) => {
+                let others = Vec::from_iter(others.iter().take(8).map(|card| &card.id));
+                format!("it does not serve `{}`, but {others:?}", self.spec.model)
+            }
             (Verdict::Up, None) => return None,
         })
+    }
+
+    /// Of the pool's model.
+    pub fn card(&self) -> Option<&ModelCard> {
+        self.models.iter().flatten().find(|card| card.id == self.spec.model)
     }
 
     /// A DNS name also stands for each of its replicas.
@@ -154,9 +161,6 @@ impl ReplicaState {
     }
 
     pub fn handle_spec(&mut self, spec: Spec) {
-        if spec.model != self.spec.model {
-            (self.card, self.other_models) = (None, None);
-        }
         self.engines.iter_mut().for_each(|engine| engine.handle_config(&spec.config));
         (self.spec, self.is_removed) = (spec, false);
         self.rebuild_endpoints();
@@ -185,8 +189,7 @@ impl ReplicaState {
         self.models_problem = result.as_ref().err().map(|error| format!("/v1/models: {error}"));
         let Ok(cards) = result else { return };
         let (adapters, bases): (Vec<_>, Vec<_>) = cards.into_iter().partition(|card| card.parent.is_some());
-        self.card = bases.iter().find(|card| card.id == self.spec.model).cloned();
-        self.other_models = self.card.is_none().then(|| bases.into_iter().take(8).map(|card| card.id).collect());
+        self.models = Some(bases);
         // The list may be older than a load or an unload that has ended since.
         if adapter_calls != self.adapter_calls {
             return;
@@ -277,3 +280,6 @@ impl ReplicaState {
         self.engines.iter().map(candidate).zip(self.endpoints.iter().cloned())
     }
 }
+
+#[cfg(test)]
+mod tests;
