@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use reqwest::RequestBuilder;
+use rustix::io::Errno;
 use scheduler::adapters::Source;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -45,8 +46,14 @@ pub struct Prober {
 
 #[derive(Debug, thiserror::Error)]
 pub enum ProbeError {
+    /// Nothing listens on the port.
+    #[error("cannot connect: {0}")]
+    Refused(String),
     #[error("cannot connect: {0}")]
     Unreachable(String),
+    /// The name's lookup failed, or this host ran out of something. It says nothing of the replica.
+    #[error("cannot connect: {0}")]
+    Local(String),
     #[error("no answer within {0:?}")]
     TimedOut(Duration),
     /// With what the replica said, if anything.
@@ -173,11 +180,37 @@ impl Prober {
 }
 
 fn explain(error: reqwest::Error, timeout: Duration) -> ProbeError {
-    let (is_timeout, is_connect) = (error.is_timeout(), error.is_connect());
-    let cause = anyhow::Error::from(error).root_cause().to_string();
-    match (is_timeout, is_connect) {
-        (true, _) => ProbeError::TimedOut(timeout),
-        (_, true) => ProbeError::Unreachable(cause),
+    let root = anyhow::Chain::new(&error).last().unwrap_or(&error);
+    let cause = root.to_string();
+    match root.downcast_ref().and_then(Errno::from_io_error) {
+        _ if error.is_timeout() => ProbeError::TimedOut(timeout),
+        _ if error.is_dns() => ProbeError::Local(cause),
+        Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM | Errno::ADDRNOTAVAIL) => {
+            ProbeError::Local(cause)
+        }
+        Some(Errno::CONNREFUSED) => ProbeError::Refused(cause),
+        _ if error.is_connect() => ProbeError::Unreachable(cause),
         _ => ProbeError::Invalid(cause),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use socket2::{Domain, Socket, Type};
+
+    use super::*;
+
+    /// Bound, but not listening yet.
+    fn port() -> (Socket, Prober) {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        socket.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
+        let url = socket.local_addr().unwrap().as_socket().unwrap().to_string().parse().unwrap();
+        (socket, Prober::new(&url, None, &Access::default(), Duration::from_secs(60)).unwrap())
+    }
+
+    #[tokio::test]
+    async fn a_closed_port_is_told_from_other_failures() {
+        let (_socket, prober) = port();
+        assert!(matches!(prober.health().await, Err(ProbeError::Refused(_))));
     }
 }

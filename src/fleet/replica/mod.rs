@@ -70,6 +70,8 @@ pub struct ReplicaState {
     start_time: Option<f64>,
     /// How often its cache has been lost.
     pub restarts: u64,
+    /// Its port, as of the last probe.
+    is_closed: bool,
     health_problem: Option<String>,
     pub models_problem: Option<String>,
     pub metrics_problem: Option<String>,
@@ -98,6 +100,7 @@ impl ReplicaState {
             models: None,
             start_time: None,
             restarts: 0,
+            is_closed: false,
             health_problem: Some("not probed yet".to_owned()),
             models_problem: None,
             metrics_problem: None,
@@ -169,13 +172,13 @@ impl ReplicaState {
     pub fn handle_health(&mut self, result: Result<SocketAddr, ProbeError>, has_healthy_peer: bool) {
         let probe = match &result {
             Ok(_) => Probe::Passed,
-            Err(ProbeError::Unreachable(_) | ProbeError::Status(..)) => Probe::Failed,
-            Err(ProbeError::TimedOut(_) | ProbeError::Invalid(_)) => Probe::Missed,
+            Err(ProbeError::Refused(_) | ProbeError::Unreachable(_) | ProbeError::Status(..)) => Probe::Failed,
+            Err(ProbeError::TimedOut(_) | ProbeError::Local(_) | ProbeError::Invalid(_)) => Probe::Missed,
         };
-        let was_down = self.health.verdict() == Verdict::Down;
         self.health.handle_probe(probe, &self.vitals, has_healthy_peer, clock::now());
         // Without metrics, a closed port is the only sign of a restart that we get.
-        if probe == Probe::Failed && !was_down && self.health.verdict() == Verdict::Down {
+        let is_closed = matches!(result, Err(ProbeError::Refused(_))) && self.health.verdict() == Verdict::Down;
+        if !std::mem::replace(&mut self.is_closed, is_closed) && is_closed {
             self.handle_restart();
         }
         self.health_problem = result.as_ref().err().map(|error| format!("/health: {error}"));

@@ -28,3 +28,15 @@ fn a_pools_new_model_is_held_against_the_last_list() {
     replica.handle_spec(spec("model = 'm'"));
     assert_eq!(replica.problem(), None);
 }
+
+#[test]
+fn only_a_closed_port_is_taken_for_a_restart() {
+    let mut replica = replica("");
+    let mut fail = |error| {
+        replica.handle_health(Err(error), true);
+        (replica.problem().is_none(), replica.restarts)
+    };
+    assert_eq!(fail(ProbeError::Local(String::new())), (true, 0));
+    assert_eq!(fail(ProbeError::Status(503, String::new())), (false, 0));
+    assert_eq!([(); 2].map(|()| fail(ProbeError::Refused(String::new()))), [(false, 1); 2]);
+}
