@@ -54,6 +54,9 @@ pub enum ProbeError {
     /// The name's lookup failed, or this host ran out of something. It says nothing of the replica.
     #[error("cannot connect: {0}")]
     Local(String),
+    /// The connection ended before an answer began.
+    #[error("{0}")]
+    Dropped(String),
     #[error("no answer within {0:?}")]
     TimedOut(Duration),
     /// With what the replica said, if anything.
@@ -140,7 +143,12 @@ impl Prober {
     }
 
     pub async fn get(&self, path: &str) -> Result<(Option<SocketAddr>, Vec<u8>), ProbeError> {
-        self.send(self.http.get(format!("{}{path}", self.url)), self.timeout).await
+        let get = || self.send(self.http.get(format!("{}{path}", self.url)), self.timeout);
+        match get().await {
+            // The replica may close an idle connection just as it is used again (RFC 9112, section 9.3.1).
+            Err(ProbeError::Dropped(_)) => get().await,
+            result => result,
+        }
     }
 
     async fn post(&self, path: &str, body: Value) -> Result<(), ProbeError> {
@@ -190,12 +198,15 @@ fn explain(error: reqwest::Error, timeout: Duration) -> ProbeError {
         }
         Some(Errno::CONNREFUSED) => ProbeError::Refused(cause),
         _ if error.is_connect() => ProbeError::Unreachable(cause),
+        _ if error.is_request() => ProbeError::Dropped(cause),
         _ => ProbeError::Invalid(cause),
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::io::{BufRead, BufReader, Write};
+
     use socket2::{Domain, Socket, Type};
 
     use super::*;
@@ -206,6 +217,21 @@ mod tests {
         socket.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
         let url = socket.local_addr().unwrap().as_socket().unwrap().to_string().parse().unwrap();
         (socket, Prober::new(&url, None, &Access::default(), Duration::from_secs(60)).unwrap())
+    }
+
+    #[tokio::test]
+    async fn a_get_whose_connection_closes_is_sent_once_more() {
+        let (socket, prober) = port();
+        socket.listen(1).unwrap();
+        std::thread::spawn(move || {
+            for reply in ["", "HTTP/1.1 204 X\r\nconnection: close\r\n\r\n", "", ""] {
+                let (connection, _) = socket.accept().unwrap();
+                BufReader::new(&connection).lines().find(|line| line.as_ref().unwrap().is_empty());
+                (&connection).write_all(reply.as_bytes()).unwrap();
+            }
+        });
+        prober.health().await.unwrap();
+        assert!(matches!(prober.health().await, Err(ProbeError::Dropped(_))));
     }
 
     #[tokio::test]

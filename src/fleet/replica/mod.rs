@@ -173,7 +173,9 @@ impl ReplicaState {
         let probe = match &result {
             Ok(_) => Probe::Passed,
             Err(ProbeError::Refused(_) | ProbeError::Unreachable(_) | ProbeError::Status(..)) => Probe::Failed,
-            Err(ProbeError::TimedOut(_) | ProbeError::Local(_) | ProbeError::Invalid(_)) => Probe::Missed,
+            Err(ProbeError::TimedOut(_) | ProbeError::Local(_) | ProbeError::Dropped(_) | ProbeError::Invalid(_)) => {
+                Probe::Missed
+            }
         };
         self.health.handle_probe(probe, &self.vitals, has_healthy_peer, clock::now());
         // Without metrics, a closed port is the only sign of a restart that we get.
