@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures_channel::mpsc::UnboundedReceiver;
 use futures_util::StreamExt;
 use scheduler::adapters::{Action, Source};
+use shard::clock;
 use shard::table::AdapterNeed;
 use tokio::task::JoinSet;
 
@@ -33,7 +34,7 @@ pub async fn serve_needs(handle: &Handle, mut needs: UnboundedReceiver<AdapterNe
                 let (name, succeeded) = ended.expect("a call for an adapter neither panics nor is aborted");
                 handle.update(|replica, _| replica.handle_adapter_call(&name, succeeded))?;
             }
-            _ = sweeps.tick() => handle.inspect(|replica| replica.sweep_adapters())?,
+            _ = sweeps.tick() => handle.inspect(|replica| replica.sweep_adapters(clock::now()))?,
         }
         while let Some(action) = handle.inspect(|replica| replica.loader.poll_action())? {
             match action {

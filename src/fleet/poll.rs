@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_channel::mpsc::UnboundedReceiver;
+use shard::clock;
 use shard::table::AdapterNeed;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -59,7 +60,7 @@ impl Handle {
 
     async fn poll_metrics(&self) -> Option<Duration> {
         let result = self.prober()?.metrics().await;
-        self.update(|replica, _| replica.handle_metrics(result))?;
+        self.update(|replica, _| replica.handle_metrics(result, clock::now()))?;
         self.interval()
     }
 }

@@ -110,6 +110,13 @@ impl<T> Loader<T> {
         unsettled.into_iter().for_each(|(wanted, waiter)| self.handle_need(wanted, waiter));
     }
 
+    /// A scrape shows the adapter at work on some engine, perhaps for another gateway.
+    pub fn handle_running(&mut self, name: &str, now: Time) {
+        if let Some(registration) = self.registered.get_mut(name) {
+            registration.last_resident = now;
+        }
+    }
+
     /// Unloads idle adapters; call it at each poll. Only configured ones, which can be loaded again.
     pub fn handle_tick(&mut self, engines: &[&Candidate], configured: &[Source], now: Time) {
         let mut idle = Vec::new();

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use futures_channel::{mpsc, oneshot};
 use rustls::pki_types::ServerName;
+use scheduler::Time;
 use scheduler::adapters::{Loader, Source};
 use scheduler::health::{Health, Probe, Verdict, Vitals};
 use scheduler::replica::Candidate;
@@ -82,7 +83,7 @@ impl ReplicaState {
     /// Also gives the far end of the channel by which shards ask for adapters.
     pub fn new(spec: Spec, joins_serving_pool: bool) -> (Self, mpsc::UnboundedReceiver<AdapterNeed>) {
         let (adapter_needs, needs) = mpsc::unbounded();
-        let state = Self {
+        let mut state = Self {
             name: spec.name(),
             engines: vec![Engine::new(&spec.name(), None, &spec.config)],
             spec,
@@ -106,6 +107,7 @@ impl ReplicaState {
             metrics_problem: None,
             task: None,
         };
+        state.set_adapter_slots();
         (state, needs)
     }
 
@@ -135,9 +137,9 @@ impl ReplicaState {
     }
 
     /// Every engine has the same adapters registered, so one is unloaded only if it is idle on all.
-    pub fn sweep_adapters(&mut self) {
+    pub fn sweep_adapters(&mut self, now: Time) {
         let candidates: Vec<_> = self.engines.iter().map(|engine| &engine.candidate).collect();
-        self.loader.handle_tick(&candidates, &self.spec.adapters, clock::now());
+        self.loader.handle_tick(&candidates, &self.spec.adapters, now);
     }
 
     pub fn handle_adapter_call(&mut self, name: &str, succeeded: bool) {
@@ -166,6 +168,7 @@ impl ReplicaState {
     pub fn handle_spec(&mut self, spec: Spec) {
         self.engines.iter_mut().for_each(|engine| engine.handle_config(&spec.config));
         (self.spec, self.is_removed) = (spec, false);
+        self.set_adapter_slots();
         self.rebuild_endpoints();
     }
 
@@ -204,7 +207,7 @@ impl ReplicaState {
         self.loader.handle_listing(self.listed_adapters.clone(), clock::now());
     }
 
-    pub fn handle_metrics(&mut self, result: Result<MetricsPage, ProbeError>) {
+    pub fn handle_metrics(&mut self, result: Result<MetricsPage, ProbeError>, now: Time) {
         self.metrics_problem = result.as_ref().err().map(|error| format!("/metrics: {error}"));
         let Ok(scrape) = result else { return };
         if scrape.engines.is_empty() {
@@ -219,11 +222,12 @@ impl ReplicaState {
             self.handle_restart();
         }
         self.reported_slots = scrape.adapter_slots.or(self.reported_slots);
+        self.set_adapter_slots();
+        scrape.running_adapters.iter().for_each(|name| self.loader.handle_running(name, now));
         // The page does not say which engine runs them.
         let running = scrape.running_adapters.iter().filter(|_| self.engines.len() == 1);
         let running: Vec<_> = running.filter_map(|name| self.adapter(name)).map(Source::id).collect();
         for (engine, scrape) in self.engines.iter_mut().zip(scrape.engines.into_values()) {
-            engine.candidate.adapter_slots = self.reported_slots.or(self.spec.adapter_slots);
             engine.handle_scrape(scrape, running.clone(), &self.spec.config);
         }
     }
@@ -235,6 +239,11 @@ impl ReplicaState {
             self.engines = ranks.into_iter().map(|rank| Engine::new(&self.name, rank, &self.spec.config)).collect();
             self.rebuild_endpoints();
         }
+    }
+
+    fn set_adapter_slots(&mut self) {
+        let slots = self.reported_slots.or(self.spec.adapter_slots);
+        self.engines.iter_mut().for_each(|engine| engine.candidate.adapter_slots = slots);
     }
 
     fn handle_restart(&mut self) {
@@ -273,12 +282,11 @@ impl ReplicaState {
     pub fn candidates(&self) -> impl Iterator<Item = (Candidate, Arc<Endpoint>)> {
         let (healthy, ramp, adapters) =
             (self.problem().is_none(), self.health.ramp(clock::now()), self.loader.registered());
-        let (is_local, adapter_slots) = (self.spec.is_local, self.reported_slots.or(self.spec.adapter_slots));
+        let is_local = self.spec.is_local;
         let candidate = move |engine: &Engine| Candidate {
             healthy,
             ramp,
             is_local,
-            adapter_slots,
             adapters: adapters.clone(),
             ..engine.candidate.clone()
         };

@@ -1,6 +1,7 @@
 use super::*;
 use crate::config::Config;
 use crate::fleet::members::{self, Addresses};
+use crate::fleet::scrape;
 
 /// `keys` are the pool's.
 fn spec(keys: &str) -> Spec {
@@ -39,4 +40,24 @@ fn only_a_closed_port_is_taken_for_a_restart() {
     assert_eq!(fail(ProbeError::Local(String::new())), (true, 0));
     assert_eq!(fail(ProbeError::Status(503, String::new())), (false, 0));
     assert_eq!([(); 2].map(|()| fail(ProbeError::Refused(String::new()))), [(false, 1); 2]);
+}
+
+#[test]
+fn an_adapter_that_runs_on_any_engine_is_not_unloaded() {
+    let (mut replica, minutes) = (replica("adapters.a.path = '/a'"), Time::from_mins);
+    replica.loader.handle_listing(replica.spec.adapters.to_vec(), minutes(0));
+    let page = r#"vllm:num_requests_running{engine="0"} 0
+vllm:num_requests_running{engine="1"} 1
+vllm:lora_requests_info{running_lora_adapters="a"} 1"#;
+    replica.handle_metrics(Ok(scrape::parse(page)), minutes(9));
+    let mut unloads = |now| {
+        replica.sweep_adapters(now);
+        replica.loader.poll_action().is_some()
+    };
+    assert_eq!([unloads(minutes(11)), unloads(minutes(19))], [false, true]);
+}
+
+#[test]
+fn the_configured_adapter_slots_need_no_metrics() {
+    assert_eq!(replica("adapter_slots = 3").engines[0].candidate.adapter_slots, Some(3));
 }
