@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::adapters::{AdapterId, Slots};
+use crate::blocks::BLOCK_TOKENS;
 use crate::ledger::Ledger;
 use crate::prefix::PrefixMap;
 use crate::scrape::Observed;
@@ -93,10 +94,14 @@ impl Candidate {
         }
     }
 
-    /// A change of capacity starts a new prefix map.
-    pub fn set_capacity(&mut self, capacity: Option<Capacity>) {
-        if std::mem::replace(&mut self.capacity, capacity) != capacity {
-            self.prefixes = Arc::new(PrefixMap::new(capacity.unwrap_or(USUAL_CAPACITY)));
+    /// Either may be known without the other. A change starts a new prefix map.
+    pub fn set_capacity(&mut self, kv_tokens: Option<u64>, block_size: Option<u32>) {
+        let block_size = block_size.unwrap_or(USUAL_CAPACITY.block_size);
+        let capacity = kv_tokens.map(|kv_tokens| Capacity { kv_tokens, block_size });
+        if std::mem::replace(&mut self.capacity, capacity) != capacity
+            || self.prefixes.block_tokens() != (block_size as usize).max(1).next_multiple_of(BLOCK_TOKENS)
+        {
+            self.prefixes = Arc::new(PrefixMap::new(capacity.unwrap_or(Capacity { block_size, ..USUAL_CAPACITY })));
         }
     }
 

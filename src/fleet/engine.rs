@@ -3,16 +3,13 @@
 use std::sync::Arc;
 
 use scheduler::adapters::AdapterId;
-use scheduler::replica::{Candidate, Capacity, Replica};
+use scheduler::replica::{Candidate, Replica};
 use scheduler::scrape::Scrape;
 use shard::clock;
 
 use super::kv_events::Subscription;
 use super::scrape::EngineScrape;
 use crate::config::ReplicaConfig;
-
-/// vLLM's default, for a replica whose KV size is known but whose block size is not.
-const USUAL_BLOCK_SIZE: u32 = 16;
 
 pub struct Engine {
     /// Absent for a server with one engine.
@@ -26,16 +23,15 @@ pub struct Engine {
 impl Engine {
     pub fn new(replica: &str, rank: Option<u32>, config: &ReplicaConfig) -> Self {
         let name = rank.map_or_else(|| replica.to_owned(), |rank| format!("{replica}#{rank}"));
-        Self {
-            rank,
-            candidate: Candidate::new(Replica::new(name), capacity(config, None)),
-            scrape: None,
-            kv_events: Subscription::default(),
-        }
+        let candidate = Candidate::new(Replica::new(name), None);
+        let mut engine = Self { rank, candidate, scrape: None, kv_events: Subscription::default() };
+        engine.handle_config(config);
+        engine
     }
 
     pub fn handle_config(&mut self, config: &ReplicaConfig) {
-        self.candidate.set_capacity(capacity(config, self.scrape.as_ref()));
+        let (kv_tokens, block_size) = cache_size(config, self.scrape.as_ref());
+        self.candidate.set_capacity(kv_tokens, block_size);
     }
 
     /// Whether the engine's counters have started again.
@@ -44,7 +40,8 @@ impl Engine {
     }
 
     pub fn handle_scrape(&mut self, scrape: EngineScrape, running_adapters: Vec<AdapterId>, config: &ReplicaConfig) {
-        self.candidate.set_capacity(capacity(config, Some(&scrape)));
+        let (kv_tokens, block_size) = cache_size(config, Some(&scrape));
+        self.candidate.set_capacity(kv_tokens, block_size);
         // A page without the gauges leaves the load unknown, which is not the same as none.
         if let Some(running) = scrape.running {
             let prefill_tokens_total =
@@ -67,9 +64,4 @@ impl Engine {
 pub fn cache_size(config: &ReplicaConfig, reported: Option<&EngineScrape>) -> (Option<u64>, Option<u32>) {
     let kv_tokens = reported.and_then(|engine| engine.kv_tokens).or(config.kv_tokens.map(Into::into));
     (kv_tokens, reported.and_then(|engine| engine.block_size).or(config.block_size.map(Into::into)))
-}
-
-fn capacity(config: &ReplicaConfig, reported: Option<&EngineScrape>) -> Option<Capacity> {
-    let (kv_tokens, block_size) = cache_size(config, reported);
-    Some(Capacity { kv_tokens: kv_tokens?, block_size: block_size.unwrap_or(USUAL_BLOCK_SIZE) })
 }

@@ -158,6 +158,15 @@ fn a_gap_is_filled_by_a_replay() {
 }
 
 #[test]
+fn events_with_another_block_size_show_as_a_problem() {
+    let events = ZmqPort::bind();
+    let rig = Rig::start(&format!("block_size = 32\nkv_events_port = {}", events.number()), Value::Null);
+    let mut subscriber = events.next_subscriber();
+    subscriber.publish(0, &stored(1));
+    rig.await_events("problem", "its blocks are not of 32 tokens; see `block_size`");
+}
+
+#[test]
 fn confirmed_blocks_age_only_once_events_are_lost() {
     let events = ZmqPort::bind();
     let rig = Rig::start(&format!("kv_events_port = {}", events.number()), Value::Null);

@@ -182,7 +182,8 @@ impl PrefixMap {
         }
     }
 
-    pub(crate) fn block_tokens(&self) -> usize {
+    /// The engine's block size, rounded up to a whole number of ours.
+    pub fn block_tokens(&self) -> usize {
         self.stride * BLOCK_TOKENS
     }
 

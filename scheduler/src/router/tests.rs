@@ -86,7 +86,7 @@ fn only_an_exact_count_can_refuse_a_prompt_for_good() {
     let (mut fleet, huge) = (fleet(2), request(0..120_000));
     assert_eq!(refused(&fleet, &huge), Some(Refusal::NeverFits { prompt_tokens: 120_000, kv_tokens: 100_000 }));
     assert_eq!(refused(&fleet, &Request { is_estimated: true, ..huge.clone() }), None);
-    fleet[0].set_capacity(None);
+    fleet[0].set_capacity(None, None);
     fleet[0].healthy = false;
     assert_eq!(refused(&fleet, &huge), Some(Refusal::NoHealthyReplica));
 }

@@ -17,8 +17,8 @@ use serde::Serialize;
 
 use self::decode::{Owner, decode};
 use self::subscriber::Subscriber;
-use super::ReplicaState;
 use super::poll::Handle;
+use super::{Engine, ReplicaState};
 
 /// What `/status` shows of one engine's events.
 #[derive(Debug, Default, Serialize)]
@@ -50,8 +50,8 @@ struct Premises {
     ip: IpAddr,
     configured_ports: [Option<NonZeroU16>; 2],
     restarts: u64,
-    /// A new capacity means a new map.
-    engines: Vec<(ReplicaId, Option<Capacity>)>,
+    /// A new capacity or block size means a new map.
+    engines: Vec<(ReplicaId, Option<Capacity>, usize)>,
 }
 
 impl Premises {
@@ -62,7 +62,13 @@ impl Premises {
             ip: replica.address.filter(|_| is_wanted)?.ip(),
             configured_ports: [replica.spec.config.kv_events_port, replica.spec.config.kv_replay_port],
             restarts: replica.restarts,
-            engines: replica.engines.iter().map(|engine| (engine.replica().id, engine.candidate.capacity)).collect(),
+            engines: replica
+                .engines
+                .iter()
+                .map(|Engine { candidate, .. }| {
+                    (candidate.replica.id, candidate.capacity, candidate.prefixes.block_tokens())
+                })
+                .collect(),
         })
     }
 }

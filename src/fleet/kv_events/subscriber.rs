@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use scheduler::blocks;
 use scheduler::kv_events::{Event, Gap, Mirror};
 use scheduler::prefix::PrefixMap;
@@ -123,11 +123,17 @@ impl<'a> Subscriber<'a> {
         let root = |Owner { adapter, salt }: Owner| {
             blocks::root(&self.handle.inspect(|replica| replica.cache_name(adapter)).unwrap_or_default(), salt)
         };
-        decode(payload, root).unwrap_or_else(|error| {
+        let events = decode(payload, root).unwrap_or_else(|error| {
             self.note_problem(&error.into());
             self.handle_loss();
             Vec::new()
-        })
+        });
+        let size = self.map.block_tokens();
+        let misfits = |event: &Event| matches!(event, Event::Stored { hashes, token_ids, .. } if token_ids.len() != hashes.len() * size);
+        if events.iter().any(misfits) {
+            self.note_problem(&anyhow!("its blocks are not of {size} tokens; see `block_size`"));
+        }
+        events
     }
 
     fn handle_loss(&mut self) {

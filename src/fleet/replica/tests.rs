@@ -61,3 +61,8 @@ vllm:lora_requests_info{running_lora_adapters="a"} 1"#;
 fn the_configured_adapter_slots_need_no_metrics() {
     assert_eq!(replica("adapter_slots = 3").engines[0].candidate.adapter_slots, Some(3));
 }
+
+#[test]
+fn the_block_size_needs_no_kv_size() {
+    assert_eq!(replica("block_size = 32").engines[0].candidate.prefixes.block_tokens(), 32);
+}
