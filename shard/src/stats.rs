@@ -55,7 +55,7 @@ pub struct PoolStats {
     pub queue_time: Durations,
     pub ttft: Durations,
     pub tpot: Durations,
-    pub tiers: BTreeMap<Tier, TierStats>,
+    pub tiers: BTreeMap<Option<Tier>, TierStats>,
     /// Requests that failed or were turned away through no fault of their own.
     pub unserved: BTreeMap<Code, u64>,
 }

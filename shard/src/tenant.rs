@@ -31,7 +31,7 @@ pub fn hex(bytes: &[u8]) -> String {
 pub struct Tenant {
     pub name: Arc<str>,
     pub id: TenantId,
-    pub tier: Tier,
+    pub tier: Option<Tier>,
     /// Every pool, if absent.
     pub pools: Option<BTreeSet<String>>,
     /// Unguessable, and the same on every gateway. With it, the tenant shares no cached prefix.

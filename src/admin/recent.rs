@@ -199,8 +199,6 @@ fn mean(values: &[f64]) -> Option<f64> {
 
 #[cfg(test)]
 mod tests {
-    use scheduler::request::Tier;
-
     use super::*;
 
     fn sample(total: &Stats, lookups: (u64, u64)) -> Sample {
@@ -219,12 +217,12 @@ mod tests {
         let (recent, mut total) = (Recent::default(), Stats::default());
         let mut serve = |ttft, failures| {
             let pool = total.pool(&"p".into());
-            pool.tiers.entry(Tier::default()).or_default().ttft.record(Duration::from_micros(ttft));
+            pool.tiers.entry(None).or_default().ttft.record(Duration::from_micros(ttft));
             *pool.unserved.entry(Code::Overloaded).or_default() += failures;
             let window = Window::new(recent.samples(), sample(&total, (0, 0)));
             recent.push(Arc::clone(&window.last), Point::new());
             let traffic = window.traffic("p");
-            (traffic.tiers[&Tier::default()].ttft.quantile(1.0).map(|ttft| ttft.as_micros()), traffic.unserved.len())
+            (traffic.tiers[&None].ttft.quantile(1.0).map(|ttft| ttft.as_micros()), traffic.unserved.len())
         };
         assert_eq!(serve(1, 0), (None, 0));
         assert_eq!(serve(200, 1), (Some(200), 1));

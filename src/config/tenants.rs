@@ -70,8 +70,8 @@ impl TierConfig {
 }
 
 impl Config {
-    pub fn tier_of(&self, tenant: &TenantConfig) -> Tier {
-        self.tiers.get(tenant.tier.as_deref().unwrap_or(DEFAULT_TIER)).map(TierConfig::tier).unwrap_or_default()
+    pub fn tier_of(&self, tenant: &TenantConfig) -> Option<Tier> {
+        self.tiers.get(tenant.tier.as_deref().unwrap_or(DEFAULT_TIER)).map(TierConfig::tier)
     }
 
     pub(super) fn check_tenants(&self) -> Result<()> {

@@ -26,7 +26,7 @@ pub struct Admitted {
 
 pub fn request_for(Outbound { call, tenant, .. }: &Outbound) -> Request {
     Request {
-        tier: tenant.tier,
+        tier: tenant.tier.unwrap_or_default(),
         tenant: tenant.id,
         adapter: call.adapter().map(Source::id),
         is_streamed: call.is_streamed,

@@ -20,7 +20,7 @@ pub struct Traffic {
     pub requests: u64,
     pub output_tokens: u64,
     pub queue_time: Durations,
-    pub tiers: BTreeMap<Tier, TierStats>,
+    pub tiers: BTreeMap<Option<Tier>, TierStats>,
     pub unserved: BTreeMap<Code, u64>,
 }
 
@@ -37,9 +37,9 @@ pub struct Facts {
     pub model: String,
     pub headroom: f64,
     pub cost: Option<Cost>,
-    pub tier_names: BTreeMap<Tier, String>,
+    pub tier_names: Vec<(Tier, String)>,
     /// The targets that even an idle replica would miss.
-    pub out_of_reach: Vec<(Tier, Latency)>,
+    pub out_of_reach: Vec<(Option<Tier>, Latency)>,
     pub waiting: usize,
     pub replicas: usize,
     pub serving: usize,

@@ -102,12 +102,8 @@ impl Latency {
     }
 
     /// A tier that leaves a target out, such as one for batches, has none.
-    pub fn target(self, tier: &Tier) -> Option<Duration> {
-        if *tier == Tier::default() {
-            Some(self.pick(REFERENCE_TTFT, REFERENCE_TPOT))
-        } else {
-            self.pick(tier.ttft, tier.tpot)
-        }
+    pub fn target(self, tier: &Option<Tier>) -> Option<Duration> {
+        tier.map_or(Some(self.pick(REFERENCE_TTFT, REFERENCE_TPOT)), |tier| self.pick(tier.ttft, tier.tpot))
     }
 
     pub fn times(self, stats: &TierStats) -> &Durations {
@@ -115,7 +111,7 @@ impl Latency {
     }
 
     /// A tier with this one of `tier`'s targets and nothing else.
-    fn alone(self, tier: &Tier) -> Tier {
+    fn alone(self, tier: &Option<Tier>) -> Tier {
         let target = self.target(tier);
         Tier { ttft: self.pick(target, None), tpot: self.pick(None, target), ..Tier::default() }
     }
@@ -139,11 +135,14 @@ pub fn judge(facts: &Facts) -> Targets<Verdict> {
 fn latency(facts: &Facts, latency: Latency) -> Verdict {
     let timed = facts.traffic.tiers.iter().filter(|(_, stats)| latency.times(stats).count() > 0);
     let verdicts = timed.map(|(tier, stats)| {
-        let is_reference = *tier == Tier::default();
+        let is_reference = tier.is_none();
+        // Tiers with equal settings are counted together.
+        let names = facts.tier_names.iter().filter(|(known, _)| Some(*known) == *tier).map(|(_, name)| name.clone());
+        let name = names.reduce(|names, name| format!("{names}, {name}"));
         let at = |percentile: u8, target: Option<Duration>| {
             let value = latency.times(stats).quantile(f64::from(percentile) / 100.0);
             let verdict = Verdict::at_most(value.map(millis), target.map(millis), is_reference);
-            Verdict { percentile: Some(percentile), tier: facts.tier_names.get(tier).cloned(), ..verdict }
+            Verdict { percentile: Some(percentile), tier: name.clone(), ..verdict }
         };
         let tail = at(latency.pick(99, 95), latency.target(tier));
         let median = (is_reference && latency == Latency::Ttft).then(|| at(50, Some(REFERENCE_MEDIAN_TTFT)));
@@ -158,7 +157,7 @@ fn latency(facts: &Facts, latency: Latency) -> Verdict {
     }
 }
 
-fn why_slow(facts: &Facts, latency: Latency, tier: &Tier) -> Vec<String> {
+fn why_slow(facts: &Facts, latency: Latency, tier: &Option<Tier>) -> Vec<String> {
     let is_out_of_reach = facts.out_of_reach.contains(&(*tier, latency));
     let mut why = Vec::new();
     if latency == Latency::Ttft {
@@ -183,7 +182,7 @@ fn why_slow(facts: &Facts, latency: Latency, tier: &Tier) -> Vec<String> {
         why.push(format!("Steps are slowed by prefill and by their batches, now {each:.0} sequences a replica."));
     }
     why.extend(missing_replicas(facts).into_iter().chain(foreign_load(facts)));
-    if *tier == Tier::default() {
+    if tier.is_none() {
         why.push("These requests have no tier, so admission does not protect them.".to_owned());
     }
     why

@@ -1,10 +1,11 @@
 use super::*;
 
-const INTERACTIVE: Tier = Tier { priority: 1, ttft: Some(Duration::from_secs(1)), tpot: None, max_queue: None };
-const BATCH: Tier = Tier { priority: -1, ttft: None, tpot: None, max_queue: None };
+const INTERACTIVE: Option<Tier> =
+    Some(Tier { priority: 1, ttft: Some(Duration::from_secs(1)), tpot: None, max_queue: None });
+const BATCH: Option<Tier> = Some(Tier { priority: 0, ttft: None, tpot: None, max_queue: None });
 
 /// A minute of two replicas, with a request for each TTFT in milliseconds.
-fn facts(ttfts: &[(Tier, u64)]) -> Facts {
+fn facts(ttfts: &[(Option<Tier>, u64)]) -> Facts {
     let mut facts = Facts { seconds: 60.0, headroom: 0.15, replicas: 2, serving: 2, ..Facts::default() };
     for (tier, ttft) in ttfts {
         facts.traffic.requests += 1;
@@ -25,13 +26,19 @@ fn each_tier_is_held_to_its_own_target() {
     assert_eq!(ttft(&[(INTERACTIVE, 900), (BATCH, 60_000)]).state, State::Met);
     assert_says(ttft(&[(BATCH, 60_000)]), State::Unknown, "no target");
     assert_says(ttft(&[]), State::Unknown, "No streamed request");
-    let tierless = judge(&facts(&[(INTERACTIVE, 900), (Tier::default(), 500)])).ttft;
+    let tierless = judge(&facts(&[(INTERACTIVE, 900), (None, 500)])).ttft;
     assert_eq!((tierless.state, tierless.target, tierless.is_reference), (State::Missed, Some(400.0), true));
 }
 
 #[test]
+fn tiers_with_equal_settings_are_all_named() {
+    let tier_names = ["a", "b"].map(|name| (INTERACTIVE.unwrap(), name.to_owned())).into();
+    assert_eq!(judge(&Facts { tier_names, ..facts(&[(INTERACTIVE, 1)]) }).ttft.tier.unwrap(), "a, b");
+}
+
+#[test]
 fn the_reference_ttft_also_bounds_the_median() {
-    let verdict = judge(&facts(&[(Tier::default(), 300)])).ttft;
+    let verdict = judge(&facts(&[(None, 300)])).ttft;
     assert_eq!((verdict.state, verdict.percentile, verdict.target), (State::Missed, Some(50), Some(180.0)));
 }
 
