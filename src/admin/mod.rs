@@ -3,6 +3,7 @@
 mod access;
 mod control;
 mod exposition;
+mod listener;
 mod metrics;
 mod page;
 mod recent;
@@ -28,6 +29,8 @@ use crate::process::Task;
 
 /// A shard that takes longer than this to send its counts is stuck.
 const REPORT_TIMEOUT: Duration = Duration::from_secs(5);
+/// A burst of connections can fill a sound shard's inbox for a moment.
+const FULL_INBOX_PAUSE: Duration = Duration::from_millis(10);
 
 type Failure = (StatusCode, String);
 
@@ -42,8 +45,7 @@ pub struct Admin {
 
 impl Admin {
     pub fn serve(self, listener: std::net::TcpListener) -> std::io::Result<Task> {
-        listener.set_nonblocking(true)?;
-        let listener = tokio::net::TcpListener::from_std(listener)?;
+        let listener = listener::Bounded::new(listener)?;
         let admin = Arc::new(self);
         let routes = page::routes()
             .route("/status", get(status::page))
@@ -75,7 +77,15 @@ impl Admin {
     /// Each shard's counts, in the order of the shards.
     async fn reports(&self) -> Result<Vec<Stats>, Failure> {
         let reports = self.fleet.gateway.shards.iter().map(async |shard| {
-            let report = tokio::time::timeout(REPORT_TIMEOUT, shard.report()).await.ok().and_then(Result::ok);
+            let ask = async {
+                loop {
+                    match shard.report().await {
+                        Ok(report) => break report,
+                        Err(_) => tokio::time::sleep(FULL_INBOX_PAUSE).await,
+                    }
+                }
+            };
+            let report = tokio::time::timeout(REPORT_TIMEOUT, ask).await.ok();
             report.ok_or_else(|| unavailable(format!("the shard on CPU {} does not answer", shard.settings.cpu)))
         });
         join_all(reports).await.into_iter().collect()
@@ -96,8 +106,9 @@ fn millis(time: Duration) -> f64 {
     time.as_micros() as f64 / 1e3
 }
 
+/// Anyone may ask, so it costs the shards nothing.
 async fn healthz(State(admin): State<Arc<Admin>>) -> Result<&'static str, Failure> {
-    admin.reports().await.map(|_| "ok\n")
+    admin.recent.failure.load().as_deref().cloned().map_or(Ok("ok\n"), Err)
 }
 
 async fn readyz(State(admin): State<Arc<Admin>>) -> Result<&'static str, Failure> {

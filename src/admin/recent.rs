@@ -6,14 +6,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use arc_swap::ArcSwapOption;
 use axum::Json;
 use axum::extract::State;
 use serde_json::{Value, json};
 use shard::api::error::Code;
 use shard::stats::{Durations, PoolStats, Stats, TierStats};
 
-use super::Admin;
 use super::targets::{self, Facts, Targets, Traffic};
+use super::{Admin, Failure};
 use crate::fleet::Fleet;
 
 const INTERVAL: Duration = Duration::from_secs(5);
@@ -25,9 +26,13 @@ const MAX_POINTS: usize = 120;
 /// For each pool, each figure as a share of its target.
 type Point = BTreeMap<Arc<str>, Targets<Option<f32>>>;
 
-/// Both lists are oldest first.
 #[derive(Default)]
-pub struct Recent(Mutex<(VecDeque<Arc<Sample>>, VecDeque<Point>)>);
+pub struct Recent {
+    /// Both are oldest first.
+    lists: Mutex<(VecDeque<Arc<Sample>>, VecDeque<Point>)>,
+    /// Why the latest sample could not be taken.
+    pub(super) failure: ArcSwapOption<Failure>,
+}
 
 impl Recent {
     pub(super) fn samples(&self) -> Vec<Arc<Sample>> {
@@ -43,14 +48,16 @@ impl Recent {
     }
 
     fn lock(&self) -> MutexGuard<'_, (VecDeque<Arc<Sample>>, VecDeque<Point>)> {
-        self.0.lock().expect("a panic on the poller core ends the process")
+        self.lists.lock().expect("a panic on the poller core ends the process")
     }
 }
 
 pub async fn keep_up(admin: &Admin) {
     loop {
+        let reports = admin.reports().await;
+        admin.recent.failure.store(reports.as_ref().err().cloned().map(Arc::new));
         // A stuck shard makes the window longer, until it answers again.
-        if let Ok(reports) = admin.reports().await {
+        if let Ok(reports) = reports {
             let window = Window::new(admin.recent.samples(), Sample::new(&admin.fleet, &reports));
             let (config, pools) = (admin.fleet.config(), admin.fleet.pools());
             let point = pools

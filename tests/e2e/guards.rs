@@ -109,6 +109,14 @@ fn with_a_token_only_the_probes_are_open() {
 }
 
 #[test]
+fn idle_connections_to_the_admin_port_make_way_for_new_ones() {
+    let gateway = Gateway::start(&pool(&[DEAD]));
+    let mut idle = Vec::from_iter((0..100).map(|_| Connection::open(&gateway.admin)));
+    assert_eq!(gateway.admin_page("/healthz").status(), 200);
+    idle[..36].iter_mut().for_each(Connection::expect_close);
+}
+
+#[test]
 fn deep_json_is_refused_and_a_million_tokens_with_images_pass() {
     let mock = Mock::start();
     let gateway = Gateway::start(&pool(&[&mock.url]));
