@@ -1,23 +1,29 @@
 //! The process as a whole: threads and tasks that it cannot do without, and its place in an upgrade.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use loadgen::process::Process;
 
-static PREDECESSOR: OnceLock<u32> = OnceLock::new();
+static HAS_PREDECESSOR: AtomicBool = AtomicBool::new(false);
 static IS_HANDING_OVER: AtomicBool = AtomicBool::new(false);
 
-/// This process was started by the gateway that it replaces.
-pub fn note_predecessor() {
-    PREDECESSOR.get_or_init(std::os::unix::process::parent_id);
+/// Watches the gateway that this one replaces, so that its end is seen before its id can be used again.
+pub fn watch_predecessor(predecessor: Process) {
+    HAS_PREDECESSOR.store(true, Relaxed);
+    tokio::spawn(async move {
+        while predecessor.is_running() {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        HAS_PREDECESSOR.store(false, Relaxed);
+    });
 }
 
 /// Whether the process that this one replaced is still finishing requests, which we cannot count.
 pub fn has_predecessor() -> bool {
-    PREDECESSOR.get() == Some(&std::os::unix::process::parent_id())
+    HAS_PREDECESSOR.load(Relaxed)
 }
 
 pub fn set_handing_over(is_handing_over: bool) {

@@ -32,7 +32,8 @@ impl Process {
 
     /// One that has ended and that nobody has waited for yet does not count.
     pub fn is_running(self) -> bool {
-        self.resident_bytes().is_ok_and(|bytes| bytes > 0)
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.0)).unwrap_or_default();
+        stat.rsplit_once(") ").is_some_and(|(_name, state)| !state.starts_with(['Z', 'X']))
     }
 
     pub fn signal(self, signal: Signal) -> Result<()> {

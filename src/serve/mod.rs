@@ -83,6 +83,7 @@ pub fn run(args: Args) -> Result<()> {
     crate::cli::block_on(async {
         let (mut hangups, mut upgrades) = (signal(SignalKind::hangup())?, signal(SignalKind::user_defined2())?);
         let mut stops = Stops::new()?;
+        predecessor.as_ref().inspect(|predecessor| process::watch_predecessor(predecessor.process));
         let started = tokio::select! {
             started = start(args, &mut inherited, predecessor.as_ref()) => started,
             () = stops.next() => return Ok(()),

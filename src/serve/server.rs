@@ -107,7 +107,7 @@ impl Server {
         // Closing an idle connection can cross a request on its way, whereas a reply can announce the close.
         // After an upgrade nobody waits for this process, so each connection has its usual `idle_timeout`.
         let grace = if phase == Phase::Replaced { Duration::MAX } else { FIRST_REQUEST_GRACE };
-        // The successor can see only its parent, which must therefore outlive the processes before it.
+        // The successor watches only this process, which must therefore outlive those before it.
         let is_oldest = || phase != Phase::Replaced || !crate::process::has_predecessor();
         // The pause lets each shard take the connections that had queued.
         tokio::time::sleep(2 * CHECK_INTERVAL).await;

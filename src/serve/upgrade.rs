@@ -4,8 +4,10 @@
 //! process says that it is ready, or why it is not; until then the old one serves on.
 
 use std::collections::BTreeSet;
+use std::io::{Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixDatagram;
+use std::os::unix::process::{CommandExt, parent_id};
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -13,17 +15,23 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use command_fds::{CommandFdExt, FdMapping};
 use listenfd::ListenFd;
+use loadgen::process::Process;
+use nix::unistd::{ForkResult, fork};
+use rustix::process::Signal;
 
 use super::sockets::Sockets;
 
 /// Marks an upgrade, and holds the drained replicas, which must stay drained.
 const VARIABLE: &str = "EXPEDITER_UPGRADE";
+/// The old process's id. Without it, the old process is the parent.
+const PREDECESSOR_VARIABLE: &str = "EXPEDITER_PREDECESSOR";
 const READY: &[u8] = b"ready";
 /// Long enough to download a tokenizer.
 const START_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// The process that this one replaces.
 pub struct Predecessor {
+    pub process: Process,
     pub drained: BTreeSet<String>,
     channel: UnixDatagram,
 }
@@ -34,8 +42,8 @@ impl Predecessor {
         let channel = inherited
             .take_unix_datagram(2)?
             .with_context(|| format!("{VARIABLE} is set, but no gateway started this one"))?;
-        crate::process::note_predecessor();
-        Ok(Some(Self { drained: serde_json::from_str(&drained).unwrap_or_default(), channel }))
+        let process = Process(std::env::var(PREDECESSOR_VARIABLE).map_or(Ok(parent_id()), |id| id.parse())?);
+        Ok(Some(Self { process, drained: serde_json::from_str(&drained).unwrap_or_default(), channel }))
     }
 
     pub fn tell(&self, outcome: Result<(), &anyhow::Error>) {
@@ -56,37 +64,55 @@ pub async fn start_successor(
         [sockets.clients.try_clone()?.into(), sockets.admin.try_clone()?.into(), far_end.into()];
     let mut command = Command::new(program);
     command.args(std::env::args_os().skip(1)).env("LISTEN_FDS", "3").env_remove("LISTEN_PID");
-    command.env(VARIABLE, serde_json::to_string(&drained)?);
-    command.fd_mappings(
-        descriptors.into_iter().zip(3..).map(|(parent_fd, child_fd)| FdMapping { parent_fd, child_fd }).collect(),
-    )?;
+    command.env(VARIABLE, serde_json::to_string(&drained)?).env(PREDECESSOR_VARIABLE, std::process::id().to_string());
 
     let (sender, outcome) = tokio::sync::oneshot::channel();
     // A thread of its own, since a child inherits its CPUs and the poller may be confined to one.
     std::thread::spawn(move || {
         let pinned = loadgen::cpus::pin(&cpus).map_err(Into::into);
-        let outcome = pinned.and_then(|()| supervise(command, &channel, || sender.is_closed()));
+        let successor = pinned.and_then(|()| spawn_orphan(command, descriptors));
+        let outcome = successor.and_then(|successor| supervise(successor, &channel, || sender.is_closed()));
         sender.send(outcome)
     });
     outcome.await?
 }
 
-fn supervise(mut command: Command, channel: &UnixDatagram, is_abandoned: impl Fn() -> bool) -> Result<u32> {
-    let mut child = command.spawn().with_context(|| format!("cannot run {}", command.get_program().display()))?;
+/// Starts it through a child that exits at once, so that systemd adopts it. A main process that is not
+/// systemd's own child is killed at a stop instead of being waited for, and its crash goes unnoticed.
+fn spawn_orphan(mut command: Command, descriptors: [OwnedFd; 3]) -> Result<Process> {
+    let (mut id_reader, mut id_writer) = std::io::pipe()?;
+    // SAFETY: between the first fork and the exec, this only forks, writes and exits, which take no lock of ours.
+    unsafe {
+        command.pre_exec(move || {
+            let ForkResult::Parent { child } = fork()? else { return Ok(()) };
+            let _ = id_writer.write_all(&child.as_raw().to_ne_bytes());
+            nix::libc::_exit(0)
+        });
+    }
+    let mappings = descriptors.into_iter().zip(3..).map(|(parent_fd, child_fd)| FdMapping { parent_fd, child_fd });
+    let started = command.fd_mappings(mappings.collect())?.status();
+    started.with_context(|| format!("cannot run {}", command.get_program().display()))?;
+    // With it goes our end of the pipe, so that the read cannot wait.
+    drop(command);
+    let mut id = [0; 4];
+    id_reader.read_exact(&mut id)?;
+    Ok(Process(u32::from_ne_bytes(id)))
+}
+
+fn supervise(successor: Process, channel: &UnixDatagram, is_abandoned: impl Fn() -> bool) -> Result<u32> {
     channel.set_read_timeout(Some(Duration::from_millis(100)))?;
     let (deadline, mut message) = (Instant::now() + START_TIMEOUT, [0; 4096]);
     let cause = loop {
-        let exit = child.try_wait()?;
-        match (channel.recv(&mut message).map(|length| &message[..length]), exit) {
+        let is_running = successor.is_running();
+        match (channel.recv(&mut message).map(|length| &message[..length]), is_running) {
             _ if is_abandoned() => break "the gateway is stopping".to_owned(),
-            (Ok(READY), None) => return Ok(child.id()),
+            (Ok(READY), true) => return Ok(successor.0),
             (Ok(cause), _) if cause != READY => break String::from_utf8_lossy(cause).into_owned(),
-            (_, Some(status)) => break format!("it ended with {status}"),
+            (_, false) => break "it ended; the log may say why".to_owned(),
             _ if Instant::now() > deadline => break format!("it was not ready within {START_TIMEOUT:?}"),
             _ => {}
         }
     };
-    let _ = child.kill();
-    let _ = child.wait();
+    let _ = successor.signal(Signal::KILL);
     bail!("the new process did not start: {cause}")
 }

@@ -205,6 +205,20 @@ fn a_drain_waits_for_a_stream_from_two_upgrades_ago() {
     assert!(gateway.order(&["drain", &mock.url, "--wait", "--timeout", "1m"]).0);
 }
 
+/// systemd kills a main process that is not its own child, instead of waiting for it to drain.
+#[test]
+fn a_successor_is_not_the_child_of_its_predecessor() {
+    let mock = Mock::start();
+    let gateway = Gateway::start(&pool(&[&mock.url]));
+    let stream = open_stream(&gateway, &mock);
+    let (succeeded, output) = gateway.order(&["upgrade"]);
+    let predecessor = output.rsplit(' ').find(|word| word.parse::<u32>().is_ok()).unwrap().to_owned();
+    let successor = Successor::of((succeeded, output));
+    let status = std::fs::read_to_string(format!("/proc/{}/status", successor.0.as_raw_pid())).unwrap();
+    assert_ne!(status.lines().find_map(|line| line.strip_prefix("PPid:")).unwrap().trim(), predecessor);
+    finish(stream);
+}
+
 #[test]
 fn process_1_refuses_an_upgrade() {
     let mut command = command("unshare");
