@@ -124,7 +124,7 @@ mod tests {
     #[test]
     fn a_text_in_use_outlives_a_stream_of_others() {
         let mut random = fastrand::Rng::with_seed(1);
-        let mut cache = Cache { secret: std::array::from_fn(|_| random.u8(..)), ..Cache::new(1 << 20) };
+        let mut cache = Cache { secret: std::array::from_fn(|_| random.u8(..)), ..Cache::new(1 << 18) };
         let (busy, idle) = ("busy ".repeat(100), "idle ".repeat(100));
         assert!(!is_hit(&mut cache, 0, &busy) && !is_hit(&mut cache, 0, &idle));
         for number in 0..200 {
