@@ -1,0 +1,118 @@
+//! What the fuzzer asks of each hand-written parser that takes bytes. `FUZZ_PARSER` chooses which.
+//! ZMTP's framing is left out, since it reads from a socket.
+//!
+//! Besides not panicking, a parser must give the same result wherever its input is cut, and a
+//! splice and a depth must agree with serde_json.
+//!
+//! The main workspace compiles this file too, as an example, so it must not use libFuzzer.
+
+// These two are compiled in, which spares instrumenting the whole program.
+#[path = "../../src/fleet/kv_events/decode.rs"]
+pub mod kv_events;
+#[path = "../../src/fleet/scrape.rs"]
+pub mod scrape;
+
+use std::sync::LazyLock;
+
+use serde_json::{Map, Value};
+use shard::api::dialect::Dialect;
+use shard::api::stream::EventStream;
+use shard::api::tally::Tally;
+use shard::http::body::{BodyDecoder, Framing};
+use shard::http::{request, response};
+use shard::json::{Object, is_deeper_than};
+
+const LIMIT: usize = 2048;
+
+/// Takes the input, and where to cut it.
+type Parser = fn(&[u8], usize);
+
+static PARSER: LazyLock<Parser> = LazyLock::new(|| match std::env::var("FUZZ_PARSER").as_deref() {
+    Ok("request") => request,
+    Ok("chunks") => chunks,
+    Ok("response") => response,
+    Ok("events") => events,
+    Ok("splice") => splice,
+    Ok("depth") => depth,
+    Ok("metrics") => |input, _| drop(scrape::parse(&String::from_utf8_lossy(input))),
+    Ok("kv-events") => {
+        |input, _| drop(kv_events::decode(input, |owner| owner.adapter.or(owner.salt).map_or(0, str::len) as u64))
+    }
+    other => panic!("FUZZ_PARSER is {other:?}"),
+});
+
+pub fn check(input: &[u8]) {
+    let cut = input.iter().map(|byte| usize::from(*byte)).sum::<usize>() % (input.len() + 1);
+    PARSER(input, cut)
+}
+
+fn request(input: &[u8], cut: usize) {
+    let whole = request::parse(input, 0, LIMIT);
+    let split = match request::parse(&input[..cut], 0, LIMIT) {
+        Ok(None) => request::parse(input, cut, LIMIT),
+        early => early,
+    };
+    // A fault in a head that is still arriving may be found only when the head is whole.
+    assert!(split == whole || (split == Ok(None) && whole.is_err()), "{split:?} {whole:?}");
+}
+
+fn response(input: &[u8], cut: usize) {
+    let (early, whole) = (response::parse(&input[..cut]), response::parse(input));
+    assert!(early == Ok(None) || early == whole, "{early:?} {whole:?}");
+}
+
+fn chunks(input: &[u8], cut: usize) {
+    let decode = |pieces: &[&[u8]]| {
+        let (mut decoder, mut data) = (BodyDecoder::new(Framing::Chunked), Vec::new());
+        let used: Result<usize, _> =
+            pieces.iter().map(|piece| decoder.decode(piece, |run| data.extend_from_slice(run))).sum();
+        (used, data, decoder.is_done())
+    };
+    assert_eq!(decode(&[input]), decode(&[&input[..cut], &input[cut..]]));
+}
+
+fn events(input: &[u8], cut: usize) {
+    for dialect in [Dialect::Chat, Dialect::Responses, Dialect::Messages] {
+        let relay = |pieces: &[&[u8]]| {
+            let mut stream = EventStream::new(dialect, LIMIT, false, Tally::default());
+            pieces.iter().for_each(|piece| stream.handle_bytes(piece));
+            stream.write_failure();
+            (stream.progress.tally.tokens(), stream.progress.usage, stream.ready)
+        };
+        assert_eq!(relay(&[input]), relay(&[&input[..cut], &input[cut..]]));
+    }
+}
+
+fn depth(input: &[u8], _cut: usize) {
+    fn levels(value: &Value) -> usize {
+        match value {
+            Value::Array(items) => 1 + items.iter().map(levels).max().unwrap_or(0),
+            Value::Object(members) => 1 + members.values().map(levels).max().unwrap_or(0),
+            _ => 0,
+        }
+    }
+    // The guard comes before any parser, so it also meets what is not JSON.
+    is_deeper_than(input, 3);
+    // Under its private key, serde_json reads a string as more JSON.
+    if String::from_utf8_lossy(input).contains("$serde_json") {
+        return;
+    }
+    let Ok(value) = serde_json::from_slice::<Value>(input) else { return };
+    let (levels, rewritten) = (levels(&value), value.to_string());
+    assert!(!is_deeper_than(rewritten.as_bytes(), levels));
+    // The input may be deeper than its value, which has lost all but the last of duplicate keys.
+    assert!(levels == 0 || [input, rewritten.as_bytes()].iter().all(|json| is_deeper_than(json, levels - 1)));
+}
+
+fn splice(input: &[u8], _cut: usize) {
+    let Some(object) = str::from_utf8(input).ok().and_then(|text| Object::parse(text).ok()) else { return };
+    let _ = (object.integer("n"), object.boolean("stream"), object.string("model"));
+    let mut spliced = Vec::new();
+    object.splice(&["priority"], &[("model", "\"m\"")], &mut spliced);
+    assert!(Object::parse(str::from_utf8(&spliced).unwrap()).is_ok_and(|object| object.get("priority").is_none()));
+    if let Ok(mut expected) = serde_json::from_slice::<Map<String, Value>>(input) {
+        expected.remove("priority");
+        expected.insert("model".into(), "m".into());
+        assert_eq!(serde_json::from_slice::<Map<String, Value>>(&spliced).unwrap(), expected);
+    }
+}
