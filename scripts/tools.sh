@@ -30,3 +30,15 @@ install_with_apt() {
     "${apt[@]}" update
     "${apt[@]}" install --no-install-recommends "$1"
 }
+
+# lint_or_test [ARGUMENT...]: prints which of the two a script's arguments ask for.
+lint_or_test() {
+    case "$*" in
+    "") echo test ;;
+    lint | --lint) echo lint ;;
+    *)
+        echo "Usage: $0 [--lint]" >&2
+        return 2
+        ;;
+    esac
+}
