@@ -4,6 +4,9 @@ tests:
   - name: Only a pool with no replica left is down
     interval: 1m
     input_series:
+      - { series: 'expediter_headroom_ratio{pool="a"}', values: 0.1x5 }
+      - { series: 'expediter_headroom_ratio{pool="b"}', values: 0.1x5 }
+      - { series: 'expediter_headroom_ratio{pool="c"}', values: 0.1x5 }
       - { series: 'expediter_replica_up{pool="a",replica="1"}', values: 0x5 }
       - { series: 'expediter_replica_up{pool="b",replica="2"}', values: 0x5 }
       - { series: 'expediter_replica_up{pool="b",replica="3"}', values: 1x5 }
@@ -13,6 +16,8 @@ tests:
         exp_alerts:
           - exp_labels: { severity: critical, pool: a }
             exp_annotations: { summary: "No replica of a is in rotation." }
+          - exp_labels: { severity: critical, pool: c }
+            exp_annotations: { summary: "No replica of c is in rotation." }
 
   - name: A few unserved requests are within the budget
     interval: 1m

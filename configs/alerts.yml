@@ -8,8 +8,9 @@ groups:
           sum by (pool, target) (rate(expediter_target_requests_total{result="missed"}[5m]))
             / sum by (pool, target) (rate(expediter_target_requests_total[5m]))
 
+      # Every pool has a headroom, even one whose names resolve to no replica.
       - alert: ExpediterPoolDown
-        expr: sum by (pool) (expediter_replica_up) == 0
+        expr: max by (pool) (expediter_headroom_ratio) unless sum by (pool) (expediter_replica_up) > 0
         for: 1m
         labels: { severity: critical }
         annotations:
