@@ -91,6 +91,20 @@ fn each_tenant_sends_its_own_key() {
 }
 
 #[test]
+fn keys_that_do_not_match_the_workload_get_a_warning() {
+    let fleet = fleet(instant());
+    let warning = |workload, keys| {
+        let (mut command, keys) = (loadgen(&fleet, FIVE_REQUESTS), file(keys));
+        let output = command.args(["--workload", workload, "--api-keys"]).arg(keys.path()).output().unwrap();
+        assert!(output.status.success());
+        String::from_utf8(output.stderr).unwrap()
+    };
+    assert!(warning("fixed", "a\nb").contains("only the first of --api-keys"));
+    assert!(warning("tenants", "a").contains("will see one tenant"));
+    assert!(!warning("tenants", "a\nb").contains("warning"));
+}
+
+#[test]
 fn the_html_report_has_plots_and_keeps_the_models_name_as_text() {
     let (fleet, page) = (fleet(Settings { model: "<b>&".into(), ..instant() }), file("an older report"));
     report(loadgen(&fleet, FIVE_REQUESTS).arg("--html").arg(page.path()));

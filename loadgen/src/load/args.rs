@@ -48,7 +48,8 @@ pub struct Args {
     /// Sent as a bearer token
     #[arg(long, env = "OPENAI_API_KEY", hide_env_values = true, value_name = "KEY")]
     api_key: Option<String>,
-    /// A file with one tenant's key on each line, used instead of --api-key
+    /// A file with one tenant's key on each line, used instead of --api-key. Only the tenants workload
+    /// uses more than the first
     #[arg(long, value_name = "FILE")]
     api_keys: Option<PathBuf>,
 
@@ -159,6 +160,15 @@ impl Args {
         })
     }
 
+    /// How a run with this many keys differs from what its flags suggest.
+    pub(super) fn warning(&self, keys: usize) -> Option<&'static str> {
+        match (self.workload == Kind::Tenants, keys > 1) {
+            (false, true) => Some("only the first of --api-keys is sent; --workload tenants sends them all"),
+            (true, false) => Some("the server will see one tenant; give --api-keys a key for each"),
+            _ => None,
+        }
+    }
+
     fn keys(&self) -> anyhow::Result<Vec<ApiKey>> {
         let Some(path) = &self.api_keys else {
             return self.api_key.iter().filter(|key| !key.trim().is_empty()).map(|key| ApiKey::new(key)).collect();
@@ -202,6 +212,10 @@ impl Args {
         if let Some(tokens) = self.prompt_tokens {
             let Mix { system_tokens, question, large_share, .. } = Mix::fixed(tokens, 1);
             mix = Mix { system_tokens, question, large_share, ..mix };
+        }
+        if let Some(limit) = self.max_prompt_tokens {
+            // Prompts lose their end, and one that is all system prompt would always hit the cache.
+            mix.system_tokens = mix.system_tokens.min(Mix::fixed(limit, 1).system_tokens);
         }
         Mix { output: self.output_tokens.map_or(mix.output, Size::Exactly), ..mix }
     }

@@ -20,6 +20,9 @@ impl Args {
     /// Runs the command. Failed requests are a finding, and an error only if none completed.
     pub fn run(&self, counter: Option<TokenCounter>) -> anyhow::Result<()> {
         let plan = self.plan(counter)?;
+        if let Some(warning) = self.warning(plan.keys.len()) {
+            let _ = writeln!(io::stderr(), "warning: {warning}");
+        }
         self.html.as_deref().map(Page::check_writable).transpose()?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         if self.sweep {

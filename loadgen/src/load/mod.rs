@@ -20,7 +20,7 @@ mod worker;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -77,7 +77,7 @@ pub struct Plan {
     pub timeout: Duration,
     /// A worker is pinned to each.
     pub cpus: Vec<usize>,
-    /// Requests in flight, divided among the workers. One that finds no room fails unsent.
+    /// Requests in flight, of all workers together. One that finds no room fails unsent.
     pub max_connections: usize,
     pub goals: Goals,
     /// For a target known to send a token at this interval: times how far behind it each token arrives,
@@ -151,6 +151,7 @@ impl Plan {
 pub struct Progress {
     completed: AtomicU64,
     failed: AtomicU64,
+    in_flight: AtomicUsize,
     stopped: AtomicBool,
 }
 
@@ -170,6 +171,15 @@ impl Progress {
 
     fn is_stopped(&self) -> bool {
         self.stopped.load(Relaxed)
+    }
+
+    /// Whether there was room for one more request in flight.
+    fn take_connection(&self, most: usize) -> bool {
+        self.in_flight.fetch_update(Relaxed, Relaxed, |count| (count < most).then_some(count + 1)).is_ok()
+    }
+
+    fn return_connection(&self) {
+        self.in_flight.fetch_sub(1, Relaxed);
     }
 
     fn count(&self, completed: bool) {

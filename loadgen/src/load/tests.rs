@@ -131,7 +131,8 @@ fn requests_leave_while_earlier_ones_wait_and_the_wait_is_timed() {
 #[test]
 fn a_silent_server_costs_bounded_time_and_connections() {
     let server = Server::start(|_| "HTTP/1.1 200 OK\r\n".to_owned());
-    let report = server.run(&format!("--max-connections 3 --timeout 1s --cpus {}", cpus::allowed()[0]));
+    let plan = Plan { cpus: vec![cpus::allowed()[0]; 4], ..server.plan("--max-connections 3 --timeout 1s") };
+    let report = plan.run(&Arc::default()).unwrap();
     assert_eq!(errors(&report), [("not sent: out of connections", 7), ("timed out", 3)]);
     assert_eq!(report.generator_bottleneck.unwrap(), "it could not send 7 requests");
 }
@@ -145,6 +146,14 @@ fn the_load_is_the_same_on_any_number_of_workers() {
     };
     let alone = bodies(1);
     assert_eq!((alone.len(), &alone), (10, &bodies(3)));
+}
+
+#[test]
+fn a_low_limit_on_prompts_leaves_each_its_own_question() {
+    let requests = Server::start(|_| success()).plan("--max-prompt-tokens 30").workload.requests();
+    for request in requests.take(10) {
+        assert_eq!(Vec::from_iter(request.prompt.iter().map(|segment| segment.tokens)), [25, 5]);
+    }
 }
 
 #[test]

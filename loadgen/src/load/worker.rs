@@ -53,7 +53,6 @@ pub fn run(plan: Plan, index: usize, start: Instant, timeline: Timeline, progres
 impl Worker {
     async fn send_all(self: Rc<Self>, index: usize) -> io::Result<()> {
         let (alarm, workers, began) = (Alarm::new()?, self.plan.cpus.len(), Instant::now());
-        let max_in_flight = self.plan.max_connections.div_ceil(workers);
         let mut ended_early = true;
         for (serial, request) in self.plan.workload.requests().skip(index).step_by(workers).enumerate() {
             if request.at >= self.plan.end() {
@@ -69,7 +68,7 @@ impl Worker {
             }
             if due.elapsed() > MAX_LAG {
                 self.settle(&request, Err(Cause::Late.with(format_args!("over {MAX_LAG:?} late"))));
-            } else if self.in_flight.get() >= max_in_flight {
+            } else if !self.progress.take_connection(self.plan.max_connections) {
                 self.settle(&request, Err(Cause::NoConnection.with("every allowed connection is busy")));
             } else {
                 self.in_flight.update(|count| count + 1);
@@ -97,6 +96,7 @@ impl Worker {
         let outcome = outcome.unwrap_or_else(|_| Err(Cause::Timeout.with(format_args!("not over after {timeout:?}"))));
         self.settle(&request, outcome);
         self.in_flight.update(|count| count - 1);
+        self.progress.return_connection();
     }
 
     async fn exchange(&self, request: &Request, pool: &Pool) -> Result<Reply, Failure> {
