@@ -12,6 +12,7 @@ use super::{Request, Role, Segment, random};
 
 const BLOCK_TOKENS: u32 = 512;
 const AZURE_COLUMNS: [&str; 3] = ["TIMESTAMP", "ContextTokens", "GeneratedTokens"];
+const SEPARATORS: [char; 3] = [',', ';', '\t'];
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum TraceError {
@@ -36,12 +37,16 @@ struct Record {
 }
 
 impl Trace {
-    /// Reads either format, telling them apart by the first line.
+    /// Reads either format. In CSV, whatever is above the header is passed over.
     pub fn parse(text: &str) -> Result<Self, TraceError> {
-        let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).zip(1..);
-        let mut lines = lines.filter(|(line, _)| !line.is_empty()).peekable();
-        let header = lines.next_if(|(line, _)| !line.starts_with('{'));
-        let columns = header.map(|(line, _)| azure_columns(line).ok_or(TraceError::UnknownFormat)).transpose()?;
+        let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r')).zip(1..);
+        // A spreadsheet writes an empty row as its separators.
+        let is_empty = |line: &str| line.chars().all(|c| c.is_whitespace() || SEPARATORS.contains(&c));
+        let mut lines = lines.filter(|(line, _)| !is_empty(line)).peekable();
+        let columns = match lines.peek().ok_or(TraceError::Empty)?.0.trim_start().starts_with('{') {
+            true => None,
+            false => Some(lines.find_map(|(line, _)| Columns::of(line)).ok_or(TraceError::UnknownFormat)?),
+        };
         let records = lines.map(|(line, number)| {
             let record = columns.map_or_else(|| mooncake_record(line), |columns| azure_record(line, columns));
             record.map_err(|fault| TraceError::Line { number, fault })
@@ -75,29 +80,52 @@ fn mooncake_record(line: &str) -> Result<Record, String> {
     #[derive(Deserialize)]
     struct Line {
         timestamp: f64,
-        input_length: u32,
-        output_length: u32,
+        input_length: f64,
+        output_length: f64,
         #[serde(default)]
         hash_ids: Vec<u32>,
     }
     let line: Line = serde_json::from_str(line).map_err(|error| error.to_string().replace(" at line 1 ", " at "))?;
     let time = Duration::try_from_secs_f64(line.timestamp / 1e3).map_err(|_| "the timestamp is out of range")?;
-    Ok(Record { time, prompt_tokens: line.input_length, output_tokens: line.output_length, blocks: line.hash_ids })
+    let count = |number| whole(number).ok_or_else(|| format!("{number} is not a number of tokens"));
+    let (prompt_tokens, output_tokens) = (count(line.input_length)?, count(line.output_length)?);
+    Ok(Record { time, prompt_tokens, output_tokens, blocks: line.hash_ids })
 }
 
-fn fields(line: &str) -> impl Iterator<Item = &str> {
-    line.split(',').map(|field| field.trim().trim_matches('"'))
+/// Data frames and spreadsheets write 374 as 374.0 or 3.74E+02.
+fn whole(number: f64) -> Option<u32> {
+    Some(number as u32).filter(|&whole| f64::from(whole) == number)
 }
 
-/// Where each of [`AZURE_COLUMNS`] is.
-fn azure_columns(header: &str) -> Option<[usize; 3]> {
-    let [time, prompt, output] = AZURE_COLUMNS.map(|name| fields(header).position(|f| f.eq_ignore_ascii_case(name)));
-    Some([time?, prompt?, output?])
+fn fields(line: &str, separator: char) -> impl Iterator<Item = &str> {
+    line.split(separator).map(|field| field.trim().trim_matches('"'))
 }
 
-fn azure_record(line: &str, columns: [usize; 3]) -> Result<Record, String> {
-    let [time, prompt, output] = columns.map(|column| fields(line).nth(column).unwrap_or_default());
-    let count = |field: &str| field.parse().map_err(|_| format!("{field:?} is not a number of tokens"));
+#[derive(Clone, Copy)]
+struct Columns {
+    separator: char,
+    /// Where each of [`AZURE_COLUMNS`] is.
+    positions: [usize; 3],
+}
+
+impl Columns {
+    fn of(header: &str) -> Option<Self> {
+        SEPARATORS.into_iter().find_map(|separator| {
+            let position = |name| fields(header, separator).position(|field| field.eq_ignore_ascii_case(name));
+            let [time, prompt, output] = AZURE_COLUMNS.map(position);
+            Some(Self { separator, positions: [time?, prompt?, output?] })
+        })
+    }
+}
+
+fn azure_record(line: &str, Columns { separator, positions }: Columns) -> Result<Record, String> {
+    let [time, prompt, output] = positions.map(|column| fields(line, separator).nth(column).unwrap_or_default());
+    let count = |field: &str| {
+        // In much of the world, 2.000 is two thousand.
+        let is_ambiguous = field.ends_with(".000");
+        let count = field.parse().ok().filter(|_| !is_ambiguous).and_then(whole);
+        count.ok_or_else(|| format!("{field:?} is not a number of tokens, such as 2000"))
+    };
     let time = humantime::parse_rfc3339_weak(time.trim_end_matches("+00:00"))
         .ok()
         .and_then(|time| time.duration_since(UNIX_EPOCH).ok())
@@ -156,9 +184,25 @@ mod tests {
     }
 
     #[test]
+    fn a_file_as_a_spreadsheet_or_a_data_frame_saves_it_reads_like_a_clean_one() {
+        for (clean, saved) in [
+            (AZURE, AZURE.replace('\n', "\r")),
+            (AZURE, AZURE.replace(',', "\t")),
+            (AZURE, format!("sep=;\nMonday;;\n{}\n;;\n", AZURE.replace(',', ";"))),
+            (AZURE, AZURE.replace(",70", ",70.0").replace(",90", ",9.0E+01")),
+            (MOONCAKE, MOONCAKE.replace("1100", "1100.0")),
+        ] {
+            assert_eq!(Trace::parse(&saved), Trace::parse(clean), "{saved}");
+        }
+    }
+
+    #[test]
     fn faults_name_their_line() {
         let fault = |text: &str| Trace::parse(text).unwrap_err().to_string();
-        assert_eq!(fault(&AZURE.replace(",90", ",many")), "line 3: \"many\" is not a number of tokens");
+        assert_eq!(fault(&AZURE.replace(",90", ",many")), "line 3: \"many\" is not a number of tokens, such as 2000");
+        for count in ["2.000", "1.5", "-1", "NaN", "1e10"] {
+            assert!(fault(&AZURE.replace(",90", &format!(",{count}"))).starts_with("line 3: "), "{count}");
+        }
         assert!(fault(&MOONCAKE.replace("3500", "-1")).starts_with("line 2: the timestamp"));
         assert!(fault("a,b\n1,2").contains("neither"));
         assert_eq!(fault("\n"), "it has no requests");
