@@ -35,7 +35,7 @@ pub fn run(Args { settings, config, tokenizer, cpus }: Args) -> Result<()> {
         None => vec![start(settings.clone(), find_tokenizer(tokenizer.as_deref(), &settings, None)?)?],
     };
     fleets.iter().flat_map(Fleet::urls).for_each(|url| println!("listening on {url}"));
-    fleets.into_iter().try_for_each(Fleet::wait)
+    Fleet::wait_for_any(fleets)
 }
 
 /// Starts each replica of the file at its own address. `flags` gives what the file does not say.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, anyhow};
-use futures_util::future::try_join_all;
+use futures_util::future::{select_all, try_join_all};
 use socket2::{Domain, Socket, Type};
 use tokio::sync::{mpsc, oneshot};
 
@@ -70,10 +70,15 @@ impl Fleet {
         self.addresses.iter().map(|address| format!("http://{address}")).collect()
     }
 
-    /// Blocks for as long as all replicas serve, which is for ever unless one fails.
+    /// Blocks for as long as all replicas of all `fleets` serve, which is for ever unless one fails.
     /// Not for use inside an async runtime.
-    pub fn wait(mut self) -> anyhow::Result<()> {
-        self.exits.blocking_recv().unwrap_or(Ok(()))
+    pub fn wait_for_any(mut fleets: Vec<Self>) -> anyhow::Result<()> {
+        if fleets.is_empty() {
+            return Ok(());
+        }
+        let first_exit = select_all(fleets.iter_mut().map(|fleet| Box::pin(fleet.exits.recv())));
+        let (exit, ..) = tokio::runtime::Builder::new_current_thread().build()?.block_on(first_exit);
+        exit.unwrap_or(Ok(()))
     }
 }
 
@@ -142,4 +147,17 @@ async fn serve(prepared: Prepared, settings: Settings, vocabulary: Vocabulary) -
     let replica = Rc::new(Replica::new(settings, vocabulary, prepared.adapters, kv_source));
     tokio::join!(connection::accept(listener, &replica), replica.run(publisher));
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_failure_of_a_later_fleet_ends_the_wait() {
+        let [(_serving, first), (failing, second)] = [(); 2].map(|()| mpsc::unbounded_channel());
+        failing.send(Err(anyhow!("it broke"))).unwrap();
+        let fleets = [first, second].map(|exits| Fleet { addresses: Vec::new(), threads: Vec::new(), exits });
+        assert_eq!(Fleet::wait_for_any(fleets.into()).unwrap_err().to_string(), "it broke");
+    }
 }

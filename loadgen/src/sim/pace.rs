@@ -43,6 +43,12 @@ impl Pace {
         Poll::Ready(Some(output))
     }
 
+    /// How many choices have tokens still to come.
+    pub fn unfinished(&self, completion: &Completion) -> usize {
+        let sent = |choice| self.next.index + usize::from(choice < self.next.choice);
+        (0..completion.choices()).filter(|&choice| sent(choice) < completion.prompt_of(choice).output_tokens).count()
+    }
+
     fn poll_due(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         if self.due <= Instant::now() {
             return Poll::Ready(());

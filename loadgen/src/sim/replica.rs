@@ -134,8 +134,9 @@ impl Generation {
 impl Drop for Generation {
     fn drop(&mut self) {
         self.replica.sequences.update(|sequences| sequences - self.completion.choices());
-        if let (Source::Engine { ids, .. }, Some(driver)) = (&self.source, &self.replica.driver) {
-            driver.abort(ids.clone());
+        match &self.source {
+            Source::Engine { ids, .. } => self.replica.driver.iter().for_each(|driver| driver.abort(ids.clone())),
+            Source::Paced(pace) => self.replica.paced.borrow_mut().aborted += pace.unfinished(&self.completion) as u64,
         }
     }
 }

@@ -83,6 +83,18 @@ fn a_client_that_closes_or_half_closes_frees_its_memory() {
 }
 
 #[test]
+fn at_a_fixed_pace_only_unfinished_sequences_count_as_aborted() {
+    let fleet = start(Settings { fixed_pace: Some(Duration::from_secs(3_600)), ..settings() });
+    let (mut client, mut observer) = (Client::new(&fleet), Client::new(&fleet));
+    assert_eq!(client.post(COMPLETIONS, &json!({"prompt": "Hi", "max_tokens": 1, "n": 3})).status, 200);
+    client.send_json(COMPLETIONS, &json!({"prompt": "Hi", "max_tokens": 2, "n": 2, "stream": true}));
+    observer.await_metric("vllm:num_requests_running", 2.0);
+    drop(client);
+    observer.await_metric("vllm:num_requests_running", 0.0);
+    assert_eq!(observer.metric("sim:aborts_total"), 2.0);
+}
+
+#[test]
 fn an_adapter_holds_its_slot_and_streams_on_after_an_unload() {
     let loras = ["a", "b"].map(|name| (name.to_owned(), format!("/adapters/{name}"))).into();
     let fleet = start(Settings { loras, max_loras: 1, ..settings() });
