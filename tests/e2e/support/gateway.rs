@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Connection, Message, bearer, eventually, post_bytes};
+use super::{Connection, Message, bearer, eventually, patiently, post_bytes};
 
 pub fn expediter() -> Command {
     command(env!("CARGO_BIN_EXE_expediter"))
@@ -26,7 +26,9 @@ pub fn command(program: &str) -> Command {
 
 /// Runs a command to its end, and gives whether it succeeded and all that it printed.
 pub fn run(command: &mut Command) -> (bool, String) {
-    let Output { status, stdout, stderr } = command.output().unwrap();
+    let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let Output { status, stdout, stderr } =
+        patiently(&format!("{command:?} ends"), || child.wait_with_output()).unwrap();
     (status.success(), String::from_utf8([stdout, stderr].concat()).unwrap())
 }
 
@@ -79,7 +81,12 @@ impl Gateway {
     pub fn spawn(command: &mut Command, folder: TempDir) -> Self {
         let log = folder.path().join("log");
         let mut process = command.stdout(Stdio::piped()).stderr(fs::File::create(&log).unwrap()).spawn().unwrap();
-        let mut lines = BufReader::new(process.stdout.as_mut().unwrap()).lines().map(Result::unwrap);
+        let mut stdout = process.stdout.take().unwrap();
+        let (mut lines, stdout) = patiently("the gateway announces its ports", move || {
+            let lines = Vec::from_iter(BufReader::new(&mut stdout).lines().take(2).map(Result::unwrap));
+            (lines.into_iter(), stdout)
+        });
+        process.stdout = Some(stdout);
         let mut next_address = || {
             let line =
                 lines.next().unwrap_or_else(|| panic!("it did not start: {}", fs::read_to_string(&log).unwrap()));

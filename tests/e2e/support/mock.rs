@@ -1,9 +1,9 @@
 //! A replica that answers probes by itself, and hands each other request to the test to answer.
 
 use std::collections::HashMap;
-use std::io::Write;
+use std::io::{BufRead, Write};
 use std::net::TcpListener;
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
 use std::sync::{Arc, Mutex};
 
 use serde_json::{Value, json};
@@ -70,13 +70,16 @@ impl Mock {
     }
 
     pub fn is_untouched(&self) -> bool {
-        self.exchanges.try_recv().is_err()
+        matches!(self.exchanges.try_recv(), Err(TryRecvError::Empty))
     }
 }
 
 fn serve(mut connection: Connection, is_reused: bool, pages: Pages, exchanges: Sender<Exchange>) {
     std::thread::spawn(move || {
-        while let Some(head) = connection.try_head() {
+        // A connection that lies idle past our patience is no failure.
+        while connection.0.fill_buf().is_ok()
+            && let Some(head) = connection.try_head()
+        {
             let Some(path) = head.start_line.strip_prefix("GET ").and_then(|rest| rest.split(' ').next()) else {
                 let request = connection.finish(head);
                 let _ = exchanges.clone().send(Exchange { request, connection, is_reused, pages, exchanges });

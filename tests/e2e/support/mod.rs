@@ -35,6 +35,14 @@ pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
     }
 }
 
+/// Waits for a call that has no timeout of its own.
+#[track_caller]
+fn patiently<T: Send + 'static>(what: &str, call: impl FnOnce() -> T + Send + 'static) -> T {
+    let (sender, receiver) = std::sync::mpsc::channel();
+    std::thread::spawn(move || drop(sender.send(call())));
+    receiver.recv_timeout(PATIENCE).unwrap_or_else(|_| panic!("gave up waiting until {what}"))
+}
+
 /// A chat request for the model `m`, with `fields` added.
 pub fn chat(fields: Value) -> Value {
     let mut request = json!({"model": "m", "messages": [{"role": "user", "content": "Hello"}]});

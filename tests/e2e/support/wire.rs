@@ -92,8 +92,11 @@ impl Connection {
 
     fn line(&mut self) -> Option<String> {
         let mut line = String::new();
-        self.0.read_line(&mut line).ok()?;
-        line.strip_suffix("\r\n").map(str::to_owned)
+        match self.0.read_line(&mut line).map_err(|error| error.kind()) {
+            Ok(_) => line.strip_suffix("\r\n").map(str::to_owned),
+            Err(ErrorKind::WouldBlock | ErrorKind::TimedOut) => panic!("the connection is open, and stays silent"),
+            Err(_) => None,
+        }
     }
 }
 
