@@ -1,4 +1,4 @@
-//! Times each stage of a request alone, with the product's own code and no socket.
+//! Times each stage of a request alone, with Expediter's own code and no socket.
 
 mod contention;
 mod request;

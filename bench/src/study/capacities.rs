@@ -24,11 +24,11 @@ pub struct Work {
 
 impl Work {
     /// Each policy's capacity under each seed. Full runs are kept for those that a target compares:
-    /// ours, the product rule, and whichever of the rest does best in short runs.
+    /// ours, prefill × batch, and whichever of the rest does best in short runs.
     fn column(&self, seeds: &[u64]) -> Vec<Vec<f64>> {
         let search =
             |policy, requests, guess| Scenario { policy, requests, ..self.scenario.clone() }.capacities(seeds, guess);
-        let is_always_full = |policy| matches!(policy, Policy::Expediter | Policy::Peer(Rule::Product));
+        let is_always_full = |policy| matches!(policy, Policy::Expediter | Policy::Peer(Rule::PrefillTimesBatch));
         let first_search = |policy| match is_always_full(policy) {
             true => (policy, search(policy, self.scenario.requests, self.guess)),
             false => (policy, search(policy, self.scenario.requests / SHORT_RUNS_PER_FULL, self.guess / 2.0)),

@@ -22,10 +22,16 @@ pub fn report_others(seeds: &[u64]) {
         ("4 linear and 4 calibrated 8B", Scenario { engines: mixed, ..Scenario::default() }, 55.0),
         ("40 linear", Scenario { requests: 40_000, ..fleet(Profile::Linear, 40) }, 300.0),
     ];
-    println!("\n## Other fleets: capacity on Shared in requests/s\n\n| Fleet | Product | Expediter |\n|---|---|---|");
+    println!(
+        "\n## Other fleets: capacity on Shared in requests/s\n\n| Fleet | Prefill × batch | Expediter |\n|---|---|---|"
+    );
     for (name, scenario, guess) in fleets {
         let capacity = |policy| mean(&Scenario { policy, ..scenario.clone() }.capacities(seeds, guess));
-        println!("| {name} | {:.1} | {:.1} |", capacity(Policy::Peer(Rule::Product)), capacity(Policy::Expediter));
+        println!(
+            "| {name} | {:.1} | {:.1} |",
+            capacity(Policy::Peer(Rule::PrefillTimesBatch)),
+            capacity(Policy::Expediter)
+        );
     }
 }
 

@@ -1,4 +1,4 @@
-//! The product's router, admission and queue, wired as the shards and the poller wire them.
+//! Expediter's router, admission and queue, wired as the shards and the poller wire them.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};

@@ -1,4 +1,4 @@
-//! The routing study: the product's router, admission and queue beside other routers' rules, against
+//! The routing study: Expediter's router, admission and queue beside other routers' rules, against
 //! the engine model in virtual time. The same seeds always give the same figures.
 //!
 //! A [`scenario::Scenario`] runs in a [`world::World`] and gives an [`outcome::Outcome`]. The report

@@ -48,7 +48,7 @@ pub fn capacity(capacities: &Capacities, path: &Path) -> Result<()> {
 pub fn overload(seed: u64, path: &Path) -> Result<()> {
     let lines = [
         (Policy::Expediter, OURS),
-        (Policy::Peer(Rule::Product), RGBColor(0xd5, 0x5e, 0x00)),
+        (Policy::Peer(Rule::PrefillTimesBatch), RGBColor(0xd5, 0x5e, 0x00)),
         (Policy::Peer(Rule::LongestPrefix), RGBColor(0x00, 0x9e, 0x73)),
         (Policy::Peer(Rule::LeastConnections), THEIRS),
     ];

@@ -1,6 +1,6 @@
 //! Our readings of other routers' published rules. None of them holds a request back.
 //!
-//! Where a reading had a choice it favours the rule: every one gets the product's prefix map, which
+//! Where a reading had a choice it favours the rule: every one gets Expediter's prefix map, which
 //! models eviction, exact token counts, and a ledger that is never stale.
 
 use std::collections::hash_map::Entry;
@@ -32,7 +32,7 @@ pub enum Rule {
     /// AIBrix: the best match within two deviations of the mean load.
     MatchWithinDeviation,
     /// LMetric: the least (pending prefill + uncached tokens + 128) × (batch + 1).
-    Product,
+    PrefillTimesBatch,
 }
 
 impl Rule {
@@ -44,7 +44,7 @@ impl Rule {
         Self::Blocks,
         Self::WeightedScores,
         Self::MatchWithinDeviation,
-        Self::Product,
+        Self::PrefillTimesBatch,
     ];
 
     pub fn name(self) -> &'static str {
@@ -56,7 +56,7 @@ impl Rule {
             Self::Blocks => "Prefill + decode blocks",
             Self::WeightedScores => "Weighted scores",
             Self::MatchWithinDeviation => "Match within 2 deviations",
-            Self::Product => "Product",
+            Self::PrefillTimesBatch => "Prefill × batch",
         }
     }
 }
@@ -150,7 +150,7 @@ impl Peer {
                 let counts = |replica: &Replica| heaviest - lightest <= 8.0 && load(replica) <= mean + 2.0 * deviation;
                 least(&|replica| (if counts(replica) { -matched(replica) } else { 0.0 }, load(replica)))
             }
-            Rule::Product => least(&|replica| ((prefill(replica) + 128.0) * (load(replica) + 1.0), 0.0)),
+            Rule::PrefillTimesBatch => least(&|replica| ((prefill(replica) + 128.0) * (load(replica) + 1.0), 0.0)),
         }
     }
 }

@@ -87,9 +87,9 @@ impl Study<'_> {
         let ratio = |work, included: fn(Policy) -> bool| {
             ratios(&capacities.best(work, |policy| policy == Policy::Expediter), &capacities.best(work, included))
         };
-        let product = ratio(0, |policy| policy == Policy::Peer(Rule::Product));
-        self.add("Shared: capacity ÷ the product rule's", Bound::AtLeast(1.15), product);
-        let others = ratio(0, |policy| matches!(policy, Policy::Peer(rule) if rule != Rule::Product));
+        let rival = ratio(0, |policy| policy == Policy::Peer(Rule::PrefillTimesBatch));
+        self.add("Shared: capacity ÷ that of prefill × batch", Bound::AtLeast(1.15), rival);
+        let others = ratio(0, |policy| matches!(policy, Policy::Peer(rule) if rule != Rule::PrefillTimesBatch));
         self.add("Shared: capacity ÷ the best of the rest", Bound::AtLeast(2.5), others);
         for (work, name) in capacities.works.iter().enumerate().skip(1) {
             let figures = ratio(work, |policy| policy != Policy::Expediter);

@@ -38,11 +38,11 @@ fn reservations_return_after_overload_with_adapters_gateways_and_a_lost_replica(
 }
 
 #[test]
-fn overload_is_shed_where_the_product_rule_collapses() {
+fn overload_is_shed_where_prefill_times_batch_collapses() {
     let ours = small(2_500).run(26.0);
     assert!(26.0 * in_time(&ours) > 11.0);
     assert!(ours.share(Record::is_served, Record::is_in_time) > 0.9);
-    assert!(in_time(&Scenario { policy: Policy::Peer(Rule::Product), ..small(1_000) }.run(26.0)) < 0.1);
+    assert!(in_time(&Scenario { policy: Policy::Peer(Rule::PrefillTimesBatch), ..small(1_000) }.run(26.0)) < 0.1);
 }
 
 #[test]
