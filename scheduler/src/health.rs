@@ -140,8 +140,13 @@ impl Health {
 
     /// The part of a full share of the traffic that the replica should get.
     pub fn ramp(&self, now: Time) -> f64 {
-        self.ramp_start.map_or(1.0, |start| now.saturating_sub(start).div_duration_f64(RAMP).clamp(FIRST_SHARE, 1.0))
+        self.ramp_start.map_or(1.0, |start| ramp_after(now.saturating_sub(start)))
     }
+}
+
+/// The part of a full share of the traffic for a replica that came back `elapsed` ago.
+pub fn ramp_after(elapsed: Duration) -> f64 {
+    elapsed.div_duration_f64(RAMP).clamp(FIRST_SHARE, 1.0)
 }
 
 #[cfg(test)]

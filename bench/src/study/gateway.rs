@@ -8,6 +8,7 @@ use ahash::AHashMap;
 use loadgen::engine::{self, Engine};
 use scheduler::Time;
 use scheduler::adapters::AdapterId;
+use scheduler::health;
 use scheduler::ledger::{Charge, Load, Usage};
 use scheduler::pool::Pool;
 use scheduler::queue::Queue;
@@ -21,8 +22,6 @@ use super::world::{Decision, Router, capacity_of};
 
 const SCRAPE_INTERVAL: Duration = Duration::from_millis(500);
 const MAX_TICKETS: usize = 10_000;
-/// A replica that joins goes from a tenth of its share to all of it in this time.
-const RAMP: Duration = Duration::from_secs(10);
 
 pub struct Gateway {
     tier: Tier,
@@ -118,7 +117,7 @@ impl Router for Gateway {
             candidate.handle_scrape(&scrape, now);
         }
         if let Some((replica, at)) = self.joined {
-            self.candidates[replica].ramp = (now - at).div_duration_f64(RAMP).clamp(0.1, 1.0);
+            self.candidates[replica].ramp = health::ramp_after(now - at);
         }
     }
 
@@ -141,11 +140,6 @@ impl Router for Gateway {
     }
 
     fn holds_nothing(&self) -> bool {
-        if std::env::var("DBG").is_ok() {
-            for c in &self.candidates {
-                println!("{:?}", c.replica.speed())
-            }
-        }
         self.queue.is_empty() && self.candidates.iter().all(|c| c.replica.ledger.load() == Load::default())
     }
 }

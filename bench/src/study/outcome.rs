@@ -4,11 +4,11 @@ use std::ops::Range;
 use std::time::Duration;
 
 use loadgen::engine::{Engine, Stats};
+use loadgen::load::Goals;
 use loadgen::workload::LARGE_PROMPT_TOKENS;
 use scheduler::Time;
 
-pub const TTFT: Duration = Duration::from_millis(400);
-pub const TPOT: Duration = Duration::from_millis(50);
+pub const GOALS: Goals = Goals::DEFAULT;
 /// The targets are for p99 of TTFT and p95 of TPOT.
 const TTFT_MISSES: f64 = 0.01;
 const TPOT_MISSES: f64 = 0.05;
@@ -43,12 +43,11 @@ impl Record {
 
     /// A large prompt's target grows with its size.
     pub fn meets_ttft(&self) -> bool {
-        let target = TTFT * self.prompt_tokens.max(LARGE_PROMPT_TOKENS) / LARGE_PROMPT_TOKENS;
-        self.served.is_some_and(|served| served.ttft < target)
+        self.served.is_some_and(|served| served.ttft <= GOALS.ttft_for(self.prompt_tokens))
     }
 
     pub fn meets_tpot(&self) -> bool {
-        self.served.is_some_and(|served| served.tpot < TPOT)
+        self.served.is_some_and(|served| served.tpot <= GOALS.tpot)
     }
 }
 

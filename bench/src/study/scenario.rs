@@ -7,11 +7,11 @@ use loadgen::workload::{Arrivals, Mix, Request, Source, Workload};
 use scheduler::request::Tier;
 
 use super::gateway::Gateway;
-use super::outcome::{Outcome, TPOT, TTFT};
+use super::outcome::{GOALS, Outcome};
 use super::rules::{Peer, Rule};
 use super::world::{Router, World};
 
-pub const TIER: Tier = Tier { priority: 0, ttft: Some(TTFT), tpot: Some(TPOT), max_queue: None };
+pub const TIER: Tier = Tier { priority: 0, ttft: Some(GOALS.ttft), tpot: Some(GOALS.tpot), max_queue: None };
 /// The search for capacity stops when its bounds are this close.
 const PRECISION: f64 = 1.015;
 /// Less than this many requests a second counts as no capacity.

@@ -50,9 +50,14 @@ pub struct Goals {
 }
 
 impl Goals {
+    pub const DEFAULT: Self = Self { ttft: Duration::from_millis(400), tpot: Duration::from_millis(50) };
+
     pub fn are_met(&self, prompt_tokens: u32, ttft: Duration, tpot: Option<Duration>) -> bool {
-        let allowed = self.ttft.saturating_mul(prompt_tokens.max(LARGE_PROMPT_TOKENS)) / LARGE_PROMPT_TOKENS;
-        ttft <= allowed && tpot.is_none_or(|tpot| tpot <= self.tpot)
+        ttft <= self.ttft_for(prompt_tokens) && tpot.is_none_or(|tpot| tpot <= self.tpot)
+    }
+
+    pub fn ttft_for(&self, prompt_tokens: u32) -> Duration {
+        self.ttft.saturating_mul(prompt_tokens.max(LARGE_PROMPT_TOKENS)) / LARGE_PROMPT_TOKENS
     }
 }
 
@@ -103,7 +108,7 @@ impl Plan {
             timeout: Duration::from_secs(120),
             cpus: cpus::allowed().pop().into_iter().collect(),
             max_connections: 10_000,
-            goals: Goals { ttft: Duration::from_millis(400), tpot: Duration::from_millis(50) },
+            goals: Goals::DEFAULT,
             token_pace: None,
             keeps_plots: false,
         }
