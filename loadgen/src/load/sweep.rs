@@ -88,11 +88,11 @@ fn next_rate(passing: Option<f64>, failing: Option<f64>, least: f64) -> Option<f
 
 impl fmt::Display for Sweep {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        writeln!(f, "Requests/s   offered   in time    errors  TTFT p99 ms  TPOT p95 ms  tokens/s")?;
+        writeln!(f, "Requests/s   offered   in time    errors  TTFT p99 ms  TPOT p99 ms  tokens/s")?;
         let steps = self.by_rate();
         for step @ Step { rate, passed, report } in &steps {
             let time = |ms: Option<f64>| ms.map_or("-".to_owned(), |ms| format!("{ms:.1}"));
-            let (ttft, tpot) = (time(report.ttft_ms.map(|ms| ms.p99)), time(report.tpot_ms.map(|ms| ms.p95)));
+            let (ttft, tpot) = (time(report.ttft_ms.map(|ms| ms.p99)), time(report.tpot_ms.map(|ms| ms.p99)));
             // Rounded down, so that 100% means all.
             let in_time = (step.in_time_percent() * 10.0).floor() / 10.0;
             let (offered, errors, tokens) = (report.requests.offered, report.failed(), report.output_tokens_per_second);
