@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use loadgen::workload::{Arrivals, Mix, Source, Trace, Workload};
 
 use super::mean;
+use super::outcome::Record;
 use super::rules::Rule;
 use super::scenario::{Policy, Scenario};
 
@@ -23,6 +24,15 @@ pub struct Work {
 }
 
 impl Work {
+    /// The percentage of large prompts that Expediter serves at each seed's rate, or NaN if none is sent.
+    pub fn large_prompts_served(&self, seeds: &[u64], rates: &[f64]) -> Vec<f64> {
+        let served = |(&seed, &rate): (&u64, &f64)| {
+            let outcome = (rate > 0.0).then(|| Scenario { seed, ..self.scenario.clone() }.run(rate));
+            outcome.map_or(f64::NAN, |outcome| 100.0 * outcome.share(Record::is_large, Record::is_served))
+        };
+        seeds.iter().zip(rates).map(served).collect()
+    }
+
     /// Each policy's capacity under each seed. Full runs are kept for those that a target compares:
     /// ours, prefill × batch, and whichever of the rest does best in short runs.
     fn column(&self, seeds: &[u64]) -> Vec<Vec<f64>> {
@@ -102,5 +112,20 @@ impl fmt::Display for Capacities {
             writeln!(out, "| {} | {} |", policy.name(), cells.join(" | "))?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use loadgen::engine::Profile;
+
+    use super::*;
+
+    #[test]
+    fn large_prompts_that_are_refused_are_reported() {
+        let scenario = Scenario::default().with_fleet(Profile::Linear, 2).with_mix(Mix::fixed(6_000, 10));
+        let work = Work { name: "Large", scenario: Scenario { requests: 200, ..scenario }, guess: 1.0 };
+        let served = work.large_prompts_served(&[7; 3], &[0.1, 100.0, 0.0]);
+        assert!(served[0] == 100.0 && served[1] < 50.0 && served[2].is_nan(), "{served:?}");
     }
 }

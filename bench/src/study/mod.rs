@@ -46,7 +46,7 @@ pub fn run(Args { traces, plots, seeds }: &Args) -> Result<()> {
     let capacities = Capacities::measure(&works, seeds);
     println!("\n## Capacity in requests/s\n\n{capacities}");
     plots::capacity(&capacities, &plots.join("capacity.svg"))?;
-    let targets = targets::measure(&capacities, seeds);
+    let targets = targets::measure(&works, &capacities, seeds);
     println!("## Targets\n\n{}", targets::table(&targets));
     fleets::report_reference(&seeds[..1]);
     fleets::report_others(&seeds[..1]);

@@ -1,4 +1,7 @@
-//! What a run measured. A refusal misses every target, and time in a gateway's queue counts toward TTFT.
+//! What a run measured. Time in a gateway's queue counts toward TTFT.
+//!
+//! A refusal misses both targets, but capacity holds only small prompts to TTFT. A large prompt that is
+//! refused therefore counts only among the 5% that may miss TPOT.
 
 use std::ops::Range;
 use std::time::Duration;

@@ -6,7 +6,7 @@ use loadgen::engine::Profile;
 use loadgen::workload::{Mix, Size};
 use scheduler::request::Tier;
 
-use super::capacities::Capacities;
+use super::capacities::{Capacities, Work};
 use super::mean;
 use super::outcome::{Outcome, Record};
 use super::rules::Rule;
@@ -60,10 +60,11 @@ pub fn table(targets: &[Target]) -> String {
         + &targets.iter().map(row).collect::<String>()
 }
 
-pub fn measure(capacities: &Capacities, seeds: &[u64]) -> Vec<Target> {
+pub fn measure(works: &[Work], capacities: &Capacities, seeds: &[u64]) -> Vec<Target> {
     let mut study =
         Study { seeds, capacity: capacities.best(0, |policy| policy == Policy::Expediter), targets: Vec::new() };
     study.against_other_rules(capacities);
+    study.large_prompts(works, capacities);
     study.within_capacity();
     study.overload();
     study.memory_bound();
@@ -94,6 +95,15 @@ impl Study<'_> {
         for (work, name) in capacities.works.iter().enumerate().skip(1) {
             let figures = ratio(work, |policy| policy != Policy::Expediter);
             self.add(&format!("{name}: capacity ÷ the best other rule's"), Bound::AtLeast(0.95), figures);
+        }
+    }
+
+    /// The other rules refuse nothing, and capacity hardly charges us for refusing these.
+    fn large_prompts(&mut self, works: &[Work], capacities: &Capacities) {
+        for (index, work) in works.iter().enumerate() {
+            let rates = capacities.best(index, |policy| policy == Policy::Expediter);
+            let served = work.large_prompts_served(self.seeds, &rates);
+            self.add(&format!("{}: large prompts served at capacity, %", work.name), Bound::None, served);
         }
     }
 
