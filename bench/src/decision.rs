@@ -5,19 +5,14 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use loadgen::workload::{Arrivals, Mix, Source, Workload};
-use scheduler::pool::Pool;
-use scheduler::replica::{Candidate, Capacity, Replica};
-use scheduler::request::Request;
-use scheduler::router::{Admission, admit};
-use scheduler::scrape::Scrape;
+use scheduler::Time;
 
-use crate::study::{Job, TIER};
+use crate::busy_pool::{self, BusyPool};
+use crate::study::TIER;
 
 const TARGET: Duration = Duration::from_micros(10);
-const REPLICAS: usize = 64;
-const CAPACITY: Capacity = Capacity { kv_tokens: 440_000, block_size: 16 };
 const RATE: f64 = 200.0;
 const RUNNING: usize = 2_000;
 /// Enough to fill every prefix map.
@@ -29,7 +24,7 @@ pub fn run() -> Result<()> {
     println!("| System prompts | p50 | p99 |\n|---|---|---|");
     // One prompt is soon cached everywhere, so each replica's map is searched in full.
     for system_prompts in [1, 200, 100_000] {
-        let times = decision_times(Mix { system_prompts, ..Mix::fixed(1_800, 300) })?;
+        let times = decision_times(Mix { system_prompts, ..Mix::fixed(1_800, 300) });
         let [median, p99] = [50, 99].map(|percent| times[times.len() * percent / 100]);
         println!("| {system_prompts} | {median:.1?} | {p99:.1?} |");
         slowest = slowest.max(median);
@@ -39,26 +34,20 @@ pub fn run() -> Result<()> {
 }
 
 /// In rising order.
-fn decision_times(mix: Mix) -> Result<Vec<Duration>> {
-    let pool = Pool::new(|| {});
-    let candidate = |index| Candidate::new(Replica::new(format!("replica-{index}")), Some(CAPACITY));
-    let mut candidates: Vec<_> = (0..REPLICAS).map(candidate).collect();
+fn decision_times(mix: Mix) -> Vec<Duration> {
+    let mut pool = BusyPool::new(Time::ZERO);
     let (mut charges, mut times) = (VecDeque::new(), Vec::new());
     let requests = Workload::new(Source::Mix(mix), Arrivals::Even(RATE), 1).requests();
     for (id, request) in requests.take(WARM_UP + MEASURED).enumerate() {
-        let (Job { demand, at: now, .. }, _) = Job::new(id, &request);
-        candidates[id % REPLICAS].handle_scrape(&Scrape::default(), now);
-        let request = Request { tier: TIER, ..Request::new(demand, now) };
+        let (now, request) = (request.at, busy_pool::request(&request, TIER, request.at));
+        pool.scrape(id, now);
 
         let started = Instant::now();
-        let admission = admit(&pool, &candidates, &request, now);
+        let admission = pool.admit(&request, now);
         times.extend((id >= WARM_UP).then(|| started.elapsed()));
 
-        let Admission::Granted(mut grant) = admission else { bail!("request {id} was not granted") };
-        grant.charge.finish_prefill(now);
-        charges.push_back(grant.charge);
-        charges.drain(..charges.len().saturating_sub(RUNNING));
+        busy_pool::keep_running(&mut charges, RUNNING, admission, now);
     }
     times.sort_unstable();
-    Ok(times)
+    times
 }

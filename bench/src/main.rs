@@ -1,5 +1,6 @@
 //! Measurements that take too long, or depend too much on the host, to be tests.
 
+mod busy_pool;
 mod decision;
 mod faults;
 mod palette;

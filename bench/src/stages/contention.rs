@@ -5,7 +5,7 @@
 //! threads that share nothing show what the host itself allows, as when its CPUs are halves of one core.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Barrier};
+use std::sync::Barrier;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -15,41 +15,23 @@ use loadgen::spread::Spread;
 use loadgen::workload::{Arrivals, Mix, Source, Workload};
 use scheduler::Time;
 use scheduler::ledger::Charge;
-use scheduler::pool::Pool;
 use scheduler::quota::{Contract, Cost, Limiter};
-use scheduler::replica::{Candidate, Capacity, Replica};
-use scheduler::request::Request;
-use scheduler::router::{Admission, admit};
-use scheduler::scrape::Scrape;
+use scheduler::request::{Request, Tier};
 
-use crate::study::Job;
+use crate::busy_pool::{self, BusyPool};
 
 pub const CONTRACT: Contract =
     Contract { tokens_per_second: Some(1e12), burst_tokens: Some(1 << 40), max_in_flight: Some(1 << 20) };
-const REPLICAS: usize = 64;
-const CAPACITY: Capacity = Capacity { kv_tokens: 440_000, block_size: 16 };
 /// Each shard goes round this many requests, and keeps some of them running.
 const REQUESTS: usize = 20_000;
 const RUNNING: usize = 1_000;
 /// The router's time stands still, so that its scrapes stay fresh.
-const NOW: Time = Time::from_secs(1);
+pub const NOW: Time = Time::from_secs(1);
+/// Targets that are checked and never missed. While time stands still all prefill counts as recent, so
+/// real ones would soon close the pool.
+const TIER: Tier = Tier { ttft: Some(HOUR), tpot: Some(HOUR), ..crate::study::TIER };
+const HOUR: Duration = Duration::from_secs(3_600);
 const ROUNDS: u32 = 5;
-
-pub struct Fleet {
-    pool: Arc<Pool>,
-    candidates: Vec<Candidate>,
-}
-
-impl Fleet {
-    pub fn new() -> Self {
-        let candidate = |index| {
-            let mut candidate = Candidate::new(Replica::new(format!("replica-{index}")), Some(CAPACITY));
-            candidate.handle_scrape(&Scrape::default(), NOW);
-            candidate
-        };
-        Self { pool: Pool::new(|| {}), candidates: (0..REPLICAS).map(candidate).collect() }
-    }
-}
 
 pub struct Shard {
     requests: Vec<Request>,
@@ -60,23 +42,14 @@ pub struct Shard {
 impl Shard {
     pub fn new(seed: u64) -> Self {
         let workload = Workload::new(Source::Mix(Mix::fixed(1_800, 300)), Arrivals::Even(1.0), seed);
-        let requests = workload.requests().take(REQUESTS).map(|request| Job::new(0, &request).0.demand);
-        Self {
-            requests: requests.map(|demand| Request::new(demand, NOW)).collect(),
-            routed: 0,
-            running: VecDeque::new(),
-        }
+        let requests = workload.requests().take(REQUESTS).map(|request| busy_pool::request(&request, TIER, NOW));
+        Self { requests: requests.collect(), routed: 0, running: VecDeque::new() }
     }
 
-    pub fn route(&mut self, fleet: &Fleet) {
-        let request = &self.requests[self.routed % REQUESTS];
-        let Admission::Granted(mut grant) = admit(&fleet.pool, &fleet.candidates, request, NOW) else {
-            unreachable!("the fleet has room for every shard's running requests");
-        };
-        grant.charge.finish_prefill(NOW);
+    pub fn route(&mut self, pool: &BusyPool) {
+        let admission = pool.admit(&self.requests[self.routed % REQUESTS], NOW);
+        busy_pool::keep_running(&mut self.running, RUNNING, admission, NOW);
         self.routed += 1;
-        self.running.push_back(grant.charge);
-        self.running.drain(..self.running.len().saturating_sub(RUNNING));
     }
 }
 
@@ -88,9 +61,9 @@ pub fn spend(limiter: &Limiter, now: Time) {
 
 pub fn compare(duration: Duration) -> Result<()> {
     let [.., first, second] = cpus::allowed()[..] else { bail!("comparing threads needs two CPUs") };
-    let (fleets, tenants) = ([Fleet::new(), Fleet::new()], [Limiter::new(CONTRACT), Limiter::new(CONTRACT)]);
+    let (pools, tenants) = ([BusyPool::new(NOW), BusyPool::new(NOW)], [Limiter::new(CONTRACT), Limiter::new(CONTRACT)]);
     let mut shards = [Shard::new(1), Shard::new(2)];
-    // For each thread, its CPU, fleet and tenant.
+    // For each thread, its CPU, pool and tenant.
     let cases: [(&str, &[_]); 4] = [
         ("One", &[(first, 0, 0)]),
         ("Two that share nothing", &[(first, 0, 0), (second, 1, 1)]),
@@ -102,12 +75,12 @@ pub fn compare(duration: Duration) -> Result<()> {
         for ((_, threads), rates) in cases.iter().zip(&mut rates) {
             let start = &Barrier::new(threads.len());
             let rate = thread::scope(|scope| {
-                let running = Vec::from_iter(threads.iter().zip(&mut shards).map(|(&(cpu, fleet, tenant), shard)| {
-                    let (fleet, tenant) = (&fleets[fleet], &tenants[tenant]);
+                let running = Vec::from_iter(threads.iter().zip(&mut shards).map(|(&(cpu, pool, tenant), shard)| {
+                    let (pool, tenant) = (&pools[pool], &tenants[tenant]);
                     scope.spawn(move || {
                         let pinned = cpus::pin(&[cpu]);
                         start.wait();
-                        pinned.map(|()| requests_per_second(shard, fleet, tenant, duration / ROUNDS))
+                        pinned.map(|()| requests_per_second(shard, pool, tenant, duration / ROUNDS))
                     })
                 }));
                 let rates = running.into_iter().map(|thread| thread.join().expect("a thread panicked"));
@@ -124,11 +97,11 @@ pub fn compare(duration: Duration) -> Result<()> {
     Ok(())
 }
 
-fn requests_per_second(shard: &mut Shard, fleet: &Fleet, tenant: &Limiter, duration: Duration) -> f64 {
+fn requests_per_second(shard: &mut Shard, pool: &BusyPool, tenant: &Limiter, duration: Duration) -> f64 {
     let (started, before) = (Instant::now(), shard.routed);
     while started.elapsed() < duration {
         spend(tenant, shard::clock::now());
-        shard.route(fleet);
+        shard.route(pool);
     }
     let rate = (shard.routed - before) as f64 / started.elapsed().as_secs_f64();
     shard.running.clear();

@@ -17,7 +17,8 @@ use shard::prompt::{self, Form};
 use shard::settings::Limits;
 
 use super::Args;
-use super::contention::{self, CONTRACT, Fleet, Shard};
+use super::contention::{self, CONTRACT, NOW, Shard};
+use crate::busy_pool::BusyPool;
 use crate::rig::{self, MODEL};
 
 const PROMPT_TOKENS: u32 = 1_800;
@@ -74,9 +75,9 @@ pub fn time_stages(args: &Args) -> Result<()> {
 
     let limiter = Limiter::new(CONTRACT);
     args.time("quota, reserved and settled", shard::clock::now, |&now| contention::spend(&limiter, now));
-    let fleet = Fleet::new();
+    let pool = BusyPool::new(NOW);
     let mut shard = Shard::new(1);
-    args.time("routing among 64 replicas, charged and released", nothing, |()| shard.route(&fleet));
+    args.time("routing among 64 replicas, charged and released", nothing, |()| shard.route(&pool));
 
     args.time("response head", nothing, |()| {
         response::parse(RESPONSE_HEAD).expect("it is valid").expect("it is whole")
