@@ -27,9 +27,6 @@ mod words;
 pub use fleet::Fleet;
 pub use settings::Settings;
 
-/// The flags of `expediter sim`.
-pub type Args = Settings;
-
 /// A model's tokenizer and chat template.
 pub trait Tokenize: Send + Sync {
     fn text(&self, text: &str) -> Vec<u32>;
@@ -38,8 +35,13 @@ pub trait Tokenize: Send + Sync {
     fn chat(&self, request_body: &str) -> Option<Vec<u32>>;
 }
 
-/// The vLLM release whose replies are imitated.
-const VLLM_VERSION: &str = "0.33.0";
+/// The vLLM release whose replies are imitated. As a macro, it can be part of a constant.
+macro_rules! vllm_version {
+    () => {
+        "0.33.0"
+    };
+}
+use vllm_version;
 
 /// Seconds since the Unix epoch.
 fn unix_time() -> f64 {

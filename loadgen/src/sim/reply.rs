@@ -13,9 +13,9 @@ use serde_json::Value;
 use super::completion::{Api, Completion, StreamUsage, ToolCall};
 use super::replica::{Generation, Output};
 use super::words::{answer_word, argument_piece};
-use super::{Settings, unix_time};
+use super::{Settings, unix_time, vllm_version};
 
-const FINGERPRINT: &str = r#","system_fingerprint":"vllm-0.33.0-simulated""#;
+const FINGERPRINT: &str = concat!(r#","system_fingerprint":"vllm-"#, vllm_version!(), r#"-simulated""#);
 pub(super) const DONE: &str = "data: [DONE]\n\n";
 
 /// Enough for an event with continuous usage, after its opening.

@@ -20,7 +20,7 @@ use super::replica::Replica;
 use super::reply::{DONE, Reply};
 use super::responses::Responses;
 use super::words::fingerprint;
-use super::{VLLM_VERSION, as_chat, embeddings, metrics};
+use super::{as_chat, embeddings, metrics, vllm_version};
 
 const MAX_BODY_BYTES: usize = 32 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
@@ -62,7 +62,7 @@ async fn route(replica: &Rc<Replica>, request: Request<Incoming>) -> Outcome {
         ("/v1/models", "GET") => return Ok(whole(JSON, models(replica).to_string())),
         ("/health", "GET") => return Ok(untyped("")),
         ("/metrics", "GET") => return Ok(whole(PROMETHEUS, metrics::render(replica))),
-        ("/version", "GET") => return Ok(whole(JSON, json!({"version": VLLM_VERSION}).to_string())),
+        ("/version", "GET") => return Ok(whole(JSON, json!({"version": vllm_version!()}).to_string())),
         ("/kv_event_sources", "GET") => {
             let ranks: Value = replica.kv_source.iter().map(|source| ("0", source.clone())).collect();
             return Ok(whole(JSON, ranks.to_string()));

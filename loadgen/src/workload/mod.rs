@@ -1,7 +1,7 @@
 //! What to send and when, with no text, clock or I/O.
 //!
 //! A [`Workload`] is a seeded stream of [`Request`]s whose prompts are lists of [`Segment`]s. A study
-//! in virtual time reads them as token ids; a run over sockets turns them into text with [`Prose`].
+//! in virtual time names their blocks by content; a run over sockets turns them into text with [`Prose`].
 
 mod mix;
 mod prose;
@@ -40,7 +40,7 @@ pub struct Segment {
 
 impl Segment {
     /// Stand-ins for the segment's token ids, which depend only on its content.
-    pub fn token_ids(self) -> impl Iterator<Item = u32> {
+    fn token_ids(self) -> impl Iterator<Item = u32> {
         let mut rng = Rng::with_seed(random::scramble(self.content));
         (0..self.tokens).map(move |_| rng.u32(..))
     }
@@ -63,6 +63,7 @@ impl Request {
     }
 
     /// Stand-ins for the prompt's token ids. Prompts share a prefix of these where they share segments.
+    /// Tests use them as the reference for what two prompts have in common.
     pub fn token_ids(&self) -> impl Iterator<Item = u32> {
         self.prompt.iter().flat_map(|segment| segment.token_ids())
     }
