@@ -8,13 +8,17 @@ use std::{fmt, fs};
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
-use super::client::Ending;
+use super::client::{Ending, Order};
+use super::traffic::PROMPT_TOKENS;
+use crate::rig::tenant_name;
 
 #[derive(Debug, Deserialize)]
 pub struct Record {
     id: String,
     request_id: String,
+    tenant: String,
     outcome: String,
+    input_tokens: u32,
     output_tokens: u32,
     attempts: u32,
     estimated: bool,
@@ -43,7 +47,7 @@ pub fn read_journal(folder: &Path) -> Result<Vec<Record>> {
 }
 
 /// One line for each kind of violation, with its count and an example.
-pub fn judge_requests(endings: &[Ending], records: &[Record], resume: bool) -> Vec<String> {
+pub fn judge_requests(endings: &[(Order, Ending)], records: &[Record], resume: bool) -> Vec<String> {
     let mut found = BTreeMap::new();
     let mut note = |kind: &'static str, example: String| found.entry(kind).or_insert((0, example)).0 += 1;
     let (mut by_request, mut ids) = (HashMap::new(), HashSet::new());
@@ -52,23 +56,39 @@ pub fn judge_requests(endings: &[Ending], records: &[Record], resume: bool) -> V
             note("records that repeat an id or a request", format!("{record:?}"));
         }
     }
-    for (id, ending) in endings.iter().enumerate() {
+    // A replica at a fixed pace counts a prompt by its bytes, so the gateway's own count differs from it.
+    let mut prompt_sizes = HashMap::new();
+    for (id, (order, ending)) in endings.iter().enumerate() {
         let record = by_request.remove(id.to_string().as_str());
-        let example = || format!("request {id}: {ending:?}, {record:?}");
+        let example = || format!("request {id}: {order:?}, {ending:?}, {record:?}");
         match ending {
             Ending::Failed(_) => note("requests that failed other than by a stream's breaking", example()),
             Ending::Broke(_) if resume => note("streams that broke and were not resumed", example()),
             _ => {}
         }
-        match (ending, record) {
-            (_, None) => note("requests without a record", example()),
-            (Ending::Answered { output_tokens }, Some(record))
-                if record.outcome != "completed" || record.output_tokens != *output_tokens =>
-            {
+        let Some(record) = record else {
+            note("requests without a record", example());
+            continue;
+        };
+        if record.tenant != tenant_name(order.tenant) {
+            note("requests that were billed to another tenant", example());
+        }
+        // Whoever got output pays for the prompt, once. A chat template adds far less than a second prompt.
+        if record.input_tokens > 0 || matches!(ending, Ending::Answered | Ending::Broke(_)) {
+            let usual = *prompt_sizes.entry((order.prompt, record.estimated)).or_insert(record.input_tokens);
+            if record.input_tokens != usual || !(1..2 * PROMPT_TOKENS).contains(&record.input_tokens) {
+                note("prompts that were billed wrongly", format!("{}, where the first had {usual}", example()));
+            }
+        }
+        match ending {
+            Ending::Answered if record.outcome != "completed" || record.output_tokens != order.output_tokens => {
                 note("answers that were billed wrongly", example());
             }
-            (Ending::Broke(_), Some(record)) if record.outcome != "failed" => {
+            Ending::Broke(_) if record.outcome != "failed" => {
                 note("broken streams that are not recorded as failed", example());
+            }
+            _ if record.output_tokens > order.output_tokens => {
+                note("requests that were billed more output than they asked for", example());
             }
             _ => {}
         }
@@ -94,10 +114,10 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub fn new(endings: &[Ending], records: &[Record]) -> Self {
-        let count = |is_one: fn(&&Ending) -> bool| endings.iter().filter(is_one).count();
+    pub fn new(endings: &[(Order, Ending)], records: &[Record]) -> Self {
+        let count = |is_one: fn(&Ending) -> bool| endings.iter().filter(|(_, ending)| is_one(ending)).count();
         Self {
-            answered: count(|ending| matches!(ending, Ending::Answered { .. })),
+            answered: count(|ending| matches!(ending, Ending::Answered)),
             hung_up: count(|ending| matches!(ending, Ending::HungUp)),
             broke: count(|ending| matches!(ending, Ending::Broke(_))),
             failed: count(|ending| matches!(ending, Ending::Failed(_))),
@@ -126,27 +146,43 @@ mod tests {
 
     fn record(request: usize, outcome: &str, output_tokens: u32) -> Record {
         let (id, request_id, outcome) = (format!("id-{request}"), request.to_string(), outcome.to_owned());
-        Record { id, request_id, outcome, output_tokens, attempts: 1, estimated: false }
+        Record {
+            id,
+            request_id,
+            tenant: tenant_name(0),
+            outcome,
+            input_tokens: 130,
+            output_tokens,
+            attempts: 1,
+            estimated: false,
+        }
     }
 
     #[test]
     fn each_kind_of_violation_is_found() {
         type Spoil = fn(&mut Vec<Ending>, &mut Vec<Record>);
         let judge = |resume, spoil: Spoil| {
-            let mut endings = vec![Ending::Answered { output_tokens: 5 }, Ending::HungUp, Ending::Broke(String::new())];
+            let mut endings = vec![Ending::Answered, Ending::HungUp, Ending::Broke(String::new())];
             let mut records = vec![record(0, "completed", 5), record(1, "cancelled", 0), record(2, "failed", 2)];
             spoil(&mut endings, &mut records);
+            let order = Order { tenant: 0, prompt: 0, output_tokens: 5 };
+            let endings = Vec::from_iter(endings.into_iter().map(|ending| (order, ending)));
             judge_requests(&endings, &records, resume).join("\n")
         };
         assert_eq!(judge(false, |_, _| {}), "");
         assert!(judge(true, |_, _| {}).starts_with("1 streams that broke and were not resumed"));
-        let cases: [(Spoil, &str); 7] = [
+        let cases: [(Spoil, &str); 12] = [
             (|endings, _| endings[1] = Ending::Failed(String::new()), "1 requests that failed"),
             (|endings, _| endings[2] = Ending::HungUp, "no fault hit a stream"),
             (|_, records| drop(records.remove(1)), "1 requests without a record"),
             (|_, records| records.push(record(1, "cancelled", 0)), "1 records that repeat"),
             (|_, records| records.push(record(3, "completed", 5)), "1 records without a request"),
             (|_, records| records[0].output_tokens = 6, "1 answers that were billed wrongly"),
+            (|_, records| records[0].tenant = tenant_name(1), "1 requests that were billed to another"),
+            (|_, records| records[1].input_tokens = 131, "1 prompts that were billed wrongly"),
+            (|_, records| records[2].input_tokens = 0, "1 prompts that were billed wrongly"),
+            (|_, records| records.iter_mut().for_each(|record| record.input_tokens *= 2), "3 prompts that were"),
+            (|_, records| records[1].output_tokens = 6, "1 requests that were billed more output"),
             (|_, records| records[2] = record(2, "completed", 2), "1 broken streams that are not recorded"),
         ];
         for (spoil, violation) in cases {

@@ -29,15 +29,22 @@ pub struct Call {
     /// As it goes over the wire.
     pub request: String,
     pub manner: Manner,
+    pub order: Order,
+}
+
+/// Who asks for what, which decides the bill.
+#[derive(Clone, Copy, Debug)]
+pub struct Order {
+    pub tenant: u32,
+    /// Which of the run's prompts.
+    pub prompt: usize,
     pub output_tokens: u32,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Ending {
     /// With exactly the tokens that it asked for.
-    Answered {
-        output_tokens: u32,
-    },
+    Answered,
     HungUp,
     /// After some tokens, the stream ended with an error event, as a stream that breaks should.
     Broke(String),
@@ -100,7 +107,8 @@ fn read_stream(connection: &mut Connection, call: &Call) -> Result<Ending> {
 }
 
 /// A resumed stream that repeats or skips a token has the wrong count.
-fn answered(&Call { output_tokens, .. }: &Call, tokens: u64) -> Result<Ending> {
+fn answered(call: &Call, tokens: u64) -> Result<Ending> {
+    let output_tokens = call.order.output_tokens;
     ensure!(tokens == u64::from(output_tokens), "the answer has {tokens} tokens instead of {output_tokens}");
-    Ok(Ending::Answered { output_tokens })
+    Ok(Ending::Answered)
 }

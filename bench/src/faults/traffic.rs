@@ -10,14 +10,14 @@ use fastrand::Rng;
 use loadgen::workload::{Role, Segment};
 use serde_json::json;
 
-use super::client::{self, Call, Ending, Manner};
+use super::client::{self, Call, Ending, Manner, Order};
 use super::cluster::TENANTS;
 use crate::rig::{self, MODEL, Rig};
 
 const CLIENTS: usize = 128;
 /// A fixed set, so that the gateway's caches are full after the warm-up and any later growth is a leak.
 const PROMPTS: u64 = 64;
-const PROMPT_TOKENS: u32 = 100;
+pub const PROMPT_TOKENS: u32 = 100;
 const SHORT_ANSWER_TOKENS: u32 = 5;
 /// More than the sockets between the gateway and a client that has stalled can hold.
 const LONG_ANSWER_TOKENS: u32 = 400;
@@ -30,7 +30,7 @@ pub struct Traffic {
     seed: u64,
     prompts: Vec<String>,
     /// Of every request so far. Its position here is its `x-request-id`.
-    pub endings: Vec<Ending>,
+    pub endings: Vec<(Order, Ending)>,
 }
 
 impl Traffic {
@@ -56,7 +56,8 @@ impl Traffic {
                 thread::sleep(
                     Duration::from_secs_f64((id - first) as f64 / self.rate).saturating_sub(started.elapsed()),
                 );
-                endings.push((id, client::call(&self.address, &mut connection, &self.call(id))));
+                let call = self.call(id);
+                endings.push((id, (call.order, client::call(&self.address, &mut connection, &call))));
             }
             endings
         };
@@ -86,13 +87,14 @@ impl Traffic {
             _ => Manner::Streams,
         };
         let output_tokens = if is_long { LONG_ANSWER_TOKENS } else { SHORT_ANSWER_TOKENS };
+        let (prompt, tenant) = (rng.usize(..self.prompts.len()), rng.u32(..TENANTS));
         let body = json!({
             "model": MODEL,
             "max_tokens": output_tokens,
             "stream": manner != Manner::WaitsForTheWhole,
-            "messages": [{"role": "user", "content": rng.choice(&self.prompts)}],
+            "messages": [{"role": "user", "content": self.prompts[prompt]}],
         });
-        let request = rig::chat_request(rng.u32(..TENANTS), &format!("x-request-id: {id}\r\n"), &body.to_string());
-        Call { request, manner, output_tokens }
+        let request = rig::chat_request(tenant, &format!("x-request-id: {id}\r\n"), &body.to_string());
+        Call { request, manner, order: Order { tenant, prompt, output_tokens } }
     }
 }

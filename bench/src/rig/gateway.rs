@@ -28,6 +28,10 @@ pub fn tenant_key(tenant: u32) -> String {
     format!("sk-bench-{tenant}")
 }
 
+pub fn tenant_name(tenant: u32) -> String {
+    format!("tenant-{tenant}")
+}
+
 impl Rig {
     pub fn pool(&self, model: &str, replicas: &[String]) -> Table {
         let (tokenizer, replicas) = (self.tokenizer_folder.as_str(), replicas.to_vec());
@@ -47,7 +51,7 @@ impl Rig {
                 tokens_per_second = 1e9
                 max_in_flight = 100_000
             };
-            (format!("tenant-{index}"), toml::Value::from(contract))
+            (tenant_name(index), toml::Value::from(contract))
         };
         let (tenants, pool) = (Table::from_iter((0..tenants).map(tenant)), self.pool(MODEL, replicas));
         toml! {
@@ -89,11 +93,13 @@ impl Gateway {
     /// Fails if the gateway has left out any of the work that it is being timed on.
     pub fn check_all_work_was_done(&self) -> Result<()> {
         let status = self.status()?;
-        let (fallbacks, redis) = (&status["tokenizer_fallbacks"], &status["redis"]);
+        let (fallbacks, redis, journal) = (&status["tokenizer_fallbacks"], &status["redis"], &status["journal"]);
         let none = fallbacks.as_object().is_some_and(|causes| causes.values().all(|count| count == 0));
         ensure!(none, "the gateway estimated prompts instead of tokenizing them: {fallbacks}");
         ensure!(redis.is_null() || redis["errors"] == 0, "the gateway went without Redis: {redis}");
         ensure!(fs::read_dir(self.journal_folder())?.next().is_some(), "the gateway wrote no journal");
+        let is_whole = journal["healthy"] == true && journal["dropped"] == 0 && journal["refused"] == 0;
+        ensure!(is_whole, "the gateway did not record every request: {journal}");
         Ok(())
     }
 }

@@ -15,7 +15,7 @@ use loadgen::workload::Prose;
 use loadgen::{cpus, process};
 use shard::prompt::Tokenizer;
 
-pub use self::gateway::{Gateway, tenant_key};
+pub use self::gateway::{Gateway, tenant_key, tenant_name};
 pub use self::redis::Redis;
 
 pub const MODEL: &str = "simulated";
