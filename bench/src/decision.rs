@@ -29,7 +29,7 @@ pub fn run() -> Result<()> {
         println!("| {system_prompts} | {median:.1?} | {p99:.1?} |");
         slowest = slowest.max(median);
     }
-    ensure!(slowest < TARGET, "a decision takes {slowest:.1?}, and the target is {TARGET:?}");
+    ensure!(slowest < TARGET, "the median decision takes {slowest:.1?}, and the target is {TARGET:?}");
     Ok(())
 }
 
