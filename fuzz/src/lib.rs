@@ -2,7 +2,7 @@
 //! ZMTP's framing is left out, since it reads from a socket.
 //!
 //! Besides not panicking, a parser must give the same result wherever its input is cut, and a
-//! splice and a depth must agree with serde_json.
+//! reading, a splice and a depth of JSON must agree with serde_json.
 //!
 //! The main workspace compiles this file too, as an example, so it must not use libFuzzer.
 
@@ -14,13 +14,14 @@ pub mod scrape;
 
 use std::sync::LazyLock;
 
+use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 use shard::api::dialect::Dialect;
 use shard::api::stream::EventStream;
 use shard::api::tally::Tally;
 use shard::http::body::{BodyDecoder, Framing};
 use shard::http::{request, response};
-use shard::json::{Object, is_deeper_than};
+use shard::json::{Object, Reader, is_deeper_than};
 
 const LIMIT: usize = 2048;
 
@@ -105,7 +106,10 @@ fn depth(input: &[u8], _cut: usize) {
 }
 
 fn splice(input: &[u8], _cut: usize) {
-    let Some(object) = str::from_utf8(input).ok().and_then(|text| Object::parse(text).ok()) else { return };
+    let Ok(text) = str::from_utf8(input) else { return };
+    assert_eq!(Reader::whole(text, Reader::skip).is_some(), serde_json::from_str::<IgnoredAny>(text).is_ok());
+    assert_eq!(Reader::whole(text, Reader::string).map(String::from), serde_json::from_str(text).ok());
+    let Ok(object) = Object::parse(text) else { return };
     let _ = (object.integer("n"), object.boolean("stream"), object.string("model"));
     let mut spliced = Vec::new();
     object.splice(&["priority"], &[("model", "\"m\"")], &mut spliced);
