@@ -6,7 +6,6 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::{check, control, demo, key, load, serve, sim, usage, verify};
 
@@ -53,8 +52,7 @@ enum Command {
 pub fn main() -> ExitCode {
     let command = Cli::parse().command;
     // Every stream holds two descriptors, and the usual soft limit is 1,024.
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    loadgen::process::raise_descriptor_limit();
     let result = match command {
         Command::Demo(args) => demo::run(args),
         Command::Serve(args) => serve::run(args),

@@ -20,3 +20,8 @@ pub mod tls;
 mod tokenizers;
 mod usage;
 mod verify;
+
+/// To the microsecond, so that it prints with three decimals at most.
+fn millis(time: std::time::Duration) -> f64 {
+    time.as_micros() as f64 / 1e3
+}

@@ -10,7 +10,7 @@ use shard::json::Object;
 use shard::prompt::Tokenizer;
 
 use crate::cli::block_on;
-use crate::config::{Address, Config, Cpus, ReplicaConfig};
+use crate::config::{Address, Config, Cpus, ReplicaConfig, is_large_model};
 use crate::tokenizers;
 
 #[derive(clap::Args)]
@@ -42,7 +42,7 @@ pub fn run(Args { settings, config, tokenizer, cpus }: Args) -> Result<()> {
 fn stand_up(config: &Config, flags: &Settings, tokenizer: Option<&str>) -> Result<Vec<Fleet>> {
     let mut fleets = Vec::new();
     for pool in config.pools.values() {
-        let is_large = flags.profile == Profile::default() && pool.model.to_lowercase().contains("70b");
+        let is_large = flags.profile == Profile::default() && is_large_model(&pool.model);
         let settings = Settings {
             replicas: 1,
             model: pool.model.clone(),
@@ -52,15 +52,16 @@ fn stand_up(config: &Config, flags: &Settings, tokenizer: Option<&str>) -> Resul
             ..flags.clone()
         };
         let tokenizer = find_tokenizer(tokenizer.or(pool.tokenizer.as_deref()), &settings, pool.chat_template.clone())?;
-        for ReplicaConfig { url, kv_tokens, block_size, .. } in &pool.replicas {
+        for ReplicaConfig { url, kv_tokens, block_size, .. } in pool.replicas.iter().map(|replica| pool.filled(replica))
+        {
             let is_plain = !url.is_https() && url.base_path().is_empty();
             let listen = url.authority().parse::<Address>().ok().filter(|_| is_plain);
             let settings = Settings {
                 listen: listen
                     .with_context(|| format!("cannot simulate {url}: it must be http://HOST:PORT, on this host"))?
                     .0,
-                kv_tokens: kv_tokens.or(pool.kv_tokens).map(|tokens| tokens.get() as usize).or(flags.kv_tokens),
-                block_size: block_size.or(pool.block_size).map_or(flags.block_size, |size| size.get() as usize),
+                kv_tokens: kv_tokens.map(|tokens| tokens.get() as usize).or(flags.kv_tokens),
+                block_size: block_size.map_or(flags.block_size, |size| size.get() as usize),
                 ..settings.clone()
             };
             fleets.push(start(settings, tokenizer.clone())?);

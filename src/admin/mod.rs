@@ -102,10 +102,6 @@ fn total(reports: &[Stats]) -> Stats {
     total
 }
 
-fn millis(time: Duration) -> f64 {
-    time.as_micros() as f64 / 1e3
-}
-
 /// Anyone may ask, so it costs the shards nothing.
 async fn healthz(State(admin): State<Arc<Admin>>) -> Result<&'static str, Failure> {
     admin.recent.failure.load().as_deref().cloned().map_or(Ok("ok\n"), Err)

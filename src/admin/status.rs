@@ -13,10 +13,11 @@ use shard::tenant::Tenant;
 
 use super::recent::{Sample, Window};
 use super::targets::{self, Facts};
-use super::{Admin, Failure, millis};
+use super::{Admin, Failure};
 use crate::config::Config;
 use crate::fleet::tokenizers::TokenizerState;
 use crate::fleet::{Engine, PoolState, ReplicaState};
+use crate::millis;
 
 const MAX_DECISIONS: usize = 64;
 

@@ -17,7 +17,7 @@ use scheduler::scrape::TRUSTED_FOR;
 use serde::Deserialize;
 use tracing::level_filters::LevelFilter;
 
-pub use self::pools::{PoolConfig, ReplicaConfig, model_names};
+pub use self::pools::{PoolConfig, ReplicaConfig, is_large_model, model_names};
 pub use self::secret::Secret;
 pub use self::server::{ServerConfig, TlsConfig};
 pub use self::shards::{LimitsConfig, ShardsConfig};

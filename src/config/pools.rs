@@ -221,3 +221,9 @@ fn replicas<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<ReplicaCon
 
     Ok(Vec::deserialize(deserializer)?.into_iter().map(|Entry(replica)| replica).collect())
 }
+
+/// Whether a model's name gives it 30 billion parameters or more, as `Llama-3.1-70B` does.
+pub fn is_large_model(name: &str) -> bool {
+    let words = name.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '.');
+    words.filter_map(|word| word.strip_suffix(['b', 'B'])?.parse().ok()).any(|billions: f64| billions >= 30.0)
+}

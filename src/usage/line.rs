@@ -1,9 +1,9 @@
 //! A record as a line of the journal.
 
-use std::time::Duration;
-
 use serde::Serialize;
 use shard::usage::Record;
+
+use crate::millis;
 
 /// The `v` of every line. It changes only if a field changes its meaning.
 pub const VERSION: u32 = 1;
@@ -80,13 +80,9 @@ fn hex<S: serde::Serializer>(id: &u128, serializer: S) -> Result<S::Ok, S::Error
     serializer.collect_str(&format_args!("{id:032x}"))
 }
 
-fn millis(duration: Duration) -> f64 {
-    duration.as_micros() as u64 as f64 / 1000.0
-}
-
 #[cfg(test)]
 pub mod tests {
-    use std::time::SystemTime;
+    use std::time::{Duration, SystemTime};
 
     use super::*;
 

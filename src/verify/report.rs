@@ -9,8 +9,9 @@ use serde::Serialize;
 use super::measure::Tail;
 use super::setup::{Cpus, Setup};
 use super::sizing::Sizing;
-use super::verdict::{Outcome, Terms, millis};
+use super::verdict::{Outcome, Terms};
 use super::{Args, Kind, Phase};
+use crate::millis;
 
 #[derive(Serialize)]
 pub struct Report {

@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use super::Phase;
 use super::measure::{Round, Run, Tail};
+use crate::millis;
 
 /// A side that ends later than this share of a round, and than the bound, was building a backlog.
 const MAX_OVERRUN_SHARE: f64 = 0.02;
@@ -100,10 +101,6 @@ impl Outcome {
         };
         faults.into_iter().chain(shortfall.map(|why| format!("the offered rate was not reached: {why}")))
     }
-}
-
-pub fn millis(time: Duration) -> f64 {
-    time.as_secs_f64() * 1e3
 }
 
 #[cfg(test)]

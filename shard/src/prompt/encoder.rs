@@ -11,7 +11,7 @@ use tokenizers::utils::byte_level::BYTES_CHAR_LOOKUP;
 
 use super::cache::Cache;
 
-/// For each thread that tokenizes. With its index, the cache takes 9 MB.
+/// For each thread that tokenizes. With its index, the cache takes 9 MiB.
 const CACHE_TOKENS: usize = 2 << 20;
 /// Shorter segments cost no more to tokenize than to look up and store.
 const MIN_CACHED_BYTES: usize = 64;

@@ -13,7 +13,7 @@ use shard::api::error::Code;
 use shard::stats::{Durations, TierStats};
 
 pub use self::facts::{Facts, Traffic};
-use super::millis;
+use crate::millis;
 use crate::usage::{Cost, Money};
 
 const REFERENCE_TTFT: Duration = Duration::from_millis(400);
@@ -23,7 +23,6 @@ const REFERENCE_OCCUPANCY: f64 = 0.75;
 const REFERENCE_UNSERVED_SHARE: f64 = 0.0005;
 /// Per million output tokens, of an 8B and a 70B model, and the size in billions that parts the two.
 const REFERENCE_COSTS: [f64; 2] = [0.8, 9.0];
-const LARGE_MODEL: f64 = 30.0;
 /// A pool is at its peak once a twentieth of its requests wait for longer than this.
 const PEAK_WAIT: Duration = Duration::from_millis(50);
 
@@ -272,9 +271,7 @@ fn foreign_load(facts: &Facts) -> Option<String> {
 
 /// Per million output tokens. With none configured, the size in the model's name, such as `70B`, decides.
 pub fn cost_target(cost: Option<&Cost>, model: &str) -> f64 {
-    let words = model.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '.');
-    let mut billions = words.filter_map(|word| word.strip_suffix(['b', 'B'])?.parse::<f64>().ok());
-    let reference = REFERENCE_COSTS[usize::from(billions.any(|size| size >= LARGE_MODEL))];
+    let reference = REFERENCE_COSTS[usize::from(crate::config::is_large_model(model))];
     cost.and_then(|cost| cost.target).map_or(reference, amount)
 }
 
