@@ -4,6 +4,7 @@ use serde::de::IgnoredAny;
 
 use super::error::{ApiError, Code};
 use crate::json::Object;
+use crate::prompt::{PROMPT_FIELDS, is_list_of_prompts};
 
 /// vLLM's own ceiling.
 const MAX_CHOICES: i64 = 16_384;
@@ -15,17 +16,15 @@ pub fn check(fields: &Object) -> Result<(), ApiError> {
     if fields.integer("n")?.is_some_and(|choices| choices > MAX_CHOICES) {
         return refuse("n", format!("`n` must be at most {MAX_CHOICES}."));
     }
-    match ["prompt", "input", "messages"].into_iter().find(|field| fields.get(field).is_some_and(has_too_many_prompts))
-    {
+    match PROMPT_FIELDS.into_iter().find(|field| fields.get(field).is_some_and(has_too_many_prompts)) {
         Some(field) => refuse(field, format!("`{field}` must list at most {MAX_PROMPTS} prompts.")),
         None => Ok(()),
     }
 }
 
-/// A list of numbers is one prompt, and so is a list of messages.
 fn has_too_many_prompts(value: &str) -> bool {
-    let is_list_of_prompts = value.strip_prefix('[').is_some_and(|items| items.trim_start().starts_with(['"', '[']));
-    is_list_of_prompts && serde_json::from_str::<Vec<IgnoredAny>>(value).is_ok_and(|items| items.len() > MAX_PROMPTS)
+    is_list_of_prompts(value)
+        && serde_json::from_str::<Vec<IgnoredAny>>(value).is_ok_and(|items| items.len() > MAX_PROMPTS)
 }
 
 #[cfg(test)]
@@ -42,5 +41,6 @@ mod tests {
         for body in [json!({"n": "16385"}), json!({"prompt": vec![""; 2049]}), json!({"input": vec![[1]; 2049]})] {
             assert!(!passes(body));
         }
+        assert!(!passes(json!({"prompt_embeds": vec![""; 2049]})));
     }
 }

@@ -5,11 +5,19 @@ use serde_json::value::RawValue;
 use super::{Fallback, Tokenizer, flag};
 use crate::json::{Object, Reader};
 
+/// Every field that may hold a list of prompts. Their length is bounded before any is read.
+pub const PROMPT_FIELDS: [&str; 4] = ["prompt", "prompt_embeds", "input", "messages"];
+
+/// A list of numbers is one prompt, and so is a list of messages.
+pub fn is_list_of_prompts(json: &str) -> bool {
+    json.strip_prefix('[').is_some_and(|items| items.trim_start().starts_with(['"', '[']))
+}
+
 /// The JSON text of each prompt in a field, which holds one prompt or a list of them.
 pub fn prompts<'a>(body: &Object<'a>, field: &str) -> Vec<&'a str> {
+    debug_assert!(PROMPT_FIELDS.contains(&field));
     let Some(json) = body.get(field) else { return Vec::new() };
-    let is_list = json.strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with(['"', '[']));
-    match is_list.then(|| serde_json::from_str::<Vec<&RawValue>>(json)) {
+    match is_list_of_prompts(json).then(|| serde_json::from_str::<Vec<&RawValue>>(json)) {
         Some(Ok(list)) => list.into_iter().map(RawValue::get).collect(),
         _ => vec![json],
     }
