@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::time::ClockId;
+use rustix::io::Errno;
 use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, setrlimit};
 
 /// A process id.
@@ -32,8 +33,11 @@ impl Process {
 
     /// One that has ended and that nobody has waited for yet does not count.
     pub fn is_running(self) -> bool {
-        let stat = fs::read_to_string(format!("/proc/{}/stat", self.0)).unwrap_or_default();
-        stat.rsplit_once(") ").is_some_and(|(_name, state)| !state.starts_with(['Z', 'X']))
+        match fs::read_to_string(format!("/proc/{}/stat", self.0)) {
+            Ok(stat) => stat.rsplit_once(") ").is_some_and(|(_name, state)| !state.starts_with(['Z', 'X'])),
+            // Having no descriptor to spare, say, tells nothing about it.
+            Err(error) => matches!(Errno::from_io_error(&error), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM)),
+        }
     }
 
     pub fn signal(self, signal: Signal) -> Result<()> {

@@ -108,7 +108,7 @@ fn supervise(successor: Process, channel: &UnixDatagram, is_abandoned: impl Fn()
             _ if is_abandoned() => break "the gateway is stopping".to_owned(),
             (Ok(READY), true) => return Ok(successor.0),
             (Ok(cause), _) if cause != READY => break String::from_utf8_lossy(cause).into_owned(),
-            (_, false) => break "it ended; the log may say why".to_owned(),
+            (_, false) => bail!("the new process did not start: it ended; the log may say why"),
             _ if Instant::now() > deadline => break format!("it was not ready within {START_TIMEOUT:?}"),
             _ => {}
         }
