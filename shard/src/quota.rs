@@ -2,8 +2,8 @@
 //!
 //! The books are in this process, or with a keeper on the thread that talks to Redis. A keeper
 //! reads one queue in order, so a settle reaches it before any later reserve. It answers within
-//! the Redis timeout, which bounds that queue. Its answer is the guard itself, so one that nobody
-//! waits for any more releases.
+//! twice the Redis timeout, which bounds that queue. Its answer is the guard itself, so one that
+//! nobody waits for any more releases.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

@@ -106,11 +106,14 @@ impl Keeper {
 
     /// Reports to Redis, and answers every waiting request, with Redis or without.
     async fn call(&mut self) {
-        let Self { link, key, quota, books, asks, holds, .. } = self;
         let now = clock::now();
         // The one call before theirs cannot have taken so long. The delay is ours, so the breaker stays closed.
-        let is_overdue = asks.first().is_some_and(|oldest| oldest.asked + link.config.timeout.0 < now);
-        if let Some(session) = link.session().filter(|_| !is_overdue) {
+        if let overdue @ 1.. = self.asks.iter().take_while(|ask| ask.asked + self.link.config.timeout.0 < now).count() {
+            self.link.count_error();
+            self.answer_alone(overdue);
+        }
+        let Self { link, key, quota, books, asks, holds, .. } = self;
+        if let Some(session) = link.session() {
             let report = books.report(&link.gateway, link.config.lease.0, quota.in_flight(), holds, now);
             self.renewal = Instant::now() + link.renewal();
             if let Some(reply) = link.report(&session, key, report).await {
@@ -119,7 +122,13 @@ impl Keeper {
                 return asks.drain(..).zip(verdicts).for_each(|(ask, verdict)| ask.answer(verdict));
             }
         }
-        for (ask, hold) in asks.drain(..).zip(holds.drain(..)) {
+        self.answer_alone(self.asks.len());
+    }
+
+    /// Answers the oldest `count` requests as if Redis were down.
+    fn answer_alone(&mut self, count: usize) {
+        let Self { link, quota, books, asks, holds, .. } = self;
+        for (ask, hold) in asks.drain(..count).zip(holds.drain(..count)) {
             ask.answer(match link.config.when_down {
                 WhenDown::Share => books.reserve_alone(hold, quota.in_flight(), clock::now()),
                 WhenDown::Refuse => Err(Denial::Unavailable),

@@ -124,7 +124,7 @@ impl Link {
                     }
                 }
                 Err(error) => {
-                    self.errors.fetch_add(1, Relaxed);
+                    self.count_error();
                     match first_attempt.take() {
                         Some(_) => self.announce_outage(&error),
                         None => tracing::debug!(error = format!("{error:#}"), "Redis is still down"),
@@ -171,9 +171,13 @@ impl Link {
         answer?.map_err(|error| anyhow!("{error}"))
     }
 
+    pub fn count_error(&self) {
+        self.errors.fetch_add(1, Relaxed);
+    }
+
     /// Only a session's first failure counts against the breaker: a later one must not end its successor.
     fn fail(&self, session: &Session, key: &str, error: Error) {
-        self.errors.fetch_add(1, Relaxed);
+        self.count_error();
         if session.failure.set((key.to_owned(), error)).is_ok() {
             self.session.send_replace(None);
         }
