@@ -31,3 +31,4 @@ pub mod workers;
 
 pub use event_loop::{Gateway, Phase, ShardHandle, Started};
 pub use runtime::try_io_uring;
+pub use upstream::is_exhaustion;

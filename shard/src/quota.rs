@@ -17,9 +17,9 @@ use scheduler::quota::{Contract, Cost, Denial, Hold, Limiter, Standing};
 use crate::clock;
 
 /// One per tenant. It outlives reloads.
-pub struct Quota(Books);
+pub struct Quota(Store);
 
-enum Books {
+enum Store {
     InProcess(Limiter),
     Shared { contract: ArcSwap<Contract>, in_flight: AtomicU64, keeper: mpsc::UnboundedSender<Message> },
 }
@@ -41,34 +41,34 @@ pub type Inbox = mpsc::UnboundedReceiver<Message>;
 
 impl Quota {
     pub fn in_process(contract: Contract) -> Self {
-        Self(Books::InProcess(Limiter::new(contract)))
+        Self(Store::InProcess(Limiter::new(contract)))
     }
 
     /// A quota whose keeper reads the returned inbox.
     pub fn shared(contract: Contract) -> (Self, Inbox) {
         let (keeper, inbox) = mpsc::unbounded();
-        (Self(Books::Shared { contract: ArcSwap::from_pointee(contract), in_flight: AtomicU64::new(0), keeper }), inbox)
+        (Self(Store::Shared { contract: ArcSwap::from_pointee(contract), in_flight: AtomicU64::new(0), keeper }), inbox)
     }
 
     /// Applies a contract, and resets no balance or slot.
     pub fn amend(&self, new: Contract) {
         match &self.0 {
-            Books::InProcess(limiter) => limiter.amend(new, clock::now()),
-            Books::Shared { contract, keeper, .. } if **contract.load() != new => {
+            Store::InProcess(limiter) => limiter.amend(new, clock::now()),
+            Store::Shared { contract, keeper, .. } if **contract.load() != new => {
                 let _ = keeper.unbounded_send(Message::Amend(new));
                 contract.store(Arc::new(new));
             }
-            Books::Shared { .. } => {}
+            Store::Shared { .. } => {}
         }
     }
 
     /// Waits only for Redis. Dropping the future leaks nothing.
     pub async fn reserve(self: &Arc<Self>, cost: Cost) -> Result<Reservation, Denial> {
         match &self.0 {
-            Books::InProcess(limiter) => {
+            Store::InProcess(limiter) => {
                 limiter.reserve(cost, clock::now()).map(|(hold, standing)| self.reservation(hold, standing))
             }
-            Books::Shared { contract, keeper, .. } => {
+            Store::Shared { contract, keeper, .. } => {
                 let contract = **contract.load();
                 let hold = contract.hold_for(cost)?;
                 if contract.is_unlimited() {
@@ -86,22 +86,22 @@ impl Quota {
     /// The sequences that this gateway is serving.
     pub fn in_flight(&self) -> u64 {
         match &self.0 {
-            Books::InProcess(limiter) => limiter.in_flight(),
-            Books::Shared { in_flight, .. } => in_flight.load(Relaxed),
+            Store::InProcess(limiter) => limiter.in_flight(),
+            Store::Shared { in_flight, .. } => in_flight.load(Relaxed),
         }
     }
 
     /// Ends when the settles so far have reached Redis, or cannot.
     pub fn flush(&self) -> impl Future<Output = ()> + use<> {
         let (waiter, done) = oneshot::channel();
-        if let Books::Shared { keeper, .. } = &self.0 {
+        if let Store::Shared { keeper, .. } = &self.0 {
             let _ = keeper.unbounded_send(Message::Flush(waiter));
         }
         done.map(drop)
     }
 
     fn reservation(self: &Arc<Self>, hold: Hold, standing: Standing) -> Reservation {
-        if let Books::Shared { in_flight, .. } = &self.0 {
+        if let Store::Shared { in_flight, .. } = &self.0 {
             in_flight.fetch_add(hold.sequences, Relaxed);
         }
         Reservation { quota: self.clone(), hold, standing, used_tokens: 0 }
@@ -146,8 +146,8 @@ impl Drop for Reservation {
     fn drop(&mut self) {
         let Self { hold, used_tokens, .. } = *self;
         match &self.quota.0 {
-            Books::InProcess(limiter) => limiter.settle(hold, used_tokens, clock::now()),
-            Books::Shared { contract, in_flight, keeper } => {
+            Store::InProcess(limiter) => limiter.settle(hold, used_tokens, clock::now()),
+            Store::Shared { contract, in_flight, keeper } => {
                 in_flight.fetch_sub(hold.sequences, Relaxed);
                 let was_limited = self.standing != Standing::default();
                 if was_limited || !contract.load().is_unlimited() {

@@ -28,7 +28,6 @@ const MAX_READ_BYTES: usize = 256 * 1024;
 pub enum UpstreamError {
     #[error("{0}")]
     Unreachable(io::Error),
-    /// This host has run out of descriptors, ports or memory, which is no fault of the replica's.
     #[error("{0}")]
     Exhausted(io::Error),
     #[error("it closed the connection without answering")]
@@ -37,6 +36,14 @@ pub enum UpstreamError {
     Truncated,
     #[error(transparent)]
     Malformed(#[from] Malformed),
+}
+
+/// Whether this host has run out of descriptors, ports or memory, which is no fault of a replica's.
+pub fn is_exhaustion(error: &io::Error) -> bool {
+    matches!(
+        Errno::from_io_error(error),
+        Some(Errno::MFILE | Errno::NFILE | Errno::ADDRNOTAVAIL | Errno::NOBUFS | Errno::NOMEM)
+    )
 }
 
 pub struct Upstream {
@@ -142,11 +149,9 @@ impl Upstreams {
     }
 
     fn explain(&self, error: io::Error) -> UpstreamError {
-        let Some(Errno::MFILE | Errno::NFILE | Errno::ADDRNOTAVAIL | Errno::NOBUFS | Errno::NOMEM) =
-            Errno::from_io_error(&error)
-        else {
+        if !is_exhaustion(&error) {
             return UpstreamError::Unreachable(error);
-        };
+        }
         self.idle.borrow_mut().clear();
         UpstreamError::Exhausted(error)
     }

@@ -1,11 +1,11 @@
 //! The HTTP requests that the poller makes to a replica.
 
+use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use reqwest::RequestBuilder;
-use rustix::io::Errno;
 use scheduler::adapters::Source;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -190,13 +190,11 @@ impl Prober {
 fn explain(error: reqwest::Error, timeout: Duration) -> ProbeError {
     let root = anyhow::Chain::new(&error).last().unwrap_or(&error);
     let cause = root.to_string();
-    match root.downcast_ref().and_then(Errno::from_io_error) {
+    match root.downcast_ref::<io::Error>() {
         _ if error.is_timeout() => ProbeError::TimedOut(timeout),
         _ if error.is_dns() => ProbeError::Local(cause),
-        Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM | Errno::ADDRNOTAVAIL) => {
-            ProbeError::Local(cause)
-        }
-        Some(Errno::CONNREFUSED) => ProbeError::Refused(cause),
+        Some(root) if shard::is_exhaustion(root) => ProbeError::Local(cause),
+        Some(root) if root.kind() == io::ErrorKind::ConnectionRefused => ProbeError::Refused(cause),
         _ if error.is_connect() => ProbeError::Unreachable(cause),
         _ if error.is_request() => ProbeError::Dropped(cause),
         _ => ProbeError::Invalid(cause),

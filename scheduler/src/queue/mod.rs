@@ -119,7 +119,7 @@ impl<T> Queue<T> {
         if least_wait / HOPELESS > deadline.saturating_sub(now) {
             self.refuse(id, now);
         }
-        // The lowest tier's heaviest tenant makes room, so that a flood cannot lock others out.
+        // In the lowest tier, the tenant with the most tickets makes room, so that a flood cannot lock others out.
         if self.tickets.len() > self.max_tickets
             && let Some(last) = self.lanes.values().rev().find_map(Lane::last_of_longest)
         {

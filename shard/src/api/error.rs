@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::messages;
 use crate::http::Malformed;
-use crate::http::fields::write_field;
+use crate::http::fields::{MAX_HEADERS, write_field};
 use crate::http::request::HeadError;
 use crate::json::WrongType;
 
@@ -123,7 +123,9 @@ impl ApiError {
         let (code, message) = match error {
             HeadError::Malformed(cause) => return Self::bad_http(cause),
             HeadError::TooLarge => (Code::HeadTooLarge, &*format!("The head is over max_head, {max_head} bytes.")),
-            HeadError::TooManyHeaders => (Code::HeadTooLarge, "The request has more than 128 headers."),
+            HeadError::TooManyHeaders => {
+                (Code::HeadTooLarge, &*format!("The request has more than {MAX_HEADERS} headers."))
+            }
             HeadError::TargetTooLong => (Code::TargetTooLong, "The request's target is too long."),
             HeadError::UnsupportedCoding => (Code::UnsupportedTransferCoding, "The only transfer coding is chunked."),
             HeadError::CompressedBody => (Code::UnsupportedContentEncoding, "Send the body without Content-Encoding."),

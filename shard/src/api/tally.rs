@@ -2,14 +2,13 @@
 
 use std::sync::Arc;
 
-use crate::json::Text;
-use crate::prompt::Tokenizer;
+use crate::json::Reader;
+use crate::prompt::{BYTES_PER_TOKEN, Tokenizer};
 
 /// Text is counted and dropped in batches of this size, which bounds a stream's memory.
 const BATCH_BYTES: usize = 2048;
 /// A single piece larger than this would take too long to tokenize on a shard.
 const MAX_TOKENIZED_BYTES: usize = 16 * 1024;
-const BYTES_PER_TOKEN: usize = 4;
 
 #[derive(Default)]
 pub struct Tally {
@@ -51,8 +50,8 @@ impl Tally {
 
     fn count(&self, escaped: &[u8]) -> u64 {
         let exact = self.tokenizer.as_ref().filter(|_| escaped.len() <= MAX_TOKENIZED_BYTES).and_then(|tokenizer| {
-            let quoted = [b"\"", escaped, b"\""].concat();
-            serde_json::from_slice(&quoted).ok().map(|Text(text)| tokenizer.encode(&text).len())
+            let quoted = ["\"", str::from_utf8(escaped).ok()?, "\""].concat();
+            Reader::whole(&quoted, Reader::string).map(|text| tokenizer.encode(&text).len())
         });
         exact.unwrap_or(escaped.len().div_ceil(BYTES_PER_TOKEN)) as u64
     }

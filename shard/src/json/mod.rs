@@ -157,10 +157,6 @@ pub fn split_string(json: &[u8]) -> Option<(&[u8], &[u8])> {
     }
 }
 
-/// A string that is borrowed unless it has escapes.
-#[derive(serde::Deserialize)]
-pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
-
 #[cfg(test)]
 mod tests {
     use serde_json::{Map, Value};

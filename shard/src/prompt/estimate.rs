@@ -11,7 +11,7 @@ use super::media::{self, Kind};
 use super::{Fallback, Form, Measured, Prompt, Settings, Truncation, completion, messages, responses};
 use crate::json::Object;
 
-const BYTES_PER_TOKEN: usize = 4;
+pub const BYTES_PER_TOKEN: usize = 4;
 const BLOCK_BYTES: usize = BLOCK_TOKENS * BYTES_PER_TOKEN;
 /// One row of 1,536 16-bit numbers, in base64. Larger models are counted too high.
 const EMBEDDING_BYTES_PER_TOKEN: usize = 4096;
@@ -32,61 +32,61 @@ pub fn estimate(form: Form, body: &Object, settings: Settings, why: Fallback) ->
         Form::Responses => (&responses::EXTRAS, "input", Truncation::NONE),
         Form::Messages => (&messages::EXTRAS, "messages", Truncation::NONE),
     };
-    let mut tally = Tally::new(settings, truncation);
+    let mut estimator = Estimator::new(settings, truncation);
     for extra in extras.iter().filter_map(|field| body.get(field)) {
-        tally.add_text(extra.as_bytes());
+        estimator.add_text(extra.as_bytes());
     }
-    Measured { prompts: vec![conversation(body.get(field).unwrap_or_default(), &mut tally)], fallback: Some(why) }
+    Measured { prompts: vec![conversation(body.get(field).unwrap_or_default(), &mut estimator)], fallback: Some(why) }
 }
 
-fn conversation(messages: &str, tally: &mut Tally) -> Prompt {
+fn conversation(messages: &str, estimator: &mut Estimator) -> Prompt {
     // Without its closing bracket, one turn's list is a prefix of the next turn's.
     let messages = messages.strip_suffix(']').unwrap_or(messages).trim_end();
     let mut position = 0;
     media::find(messages, |kind, place| {
-        tally.add_text(&messages.as_bytes()[position..place.start]);
+        estimator.add_text(&messages.as_bytes()[position..place.start]);
         position = place.end;
-        tally.add_media(kind, &messages.as_bytes()[place]);
+        estimator.add_media(kind, &messages.as_bytes()[place]);
     });
-    tally.add_text(&messages.as_bytes()[position..]);
-    tally.finish()
+    estimator.add_text(&messages.as_bytes()[position..]);
+    estimator.finish()
 }
 
 /// For requests in which each of `fields` holds a prompt or a list of them.
 fn lists(body: &Object, fields: &[&str], settings: Settings, why: Fallback) -> Measured {
-    let tally = &mut Tally::new(settings, Truncation::of(body));
+    let estimator = &mut Estimator::new(settings, Truncation::of(body));
     let mut measured = Measured { prompts: Vec::new(), fallback: None };
     for tensor in completion::prompts(body, "prompt_embeds") {
-        tally.add_media(Kind::Embeddings, tensor.as_bytes());
-        measured.prompts.push(tally.finish());
+        estimator.add_media(Kind::Embeddings, tensor.as_bytes());
+        measured.prompts.push(estimator.finish());
         measured.fallback = Some(why);
     }
     for prompt in fields.iter().flat_map(|field| completion::prompts(body, field)) {
         if let Some(ids) = completion::given_ids(prompt) {
-            measured.prompts.push(super::prompt_of_ids(&ids, tally.truncation, tally.settings.root));
+            measured.prompts.push(super::prompt_of_ids(&ids, estimator.truncation, estimator.settings.root));
             continue;
         }
         measured.fallback = Some(why);
         if prompt.strip_prefix('[').is_some_and(|items| items.trim_start().starts_with('{')) {
-            measured.prompts.push(conversation(prompt, tally));
+            measured.prompts.push(conversation(prompt, estimator));
             continue;
         }
         let text = prompt.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
-        tally.add_text(text.unwrap_or(prompt).as_bytes());
+        estimator.add_text(text.unwrap_or(prompt).as_bytes());
         if text.is_none() {
             // The engine also takes ids written as `1.0` or `"1"`, and an id can be two bytes long.
-            tally.bytes = (memchr::memchr_iter(b',', prompt.as_bytes()).count() + 1) * BYTES_PER_TOKEN;
+            estimator.bytes = (memchr::memchr_iter(b',', prompt.as_bytes()).count() + 1) * BYTES_PER_TOKEN;
         }
-        measured.prompts.push(tally.finish());
+        measured.prompts.push(estimator.finish());
     }
     if measured.prompts.is_empty() {
-        return Measured { prompts: vec![tally.finish()], fallback: Some(why) };
+        return Measured { prompts: vec![estimator.finish()], fallback: Some(why) };
     }
     measured
 }
 
 /// Counts and hashes the prompts of one request, one after another, each as a stream of bytes.
-struct Tally {
+struct Estimator {
     settings: Settings,
     truncation: Truncation,
     hashes_left: usize,
@@ -96,7 +96,7 @@ struct Tally {
     partial: Vec<u8>,
 }
 
-impl Tally {
+impl Estimator {
     fn new(settings: Settings, truncation: Truncation) -> Self {
         let partial = Vec::with_capacity(BLOCK_BYTES);
         Self { settings, truncation, hashes_left: MAX_HASHES, bytes: 0, hashes: Vec::new(), partial }

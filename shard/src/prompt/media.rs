@@ -6,7 +6,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use crate::json::Text;
+use crate::json::{Reader, split_string};
 
 /// The brackets around the fields of a message, `[{`, and of one of its parts, `[{"content":[{`.
 const MESSAGE_DEPTH: usize = 2;
@@ -51,7 +51,8 @@ pub fn find(messages: &str, mut found: impl FnMut(Kind, Range<usize>)) {
         }
         match byte {
             b'"' => {
-                last_string = position..string_end(bytes, position);
+                let after = split_string(&bytes[position..]).map_or(0, |(_, after)| after.len());
+                last_string = position..bytes.len() - after;
                 position = last_string.end;
                 continue;
             }
@@ -67,15 +68,8 @@ pub fn find(messages: &str, mut found: impl FnMut(Kind, Range<usize>)) {
     }
 }
 
-/// The position after the quote that closes the string opened at `start`.
-fn string_end(bytes: &[u8], start: usize) -> usize {
-    let is_escaped = |quote: usize| bytes[..quote].iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 1;
-    let mut quotes = memchr::memchr_iter(b'"', &bytes[start + 1..]).map(|offset| start + 1 + offset);
-    quotes.find(|&quote| !is_escaped(quote)).map_or(bytes.len(), |quote| quote + 1)
-}
-
 fn key(quoted: &str) -> Cow<'_, str> {
-    serde_json::from_str(quoted).map(|Text(key)| key).unwrap_or_default()
+    Reader::whole(quoted, Reader::string).unwrap_or_default()
 }
 
 #[cfg(test)]

@@ -25,7 +25,7 @@ pub use scheduler::demand::Prompt;
 
 use self::as_chat::Chat;
 pub use self::completion::{PROMPT_FIELDS, is_list_of_prompts};
-pub use self::estimate::estimate;
+pub use self::estimate::{BYTES_PER_TOKEN, estimate};
 pub use self::tokenizer::{FILES, LoadError, Tokenizer};
 use crate::json::Object;
 
