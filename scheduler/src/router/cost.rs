@@ -45,6 +45,10 @@ const ADAPTER_REGISTRATION: f64 = 0.3;
 const QUIET_BATCH: f64 = 16.0;
 const AWAY_FROM_HOME: f64 = 1.02;
 const OTHER_ZONE: f64 = 1.05;
+/// A replica may hold this many times the mean batch before it counts as herded.
+const FAIR_CROWDING: f64 = 1.5;
+/// Added to both batches in that comparison, so that a few requests may share a cache on a quiet pool.
+const FEW_SEQUENCES: f64 = 4.0;
 
 /// Sets the cost of every choice.
 pub(super) fn price(choices: &mut [Choice], question: &Question, survey: &Survey) {
@@ -68,7 +72,9 @@ pub(super) fn price(choices: &mut [Choice], question: &Question, survey: &Survey
             STALL_WEIGHT * forecast.stall_share
         };
         let is_home = Some(index) == home;
-        *cost = (delay + gathering + copies.cost(index, forecast)) * preference(candidate, crowding, is_home);
+        *cost = (delay + gathering + copies.cost(index, forecast))
+            * preference(candidate, crowding, is_home)
+            * herding(forecast, survey);
         if is_home {
             *cost -= home_credit(forecast, question, survey) * candidate.ramp;
         }
@@ -87,6 +93,12 @@ fn home_credit(forecast: &Forecast, question: &Question, survey: &Survey) -> f64
 fn preference(candidate: &Candidate, crowding: f64, is_home: bool) -> f64 {
     let ramp = if candidate.ramp < 1.0 { (crowding / candidate.ramp).max(1.0) } else { 1.0 };
     ramp * if candidate.is_local { 1.0 } else { OTHER_ZONE } * if is_home { 1.0 } else { AWAY_FROM_HOME }
+}
+
+/// Keeps a light load off the one replica that looks fastest. The others would never get the answers
+/// that correct their speeds, and its loss would break most streams.
+fn herding(forecast: &Forecast, survey: &Survey) -> f64 {
+    ((forecast.sequences() + FEW_SEQUENCES) / (survey.sequences + FEW_SEQUENCES) / FAIR_CROWDING).max(1.0).powi(2)
 }
 
 fn home(choices: &[Choice], Question { request, .. }: &Question) -> Option<usize> {

@@ -48,6 +48,20 @@ fn a_long_prefill_outweighs_a_cached_prefix() {
 }
 
 #[test]
+fn the_only_replica_known_to_be_fast_does_not_get_everything() {
+    let (pool, fleet) = (pool(), fleet(8));
+    (0..64).for_each(|_| fleet[0].replica.learner.handle_decode(0.0, 0.004));
+    let start = |n: u32| {
+        let mut grant = granted(&pool, &fleet, &request(n * 100..n * 100 + 10));
+        grant.charge.finish_prefill(ms(0));
+        grant
+    };
+    let _streams: Vec<_> = (0..64).map(start).collect();
+    let batches = Vec::from_iter(fleet.iter().map(|candidate| candidate.replica.ledger.load().sequences));
+    assert!((16..32).contains(&batches[0]) && !batches.contains(&0), "{batches:?}");
+}
+
+#[test]
 fn a_restarted_replica_has_no_cache_credit() {
     let (pool, mut fleet) = (pool(), fleet(1));
     drop(granted(&pool, &fleet, &request(0..2000)));
