@@ -1,8 +1,7 @@
-use mimalloc::MiMalloc;
-use shard::allocator::Reusing;
+use shard::allocator::Allocator;
 
 #[global_allocator]
-static ALLOCATOR: Reusing<MiMalloc> = Reusing(MiMalloc);
+static ALLOCATOR: Allocator = Allocator;
 
 fn main() -> std::process::ExitCode {
     expediter::cli::main()

@@ -10,12 +10,11 @@ mod stages;
 mod study;
 
 use clap::Parser;
-use mimalloc::MiMalloc;
-use shard::allocator::Reusing;
+use shard::allocator::Allocator;
 
 /// The gateway's, so that its stages cost here what they cost there.
 #[global_allocator]
-static ALLOCATOR: Reusing<MiMalloc> = Reusing(MiMalloc);
+static ALLOCATOR: Allocator = Allocator;
 
 /// Expediter's benchmarks and studies. Build them with --release.
 #[derive(Parser)]

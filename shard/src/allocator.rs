@@ -8,6 +8,8 @@ use std::alloc::{GlobalAlloc, Layout};
 use std::cell::Cell;
 use std::ptr;
 
+use mimalloc::MiMalloc;
+
 const ALIGN: usize = 16;
 const MAX_BLOCK_BYTES: usize = 64 << 10;
 /// For each size class, so that a shard keeps under 6 MB in all.
@@ -19,17 +21,37 @@ thread_local! {
 }
 
 /// From now on, the calling thread keeps the blocks that it frees. They leak if it ends.
-pub fn reuse_on_this_thread() {
-    FREED.with(|stacks| stacks.iter().for_each(|stack| stack.room.set(MAX_KEPT_BYTES)));
+///
+/// Each call first lets go of those kept so far, since a block left from a burst holds on to its whole page.
+pub fn start_keeping_blocks() {
+    FREED.with(|stacks| {
+        for stack in stacks {
+            while let Some(block) = stack.pop() {
+                // SAFETY: mimalloc made the block, and needs no layout to free it.
+                unsafe { MiMalloc.dealloc(block, Layout::new::<u128>()) };
+            }
+            stack.room.set(MAX_KEPT_BYTES);
+        }
+    });
 }
 
-/// An allocator with a stack of freed blocks in front of it, for each shard and size.
-pub struct Reusing<A>(pub A);
+/// mimalloc, with a stack of freed blocks in front of it for each shard and size.
+pub struct Allocator;
 
 /// Each block starts with a pointer to the one below it.
 struct Stack {
     top: Cell<*mut u8>,
     room: Cell<u32>,
+}
+
+impl Stack {
+    #[inline]
+    fn pop(&self) -> Option<*mut u8> {
+        let block = ptr::NonNull::new(self.top.get())?;
+        // SAFETY: `dealloc` wrote this pointer, and the block has been ours since.
+        self.top.set(unsafe { block.cast().read() });
+        Some(block.as_ptr())
+    }
 }
 
 /// Sizes go up in steps of 16 bytes and then of a quarter, as mimalloc's do, so rounding up wastes nothing more.
@@ -53,29 +75,25 @@ impl Class {
     }
 }
 
-/// What the inner allocator is asked for: one layout for all of a class, whose blocks can thus stand in for each other.
+/// What mimalloc is asked for: one layout for all of a class, whose blocks can thus stand in for each other.
 #[inline]
 fn rounded(layout: Layout) -> Layout {
     Class::of(layout).and_then(|class| Layout::from_size_align(class.bytes, ALIGN).ok()).unwrap_or(layout)
 }
 
-// SAFETY: every block comes from the inner allocator with the `rounded` layout, which is at least as large
+// SAFETY: every block comes from mimalloc with the `rounded` layout, which is at least as large
 // and as aligned as the caller's, and goes back with the same. In between it is in use or on one stack.
-unsafe impl<A: GlobalAlloc> GlobalAlloc for Reusing<A> {
+unsafe impl GlobalAlloc for Allocator {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         let reused = Class::of(layout).and_then(|class| {
             FREED.with(|stacks| {
                 let stack = &stacks[class.index];
-                let block = ptr::NonNull::new(stack.top.get())?;
-                // SAFETY: `dealloc` wrote this pointer, and the block has been ours since.
-                stack.top.set(unsafe { block.cast().read() });
-                stack.room.update(|room| room + class.bytes as u32);
-                Some(block.as_ptr())
+                stack.pop().inspect(|_| stack.room.update(|room| room + class.bytes as u32))
             })
         });
         // SAFETY: the size is not zero, by the caller's promise.
-        reused.unwrap_or_else(|| unsafe { self.0.alloc(rounded(layout)) })
+        reused.unwrap_or_else(|| unsafe { MiMalloc.alloc(rounded(layout)) })
     }
 
     #[inline]
@@ -90,14 +108,14 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for Reusing<A> {
             })
         });
         if kept.is_none() {
-            // SAFETY: the inner allocator made the block with this layout.
-            unsafe { self.0.dealloc(block, rounded(layout)) };
+            // SAFETY: mimalloc made the block with this layout.
+            unsafe { MiMalloc.dealloc(block, rounded(layout)) };
         }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the size is not zero, by the caller's promise.
-        unsafe { self.0.alloc_zeroed(rounded(layout)) }
+        unsafe { MiMalloc.alloc_zeroed(rounded(layout)) }
     }
 
     unsafe fn realloc(&self, block: *mut u8, old: Layout, size: usize) -> *mut u8 {
@@ -106,11 +124,11 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for Reusing<A> {
         if rounded(old) == rounded(new) {
             return block;
         }
-        // SAFETY: a block of no class is the inner allocator's as it is. Any other is copied to a
+        // SAFETY: a block of no class is mimalloc's as it is. Any other is copied to a
         // new one, which cannot overlap it, by no more than either holds.
         unsafe {
             if Class::of(old).or(Class::of(new)).is_none() {
-                return self.0.realloc(block, old, size);
+                return MiMalloc.realloc(block, old, size);
             }
             let moved = self.alloc(new);
             if !moved.is_null() {
@@ -124,8 +142,6 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for Reusing<A> {
 
 #[cfg(test)]
 mod tests {
-    use std::alloc::System;
-
     use super::*;
 
     #[test]
@@ -141,24 +157,28 @@ mod tests {
 
     #[test]
     fn only_a_thread_that_asks_gets_its_last_block_again() {
-        let (allocator, layout) = (Reusing(System), |size| Layout::from_size_align(size, 8).unwrap());
+        let (allocator, layout) = (Allocator, |size| Layout::from_size_align(size, 8).unwrap());
         let kept = || FREED.with(|stacks| stacks.iter().filter(|stack| !stack.top.get().is_null()).count());
         // SAFETY: each block is freed once, with its own layout.
         unsafe {
             allocator.dealloc(allocator.alloc(layout(1000)), layout(1000));
             assert_eq!(kept(), 0);
-            reuse_on_this_thread();
+            start_keeping_blocks();
             let blocks = [(); 2].map(|()| allocator.alloc(layout(1000)));
             blocks.into_iter().for_each(|block| allocator.dealloc(block, layout(1000)));
             assert_eq!([allocator.alloc(layout(900)), allocator.alloc(layout(1024))], [blocks[1], blocks[0]]);
+            assert_eq!(kept(), 0);
+            allocator.dealloc(blocks[0], layout(1024));
+            assert_eq!(kept(), 1);
+            start_keeping_blocks();
             assert_eq!(kept(), 0);
         }
     }
 
     #[test]
     fn blocks_keep_their_bytes_through_any_order_of_calls() {
-        reuse_on_this_thread();
-        let (allocator, mut random, mut live) = (Reusing(System), fastrand::Rng::with_seed(1), Vec::new());
+        start_keeping_blocks();
+        let (allocator, mut random, mut live) = (Allocator, fastrand::Rng::with_seed(1), Vec::new());
         for mark in (1..=u8::MAX).cycle().take(5_000) {
             let most = 1 << random.u32(..=18);
             let mut layout = Layout::from_size_align(random.usize(1..=most), 1 << random.u32(..7)).unwrap();

@@ -39,6 +39,7 @@ const MAX_REFUSING: usize = 256;
 /// A burst of connections is accepted in batches, between which the open ones are served.
 const ACCEPT_BATCH: usize = 128;
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_millis(100);
+const ROUNDS_OF_KEPT_BLOCKS: u32 = 10;
 
 /// What the shards share.
 pub struct Gateway {
@@ -177,7 +178,6 @@ impl Gateway {
         });
         runtime.block_on(async {
             let listener = Listener::new(listener)?;
-            allocator::reuse_on_this_thread();
             on_start(started);
             futures_util::future::join3(shard.read_inbox(), shard.accept_until_draining(listener), shard.keep_house())
                 .await;
@@ -333,7 +333,10 @@ impl Shard {
     }
 
     async fn keep_house(&self) {
-        loop {
+        for round in (0..ROUNDS_OF_KEPT_BLOCKS).cycle() {
+            if round == 0 {
+                allocator::start_keeping_blocks();
+            }
             let due = Instant::now() + HOUSEKEEPING_INTERVAL;
             runtime::sleep(HOUSEKEEPING_INTERVAL).await;
             let now = Instant::now();

@@ -29,7 +29,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     println!("| Stage | ns, median of batches | Fastest batch |\n|---|---|---|");
-    shard::allocator::reuse_on_this_thread();
+    shard::allocator::start_keeping_blocks();
     request::time_stages(args)?;
     if "threads".contains(&args.filter) {
         contention::compare(args.duration)?;
