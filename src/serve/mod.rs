@@ -75,6 +75,8 @@ struct Origin {
 
 pub fn run(args: Args) -> Result<()> {
     memcpy::restart_if_slow();
+    // The kernel would fill the allocator's holes to make huge pages, which save no CPU here.
+    let _ = rustix::thread::disable_transparent_huge_pages(true);
     let mut inherited = ListenFd::from_env();
     let predecessor = Predecessor::find(&mut inherited)?;
     // As it was called, so that an upgrade follows a symbolic link that has been moved.
