@@ -52,7 +52,7 @@ impl ShardSettings {
             driver: Driver::IoUring,
             ring_entries: 4096,
             client_buffer: 2 * KIB,
-            replica_buffer: 4 * KIB,
+            replica_buffer: 3 * KIB,
             max_connections: 50_000,
             max_idle_per_replica: 256,
             max_inline_body: 16 * KIB,

@@ -43,6 +43,7 @@ pub async fn deliver(
         Content::Stream { upstream, events } => {
             account.note_first_output();
             client.begin_stream(&headers);
+            drop(headers);
             // Unless it may be needed again, the body is dropped here, and not at the end of a long stream.
             let resume = Resume::if_sound(outbound);
             stream(shard, client, account, (seat, upstream, events), resume).await
