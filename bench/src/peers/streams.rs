@@ -20,7 +20,7 @@ const SLOW_PACE: Duration = Duration::from_millis(500);
 /// Many streams are this many times `--streams`.
 pub const MANY: u32 = 16;
 /// For the last stream to open before the timing starts.
-const OPENING_MARGIN: Duration = Duration::from_secs(1);
+const OPENING_MARGIN: Duration = Duration::from_secs(3);
 /// For the timing to end before the first stream does.
 const CLOSING_MARGIN: Duration = Duration::from_millis(200);
 
