@@ -2,7 +2,7 @@
 //!
 //! There the instruction is many times slower when source and destination are nearly aligned with
 //! each other, as they are whenever a template puts a few bytes before a prompt. On an EPYC with
-//! glibc 2.36 it took a fifth of the gateway's CPU. glibc reads the setting only as a process starts.
+//! glibc 2.36 that is 3% of a request's CPU. glibc reads the setting only as a process starts.
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
