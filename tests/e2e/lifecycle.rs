@@ -3,7 +3,7 @@
 use std::net::TcpStream;
 use std::os::unix::net::UnixDatagram;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use command_fds::{CommandFdExt, FdMapping};
 use rustix::process::{Pid, Signal, kill_process};
@@ -191,6 +191,18 @@ fn an_upgrade_refuses_no_connection_and_keeps_the_journal_whole() {
         assert_eq!(gateway.status()["pools"]["q"]["replicas"][0]["problems"], json!(["drained"]));
         assert!(gateway.records(served + 2).iter().all(|record| record["outcome"] == "completed"));
     });
+}
+
+#[test]
+fn an_upgrade_closes_no_idle_connection_early() {
+    let mock = Mock::start();
+    let mut gateway = Gateway::start(&format!("[limits]\nidle_timeout = '15s'\n{}", pool(&[&mock.url])));
+    let (mut idle, since) = (gateway.connect(), Instant::now());
+    assert_eq!(idle.send("GET /v1/models HTTP/1.1\r\nHost: a\r\n\r\n").reply().status(), 200);
+    let _successor = Successor::of(gateway.order(&["upgrade"]));
+    idle.expect_close();
+    assert!(since.elapsed() >= Duration::from_secs(15));
+    assert!(gateway.await_exit().success());
 }
 
 #[test]
