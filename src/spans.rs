@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::Result;
 use opentelemetry::trace::{SpanContext, SpanId, SpanKind, Status, TraceFlags, TraceState};
 use opentelemetry::{InstrumentationScope, KeyValue};
-use opentelemetry_otlp::{SpanExporter, WithExportConfig};
+use opentelemetry_otlp::{SpanExporter, WithExportConfig, WithHttpConfig};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::trace::{SpanData, SpanExporter as _};
 use shard::state::record::{Leg, Outcome, Record};
@@ -44,15 +44,13 @@ impl Exporter {
         let own = Arc::clone(&tracer);
         crate::tls::choose_provider();
         // Its HTTP client blocks, so it cannot be made or dropped on the poller's runtime.
-        crate::process::spawn_vital("spans".to_owned(), move || {
-            match SpanExporter::builder().with_http().with_endpoint(url).with_timeout(EXPORT_TIMEOUT).build() {
-                Ok(mut exporter) => {
-                    exporter.set_resource(&resource.build());
-                    let _ = report.send(Ok(()));
-                    export(&exporter, &own, &stop);
-                }
-                Err(error) => drop(report.send(Err(error.into()))),
+        crate::process::spawn_vital("spans".to_owned(), move || match connect(url) {
+            Ok(mut exporter) => {
+                exporter.set_resource(&resource.build());
+                let _ = report.send(Ok(()));
+                export(&exporter, &own, &stop);
             }
+            Err(error) => drop(report.send(Err(error))),
         })?;
         reports.recv()??;
         Ok(Self { tracer, running: Mutex::new(Some((running, reports))) })
@@ -65,6 +63,13 @@ impl Exporter {
             let _ = ended.recv_timeout(CLOSE_TIMEOUT);
         }
     }
+}
+
+/// A proxy in the environment is there for the hub, and must not see tenants' names and addresses.
+fn connect(url: String) -> Result<SpanExporter> {
+    let client = reqwest::blocking::Client::builder().no_proxy().timeout(EXPORT_TIMEOUT).build()?;
+    let builder = SpanExporter::builder().with_http().with_http_client(client);
+    Ok(builder.with_endpoint(url).with_timeout(EXPORT_TIMEOUT).build()?)
 }
 
 fn export(exporter: &SpanExporter, tracer: &Tracer, stop: &mpsc::Receiver<Infallible>) {

@@ -7,7 +7,7 @@ use scheduler::blocks::BLOCK_TOKENS;
 use scheduler::engine::Role;
 use serde_json::{Value, json};
 use shard::prompt::Tokenizer;
-use shard::vllm::{OLDEST_VERSION, SALTS_MESSAGES_FROM};
+use shard::vllm::OLDEST_VERSION;
 use shard::wire::json::Object;
 
 use super::{Findings, Report, schema};
@@ -56,10 +56,9 @@ pub async fn check_pool(report: &mut Report, config: &Config, name: &str, pool: 
     }
     report.print(subject, findings);
 
-    let isolates = config.tenants.values().any(|tenant| tenant.isolate_cache);
     let checks = specs.iter().zip(listings).zip(identities).map(|((spec, listing), identity)| {
         let findings = Findings::default();
-        let check = ReplicaCheck { pool, config: &spec.config, prober: &spec.prober, identity, isolates, findings };
+        let check = ReplicaCheck { pool, config: &spec.config, prober: &spec.prober, identity, findings };
         check.run(listing, tokenizer.as_deref(), may_infer)
     });
     for (spec, findings) in specs.iter().zip(join_all(checks).await) {
@@ -95,8 +94,6 @@ struct ReplicaCheck<'a> {
     config: &'a ReplicaConfig,
     prober: &'a Prober,
     identity: Identity,
-    /// Whether any tenant has `isolate_cache`.
-    isolates: bool,
     findings: Findings,
 }
 
@@ -158,14 +155,10 @@ impl ReplicaCheck<'_> {
         let (Some(version), (major, minor)) = (&self.identity.version, OLDEST_VERSION) else { return };
         if self.identity.is_older_than(OLDEST_VERSION) {
             let what = format!("it runs vLLM {version}, and the oldest that we support is {major}.{minor}");
-            self.findings.warning(what, "upgrade vLLM");
+            self.findings
+                .warning(what, "upgrade vLLM; it ignores `cache_salt` on /v1/messages, so tenants are refused there");
         } else {
             self.findings.fine(format_args!("it runs vLLM {version}"));
-        }
-        if self.isolates && self.identity.is_older_than(SALTS_MESSAGES_FROM) {
-            let (major, minor) = SALTS_MESSAGES_FROM;
-            let what = "it ignores `cache_salt` on /v1/messages, so tenants with `isolate_cache` are refused there";
-            self.findings.warning(what, format_args!("upgrade vLLM to {major}.{minor} or later"));
         }
     }
 

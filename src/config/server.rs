@@ -41,7 +41,7 @@ pub struct ServerConfig {
     pub admin_token: Option<Secret>,
     cache_secret_env: Option<String>,
     cache_secret_file: Option<PathBuf>,
-    /// What tenants' cache salts are derived from.
+    /// Mixed into tenants' salts, so that whoever reaches a replica by another way cannot work them out.
     #[serde(skip)]
     pub cache_secret: Option<Secret>,
 }

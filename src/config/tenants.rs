@@ -25,8 +25,7 @@ with_limits! {
         pub key_sha256: Vec<Digest>,
         pub tier: Option<String>,
         pub pools: Option<Vec<String>>,
-        #[serde(default)]
-        pub isolate_cache: bool,
+        isolate_cache: Option<bool>,
     }
 }
 
@@ -39,6 +38,7 @@ with_limits! {
         tpot: Option<Timeout>,
         max_queue: Option<Period>,
         pub tokens_per_event: Option<NonZeroU32>,
+        isolate_cache: Option<bool>,
     }
 }
 
@@ -64,15 +64,15 @@ impl Config {
         tenant.limits().or(self.tier_of(tenant).map(|(_, tier)| tier.limits()).unwrap_or_default())
     }
 
+    /// As the tenant or its tier sets it.
+    pub fn isolate_cache(&self, tenant: &TenantConfig) -> Option<bool> {
+        tenant.isolate_cache.or_else(|| self.tier_of(tenant)?.1.isolate_cache)
+    }
+
     /// For a tenant of the file and one that is set at run time alike.
     pub fn check_tenant(&self, name: &str, tenant: &TenantConfig) -> Result<(), Mistake> {
         tenant.tier.iter().try_for_each(|tier| defined("tier", "tier", tier, &self.tiers))?;
         tenant.pools.iter().flatten().try_for_each(|pool| defined("pools", "pool", pool, &self.pools))?;
-        if tenant.isolate_cache && self.server.cache_secret.is_none() {
-            let message =
-                "isolate_cache needs `cache_secret_env` or `cache_secret_file` in [server], the same on every gateway";
-            return Err(Mistake::new("isolate_cache", message));
-        }
         self.check_limits(name, tenant, self.limits_of(tenant))
     }
 

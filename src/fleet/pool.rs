@@ -12,7 +12,7 @@ use scheduler::review::{self, Legacy, Review};
 use shard::clock;
 use shard::prompt::Tokenizer;
 use shard::state::pool::{AdapterNeed, Dispatch, Replicas};
-use shard::vllm::SALTS_MESSAGES_FROM;
+use shard::vllm::OLDEST_VERSION;
 use tokio::sync::Notify;
 
 use super::engine::EJECTED;
@@ -224,8 +224,7 @@ impl PoolState {
             snapshot.max_model_len = snapshot.max_model_len.max(context);
             snapshot.has_prefillers |= !answers;
             snapshot.kind = snapshot.kind.or(replica.identity.kind);
-            snapshot.ignores_messages_salt |=
-                !replica.is_drained && replica.identity.is_older_than(SALTS_MESSAGES_FROM);
+            snapshot.ignores_messages_salt |= !replica.is_drained && replica.identity.is_older_than(OLDEST_VERSION);
             for (candidate, endpoint) in replica.candidates() {
                 snapshot.endpoints.insert(candidate.engine.id, endpoint);
                 snapshot.candidates.push(candidate);

@@ -109,12 +109,8 @@ impl Tenants {
                 tier_name: tier.map(|(name, _)| name.as_str().into()),
                 tokens_per_event: tier.and_then(|(_, tier)| tier.tokens_per_event).map(Into::into),
                 pools: own.pools.as_ref().map(|pools| pools.iter().cloned().collect()),
-                cache_salt: config
-                    .server
-                    .cache_secret
-                    .as_ref()
-                    .filter(|_| own.isolate_cache)
-                    .map(|secret| salt(secret, name)),
+                salt: salt(config.server.cache_secret.as_ref(), name),
+                shares_cache: !config.isolate_cache(own).unwrap_or(!is_open),
                 has_neighbours: settings.len() > 1,
                 allowance: self.allowance(false, name, config.limits_of(own), quotas),
                 tariff: tariff.clone(),
@@ -159,6 +155,7 @@ impl Tenants {
 }
 
 /// It follows from the name and not from a key, so that rotating keys loses no cache.
-fn salt(secret: &Secret, tenant: &str) -> String {
-    hex(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret.expose().as_bytes()), tenant.as_bytes()).as_ref())
+fn salt(secret: Option<&Secret>, tenant: &str) -> String {
+    let key = hmac::Key::new(hmac::HMAC_SHA256, secret.map_or("", Secret::expose).as_bytes());
+    hex(hmac::sign(&key, tenant.as_bytes()).as_ref())
 }

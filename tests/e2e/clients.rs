@@ -154,7 +154,10 @@ fn a_compressed_body_is_read_within_max_body() {
     for (coding, compress) in [("gzip", &gzip as &dyn Fn(&[u8]) -> Vec<u8>), ("ZSTD", &zstd)] {
         let compressed = compress(body.as_bytes());
         let (mut client, exchange) = (send(coding, &compressed), mock.next());
-        assert_eq!((exchange.request.text(), exchange.request.header("content-encoding")), (&*body, None));
+        assert_eq!(
+            (exchange.request.unsalted_json(), exchange.request.header("content-encoding")),
+            (chat(json!({})), None)
+        );
         exchange.answer();
         assert_eq!(client.reply().status(), 200);
         send(coding, &compress(&bomb)).reply().expect_error(413, "body_too_large");

@@ -4,12 +4,6 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-fn isolating(mock: &Mock) -> Gateway {
-    let tenants = [tenant("a", "isolate_cache = true"), tenant("b", "isolate_cache = true"), tenant("c", "")].concat();
-    let config = format!("cache_secret_env = 'SECRET'\n{}{tenants}", pool(&[&mock.url]));
-    Gateway::start_with(&config, expediter().env("SECRET", "0123456789abcdef"))
-}
-
 #[test]
 fn an_engine_is_asked_for_by_its_place_on_its_server() {
     let mock = Mock::start();
@@ -24,51 +18,6 @@ fn an_engine_is_asked_for_by_its_place_on_its_server() {
     );
     let ranks = open.iter().map(|(_, exchange)| exchange.request.header("x-data-parallel-rank").unwrap());
     assert_eq!(std::collections::BTreeSet::from_iter(ranks), ["0", "1"].into());
-}
-
-#[test]
-fn an_isolated_tenants_media_is_known_by_a_uuid_of_its_own() {
-    let mock = Mock::start();
-    let gateway = isolating(&mock);
-    let image = |uuid: Value| json!({"type": "image_url", "image_url": {"url": "x".repeat(9_000)}, "uuid": uuid});
-    let call = json!({"function": {"name": "f", "arguments": {"uuid": "photo"}}});
-    let messages = json!([{"role": "user", "content": [image(json!("photo")), image(json!(7))], "tool_calls": [call]}]);
-    let uuids = ["a", "a", "b", "c"].map(|key| {
-        let _client = gateway.send_as(key, CHAT, &chat(json!({"messages": messages})));
-        let mut sent = mock.next().request.json()["messages"].take();
-        let uuids = [0, 1].map(|at| {
-            std::mem::replace(&mut sent[0]["content"][at]["uuid"], messages[0]["content"][at]["uuid"].clone())
-        });
-        assert_eq!(sent, messages, "nothing else changes");
-        uuids
-    });
-    assert!(uuids[0] == uuids[1] && uuids[0][0] != uuids[0][1] && uuids[3] == [json!("photo"), json!(7)]);
-    assert!((0..2).all(|at| uuids[0][at] != uuids[2][at] && uuids[0][at] != uuids[3][at]));
-}
-
-#[test]
-fn isolation_is_refused_where_the_engine_would_ignore_it_and_check_says_so() {
-    let mock = Mock::start();
-    mock.set_page("/version", 200, r#"{"version":"0.25.1"}"#);
-    let body = json!({"content": {"application/json": {"schema": {"properties": {"prompt": {}, "preface": {}}}}}});
-    mock.set_page("/openapi.json", 200, &json!({"paths": {COMPLETIONS: {"post": {"requestBody": body}}}}).to_string());
-    let gateway = isolating(&mock);
-    let message = chat(json!({"max_tokens": 1}));
-    gateway.post_as("a", "/v1/messages", &message).expect_error(501, "isolation_not_supported");
-    assert!(mock.is_untouched());
-    for (key, path) in [("a", CHAT), ("c", "/v1/messages")] {
-        let _client = gateway.send_as(key, path, &message);
-        assert!(mock.next().request.start_line.contains(path));
-    }
-
-    let mut check = expediter();
-    check.env("SECRET", "0123456789abcdef").args(["check", "--no-inference", "--config"]);
-    let (_, output) = run(check.arg(gateway.folder.path().join("expediter.toml")));
-    for finding in
-        ["vLLM 0.25.1, and the oldest that we support is 0.26", "ignores `cache_salt`", r#"know: ["preface"]"#]
-    {
-        assert!(output.contains(finding), "{output}");
-    }
 }
 
 #[test]

@@ -17,6 +17,7 @@ mod first_day;
 mod fleet;
 mod guards;
 mod http;
+mod isolation;
 mod journal;
 mod keys;
 mod lifecycle;

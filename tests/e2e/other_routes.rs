@@ -62,7 +62,7 @@ fn each_route_has_keys_aliases_retries_and_a_record() {
             let (exchange, answer) = (mocks[0].next(), json!({"usage": {"prompt_tokens": 15}, field: value}));
             request["model"] = "m".into();
             assert_eq!(
-                (exchange.request.json(), &*exchange.request.start_line),
+                (exchange.request.unsalted_json(), &*exchange.request.start_line),
                 (request, &*format!("POST {path} HTTP/1.1"))
             );
             exchange.respond(200, "", &answer);

@@ -158,10 +158,7 @@ fn nothing_reads_or_writes_a_replicas_store() {
 #[test]
 fn every_prompt_gets_its_tenants_salt_and_the_served_name() {
     let mock = Mock::start();
-    let config = pool(&[&mock.url]) + "aliases = ['alias']\n" + &tenant("a", "isolate_cache = true");
-    let mut command = crate::support::expediter();
-    let gateway =
-        Gateway::start_with(&format!("cache_secret_env = 'SECRET'\n{config}"), command.env("SECRET", "s".repeat(16)));
+    let gateway = Gateway::start(&(pool(&[&mock.url]) + "aliases = ['alias']\n" + &tenant("a", "")));
     let salts = [CHAT, RESPONSES, MESSAGES, EMBEDDINGS].map(|path| {
         let mut client = gateway.connect();
         let headers = bearer("a") + "traceparent: 00-1-2-01\r\n";

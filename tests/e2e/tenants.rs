@@ -109,7 +109,7 @@ fn a_request_without_a_limit_is_served_in_full_and_leaves_a_debt() {
     }
     let mut client = gateway.send_as("acme", CHAT, &chat(json!({})));
     let exchange = mock.next();
-    assert_eq!(exchange.request.json(), chat(json!({})));
+    assert_eq!(exchange.request.unsalted_json(), chat(json!({})));
     exchange.respond(200, "", &Exchange::usage(10, 3000));
     assert_eq!(client.reply().status(), 200);
     gateway.send_as("acme", COMPLETIONS, &completion(json!({}))).reply().expect_error(429, "rate_limit_exceeded");
@@ -233,18 +233,4 @@ fn after_a_rough_run_the_journal_agrees_with_the_engine_and_every_slot_is_free()
     assert_eq!([completed("input_tokens"), completed("output_tokens")], engine_totals);
     gateway.await_status("/tenants/acme/in_flight", 0);
     gateway.await_idle();
-}
-
-#[test]
-fn an_isolated_tenant_shares_its_cache_only_with_itself_on_any_gateway() {
-    let fleet = simulate(|_| {});
-    let tenants = [tenant("alone", "isolate_cache = true"), tenant("a", ""), tenant("b", "")].concat();
-    let config = format!("cache_secret_env = 'SECRET'\n{}{tenants}", pool(&fleet.urls()));
-    let gateways =
-        [(); 2].map(|()| Gateway::start_with(&config, expediter().env("SECRET", "sixteen or more characters")));
-    let hits = [(0, "a"), (0, "alone"), (1, "alone"), (1, "b")].map(|(index, name)| {
-        let answer = gateways[index].send_as(name, COMPLETIONS, &completion(json!({"max_tokens": 1}))).reply().json();
-        answer["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap()
-    });
-    assert_eq!(hits, [0, 0, 96, 96]);
 }

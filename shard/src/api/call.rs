@@ -156,7 +156,9 @@ impl Call {
         }
         let mut edits: Vec<Edit> = values.iter().map(|(field, value, length)| (*field, &value[..*length])).collect();
         edits.extend(vllm::WITHHELD_FIELDS.map(|field| (field, &[][..])));
-        edits.extend(responses::EDITS.into_iter().filter(|_| self.route.dialect == Dialect::Responses));
+        if self.route.dialect == Dialect::Responses {
+            edits.push(responses::STORE_NOTHING);
+        }
         match &self.upload {
             Some(upload) => edited_form(&upload.0, &upload.1, &edits),
             None => self.spliced(&edits, replacements),

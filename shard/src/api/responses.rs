@@ -11,9 +11,8 @@ pub const NOTHING_IS_STORED: &str = "This gateway stores no responses: send the 
 
 const MAX_IDENTITY_BYTES: usize = 1024;
 
-/// A replica's store has no owners, and its key is the `request_id`, which a client could choose.
-/// So that field is dropped, nothing is stored, and whatever would read the store is refused.
-pub const EDITS: [Edit; 2] = [("request_id", &[]), ("store", &["false"])];
+/// A replica's store has no owners. So nothing is stored, and whatever would read the store is refused.
+pub const STORE_NOTHING: Edit = ("store", &["false"]);
 
 pub fn check_stateless(fields: &Object) -> Result<(), ApiError> {
     let refuse = |field, advice| {

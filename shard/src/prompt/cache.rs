@@ -39,15 +39,15 @@ impl Cache {
         Self { ring: vec![0; ids].into(), head: 2 * ids, index, secret }
     }
 
-    /// Appends the ids that `encoder` gives `text`: from memory, or else by calling `encode`.
+    /// Appends the ids of `text` within `scope`: from memory, or else by calling `encode`.
     pub fn append_ids(
         &mut self,
-        encoder: u64,
+        scope: u64,
         text: &str,
         ids: &mut Vec<u32>,
         encode: impl FnOnce(&mut Vec<u32>) -> Option<()>,
     ) -> Option<()> {
-        let (key, start) = (self.key_of(encoder, text), ids.len());
+        let (key, start) = (self.key_of(scope, text), ids.len());
         match self.get(key) {
             Some(stored) => ids.extend_from_slice(stored),
             None => encode(ids).map(|()| self.insert(key, &ids[start..]))?,
@@ -55,8 +55,8 @@ impl Cache {
         Some(())
     }
 
-    pub fn key_of(&self, encoder: u64, text: &str) -> u128 {
-        xxh3_128_with_secret(text.as_bytes(), &self.secret) ^ u128::from(encoder)
+    pub fn key_of(&self, scope: u64, text: &str) -> u128 {
+        xxh3_128_with_secret(text.as_bytes(), &self.secret) ^ u128::from(scope)
     }
 
     pub fn get(&mut self, key: u128) -> Option<&[u32]> {

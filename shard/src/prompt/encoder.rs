@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use scheduler::blocks::BlockHash;
 use serde_json::Value;
 use tokenizers::pipeline::{
     EncodeOptions, Override, PipelineToken, PipelineTokenizer, Segment, SpecialSegmentIterator,
@@ -55,6 +56,73 @@ pub struct Encoder {
     pub longest_token_bytes: usize,
 }
 
+/// An encoder with a part of this thread's cache. That cache is divided as the engines' are, since the time that
+/// tokenizing takes would also tell one tenant what another has sent.
+#[derive(Clone, Copy)]
+pub struct CachedEncoder<'a> {
+    pub encoder: &'a Encoder,
+    scope: u64,
+}
+
+impl CachedEncoder<'_> {
+    /// Appends the text's ids, segment by segment and through this thread's cache. Between two turns it
+    /// stops if there are over `max_tokens`. A segment with a stand-in can only be looked up.
+    pub async fn encode(
+        &self,
+        text: &str,
+        has_stand_ins: bool,
+        adds_special_tokens: bool,
+        max_tokens: usize,
+        ids: &mut Vec<u32>,
+    ) -> Result<(), Halt> {
+        let frame = &self.encoder.pipeline.get_post_processor().single;
+        let specials = |run: &'_ [(PipelineToken, u8)], ids: &mut Vec<u32>| {
+            ids.extend(run.iter().filter(|_| adds_special_tokens).map(|(token, _)| token.id()));
+        };
+        // Growing would copy them, and what is not used is never touched.
+        ids.reserve(text.len() + 2);
+        specials(&frame.prefix, ids);
+        let (mut scratch, mut turn_bytes) = (Vec::new(), 0);
+        for piece in self.encoder.segments(text).flat_map(|segment| self.encoder.pieces(segment)) {
+            turn_bytes += piece.len();
+            if turn_bytes > TURN_BYTES {
+                if ids.len() > max_tokens {
+                    return Err(Halt::TooLong);
+                }
+                turn_bytes = piece.len();
+                give_way().await;
+            }
+            if has_stand_ins && piece.contains(STAND_IN_MARK) {
+                let known = CACHE.with_borrow_mut(|cache| cache.append_ids(self.scope, piece, ids, |_| None));
+                known.ok_or_else(|| Halt::Forgotten(piece.to_owned()))?;
+                continue;
+            }
+            let mut encode = |ids: &mut Vec<u32>| self.encoder.append_ids(piece, &mut scratch, ids);
+            let encoded = match piece.len() {
+                ..MIN_CACHED_BYTES => encode(ids),
+                _ => CACHE.with_borrow_mut(|cache| cache.append_ids(self.scope, piece, ids, encode)),
+            };
+            encoded.ok_or(Fallback::Unrenderable)?;
+        }
+        specials(&frame.suffix, ids);
+        Ok(())
+    }
+
+    /// What this thread's cache knows a text by.
+    pub fn key_of(&self, text: &str) -> u128 {
+        CACHE.with_borrow(|cache| cache.key_of(self.scope, text))
+    }
+
+    pub fn store(&self, key: u128, ids: &[u32]) {
+        CACHE.with_borrow_mut(|cache| cache.insert(key, ids));
+    }
+
+    /// Two numbers that were stored in place of ids.
+    pub fn note_at(&self, key: u128) -> Option<[u32; 2]> {
+        CACHE.with_borrow_mut(|cache| cache.get(key)?.try_into().ok())
+    }
+}
+
 impl Encoder {
     /// Builds the encoder that the contents of a `tokenizer.json` describe.
     pub fn new(mut file: Value) -> Result<Self, tokenizers::Error> {
@@ -88,61 +156,9 @@ impl Encoder {
         Some(ids)
     }
 
-    /// Appends the text's ids, segment by segment and through this thread's cache. Between two turns it
-    /// stops if there are over `max_tokens`. A segment with a stand-in can only be looked up.
-    pub async fn encode(
-        &self,
-        text: &str,
-        has_stand_ins: bool,
-        adds_special_tokens: bool,
-        max_tokens: usize,
-        ids: &mut Vec<u32>,
-    ) -> Result<(), Halt> {
-        let frame = &self.pipeline.get_post_processor().single;
-        let specials = |run: &'_ [(PipelineToken, u8)], ids: &mut Vec<u32>| {
-            ids.extend(run.iter().filter(|_| adds_special_tokens).map(|(token, _)| token.id()));
-        };
-        // Growing would copy them, and what is not used is never touched.
-        ids.reserve(text.len() + 2);
-        specials(&frame.prefix, ids);
-        let (mut scratch, mut turn_bytes) = (Vec::new(), 0);
-        for piece in self.segments(text).flat_map(|segment| self.pieces(segment)) {
-            turn_bytes += piece.len();
-            if turn_bytes > TURN_BYTES {
-                if ids.len() > max_tokens {
-                    return Err(Halt::TooLong);
-                }
-                turn_bytes = piece.len();
-                give_way().await;
-            }
-            if has_stand_ins && piece.contains(STAND_IN_MARK) {
-                let known = CACHE.with_borrow_mut(|cache| cache.append_ids(self.serial, piece, ids, |_| None));
-                known.ok_or_else(|| Halt::Forgotten(piece.to_owned()))?;
-                continue;
-            }
-            let mut encode = |ids: &mut Vec<u32>| self.append_ids(piece, &mut scratch, ids);
-            let encoded = match piece.len() {
-                ..MIN_CACHED_BYTES => encode(ids),
-                _ => CACHE.with_borrow_mut(|cache| cache.append_ids(self.serial, piece, ids, encode)),
-            };
-            encoded.ok_or(Fallback::Unrenderable)?;
-        }
-        specials(&frame.suffix, ids);
-        Ok(())
-    }
-
-    /// What this thread's cache knows a text by.
-    pub fn key_of(&self, text: &str) -> u128 {
-        CACHE.with_borrow(|cache| cache.key_of(self.serial, text))
-    }
-
-    pub fn store(&self, key: u128, ids: &[u32]) {
-        CACHE.with_borrow_mut(|cache| cache.insert(key, ids));
-    }
-
-    /// Two numbers that were stored in place of ids.
-    pub fn note_at(&self, key: u128) -> Option<[u32; 2]> {
-        CACHE.with_borrow_mut(|cache| cache.get(key)?.try_into().ok())
+    /// `root` is that of the prompt's blocks.
+    pub fn cached_under(&self, root: BlockHash) -> CachedEncoder<'_> {
+        CachedEncoder { encoder: self, scope: self.serial ^ root }
     }
 
     /// Whether the text has no special token.

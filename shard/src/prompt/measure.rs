@@ -108,7 +108,8 @@ impl Job<'_> {
         };
         let texts = conversation.parts().filter_map(|part| if let Part::Text(text) = part { Some(text) } else { None });
         self.take(scratch).map_err(|why| tokenizer.judge_unread(texts.map(Json::least_bytes).sum(), settings, why))?;
-        let (template, encoder) = (tokenizer.template_for(conversation)?, &tokenizer.encoder);
+        let template = tokenizer.template_for(conversation)?;
+        let encoder = tokenizer.encoder.cached_under(settings.root);
         let render = |stand_ins: &StandIns| render(template, conversation, stand_ins);
         let mut stand_ins =
             fallback.map_or_else(|| StandIns::find(encoder, conversation, form as u8), |_| StandIns::default());
@@ -148,7 +149,8 @@ impl Job<'_> {
                     .map_err(|_| self.tokenizer.err().unwrap_or(Fallback::Unrenderable))?;
             } else {
                 let (tokenizer, text) = (self.tokenizer?, prompt.string().ok_or(Fallback::Unrenderable)?);
-                tokenizer.encoder.encode(&text, false, adds_special_tokens, settings.max_tokens, &mut ids).await?;
+                let encoder = tokenizer.encoder.cached_under(settings.root);
+                encoder.encode(&text, false, adds_special_tokens, settings.max_tokens, &mut ids).await?;
             }
             measured.prompts.push(truncation.prompt(&ids, settings.root));
             give_way().await;

@@ -6,7 +6,7 @@
 //! decides every prompt's shape, and may do so anew each turn.
 
 use super::conversation::{Conversation, Part};
-use super::encoder::{Encoder, STAND_IN_MARK};
+use super::encoder::{CachedEncoder, STAND_IN_MARK};
 use super::size::Halt;
 use crate::wire::json::Json;
 
@@ -36,16 +36,16 @@ pub type Render<'r> = &'r (dyn Fn(&StandIns) -> Option<String> + Sync);
 
 impl<'a> StandIns<'a> {
     /// `dialect` tells apart equal JSON that is read in different ways.
-    pub fn find(encoder: &Encoder, conversation: &Conversation<'a>, dialect: u8) -> Self {
+    pub fn find(cached: CachedEncoder<'_>, conversation: &Conversation<'a>, dialect: u8) -> Self {
         let parts = conversation.messages.iter().flat_map(|message| &message.parts);
         let texts = parts.filter_map(|part| if let Part::Text(text) = part { Some((*text, false)) } else { None });
         let long = texts.chain([(conversation.tools_json, true)]).filter(|(json, _)| json.0.len() >= MIN_TEXT_BYTES);
         let text = |(json, is_tools): (Json<'a>, bool)| {
-            let key = encoder.key_of(json.0) ^ u128::from(dialect + 1) << 64;
-            let note = encoder.note_at(key);
+            let key = cached.key_of(json.0) ^ u128::from(dialect + 1) << 64;
+            let note = cached.note_at(key);
             let [is_learned, misses] = note.unwrap_or_default();
             let text = Text { json, key, is_tools, is_seen: note.is_some(), is_learned: is_learned != 0, misses };
-            (!text.is_seen).then(|| text.store(encoder));
+            (!text.is_seen).then(|| text.store(cached));
             text
         };
         let mut texts = Vec::from_iter(long.map(text));
@@ -63,10 +63,10 @@ impl<'a> StandIns<'a> {
     }
 
     /// The cache had no ids for `segment`, so every text must be read again.
-    pub fn forget(&mut self, encoder: &Encoder, segment: &str) {
+    pub fn forget(&mut self, cached: CachedEncoder<'_>, segment: &str) {
         for text in self.texts.iter_mut().filter(|text| text.is_learned) {
             (text.is_learned, text.misses) = (false, text.misses + u32::from(segment.contains(&text.stand_in())));
-            text.store(encoder);
+            text.store(cached);
         }
     }
 
@@ -74,7 +74,7 @@ impl<'a> StandIns<'a> {
     /// present one. The template must be `blind_to` a text, or it could treat it differently in a later turn.
     pub async fn learn(
         mut self,
-        encoder: &Encoder,
+        cached: CachedEncoder<'_>,
         (before, messages): (&str, usize),
         render: Render<'_>,
         is_blind_to: impl Fn(&str) -> bool,
@@ -91,23 +91,29 @@ impl<'a> StandIns<'a> {
         let had_stand_ins = self.are_in_use();
         for &at in &due {
             let Text { json, is_tools, is_learned, .. } = &mut self.texts[at];
-            *is_learned =
-                *is_tools || json.string().is_some_and(|text| is_blind_to(&text) && encoder.is_one_segment(&text));
+            *is_learned = *is_tools
+                || json.string().is_some_and(|text| is_blind_to(&text) && cached.encoder.is_one_segment(&text));
         }
         let after = render(&self).unwrap_or_default();
-        let pairs = || encoder.segments(before).zip(encoder.segments(&after)).filter(|(before, after)| before != after);
-        let is_sound = encoder.segments(before).count() == encoder.segments(&after).count()
+        let pairs = || {
+            cached
+                .encoder
+                .segments(before)
+                .zip(cached.encoder.segments(&after))
+                .filter(|(before, after)| before != after)
+        };
+        let is_sound = cached.encoder.segments(before).count() == cached.encoder.segments(&after).count()
             && pairs().all(|(_, after)| after.contains(STAND_IN_MARK));
         for (before, after) in pairs().filter(|_| is_sound) {
             let mut ids = Vec::new();
-            encoder.encode(before, had_stand_ins, false, usize::MAX, &mut ids).await?;
-            encoder.store(encoder.key_of(after), &ids);
+            cached.encode(before, had_stand_ins, false, usize::MAX, &mut ids).await?;
+            cached.store(cached.key_of(after), &ids);
         }
         for at in due {
             let text = &mut self.texts[at];
             text.is_learned &= is_sound;
             text.misses = if text.is_learned { text.misses } else { MAX_MISSES };
-            text.store(encoder);
+            text.store(cached);
         }
         Ok(())
     }
@@ -119,7 +125,7 @@ impl Text<'_> {
         STAND_IN_MARK.chars().chain(digits).collect()
     }
 
-    fn store(&self, encoder: &Encoder) {
-        encoder.store(self.key, &[self.is_learned.into(), self.misses]);
+    fn store(&self, cached: CachedEncoder<'_>) {
+        cached.store(self.key, &[self.is_learned.into(), self.misses]);
     }
 }

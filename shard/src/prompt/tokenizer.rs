@@ -131,7 +131,7 @@ impl Tokenizer {
         conversation: &Conversation<'_>,
         text: &str,
         has_stand_ins: bool,
-        Settings { media_tokens, max_tokens, .. }: Settings,
+        Settings { root, media_tokens, max_tokens }: Settings,
     ) -> Result<Vec<u32>, Halt> {
         let files =
             conversation.parts().filter_map(|part| if let Part::File(file) = part { Some(file.0) } else { None });
@@ -143,11 +143,12 @@ impl Tokenizer {
         }
         // A stand-in is far shorter than its ids, and growing would copy them.
         let mut ids = Vec::with_capacity(text.len().max(conversation.text_bytes() / 2) + media_ids + 2);
-        self.encoder.encode(texts[0], has_stand_ins, conversation.adds_special_tokens, max_tokens, &mut ids).await?;
+        let encoder = self.encoder.cached_under(root);
+        encoder.encode(texts[0], has_stand_ins, conversation.adds_special_tokens, max_tokens, &mut ids).await?;
         for (digest, text) in digests.into_iter().zip(&texts[1..]) {
             ids.extend([digest as u32, (digest >> 32) as u32].into_iter().cycle().take(media_tokens as usize));
             give_way().await;
-            self.encoder.encode(text, false, false, max_tokens, &mut ids).await?;
+            encoder.encode(text, false, false, max_tokens, &mut ids).await?;
         }
         Ok(ids)
     }

@@ -6,6 +6,7 @@
 mod account;
 mod answer;
 mod ending;
+mod isolation;
 mod judging;
 mod machine;
 mod order;

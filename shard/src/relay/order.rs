@@ -9,10 +9,11 @@ use scheduler::request::Request;
 use scheduler::{Time, blocks};
 use serde_json::Value;
 
+use super::isolation::Isolation;
 use crate::api::call::{Call, Change, Replacement};
 use crate::api::error::{ApiError, Code};
+use crate::api::opening;
 use crate::api::route::Form;
-use crate::api::{opening, uuids};
 use crate::budget::Share;
 use crate::io::socket::Pieces;
 use crate::prompt::{self, Fallback, Measured, TooLong};
@@ -22,9 +23,6 @@ use crate::state::pool::{Endpoint, Model, Pool};
 use crate::state::table::Table;
 use crate::state::tenant::Tenant;
 use crate::wire::http::fields::write_field;
-
-/// Far more media than any model takes in one request.
-const MAX_UUIDS: usize = 4096;
 
 pub struct Order {
     pub call: Call,
@@ -110,12 +108,10 @@ impl Order {
     async fn measure(&mut self, table: &Table, hurry: Option<Fallback>) -> Result<(), ApiError> {
         let Self { call, model, tenant, share, .. } = self;
         let (fields, form, pool) = (call.fields(), call.route.form, &model.pool);
-        let own_salt = fields.string("cache_salt")?;
-        let salt = form.filter(|&form| form != Form::Audio).and_then(|_| tenant.salt(own_salt.as_deref()));
-        let replacements = salt.as_ref().map(|_| isolate(call, pool, tenant)).transpose()?.unwrap_or_default();
+        let Isolation { cache_salt, mut changes, replacements } = Isolation::of(call, pool, tenant)?;
         let mut measured = Measured { prompts: vec![Prompt { tokens: 0, hashes: Vec::new() }], fallback: None };
         if let Some(form) = form {
-            let root = blocks::root(&model.cache_name, salt.as_deref().or(own_salt.as_deref()));
+            let root = blocks::root(&model.cache_name, cache_salt.as_deref());
             let (max_tokens, code, bound) = longest_prompt(call, pool, tenant);
             let settings = prompt::Settings { root, media_tokens: pool.media_tokens, max_tokens };
             let tokenizer =
@@ -133,13 +129,9 @@ impl Order {
         }
         // Counting tokens needs no adapter.
         let name = &form.map_or_else(|| table.base_of(model), |_| &*model).served_name;
-        let values = [
-            ("model", Some(name.as_str()).filter(|name| !fields.get("model").is(name))),
-            ("cache_salt", salt.as_deref()),
-        ];
-        let mut changes = Vec::from_iter(
-            values.into_iter().filter_map(|(field, value)| Some(Change::set(field, Value::from(value?)))),
-        );
+        if !fields.get("model").is(name) {
+            changes.push(Change::set("model", Value::from(name.as_str())));
+        }
         let Measured { prompts, fallback } = measured;
         let mut demand = Demand { prompts, choices: call.choices, output_limit: call.output_limit };
         lower_limit(call, pool, &mut demand, &mut changes);
@@ -213,24 +205,6 @@ fn longest_prompt(call: &Call, pool: &Pool, tenant: &Tenant) -> (usize, Code, &'
         }
         _ => (2 * context, Code::PromptTooLarge, "which is twice the model's maximum context length"),
     }
-}
-
-/// What keeps a tenant's media apart from others', as its `cache_salt` does its text.
-fn isolate(call: &Call, pool: &Pool, tenant: &Tenant) -> Result<Vec<Replacement>, ApiError> {
-    if call.route.form == Some(Form::Messages) && pool.dispatch.replicas.load().ignores_messages_salt {
-        let message =
-            "This tenant has isolate_cache, which this model's vLLM is too old to honour on the Messages API.";
-        return Err(ApiError::new(Code::IsolationNotSupported, message));
-    }
-    let (mut salted, mut count) = (Vec::new(), 0);
-    uuids::find(call.fields(), &mut |uuid| {
-        count += 1;
-        let new = (count <= MAX_UUIDS).then(|| tenant.salt(Some(&uuid.word().unwrap_or(uuid.0.into())))).flatten();
-        salted.extend(new.map(|new| (call.place_of(uuid), format!("\"{new}\""))));
-    });
-    salted.sort_by_key(|(place, _)| place.start);
-    let too_many = || ApiError::new(Code::InvalidField, format!("At most {MAX_UUIDS} parts may have a `uuid`."));
-    (count <= MAX_UUIDS).then_some(salted).ok_or_else(too_many)
 }
 
 /// Applies the pool's `max_output_tokens`. Without a limit of its own, a request runs to the end of the context.

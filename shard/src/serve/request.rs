@@ -24,6 +24,7 @@ use crate::state::allowance::{self, Holdings};
 use crate::state::table::Table;
 use crate::state::tenant::{Caller, Tenant};
 use crate::state::trace;
+use crate::vllm;
 use crate::wire::http::body::Framing;
 use crate::wire::http::fields::write_field;
 use crate::wire::http::request::{Method, RequestHead};
@@ -123,6 +124,9 @@ async fn accept(shard: &Shard, exchange: &mut Exchange<'_, '_>, account: &mut Ac
         }
     };
 
+    if let Some(session) = &head.session_id {
+        write_field(&mut head.forwarded, vllm::SESSION_HEADER, tenant.private_id(session));
+    }
     let own_buffers = tenant.has_neighbours.then_some(&tenant.state.buffered);
     let share = Share::new(&shard.gateway.buffered, own_buffers, table.limits.max_buffered);
     if let Framing::Length(declared) = head.framing {
@@ -172,8 +176,10 @@ fn identify(exchange: &mut Exchange, account: &mut Account, head: &mut RequestHe
         None => head.traceparent.iter().for_each(|own| write_field(&mut head.forwarded, "traceparent", own)),
     }
     account.route = Route::at(&head.path);
-    account.request_id = head.request_id.take().unwrap_or_else(|| format!("{:032x}", account.id));
-    write_field(&mut head.forwarded, "x-request-id", &account.request_id);
+    // The replica never gets a client's id, since it aborts every request that has the same.
+    let own_id = format!("{:032x}", account.id);
+    write_field(&mut head.forwarded, "x-request-id", &own_id);
+    account.request_id = head.request_id.take().unwrap_or(own_id);
     write_field(reply_headers, "x-request-id", &account.request_id);
     if account.dialect() == Dialect::Messages {
         // Where Anthropic's SDKs look for it.

@@ -30,8 +30,10 @@ pub struct Tenant {
     pub tokens_per_event: Option<u32>,
     /// Every pool, if absent.
     pub pools: Option<BTreeSet<String>>,
-    /// Unguessable, and the same on every gateway. With it, the tenant shares no cached prefix.
-    pub cache_salt: Option<String>,
+    /// Sixty-four hexadecimal digits that follow from its name, and so are the same on every gateway.
+    pub salt: String,
+    /// Whether it shares cached prefixes with the other tenants that do.
+    pub shares_cache: bool,
     /// Whether there are other tenants, for whom this one must leave room.
     pub has_neighbours: bool,
     pub allowance: Allowance,
@@ -52,10 +54,20 @@ pub struct TenantState {
 }
 
 impl Tenant {
-    /// The `cache_salt` to send in place of the client's own, which still divides the tenant's cache.
-    pub fn salt(&self, own: Option<&str>) -> Option<String> {
-        let salt = self.cache_salt.as_ref()?;
-        Some(own.map_or_else(|| salt.clone(), |own| hex(&sha256(format!("{salt}{own}").as_bytes()))))
+    /// The `cache_salt` to send in place of the client's. That one still divides the cache, but never reaches a
+    /// replica as it is, so nobody can name another tenant's salt.
+    pub fn cache_salt(&self, chosen: Option<&str>) -> Option<String> {
+        match (self.shares_cache, chosen) {
+            (false, None) => Some(self.salt.clone()),
+            (false, Some(chosen)) => Some(self.private_id(chosen.as_bytes())),
+            (true, None) => None,
+            (true, Some(chosen)) => Some(hex(&sha256(format!("shared:{chosen}").as_bytes()))),
+        }
+    }
+
+    /// What a replica gets in place of an id that a client chose.
+    pub fn private_id(&self, chosen: &[u8]) -> String {
+        hex(&sha256(&[self.salt.as_bytes(), chosen].concat()))
     }
 }
 

@@ -7,18 +7,19 @@ use std::time::Duration;
 pub use self::fields::{Class, WITHHELD_FIELDS, class_of};
 
 /// Engine controls that clients may not set. A name that ends in `-` stands for every name that starts so.
-pub const WITHHELD_HEADERS: [&str; 3] = ["x-vllm-", RANK_HEADER, "endpoint-load-metrics-format"];
+pub const WITHHELD_HEADERS: [&str; 4] = ["x-vllm-", RANK_HEADER, SESSION_HEADER, "endpoint-load-metrics-format"];
 /// Chooses one engine of a data-parallel server.
 pub const RANK_HEADER: &str = "x-data-parallel-rank";
+/// Either names the session for which an engine keeps KV in another store.
+pub const SESSION_HEADER: &str = "x-session-id";
+pub const SESSION_FIELD: &str = "session_id";
 
 /// Carries a split request's KV from one replica to the other, and with this value asks for the prefill.
 pub const TRANSFER_FIELD: &str = "kv_transfer_params";
 pub const PREFILL_ONLY: &str = r#"{"do_remote_decode":true,"do_remote_prefill":false,"remote_engine_id":null,"remote_block_ids":null,"remote_host":null,"remote_port":null}"#;
 
-/// The oldest release that we have run against, as its major and minor numbers.
-pub const OLDEST_VERSION: (u32, u32) = (0, 26);
-/// Older releases ignore `cache_salt` on `/v1/messages`.
-pub const SALTS_MESSAGES_FROM: (u32, u32) = (0, 27);
+/// The oldest release that we support, as its major and minor numbers. Older ones ignore `cache_salt` on `/v1/messages`.
+pub const OLDEST_VERSION: (u32, u32) = (0, 27);
 /// What a model is for, by the first of these routes that its server has.
 pub const KINDS: [(&str, &str); 6] = [
     ("/v1/chat/completions", "generate"),

@@ -126,6 +126,13 @@ impl Message {
         serde_json::from_slice(&self.body).unwrap_or_else(|_| panic!("not JSON: {} {}", self.start_line, self.text()))
     }
 
+    /// A tenant's request, without the salt that each of them gets.
+    pub fn unsalted_json(&self) -> Value {
+        let mut body = self.json();
+        body.as_object_mut().unwrap().shift_remove("cache_salt");
+        body
+    }
+
     /// The data of each event.
     pub fn events(&self) -> Vec<&str> {
         self.text().lines().filter_map(|line| line.strip_prefix("data: ")).collect()

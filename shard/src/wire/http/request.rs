@@ -57,6 +57,7 @@ pub struct RequestHead {
     /// Every line of `X-Forwarded-For`, as one list.
     pub forwarded_for: Vec<u8>,
     pub traceparent: Option<Vec<u8>>,
+    pub session_id: Option<Vec<u8>>,
     pub origin: Option<Vec<u8>>,
     /// The headers that a CORS preflight asks leave to send.
     pub requested_headers: Vec<u8>,
@@ -143,6 +144,7 @@ fn check(request: &httparse::Request) -> Result<RequestHead, HeadError> {
             .map(|agent| String::from_utf8_lossy(&agent[..agent.len().min(MAX_AGENT_BYTES)]).into()),
         forwarded_for: Vec::from_iter(fields.values("x-forwarded-for")).join(&b','),
         traceparent: fields.first("traceparent").map(<[u8]>::to_vec),
+        session_id: fields.first(vllm::SESSION_HEADER).map(<[u8]>::to_vec),
         origin: fields.first("origin").map(<[u8]>::to_vec),
         requested_headers: fields.first("access-control-request-headers").unwrap_or_default().to_vec(),
         keys: api_keys(fields),
