@@ -46,7 +46,7 @@ pub async fn check_pool(report: &mut Report, config: &Config, name: &str, pool: 
     if let (Some(price), Some(kind)) = (config.usage.prices.pools.get(name), kind) {
         let needed = match kind {
             "generate" => &[("input", price.input), ("output", price.output)][..],
-            "transcribe" => &[("audio_second", price.audio_second), ("input", price.input), ("output", price.output)],
+            "transcribe" => &[("audio_second", price.audio_second.or(price.input))],
             _ => &[("input", price.input)],
         };
         for (key, _) in needed.iter().filter(|(_, price)| price.is_none()) {

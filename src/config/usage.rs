@@ -11,6 +11,7 @@ use serde::Deserialize;
 use shard::api::event::Usage;
 use shard::state::journal::OnFailure;
 use shard::state::tenant::Tariff;
+use shard::vllm::TOKENS_PER_AUDIO_SECOND;
 
 use super::redis::RedisConfig;
 use shard::state::money::Money;
@@ -135,7 +136,7 @@ pub struct Price {
     /// By default, the price of input.
     pub cached: Option<Money>,
     pub output: Option<Money>,
-    /// For one second, not for a million.
+    /// For one second, not for a million. By default, the price of the input tokens that a second counts as.
     pub audio_second: Option<Money>,
 }
 
@@ -165,7 +166,10 @@ impl Price {
             ("input", self.input, used.input_tokens - used.cached_tokens),
             ("cached", self.cached.or(self.input), used.cached_tokens),
             ("output", self.output, used.output_tokens),
-            ("audio_second", self.audio_second, used.audio_seconds * 1_000_000),
+            match (self.audio_second, self.input) {
+                (None, Some(input)) => ("input", Some(input), used.audio_seconds * u128::from(TOKENS_PER_AUDIO_SECOND)),
+                (price, _) => ("audio_second", price, used.audio_seconds * 1_000_000),
+            },
         ];
         let amount = |(key, price, count): (_, Option<Money>, _)| {
             price.ok_or(Unpriced::Missing(key))?.for_tokens(count).ok_or(Unpriced::TooLarge)

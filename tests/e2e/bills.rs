@@ -1,5 +1,8 @@
 //! A request that ends early is billed what the engine did, by the engine's own counts.
 
+use std::io::Write;
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -106,4 +109,93 @@ fn padding_and_truncation_are_reserved_as_the_engine_counts() {
         mock.next().respond(200, "", &json!({"data": [], "usage": {"prompt_tokens": 0}}));
         assert_eq!(client.reply().header("x-ratelimit-remaining-tokens"), Some(&*(1_000_000 - tokens).to_string()));
     }
+}
+
+#[test]
+fn a_stopped_stream_has_the_cached_count_of_its_first_event() {
+    let (mock, gateway) = start("");
+    let client = gateway.send(CHAT, &chat(json!({"stream": true})));
+    let mut opening = counted(json!({"delta": {"role": "assistant", "content": ""}}), 900, 0);
+    opening["usage"]["prompt_tokens_details"] = json!({"cached_tokens": 640});
+    let mut exchange = mock.next().begin_stream();
+    exchange.event(opening).event(counted(json!({"delta": {"content": "a"}}), 900, 1));
+    stop(client);
+    assert_eq!(bill(&gateway.records(1)[0]), json!([900, 640, 1, false]));
+
+    let client = gateway.send("/v1/messages", &chat(json!({"stream": true, "max_tokens": 9})));
+    let usage = json!({"input_tokens": 260, "cache_read_input_tokens": 640, "output_tokens": 0});
+    let mut exchange = mock.next().begin_stream();
+    exchange.chunk(format!("event: message_start\ndata: {}\n\n", json!({"message": {"usage": usage}})));
+    exchange.chunk(format!("event: content_block_delta\ndata: {}\n\n", json!({"delta": {"text": "a"}})));
+    stop(client);
+    assert_eq!(bill(&gateway.records(2)[1]), json!([900, 640, 1, true]));
+}
+
+#[test]
+fn a_client_cannot_keep_its_output_out_of_sight_by_a_long_interval() {
+    let (mock, gateway) = start("");
+    let _client = gateway.send(CHAT, &chat(json!({"stream": true, "stream_interval": "100000"})));
+    assert_eq!(mock.next().request.json()["stream_interval"], 16);
+}
+
+#[test]
+fn a_client_that_stops_reading_and_leaves_is_billed_what_the_engine_had_made() {
+    let (mock, gateway) = start("[limits]\nwrite_timeout = '1s'");
+    let client = gateway.send(CHAT, &chat(json!({"stream": true})));
+    let mut exchange = mock.next().begin_stream();
+    // It writes until every buffer on the way has been full for a moment, and then makes no more.
+    let socket = exchange.connection.0.get_mut();
+    socket.set_write_timeout(Some(Duration::from_millis(300))).unwrap();
+    let mut made = 0;
+    loop {
+        let event = format!("data: {}\n\n", counted(json!({"delta": {"content": "a".repeat(4_000)}}), 900, made + 1));
+        let chunk = format!("{:x}\r\n{event}\r\n", event.len());
+        if socket.write(chunk.as_bytes()).ok() != Some(chunk.len()) {
+            break;
+        }
+        made += 1;
+    }
+    assert_eq!(bill(&gateway.records(1)[0]), json!([900, null, made, false]));
+    drop(client);
+}
+
+#[test]
+fn choices_that_cannot_share_a_prefill_each_take_a_slot_and_pay_for_the_prompt() {
+    let (mock, gateway) = start(&tenant("t", "max_in_flight = 4\ntokens_per_second = 0.001\nburst_tokens = 10_000"));
+    let scoring =
+        |choices: u32| completion(0..100, json!({"n": choices, "echo": true, "max_tokens": 0, "logprobs": 0}));
+    gateway.post_as("t", COMPLETIONS, &scoring(5)).expect_error(400, "exceeds_quota");
+
+    let mut client = gateway.send_as("t", COMPLETIONS, &scoring(4));
+    mock.next().respond(200, "", &Exchange::usage(100, 4));
+    let reply = client.reply();
+    let remaining = ["tokens", "requests"].map(|what| reply.header(&format!("x-ratelimit-remaining-{what}")).unwrap());
+    assert_eq!(remaining, ["9600", "0"]);
+    assert_eq!(bill(&gateway.records(2)[1]), json!([400, null, 4, false]));
+
+    let mut client = gateway.send_as("t", COMPLETIONS, &completion(0..100, json!({"n": 4, "logprobs": 0})));
+    mock.next().respond(200, "", &Exchange::usage(100, 8));
+    client.reply();
+    assert_eq!(bill(&gateway.records(3)[2]), json!([100, null, 8, false]));
+}
+
+#[test]
+fn an_answer_that_is_too_large_to_pass_on_is_not_free() {
+    let (mock, gateway) = start("[limits]\nmax_answer = '1KiB'");
+    let mut client = gateway.send(COMPLETIONS, &completion(0..100, json!({})));
+    mock.next().respond(200, "", &json!({"choices": ["a".repeat(2_000)]}));
+    client.reply().expect_error(502, "answer_too_large");
+    assert_eq!(gateway.records(1)[0]["input_tokens"], 100);
+}
+
+#[test]
+fn a_tenant_that_asks_about_itself_adds_nothing_to_its_bill() {
+    let (mock, gateway) = start(&tenant("t", ""));
+    for path in ["/v1/usage", "/v1/models", "/v1/models/m"] {
+        assert_eq!(gateway.get_as("t", path).status(), 200);
+    }
+    let _client = gateway.send_as("t", CHAT, &chat(json!({})));
+    mock.next().answer();
+    assert_eq!(gateway.records(1)[0]["route"], CHAT);
+    assert_eq!(gateway.get_as("t", "/v1/usage").json()["requests"], 1);
 }

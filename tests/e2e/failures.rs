@@ -190,6 +190,19 @@ fn a_stream_is_not_resumed_by_default_or_where_that_is_unsound() {
 }
 
 #[test]
+fn a_resumed_stream_keeps_to_its_pools_output_limit_as_a_whole() {
+    let (gateway, mocks) = with_replicas(2, "resume = true\nmax_output_tokens = 10");
+    let _client = gateway.send(CHAT, &chat(json!({"stream": true})));
+    let mut first = mocks[0].next().begin_stream();
+    assert_eq!(first.request.json()["max_tokens"], 10);
+    for _ in 0..3 {
+        first.event(chunk("first", json!({"content": "a"})));
+    }
+    drop(first);
+    assert_eq!(mocks[0].next().request.json()["max_tokens"], 7);
+}
+
+#[test]
 fn a_stream_that_breaks_after_its_finish_reason_needs_no_other_replica() {
     let (gateway, mocks) = with_replicas(2, "resume = true");
     let mut client = gateway.send(COMPLETIONS, &json!({"prompt": "a", "stream": true}));

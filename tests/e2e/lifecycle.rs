@@ -141,6 +141,20 @@ fn at_the_drain_deadline_a_stream_gets_an_error_and_its_record() {
     assert_eq!(gateway.records(1)[0]["output_tokens"], 1);
 }
 
+#[test]
+fn at_the_drain_deadline_an_upload_gets_an_error_and_its_record() {
+    let mock = Mock::start();
+    let mut gateway = Gateway::start(&format!("drain_timeout = '10ms'\n{}{JOURNAL}", pool(&[&mock.url])));
+    let mut client = gateway.connect();
+    client.send(format!("POST {CHAT} HTTP/1.1\r\nHost: a\r\nExpect: 100-continue\r\nContent-Length: 99\r\n\r\n"));
+    assert_eq!(client.head().status(), 100);
+    client.send("{");
+    gateway.signal(Signal::TERM);
+    client.reply().expect_error(503, "shutting_down");
+    assert!(gateway.await_exit().success());
+    assert_eq!(gateway.records(1)[0]["error_code"], "shutting_down");
+}
+
 /// Ends a process that the test did not start itself.
 struct Successor(Pid);
 

@@ -7,25 +7,34 @@ use crate::support::*;
 const AUDIO: &str = "/v1/audio/transcriptions";
 
 fn start() -> (Vec<Mock>, Gateway) {
+    start_priced("audio_second = 0.0001\ninput = 2")
+}
+
+fn start_priced(price: &str) -> (Vec<Mock>, Gateway) {
     let mocks = Mock::serving(2);
     let tenant = tenant("t", "tokens_per_second = 0.001\nburst_tokens = 100_000");
-    let prices = "[usage.prices.pools.p]\naudio_second = 0.0001\ninput = 2\n";
+    let prices = format!("[usage.prices.pools.p]\n{price}\n");
     let config = format!("{}aliases = ['best']\n{tenant}{JOURNAL}{prices}", pool(&[&mocks[0].url, &mocks[1].url]));
     let gateway = Gateway::start(&config);
     (mocks, gateway)
 }
 
 fn upload(gateway: &Gateway, path: &str, fields: &[(&str, &str)]) -> Connection {
-    let part = |(name, value): &(&str, &str)| {
-        format!("--b\r\nContent-Disposition: form-data; name=\"{name}\"\r\n\r\n{value}\r\n")
-    };
-    let file = format!(
-        "--b\r\nContent-Disposition: form-data; name=\"file\"; filename=\"a.wav\"\r\n\r\n{}\r\n--b--\r\n",
-        recording()
-    );
+    upload_file(gateway, path, fields, recording().as_bytes())
+}
+
+fn upload_file(gateway: &Gateway, path: &str, fields: &[(&str, &str)], file: &[u8]) -> Connection {
+    let mut body = Vec::new();
+    for (name, value) in fields {
+        body.extend(format!("--b\r\nContent-Disposition: form-data; name=\"{name}\"\r\n\r\n{value}\r\n").bytes());
+    }
+    body.extend(b"--b\r\nContent-Disposition: form-data; name=\"file\"; filename=\"a.wav\"\r\n\r\n");
+    body.extend(file);
+    body.extend(b"\r\n--b--\r\n");
     let headers = format!("{}Content-Type: multipart/form-data; boundary=b\r\n", bearer("t"));
     let mut client = gateway.connect();
-    client.send(post_bytes(path, &headers, &(String::from_iter(fields.iter().map(part)) + &file)));
+    client.send(format!("POST {path} HTTP/1.1\r\nHost: test\r\n{headers}Content-Length: {}\r\n\r\n", body.len()));
+    client.send(body);
     client
 }
 
@@ -114,19 +123,45 @@ fn a_recording_arrives_whole_and_is_billed_by_the_second() {
 }
 
 #[test]
-fn a_streamed_transcription_that_is_stopped_is_billed_by_its_running_counts() {
+fn a_stream_is_billed_for_at_least_the_seconds_that_its_engine_heard() {
     let (mocks, gateway) = start();
     let mut client = upload(&gateway, AUDIO, &[("stream", "true")]);
     let mut exchange = mocks[0].next().begin_stream();
     assert!(form(&exchange.request).contains(&("stream_continuous_usage_stats".into(), "true".into())));
     exchange.event(
-        json!({"choices": [{"delta": {"content": "a"}}], "usage": {"prompt_tokens": 254, "completion_tokens": 2}}),
+        json!({"choices": [{"delta": {"content": "a"}}], "usage": {"prompt_tokens": 6_004, "completion_tokens": 2}}),
     );
     client.head();
     assert_eq!(client.chunk().unwrap(), "data: {\"choices\":[{\"delta\":{\"content\":\"a\"}}]}\n\n");
     drop(client);
     exchange.connection.expect_close();
-    assert_eq!(bill(&gateway.records(1)[0]), json!([254, null, 2, false]));
+    let record = gateway.records(1).remove(0);
+    assert_eq!((bill(&record), &record["audio_seconds"]), (json!([0, null, 0, true]), &json!(60)));
+}
+
+#[test]
+fn a_recording_costs_the_same_in_each_form_whichever_price_its_pool_has() {
+    let file = include_bytes!("../recordings/silence.ogg");
+    for price in ["audio_second = 0.01", "input = 100"] {
+        let (mocks, gateway) = start_priced(price);
+        let spend = |mut client: Connection| {
+            assert_eq!(client.reply().status(), 200);
+            gateway.get_as("t", "/v1/usage").json()["spend"].take()
+        };
+        let client = upload_file(&gateway, AUDIO, &[], file);
+        mocks[0].next().respond(200, "", &json!({"text": "Hi", "usage": {"type": "duration", "seconds": 5}}));
+        assert_eq!(spend(client), "0.05");
+
+        let client = upload_file(&gateway, "/v1/audio/translations", &[], file);
+        mocks[0].next().respond(200, "", &json!({"text": "Hi"}));
+        assert_eq!(spend(client), "0.10");
+
+        let client = upload_file(&gateway, AUDIO, &[("stream", "true")], file);
+        let mut exchange = mocks[0].next().begin_stream();
+        exchange.event(Exchange::token("Hi"));
+        exchange.end_stream(454, 1);
+        assert_eq!(spend(client), "0.15");
+    }
 }
 
 #[test]

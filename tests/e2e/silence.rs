@@ -135,3 +135,17 @@ fn a_stream_behind_a_long_prefill_is_served_late_and_counted_as_a_miss() {
     assert_eq!(gateway.records(3).iter().filter(is_late).count(), 2);
     assert!(gateway.status()["pools"]["p"]["ttft_ms"]["p50"].as_f64() > Some(400.0));
 }
+
+#[test]
+fn output_that_the_engine_hides_is_billed_when_the_client_leaves() {
+    let mock = Mock::start();
+    let gateway = Gateway::start(&format!("{}{JOURNAL}", pool(&[&mock.url])));
+    let mut client = gateway.send(CHAT, &chat(json!({"stream": true, "max_tokens": 50})));
+    let mut exchange = mock.next().begin_stream();
+    let usage = json!({"prompt_tokens": 5, "completion_tokens": 1});
+    exchange.event(json!({"choices": [{"delta": {"content": "a"}}], "usage": usage}));
+    client.head();
+    generate(&gateway, &mock, 1, Duration::from_secs(3), || {});
+    drop(client);
+    assert_eq!(bill(&gateway.records(1)[0]), json!([5, null, 50, true]));
+}

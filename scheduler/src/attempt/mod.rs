@@ -73,6 +73,8 @@ pub struct Attempt {
     /// When the engine last sent an event, and last showed in any way that it works on the request.
     heard_at: Time,
     vouched_at: Time,
+    /// When the engine last showed, during a silence, that it was running every request that it has.
+    ran_at: Time,
     next_look: Time,
     /// Whether its present silence has been reported, and whether any has.
     is_overdue: bool,
@@ -115,6 +117,7 @@ impl Booking {
             events: 0,
             heard_at: sent,
             vouched_at: sent,
+            ran_at: sent,
             next_look: sent,
             is_overdue: false,
             was_overdue: false,

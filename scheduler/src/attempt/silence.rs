@@ -50,10 +50,12 @@ impl Attempt {
         if works_on_it {
             self.vouched_at = now;
         }
+        let runs_all = is_counting && work.presence == Presence::Running;
+        if runs_all {
+            self.ran_at = now;
+        }
         // An engine starts requests in order, so this one no longer holds up others.
-        if (is_counting && work.presence == Presence::Running)
-            || self.engine().ledger.has_started_after(self.witness.attempt)
-        {
+        if runs_all || self.engine().ledger.has_started_after(self.witness.attempt) {
             self.begin_decoding(now);
         }
         let has_begun = self.heard_at > self.witness.sent || !self.outlook.is_streamed;
@@ -87,6 +89,14 @@ impl Attempt {
         let until = if self.outlook.is_streamed { self.vouched_at } else { now };
         let decoding = until.saturating_sub(self.heard_at.max(sent + seconds(self.outlook.ttft))).as_secs_f64();
         Some(((decoding / self.outlook.tpot) as u32).min(self.outlook.output_limit))
+    }
+
+    /// The tokens that each sequence of a stream has probably had since its last event, without showing them.
+    pub fn hidden_tokens(&self) -> u32 {
+        let seconds = self.ran_at.saturating_sub(self.heard_at).as_secs_f64();
+        let shown = self.events / self.charge.held.sequences.max(1);
+        let left = u64::from(self.outlook.output_limit).saturating_sub(shown);
+        ((seconds / self.outlook.tpot) as u64).min(left) as u32
     }
 
     /// An unstreamed answer shows no first token, so its prefill is taken to end when that was forecast.

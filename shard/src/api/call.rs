@@ -124,6 +124,23 @@ impl Call {
         self.body.borrow_dependent()
     }
 
+    /// The file of a multipart body. Of two, the engine takes the last.
+    pub fn recording(&self) -> Option<Bytes> {
+        let (parts, _) = self.upload.as_deref()?;
+        Some(parts.iter().rfind(|part| part.name == "file").map(|part| part.value.clone()).unwrap_or_default())
+    }
+
+    /// Whether it asks for the prompt's log probabilities, for which the engine reads nothing from its cache.
+    pub fn bypasses_cache(&self) -> Result<bool, WrongType> {
+        let fields = self.fields();
+        let echoes_them = match self.route.form {
+            Some(Form::Chat) => fields.boolean("echo")? == Some(true),
+            Some(Form::Completion) => fields.boolean("echo")? == Some(true) && fields.has("logprobs"),
+            _ => return Ok(false),
+        };
+        Ok(echoes_them || fields.has("prompt_logprobs"))
+    }
+
     /// The person behind the request, as the client names them.
     pub fn user(&self) -> Option<std::borrow::Cow<'_, str>> {
         let fields = self.fields();

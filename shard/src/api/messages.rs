@@ -26,10 +26,10 @@ pub fn read_event(name: &[u8], data: &[u8], mut on_text: impl FnMut(&[u8])) -> E
     }
 }
 
-/// The prompt's size, which a stream's first event gives.
-pub fn input_tokens_in(start: &[u8]) -> Option<u64> {
+/// The prompt's counts, which a stream's first event gives.
+pub fn usage_at_start(start: &[u8]) -> Option<Usage> {
     let start = Object::parse(str::from_utf8(start).ok()?).ok()?;
-    usage_in(start.get("message").0.as_bytes()).map(|usage| usage.input_tokens).filter(|&tokens| tokens > 0)
+    usage_in(start.get("message").0.as_bytes()).filter(|usage| usage.input_tokens > 0)
 }
 
 /// This API's `input_tokens` leaves out what was read from the cache or written to it. Ours is the whole prompt.

@@ -2,7 +2,7 @@
 
 use super::dialect::Dialect;
 use super::error::{ApiError, Code};
-use super::event::{Event, Usage};
+use super::event::{self, Event, Usage};
 use super::running::RunningCounts;
 use super::tally::Tally;
 use super::{messages, responses};
@@ -31,6 +31,8 @@ pub struct Progress {
     pub usage: Option<Usage>,
     pub running: RunningCounts,
     announced_input: Option<u64>,
+    /// From vLLM 0.35 on, the first event of a chat or a message has this.
+    pub cached_tokens: Option<u64>,
     /// Of a Responses stream, for the event that says that it has failed.
     pub identity: Option<Box<str>>,
     /// Events other than errors. Comments are not counted, so they do not break a silence.
@@ -52,19 +54,17 @@ impl Progress {
 impl EventStream {
     /// The request has `prompts`, and `choices` for each.
     pub fn new(dialect: Dialect, max_event: usize, shown_usage: ShownUsage, prompts: u32, choices: u32) -> Self {
-        let (tally, usage, announced_input, identity, events_seen, has_opened, has_comments, ending) =
-            Default::default();
-        let running = RunningCounts::new(prompts, choices);
         let progress = Progress {
-            tally,
-            usage,
-            running,
-            announced_input,
-            identity,
-            events_seen,
-            has_opened,
-            has_comments,
-            ending,
+            tally: Tally::default(),
+            usage: None,
+            running: RunningCounts::new(prompts, choices),
+            announced_input: None,
+            cached_tokens: None,
+            identity: None,
+            events_seen: 0,
+            has_opened: false,
+            has_comments: false,
+            ending: None,
         };
         Self { dialect, splitter: EventSplitter::new(max_event), max_event, shown_usage, progress }
     }
@@ -82,8 +82,17 @@ impl EventStream {
             progress.events_seen += u64::from(!matches!(event, Event::Error | Event::Fault(_)));
             let mut counts = None;
             match (self.dialect, name) {
-                (Dialect::Chat, _) if !matches!(event, Event::Usage(_)) => counts = progress.running.handle_event(data),
-                (Dialect::Messages, b"message_start") => progress.announced_input = messages::input_tokens_in(data),
+                (Dialect::Chat, _) if !matches!(event, Event::Usage(_)) => {
+                    counts = progress.running.handle_event(data);
+                    if progress.events_seen == 1 {
+                        progress.cached_tokens = event::usage_in(data).and_then(|usage| usage.cached_tokens);
+                    }
+                }
+                (Dialect::Messages, b"message_start") => {
+                    let usage = messages::usage_at_start(data);
+                    progress.announced_input = usage.map(|usage| usage.input_tokens);
+                    progress.cached_tokens = usage.and_then(|usage| usage.cached_tokens);
+                }
                 (Dialect::Responses, b"response.created") => progress.identity = responses::identity_in(data),
                 (Dialect::Responses, _) if matches!(event, Event::Fault(_) | Event::Error) => {
                     progress.usage = responses::usage_in_event(data);

@@ -14,6 +14,7 @@ mod media;
 mod messages;
 mod patterns;
 mod python;
+mod recording;
 mod render;
 mod responses;
 mod size;
@@ -25,6 +26,7 @@ mod turns;
 pub use scheduler::demand::Prompt;
 
 pub use self::measure::measure;
+pub use self::recording::recording_seconds;
 pub use self::size::{Fallback, Measured, Settings, TooLong};
 pub use self::tokenizer::{FILES, LoadError, Tokenizer};
 pub use self::turns::{finish, give_way};

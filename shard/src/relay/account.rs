@@ -84,7 +84,10 @@ impl Account {
         self.route.map(|route| route.dialect).unwrap_or_default()
     }
 
-    pub fn note_order(&mut self, Order { call, model, demand, fallback, moves, .. }: &mut Order) {
+    pub fn note_order(&mut self, order: &mut Order) {
+        self.story.prefills = order.prefills;
+        self.story.recording_seconds = order.recording_seconds;
+        let Order { call, model, demand, fallback, moves, .. } = order;
         let (story, mut stats) = (&mut self.story, self.stats.borrow_mut());
         (story.model, story.is_prompt_exact) = (Some(Arc::clone(model)), fallback.is_none());
         (story.prompt_tokens, story.sequences) = (demand.prompt_tokens(), demand.sequences());

@@ -9,6 +9,7 @@ use super::machine::{Action, Last, Leg, Relay};
 use super::story::{Ending, Stop, Verdict, Work, fault_of, lack_of};
 use crate::api::error::{ApiError, Code};
 use crate::api::event::Usage;
+use crate::api::stream::Progress;
 use crate::state::record::Part;
 
 impl Relay<'_> {
@@ -35,9 +36,14 @@ impl Relay<'_> {
         if plan.resume.as_ref().is_some_and(|resume| resume.finish(&plan.order, unsent_usage, &mut self.outbox)) {
             return self.end(Last::Events { is_whole: false });
         } else if was_streaming && plan.resume(usage.output_tokens, replica, patience, now) {
-            let Work { input_tokens, cached_share, .. } = story.work.unwrap_or_default();
-            story.work =
-                Some(Work { input_tokens, cached_share, earlier_tokens: usage.output_tokens, ..Work::default() });
+            let Work { input_tokens, cached_tokens, cached_share, .. } = story.work.unwrap_or_default();
+            story.work = Some(Work {
+                input_tokens,
+                cached_tokens,
+                cached_share,
+                earlier_tokens: usage.output_tokens,
+                ..Work::default()
+            });
         } else if !was_streaming && plan.retry(fault, replica, patience, now) {
             *self.account.stats.borrow_mut().pool(&self.pool.name).retries.entry(fault).or_default() += 1;
         } else {
@@ -145,19 +151,30 @@ impl Relay<'_> {
                 "{what}"
             );
         }
-        let cached_share = attempt.cached_share();
-        let unseen = verdict.pass(attempt, now).map(|tokens| story.sequences.saturating_mul(tokens.into()));
+        let cached_share = attempt.cached_share().filter(|_| story.prefill_cached.is_none());
+        let hidden_tokens = if matches!(end, Err(Stop::Left)) { attempt.hidden_tokens() } else { 0 };
+        let unseen_tokens = verdict.pass(attempt, now);
         let count = |text: &str| Some(self.pool.tokenizer.as_ref()?.encode(text).len());
-        let seen = relayed
-            .filter(|progress| progress.usage.is_none())
-            .map(|progress| progress.running.output_tokens().unwrap_or_else(|| progress.tally.tokens(count)));
-        let Some(tokens) = seen.or(unseen) else { return };
+        let tokens = match (relayed, unseen_tokens) {
+            (Some(Progress { usage: Some(usage), .. }), _) => {
+                story.work.get_or_insert_default().counted = Some(*usage);
+                return;
+            }
+            (Some(progress), _) => {
+                let shown = progress.running.output_tokens().unwrap_or_else(|| progress.tally.tokens(count));
+                shown + story.sequences.saturating_mul(hidden_tokens.into())
+            }
+            (None, Some(tokens)) => story.sequences.saturating_mul(tokens.into()),
+            (None, None) => return,
+        };
         let work = story.work.get_or_insert_default();
         work.seen_tokens = tokens;
-        work.is_seen_counted = relayed.is_some_and(|progress| progress.running.output_tokens().is_some());
+        work.is_seen_counted = relayed.is_some_and(|progress| progress.running.output_tokens() == Some(tokens));
         if work.earlier_tokens == 0 {
-            work.input_tokens = answer.stream().and_then(|stream| stream.events.progress.input_tokens());
-            work.cached_share = cached_share.filter(|_| story.prefill_cached.is_none());
+            let progress = answer.stream().map(|stream| &stream.events.progress);
+            work.input_tokens = progress.and_then(Progress::input_tokens);
+            work.cached_tokens = progress.and_then(|progress| progress.cached_tokens);
+            work.cached_share = cached_share;
         }
     }
 

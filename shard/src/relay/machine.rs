@@ -50,6 +50,8 @@ pub enum Action {
     Send(Arc<Endpoint>, Pieces),
     /// Read more of the answer, with room for this many bytes. Any other action ends the use of its connection.
     Read(usize),
+    /// A slow client has left. Read what the replica had sent meanwhile, for the bill alone.
+    CatchUp,
     End(Last),
 }
 
@@ -72,7 +74,8 @@ pub enum Event {
     Head(ResponseHead),
     /// A read is over, whose bytes went to [`Relay::handle_bytes`]. True at the end of the body.
     Read(Result<bool, ApiError>),
-    /// The client has taken the outbox.
+    CaughtUp,
+    /// The write of the outbox is over.
     Written,
     /// [`Relay::deadline`] has come.
     Timeout,
@@ -181,6 +184,12 @@ impl<'a> Relay<'a> {
                 self.count_memory();
             }
             (Event::Timeout, ..) => self.handle_timeout(now),
+            (Event::Stop(Stop::Left), Some(leg), _)
+                if self.account.story.is_client_slow && leg.answer.relayed().is_some() =>
+            {
+                self.action = Some(Action::CatchUp);
+            }
+            (Event::CaughtUp, ..) => self.end_attempt(Err(Stop::Left), now),
             (Event::Stop(stop), ..) => self.end_attempt(Err(stop), now),
             (Event::Bound(mut order), ..) => {
                 self.account.note_order(&mut order);

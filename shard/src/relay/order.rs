@@ -12,6 +12,7 @@ use serde_json::Value;
 use super::isolation::Isolation;
 use crate::api::call::{Call, Change, Replacement};
 use crate::api::error::{ApiError, Code};
+use crate::api::event::Usage;
 use crate::api::opening;
 use crate::api::route::Form;
 use crate::budget::Share;
@@ -22,7 +23,11 @@ use crate::state::allowance::Limit;
 use crate::state::pool::{Endpoint, Model, Pool};
 use crate::state::table::Table;
 use crate::state::tenant::Tenant;
+use crate::vllm::MAX_CHOICES;
 use crate::wire::http::fields::write_field;
+
+/// A stream that is stopped is billed by its last event, so a client may not keep more tokens than this out of sight.
+const MAX_ASKED_INTERVAL: i64 = 16;
 
 pub struct Order {
     pub call: Call,
@@ -33,6 +38,11 @@ pub struct Order {
     pub demand: Arc<Demand>,
     /// Why the prompt's size is only an estimate.
     pub fallback: Option<Fallback>,
+    /// How many times the engine prefills each prompt. It counts each only once.
+    pub prefills: u32,
+    /// The output limit that the engine is given, which may be the pool's.
+    pub output_limit: Option<u32>,
+    pub recording_seconds: Option<u32>,
     spares: Spares,
     /// The pools that it has left since it was last noted, and why.
     pub(super) moves: Vec<(Arc<str>, Lack)>,
@@ -53,18 +63,20 @@ impl Order {
             (model, spares) = alias.choose(conversation, &tenant).expect("the name was resolved");
         }
         let demand = Arc::new(Demand { prompts: Vec::new(), choices: 1, output_limit: None });
-        let (headers, fallback, moves, changes, replacements) = Default::default();
         let mut order = Box::new(Self {
             call,
             tenant,
-            headers,
+            headers: Vec::new(),
             model,
             demand,
-            fallback,
+            fallback: None,
+            prefills: 1,
+            output_limit: None,
+            recording_seconds: None,
             spares,
-            moves,
-            changes,
-            replacements,
+            moves: Vec::new(),
+            changes: Vec::new(),
+            replacements: Vec::new(),
             share,
         });
         if order.can_move(Lack::Down) && !order.model.pool.is_up() {
@@ -76,6 +88,9 @@ impl Order {
     /// Counts and hashes the prompts as its pool will see them, or the next pool if they are too long for
     /// that one. In a `hurry`, it only estimates them.
     pub async fn bind(&mut self, table: &Table, hurry: Option<Fallback>) -> Result<(), ApiError> {
+        if let Some(file) = self.call.recording() {
+            self.recording_seconds = Some(Box::pin(prompt::recording_seconds(file)).await);
+        }
         loop {
             let measured = self.measure(table, hurry).await;
             let is_too_long =
@@ -134,21 +149,32 @@ impl Order {
         }
         let Measured { prompts, fallback } = measured;
         let mut demand = Demand { prompts, choices: call.choices, output_limit: call.output_limit };
-        lower_limit(call, pool, &mut demand, &mut changes);
-        if let Some(group) = tenant.tokens_per_event
-            && call.is_streamed
-            && matches!(form, Some(Form::Chat | Form::Completion))
-            && fields.integer("stream_interval")?.is_none_or(|own| own < group.into())
-        {
-            changes.push(Change::set("stream_interval", group));
+        self.output_limit = lower_limit(call, pool, &mut demand, &mut changes);
+        if call.bypasses_cache()? {
+            self.prefills = call.choices;
+            demand = without_cache(demand)?;
         }
-        (self.demand, self.fallback, self.changes, self.replacements) =
-            (Arc::new(demand), fallback, changes, replacements);
+        changes.extend(stream_interval(call, tenant)?);
+        self.demand = Arc::new(demand);
+        self.fallback = fallback;
+        self.changes = changes;
+        self.replacements = replacements;
         Ok(())
     }
 
+    /// What it reserves from a quota.
     pub fn cost(&self) -> Cost {
-        self.model.pool.pricing.cost(&self.demand, self.fallback.is_some(), self.model.pool.max_model_len())
+        let pool = &self.model.pool;
+        let mut cost = pool.pricing.cost(&self.demand, self.fallback.is_some(), pool.max_model_len());
+        if !self.call.route.generates() {
+            // A batch that generates nothing is over in a few steps, however many inputs it has.
+            cost.sequences = 1;
+        }
+        if self.recording_seconds.is_some() {
+            cost.tokens = pool.pricing.charge(Usage { audio_seconds: self.recording_seconds, ..Usage::default() });
+            cost.certain_tokens = 0;
+        }
+        cost
     }
 
     pub(super) fn adapter(&self) -> Option<&Source> {
@@ -207,15 +233,43 @@ fn longest_prompt(call: &Call, pool: &Pool, tenant: &Tenant) -> (usize, Code, &'
     }
 }
 
-/// Applies the pool's `max_output_tokens`. Without a limit of its own, a request runs to the end of the context.
-fn lower_limit(call: &Call, pool: &Pool, demand: &mut Demand, changes: &mut Vec<Change>) {
-    let (Some(most), [.., usual]) = (pool.pricing.max_output_tokens, call.route.limit_fields) else { return };
+/// Applies the pool's `max_output_tokens`, and gives the limit that the engine then has. Without a limit of its
+/// own, a request runs to the end of the context.
+fn lower_limit(call: &Call, pool: &Pool, demand: &mut Demand, changes: &mut Vec<Change>) -> Option<u32> {
+    let (Some(most), [.., usual]) = (pool.pricing.max_output_tokens, call.route.limit_fields) else {
+        return demand.output_limit;
+    };
     let longest = demand.prompts.iter().map(|prompt| prompt.tokens).max().unwrap_or(0);
-    if demand.output_limit.unwrap_or_else(|| pool.max_model_len().unwrap_or(u32::MAX).saturating_sub(longest)) > most {
-        let is_given = |field: &&&str| call.fields().has(field);
-        let fields = || call.route.limit_fields.iter().filter(is_given);
-        changes
-            .extend(fields().chain(fields().next().is_none().then_some(usual)).map(|field| Change::set(field, most)));
-        demand.output_limit = demand.output_limit.and(Some(most));
+    let rest_of_context = pool.max_model_len().unwrap_or(u32::MAX).saturating_sub(longest);
+    if demand.output_limit.unwrap_or(rest_of_context) <= most {
+        return demand.output_limit;
     }
+    let mut fields = Vec::from_iter(call.route.limit_fields.iter().filter(|field| call.fields().has(field)));
+    if fields.is_empty() {
+        fields.push(usual);
+    }
+    changes.extend(fields.into_iter().map(|field| Change::set(field, most)));
+    demand.output_limit = demand.output_limit.and(Some(most));
+    Some(most)
+}
+
+/// With nothing read from the cache, each choice is a prompt of its own.
+fn without_cache(demand: Demand) -> Result<Demand, ApiError> {
+    if demand.sequences() > MAX_CHOICES as u64 {
+        let message =
+            format!("With the prompt's log probabilities, a request may have at most {MAX_CHOICES} sequences.");
+        return Err(ApiError::new(Code::InvalidField, message).with_param("n"));
+    }
+    let copies = |prompt: &Prompt| vec![Prompt { tokens: prompt.tokens, hashes: Vec::new() }; demand.choices as usize];
+    Ok(Demand { prompts: demand.prompts.iter().flat_map(copies).collect(), choices: 1, ..demand })
+}
+
+/// How many tokens the engine is to send in one event, where that is not what the client asked for.
+fn stream_interval(call: &Call, tenant: &Tenant) -> Result<Option<Change>, ApiError> {
+    if !call.is_streamed || !matches!(call.route.form, Some(Form::Chat | Form::Completion)) {
+        return Ok(None);
+    }
+    let asked = call.fields().integer("stream_interval")?;
+    let allowed = asked.map(|tokens| tokens.min(MAX_ASKED_INTERVAL)).max(tenant.tokens_per_event.map(i64::from));
+    Ok(allowed.filter(|_| allowed != asked).map(|tokens| Change::set("stream_interval", tokens)))
 }

@@ -12,9 +12,12 @@ use crate::api::event::Usage;
 use crate::state::alias::Lack;
 use crate::state::pool::Model;
 use crate::state::record::{Leg, Outcome};
+use crate::vllm::TOKENS_PER_AUDIO_SECOND;
 
 /// A request may find every replica of a large pool closed.
 const MAX_LEGS: usize = 16;
+/// English speech has three or four.
+const MAX_SPOKEN_TOKENS_PER_SECOND: u64 = 10;
 
 /// The client hung up, or stopped reading for too long.
 #[derive(Debug)]
@@ -66,6 +69,9 @@ pub struct Story {
     pub prompt_tokens: u64,
     pub is_prompt_exact: bool,
     pub sequences: u64,
+    /// As in [`Order`](super::Order).
+    pub prefills: u32,
+    pub recording_seconds: Option<u32>,
     /// When it had been counted and had its quota.
     pub prepared: Option<Time>,
     /// Its waits for a replica that are over, and the start of the present one.
@@ -98,7 +104,8 @@ pub struct Work {
     pub counted: Option<Usage>,
     /// The first replica's count of the prompt, if it gave one along the way.
     pub input_tokens: Option<u64>,
-    /// The share of the prompt that it probably had cached. Engines say so only at an answer's end.
+    /// What it had cached, if it said so in its first event, and otherwise the share that it probably had.
+    pub cached_tokens: Option<u64>,
     pub cached_share: Option<f64>,
     /// The last replica's output, and whether the count is its own.
     pub seen_tokens: u64,
@@ -121,7 +128,23 @@ impl Story {
         if let Some(cached_tokens) = self.prefill_cached.filter(|_| self.work.is_some()) {
             bill.usage.cached_tokens = cached_tokens;
         }
-        bill
+        match self.recording_seconds {
+            Some(seconds) if self.work.is_some() && bill.usage.audio_seconds.is_none() => {
+                self.by_the_second(seconds, bill.usage.output_tokens)
+            }
+            _ => bill,
+        }
+    }
+
+    /// A recording costs the same whether or not its answer gives its length. A file may hide some of that length
+    /// from us, but not from the engine, whose tokens therefore set a least one.
+    fn by_the_second(&self, measured_seconds: u32, output_tokens: u64) -> Bill {
+        let work = self.work.unwrap_or_default();
+        let heard_tokens = work.counted.map(|usage| usage.input_tokens).or(work.input_tokens).unwrap_or(0);
+        let least_seconds =
+            u64::max(heard_tokens / TOKENS_PER_AUDIO_SECOND, output_tokens / MAX_SPOKEN_TOKENS_PER_SECOND);
+        let seconds = measured_seconds.max(least_seconds.try_into().unwrap_or(u32::MAX));
+        Bill { usage: Usage { audio_seconds: Some(seconds), ..Usage::default() }, is_estimated: true }
     }
 
     /// The latest replaces the one before it once there are many.
@@ -134,7 +157,8 @@ impl Story {
     fn answered(&self) -> Bill {
         let Some(work @ Work { counted, earlier_tokens, .. }) = self.work else { return Bill::default() };
         if let (Some(usage), 0) = (counted, earlier_tokens) {
-            return Bill { usage, is_estimated: false };
+            let input_tokens = usage.input_tokens * u64::from(self.prefills);
+            return Bill { usage: Usage { input_tokens, ..usage }, is_estimated: false };
         }
         // An estimate may be above what the engine could have taken.
         let context = self.model.as_ref().and_then(|model| model.pool.max_model_len()).unwrap_or(u32::MAX);
@@ -145,10 +169,11 @@ impl Story {
         let output_tokens = earlier_tokens + counted.map_or(work.seen_tokens, |usage| usage.output_tokens);
         // An engine always computes the last token.
         let cached = |share| ((input_tokens as f64 * share) as u64).min(input_tokens.saturating_sub(1));
-        let cached_tokens = work.cached_share.map(cached);
+        let guessed = work.cached_share.filter(|_| work.cached_tokens.is_none()).map(cached);
+        let cached_tokens = work.cached_tokens.or(guessed);
         let is_counted = work.input_tokens.is_some() && work.is_seen_counted && earlier_tokens == 0;
         let usage = Usage { input_tokens, output_tokens, cached_tokens, audio_seconds: None };
-        Bill { usage, is_estimated: !is_counted || cached_tokens.is_some() }
+        Bill { usage, is_estimated: !is_counted || guessed.is_some() }
     }
 
     /// How it is recorded: its outcome, the status that the client was sent, and its error.
@@ -172,7 +197,7 @@ impl Story {
 pub enum Verdict {
     Completed(Option<Usage>),
     Failed,
-    /// The client left a request that the replica had been sent, and had shown no output for.
+    /// The replica had been sent the request and had shown no output, when its client left or its answer proved too large.
     Abandoned,
     Nothing,
 }
@@ -184,6 +209,7 @@ impl Verdict {
             Ok(usage) if uses_engine => Self::Completed(*usage),
             Err(Stop::Error(error)) if fault_of(error) != Fault::Request => Self::Failed,
             Err(Stop::Left) if is_owed => Self::Abandoned,
+            Err(Stop::Error(error)) if is_owed && error.code == Code::AnswerTooLarge => Self::Abandoned,
             _ => Self::Nothing,
         }
     }

@@ -203,6 +203,7 @@ fn drive(mut relay: Relay, random: &mut Rng, now: &mut Time) -> (Last, Seen) {
                     seen.was_completed |= end >= *complete_at;
                     Event::Read(Ok(end == body.len()))
                 }
+                Action::CatchUp => Event::CaughtUp,
                 Action::End(_) => unreachable!(),
             },
         };

@@ -113,6 +113,22 @@ impl<'s> Connection<'s> {
         }
     }
 
+    /// The same for the rest of a request, which a shutdown cuts short.
+    pub async fn fill_request(&mut self, expected: usize, deadline: Instant) -> Result<Option<()>, Stop> {
+        let mut filling = pin!(self.input.fill(expected));
+        poll_fn(|context| {
+            if self.shard.phase.get() == Phase::Cutting {
+                return Poll::Ready(Err(shutting_down()));
+            }
+            match filling.as_mut().poll(context) {
+                Poll::Ready(Ok(0) | Err(_)) => Poll::Ready(Err(Stop::Left)),
+                Poll::Ready(Ok(_)) => Poll::Ready(Ok(Some(()))),
+                Poll::Pending => self.alarm.poll_with_ticks(deadline, TICK, context).map(|()| Ok(None)),
+            }
+        })
+        .await
+    }
+
     /// Runs `work` for as long as the client stays, and gives `None` at the deadline.
     /// A half-close counts as leaving, as it does for vLLM.
     pub async fn attend<T>(&mut self, deadline: Instant, work: impl Future<Output = T>) -> Result<Option<T>, Stop> {
@@ -123,7 +139,7 @@ impl<'s> Connection<'s> {
                 return Poll::Ready(Err(Stop::Left));
             }
             if self.shard.phase.get() == Phase::Cutting {
-                return Poll::Ready(Err(ApiError::new(Code::ShuttingDown, "The gateway is shutting down.").into()));
+                return Poll::Ready(Err(shutting_down()));
             }
             if let Poll::Ready(output) = work.as_mut().poll(context) {
                 return Poll::Ready(Ok(Some(output)));
@@ -174,6 +190,10 @@ impl<'s> Connection<'s> {
             let Ok(Some(())) = self.fill(MAX_TRANSFER_BYTES / 16, deadline).await else { return };
         }
     }
+}
+
+fn shutting_down() -> Stop {
+    ApiError::new(Code::ShuttingDown, "The gateway is shutting down.").into()
 }
 
 /// Keeps a read pending, and is ready when the client has left. Pipelined bytes are kept.

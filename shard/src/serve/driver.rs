@@ -2,7 +2,7 @@
 
 use std::pin::pin;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_channel::oneshot;
 use scheduler::Time;
@@ -12,8 +12,8 @@ use super::shard::Shard;
 use super::upstream::{Upstream, UpstreamError};
 use crate::api::error::ApiError;
 use crate::clock;
-use crate::io::runtime;
-use crate::io::socket::Pieces;
+use crate::io::runtime::{self, Alarm};
+use crate::io::socket::{MAX_TRANSFER_BYTES, Pieces};
 use crate::relay::{Action, Event, Last, Left, Relay, Stop};
 use crate::state::pool::{AdapterNeed, Peer};
 
@@ -21,6 +21,10 @@ use crate::state::pool::{AdapterNeed, Peer};
 const ACK_SETTING_INTERVAL: Duration = Duration::from_secs(1);
 /// An answer that is over so soon has too few packets to be worth the system call.
 const SHORT_ANSWER: Duration = Duration::from_millis(50);
+/// A backlog comes in large reads that follow each other at once. New tokens come in small ones.
+const BACKLOG_GAP: Duration = Duration::from_millis(5);
+const LEAST_BACKLOG_BYTES: usize = 1024;
+const MAX_CATCH_UP: Duration = Duration::from_secs(2);
 
 pub async fn drive(shard: &Rc<Shard>, exchange: &mut Exchange<'_, '_>, relay: Relay<'_>) -> Result<(), Stop> {
     let (mut driver, mut upstream) = (Driver { exchange, relay }, None::<Box<Upstream>>);
@@ -28,7 +32,7 @@ pub async fn drive(shard: &Rc<Shard>, exchange: &mut Exchange<'_, '_>, relay: Re
     loop {
         let action = driver.relay.action.take().expect("each outcome leads to an action");
         // The replica is released before the last write, which a slow client could hold up.
-        match (upstream.take_if(|_| !matches!(action, Action::Read(_))), &action) {
+        match (upstream.take_if(|_| !matches!(action, Action::Read(_) | Action::CatchUp)), &action) {
             // The end of its body may follow its last event in another read, and the client need not wait for that.
             (Some(upstream), Action::End(Last::Events { is_whole: true })) if !upstream.is_finished() => {
                 let shard = Rc::clone(shard);
@@ -71,6 +75,10 @@ pub async fn drive(shard: &Rc<Shard>, exchange: &mut Exchange<'_, '_>, relay: Re
                     upstream.delay_acks();
                 })
             }
+            Action::CatchUp => {
+                Box::pin(driver.catch_up(upstream.as_mut().expect("a stream has a connection"))).await;
+                continue;
+            }
             Action::End(Last::Stop(stop)) => return Err(stop),
             Action::End(Last::Events { .. }) => return Ok(driver.write(true).await?),
             Action::End(Last::Answer(head, body)) => {
@@ -102,11 +110,36 @@ impl Driver<'_, '_, '_, '_> {
                     Err(stop) => Event::Stop(stop),
                 }
             } else {
-                self.write(false).await.map_or(Event::Stop(Stop::Left), |()| Event::Written)
+                let written = self.write(false).await;
+                self.tell(Event::Written);
+                match written {
+                    Ok(()) => continue,
+                    Err(Left) => Event::Stop(Stop::Left),
+                }
             };
             self.tell(event);
         }
         None
+    }
+
+    /// Reads for as long as the replica has a backlog to send.
+    async fn catch_up(&mut self, upstream: &mut Upstream) {
+        let mut alarm = Alarm::default();
+        let deadline = Instant::now() + MAX_CATCH_UP;
+        while Instant::now() < deadline {
+            let filled = alarm.limit(Instant::now() + BACKLOG_GAP, upstream.fill(MAX_TRANSFER_BYTES)).await;
+            let Some(Ok(())) = filled else { break };
+            let mut read_bytes = 0;
+            let is_done = upstream.decode(|bytes| {
+                read_bytes += bytes.len();
+                self.relay.handle_bytes(bytes);
+            });
+            self.relay.outbox.clear();
+            if read_bytes < LEAST_BACKLOG_BYTES || !matches!(is_done, Ok(false)) {
+                break;
+            }
+        }
+        self.tell(Event::CaughtUp);
     }
 
     async fn write(&mut self, is_last: bool) -> Result<(), Left> {

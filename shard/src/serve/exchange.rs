@@ -44,7 +44,7 @@ impl<'c, 's> Exchange<'c, 's> {
                 return Ok(head);
             }
             seen = input.received().len();
-            let filled = self.connection.fill(0, started + head_timeout).await?;
+            let filled = self.connection.fill_request(0, started + head_timeout).await?;
             filled.ok_or_else(|| ApiError::too_slow("head", head_timeout))?;
         }
     }
@@ -70,7 +70,10 @@ impl<'c, 's> Exchange<'c, 's> {
                 self.is_fully_read = true;
                 return Ok(body.freeze());
             }
-            connection.fill(expected, deadline).await?.ok_or_else(|| ApiError::too_slow("body", body_timeout))?;
+            connection
+                .fill_request(expected, deadline)
+                .await?
+                .ok_or_else(|| ApiError::too_slow("body", body_timeout))?;
         }
     }
 

@@ -26,6 +26,7 @@ impl Received {
     pub fn is_quick_to_read(&self, max_bytes: usize) -> bool {
         self.bytes.len() <= max_bytes
             && self.coding.is_none()
+            && self.multipart_type.is_empty()
             && memchr::memchr_iter(b'{', &self.bytes).count() <= MAX_QUICK_OBJECTS
     }
 

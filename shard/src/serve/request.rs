@@ -109,20 +109,23 @@ async fn accept(shard: &Shard, exchange: &mut Exchange<'_, '_>, account: &mut Ac
     }
 
     let caller = &table.keys.authenticate(&head.keys)?.clone();
-    account.assign(caller, table.journal.as_ref())?;
-    let tenant = Arc::clone(&caller.tenant);
-    let route = match route::find(&head)? {
-        Target::Relayed(route) => route,
-        Target::Usage => {
-            let report = exchange
-                .connection
-                .attend(clock::instant_of(account.started + MAX_HELPER_WAIT), Box::pin(report_usage(caller, &table)));
-            return Ok(Accepted::Reply(200, report.await?.ok_or_else(allowance::unavailable)?.to_string().into()));
+    // A tenant that only asks about itself uses nothing, and so gets no record.
+    let route = match route::find(&head) {
+        Ok(Target::Relayed(route)) => Ok(route),
+        Ok(Target::Usage) => {
+            let deadline = clock::instant_of(account.started + MAX_HELPER_WAIT);
+            let report = exchange.connection.attend(deadline, Box::pin(report_usage(caller, &table))).await?;
+            return Ok(Accepted::Reply(200, report.ok_or_else(allowance::unavailable)?.to_string().into()));
         }
-        Target::Models(name) => {
-            return Ok(Accepted::Reply(200, table.show_models(name.as_deref(), &tenant)?.to_string().into()));
-        }
+        Ok(Target::Models(name)) => match table.show_models(name.as_deref(), &caller.tenant) {
+            Ok(models) => return Ok(Accepted::Reply(200, models.to_string().into())),
+            Err(error) => Err(error),
+        },
+        Err(error) => Err(error),
     };
+    account.assign(caller, table.journal.as_ref())?;
+    let route = route?;
+    let tenant = Arc::clone(&caller.tenant);
 
     if let Some(session) = &head.session_id {
         write_field(&mut head.forwarded, vllm::SESSION_HEADER, tenant.private_id(session));

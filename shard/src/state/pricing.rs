@@ -4,9 +4,7 @@ use scheduler::demand::Demand;
 use scheduler::quota::Cost;
 
 use crate::api::event::Usage;
-
-/// What vLLM reports for a second of sound, where it streams with Whisper.
-const TOKENS_PER_AUDIO_SECOND: u64 = 100;
+use crate::vllm::TOKENS_PER_AUDIO_SECOND;
 
 /// How a pool's tokens count against quotas.
 #[derive(Clone, Copy)]
@@ -48,8 +46,7 @@ impl Pricing {
         Cost {
             tokens: self.weigh(output.saturating_add(input)),
             certain_tokens: self.weigh(certain_output.saturating_add(certain_input)),
-            // A batch that generates nothing is over in a few steps, however many inputs it has.
-            sequences: if demand.output_limit == Some(0) { 1 } else { demand.sequences() },
+            sequences: demand.sequences(),
         }
     }
 }

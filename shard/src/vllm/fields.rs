@@ -18,9 +18,9 @@ const STATEFUL: &str = "background conversation previous_response_id store";
 
 /// They reach the model, or decide how much of it runs or whose cache it uses.
 const COUNTED: &str = "add_generation_prompt add_special_tokens cache_salt chat_template chat_template_kwargs \
-    continue_final_message data data_1 data_2 documents encoding_format file hotwords input instruction instructions items \
+    continue_final_message data data_1 data_2 documents echo encoding_format file hotwords input instruction instructions items logprobs \
     max_completion_tokens max_output_tokens max_tokens messages model n output_config padding previous_input_messages \
-    prompt prompt_embeds queries query reasoning reasoning_effort session_id stream stream_continuous_usage_stats \
+    prompt prompt_embeds prompt_logprobs queries query reasoning reasoning_effort session_id stream stream_continuous_usage_stats \
     stream_include_usage stream_interval stream_options suffix system text_1 text_2 thinking tools \
     truncate_prompt_tokens truncation truncation_side \
     messages.content messages.name messages.reasoning messages.refusal messages.role messages.task \
@@ -28,11 +28,11 @@ const COUNTED: &str = "add_generation_prompt add_special_tokens cache_salt chat_
 
 /// They shape the sampling or the reply, can only make a prompt smaller, or are never read. The few that
 /// can change what a media part costs do so within the model's context, and the engine's count is billed.
-const HARMLESS: &str = "allowed_token_ids bad_words dimensions echo embed_dtype enable_response_messages endianness \
+const HARMLESS: &str = "allowed_token_ids bad_words dimensions embed_dtype enable_response_messages endianness \
     frequency_penalty ignore_eos include include_reasoning include_stop_str_in_output language length_penalty logit_bias \
-    logprob_token_ids logprobs max_tokens_per_doc max_tokens_per_query max_tool_calls media_io_kwargs metadata min_p \
+    logprob_token_ids max_tokens_per_doc max_tokens_per_query max_tool_calls media_io_kwargs metadata min_p \
     min_tokens mm_processor_kwargs parallel_tool_calls presence_penalty prompt_cache_key prompt_cache_options \
-    prompt_cache_retention prompt_logprobs repetition_detection repetition_penalty response_format \
+    prompt_cache_retention repetition_detection repetition_penalty response_format \
     return_documents return_prompt_text return_token_ids return_token_offsets return_token_strs \
     return_tokens_as_token_ids return_weight_versions routed_experts_prompt_start safety_identifier seed service_tier \
     skip_special_tokens spaces_between_special_tokens stop stop_sequences stop_token_ids structured_outputs \
