@@ -69,13 +69,15 @@ pub fn run(Args { command, json }: Args) -> Result<()> {
         Some(Command::Add(args)) => block_on(add(args)),
         Some(Command::List { tenant, json, gateways }) => {
             let route = tenant.map_or("keys".to_owned(), |name| format!("keys?tenant={}", escape(&name)));
-            let columns = ["key_id", "tenant", "state", "source", "label", "expires", "limits"];
+            let columns = ["key_id", "tenant", "state", "source", "label", "expires", "limits", "problem"];
             block_on(Panel::new(gateways)?.print_list(&route, "keys", &columns, json))
         }
         Some(Command::Revoke { key_id, gateways }) => block_on(async {
             let route = format!("keys/{}", escape(&key_id.trim().to_lowercase()));
-            let (reply, outcome) = Panel::new(gateways)?.change(Method::DELETE, &route, None).await;
-            reply.inspect(|_| println!("the key {key_id} is revoked"));
+            let (_, outcome) = Panel::new(gateways)?.change(Method::DELETE, &route, None).await;
+            if outcome.is_ok() {
+                println!("the key {key_id} is revoked");
+            }
             outcome
         }),
     }

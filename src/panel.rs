@@ -78,11 +78,12 @@ impl Panel {
 
     /// Changes keys or tenants on every gateway, and gives the first reply.
     pub async fn change(&self, method: Method, route: &str, body: Option<&Value>) -> (Option<Value>, Result<()>) {
-        let (replies, outcome) = self.ask_all::<Value>(method, route, body).await;
-        for (gateway, _) in replies.iter().filter(|(_, reply)| reply["shared"] == false) {
-            eprintln!(
-                "warning: {gateway} has stored the change, but cannot reach Redis; other gateways get it once it can"
-            );
+        let (replies, mut outcome) = self.ask_all::<Value>(method, route, body).await;
+        if let Some((gateway, _)) = replies.iter().find(|(_, reply)| reply["shared"] == false) {
+            outcome = outcome.and(Err(anyhow!(
+                "{gateway} has made the change, but the other gateways have not confirmed it through Redis. They get it \
+                 once they can all reach Redis. To make it at once, give the same order to each with --admin"
+            )));
         }
         (replies.into_iter().next().map(|(_, reply)| reply), outcome)
     }

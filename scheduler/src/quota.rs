@@ -125,7 +125,7 @@ impl Bucket {
         self.refill(now);
         // A request that fits the contract may exceed one gateway's share of it. It then runs alone.
         let slots_are_short = |max| self.in_flight > 0 && self.in_flight.saturating_add(hold.sequences) > max;
-        if self.tokens < hold.tokens as f64 || self.contract.max_in_flight.is_some_and(slots_are_short) {
+        if self.lacks_tokens_for(hold) || self.contract.max_in_flight.is_some_and(slots_are_short) {
             return Err(self.denial(hold));
         }
         self.tokens -= hold.tokens as f64;
@@ -149,7 +149,9 @@ impl Bucket {
     pub fn denial(&self, hold: Hold) -> Denial {
         let (standing, missing) = (self.standing(), hold.tokens as f64 - self.tokens);
         match self.contract.tokens_per_second {
-            Some(rate) if missing > 0.0 => Denial::Tokens { retry_after: seconds(missing / rate), standing },
+            Some(rate) if self.lacks_tokens_for(hold) => {
+                Denial::Tokens { retry_after: seconds(missing / rate), standing }
+            }
             _ => Denial::InFlight { standing },
         }
     }
@@ -161,6 +163,11 @@ impl Bucket {
             reset_tokens: seconds((burst as f64 - self.tokens) / rate),
         });
         Standing { tokens, slots: self.contract.max_in_flight.map(|max| (max, max.saturating_sub(self.in_flight))) }
+    }
+
+    /// A debt holds back only what takes tokens.
+    fn lacks_tokens_for(&self, hold: Hold) -> bool {
+        hold.tokens > 0 && self.tokens < hold.tokens as f64
     }
 
     /// Counts whole microseconds, as Redis's clock does. Cores may bring their times out of order.
@@ -237,6 +244,11 @@ impl Limiter {
                 self.in_flight.fetch_sub(hold.sequences, Relaxed);
             }
         }
+    }
+
+    pub fn standing(&self, now: Time) -> Standing {
+        let term = self.term.load();
+        term.bucket(term.drawn.load(Relaxed), self.in_flight(), now).standing()
     }
 
     pub fn settle(&self, hold: Hold, used_tokens: u64, now: Time) {

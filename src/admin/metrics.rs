@@ -44,7 +44,7 @@ pub async fn page(State(admin): State<Arc<Admin>>) -> Result<impl IntoResponse, 
     targets(&mut page, &total, &pools, &admin.running.config());
     self::pools(&mut page, &pools, &admin.running.config());
     replicas(&mut page, &pools);
-    tenants(&mut page, &admin.running.tenants());
+    tenants(&mut page, &admin.running.tenants.served());
     services(&mut page, &admin.running);
     shards(&mut page, &admin, &reports);
     page.begin(
@@ -274,7 +274,7 @@ fn tenants(page: &mut Exposition, tenants: &[Arc<Tenant>]) {
 }
 
 fn services(page: &mut Exposition, running: &Running) {
-    if let Some(redis) = running.quotas.status() {
+    if let Some(redis) = running.tenants.quotas.status() {
         page.begin("redis_degraded", "gauge", "Whether quotas are being enforced without Redis.")
             .sample(&[], u8::from(redis.is_degraded));
         page.begin("redis_gateways", "gauge", "The gateways that share the quotas.").sample(&[], redis.gateways);
@@ -304,7 +304,7 @@ fn services(page: &mut Exposition, running: &Running) {
     }
     if running.config().server.state.is_some() {
         page.begin("state_healthy", "gauge", "Whether keys, tenants and spend are being stored and shared.")
-            .sample(&[], u8::from(running.state_problems().is_empty()));
+            .sample(&[], u8::from(running.tenants.problems().is_empty()));
     }
     page.begin("buffered_bytes", "gauge", "Request bodies and unstreamed answers in memory.")
         .sample(&[], running.gateway.buffered.used());

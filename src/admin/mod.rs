@@ -74,12 +74,6 @@ impl Admin {
         }))
     }
 
-    /// Why the gateway should get no traffic, if it should not. One dead pool or a dead Redis is no reason.
-    fn unready(&self) -> Option<String> {
-        let gateway = &self.running.gateway;
-        if gateway.phase().is_ready() { gateway.table.load().unready.clone() } else { Some("draining".to_owned()) }
-    }
-
     /// Each shard's counts, in the order of the shards.
     async fn reports(&self) -> Result<Vec<Stats>, Failure> {
         let reports = self.running.gateway.shards.iter().map(async |shard| {
@@ -114,5 +108,5 @@ async fn healthz(State(admin): State<Arc<Admin>>) -> Result<&'static str, Failur
 }
 
 async fn readyz(State(admin): State<Arc<Admin>>) -> Result<&'static str, Failure> {
-    admin.unready().map_or(Ok("ready\n"), |cause| Err(unavailable(cause)))
+    admin.running.gateway.unready().map_or(Ok("ready\n"), |cause| Err(unavailable(cause)))
 }

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::Admin;
 use crate::config::Mistake;
-use crate::running::changes::Rejection;
+use crate::tenants::changes::Rejection;
 
 type Reply = Result<Json<Value>, Rejection>;
 type Name = Result<Path<String>, PathRejection>;
@@ -29,33 +29,33 @@ pub fn routes() -> Router<Arc<Admin>> {
     Router::new()
         .route("/keys", get(list_keys).post(add_key))
         .route("/keys/{key_id}", delete(revoke_key))
-        .route("/tenants", get(async |State(admin): State<Arc<Admin>>| Json(admin.running.list_tenants())))
+        .route("/tenants", get(async |State(admin): State<Arc<Admin>>| Json(admin.running.tenants.list_tenants())))
         .route("/tenants/{name}", put(set_tenant).patch(set_tenant).delete(remove_tenant))
 }
 
 async fn list_keys(State(admin): State<Arc<Admin>>, wanted: Result<Query<Wanted>, QueryRejection>) -> Reply {
     let Query(Wanted { tenant }) = wanted.map_err(|error| invalid("query", error))?;
-    Ok(Json(admin.running.list_keys(tenant.as_deref())))
+    Ok(Json(admin.running.tenants.list_keys(tenant.as_deref())))
 }
 
 async fn add_key(State(admin): State<Arc<Admin>>, body: Body) -> Reply {
     let request = read(body)?;
-    to_its_end(async move { admin.running.add_key(&request).await }).await
+    to_its_end(async move { admin.running.tenants.add_key(&request).await }).await
 }
 
 async fn revoke_key(State(admin): State<Arc<Admin>>, id: Name) -> Reply {
     let Path(id) = id.map_err(|error| invalid("key_id", error))?;
-    to_its_end(async move { admin.running.revoke_key(&id).await }).await
+    to_its_end(async move { admin.running.tenants.revoke_key(&id).await }).await
 }
 
 async fn set_tenant(State(admin): State<Arc<Admin>>, method: Method, name: Name, body: Body) -> Reply {
     let (Path(name), table) = (name.map_err(|error| invalid("name", error))?, read(body)?);
-    to_its_end(async move { admin.running.set_tenant(&name, &table, method == Method::PUT).await }).await
+    to_its_end(async move { admin.running.tenants.set_tenant(&name, &table, method == Method::PUT).await }).await
 }
 
 async fn remove_tenant(State(admin): State<Arc<Admin>>, name: Name) -> Reply {
     let Path(name) = name.map_err(|error| invalid("name", error))?;
-    to_its_end(async move { admin.running.remove_tenant(&name).await }).await
+    to_its_end(async move { admin.running.tenants.remove_tenant(&name).await }).await
 }
 
 /// A caller that hangs up must not leave a change stored but not logged.

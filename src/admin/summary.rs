@@ -8,8 +8,8 @@ use super::targets::{self, Facts, State};
 use super::window::Window;
 
 /// These refuse a request before its pool is known, so no pool's figures show them.
-const EARLY_REFUSALS: [Code; 4] =
-    [Code::TooManyConnections, Code::BuffersFull, Code::JournalUnavailable, Code::Internal];
+const EARLY_REFUSALS: [Code; 5] =
+    [Code::TooManyConnections, Code::BuffersFull, Code::JournalUnavailable, Code::KeyBlocked, Code::Internal];
 
 pub fn summary(admin: &Admin, window: &Window, facts: &[Facts]) -> Value {
     let troubles = troubles(admin, window);
@@ -44,7 +44,11 @@ pub fn summary(admin: &Admin, window: &Window, facts: &[Facts]) -> Value {
 fn troubles(admin: &Admin, window: &Window) -> Vec<(String, String)> {
     let (running, mut troubles) = (&admin.running, Vec::new());
     let mut add = |short: &str, long: String| troubles.push((short.to_owned(), long));
-    admin.unready().inspect(|cause| add("Not ready", format!("This gateway is not ready for traffic: {cause}.")));
+    admin
+        .running
+        .gateway
+        .unready()
+        .inspect(|cause| add("Not ready", format!("This gateway is not ready for traffic: {cause}.")));
     let (mut out, mut files) = (0, Vec::new());
     for pool in running.fleet.pools() {
         let inner = pool.lock();
@@ -60,10 +64,10 @@ fn troubles(admin: &Admin, window: &Window) -> Vec<(String, String)> {
         );
     }
     files.into_iter().for_each(|cause| add("Replicas file", format!("A replicas_file is not being followed: {cause}")));
-    if running.quotas.status().is_some_and(|redis| redis.is_degraded) {
+    if running.tenants.quotas.status().is_some_and(|redis| redis.is_degraded) {
         add("Redis out of reach", "Redis is out of reach, so quotas are not being shared.".to_owned());
     }
-    running.state_problems().into_iter().for_each(|problem| add("State", format!("State: {problem}")));
+    running.tenants.problems().into_iter().for_each(|problem| add("State", format!("State: {problem}")));
     running
         .journal
         .as_ref()

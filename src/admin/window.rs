@@ -74,7 +74,7 @@ impl Sample {
             .iter()
             .map(|pool| (Arc::clone(&pool.name), Gauges::read(pool, &mut lookups)))
             .collect();
-        for tenant in running.tenants() {
+        for tenant in running.tenants.served() {
             let (state, used) = (&tenant.state, tenant.allowance.meter.reading());
             let counts = TenantCounts {
                 requests: state.requests.each_ref().map(|count| count.load(Relaxed)),

@@ -8,7 +8,7 @@ mod replica;
 mod schema;
 
 use std::fmt::Display;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -81,6 +81,9 @@ pub fn run(args: &Args) -> Result<()> {
     config.check_door()?;
     let mut report = Report::default();
     report.print(args.config.display(), file(&config));
+    if let Some(folder) = &config.server.state {
+        report.print(format_args!("The state in {}", folder.display()), state(&config, folder));
+    }
     report.print("This host", host::check(&config)?);
     if !args.offline {
         crate::process::block_on(async {
@@ -151,6 +154,26 @@ fn file(config: &Config) -> Findings {
     }
     if !config.tenants.is_empty() && config.usage.path.is_none() {
         findings.warning("there are tenants, but nothing records their usage", "set `path` in [usage]");
+    }
+    findings
+}
+
+fn state(config: &Config, folder: &Path) -> Findings {
+    let mut findings = Findings::default();
+    match crate::tenants::inspect(config, folder) {
+        Ok((0, faults)) if faults.is_empty() && config.tenants.is_empty() && !config.is_open(false) => {
+            let fix = "make one with `expediter tenant set`, or set `allow_anonymous = true` in [server]";
+            findings.warning("there is no tenant, so nobody is let in", fix);
+        }
+        Ok((tenants, faults)) => {
+            findings.fine(format_args!("tenants that were set at run time: {tenants}"));
+            for fault in faults {
+                findings.problem(fault, "mend the file, or change the tenant or revoke the key on a running gateway");
+            }
+        }
+        Err(error) => {
+            findings.problem(format_args!("{error:#}"), "run this as the gateway's user, or restore a backup")
+        }
     }
     findings
 }

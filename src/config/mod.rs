@@ -210,10 +210,9 @@ impl Config {
     }
 
     /// Whether callers need no key, unless there are tenants that were set at run time.
-    /// A gateway that `had_tenants` is not opened by losing the last.
+    /// A gateway that `had_tenants` is not opened by losing the last, nor one with a state by losing that.
     pub fn is_open(&self, had_tenants: bool) -> bool {
-        // Other gateways may have tenants of which this one has not heard yet.
-        let had_tenants = had_tenants || (self.server.state.is_some() && self.quota.redis.is_some());
+        let had_tenants = had_tenants || self.server.state.is_some();
         self.tenants.is_empty()
             && (self.server.allow_anonymous || (self.server.listen.0.ip().is_loopback() && !had_tenants))
     }

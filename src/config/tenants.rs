@@ -9,7 +9,7 @@ use scheduler::request::Tier;
 use serde::de::value::SeqAccessDeserializer;
 use serde::de::{self, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
-use shard::wire::digest::KeyDigest;
+use shard::wire::digest::{KeyDigest, hex};
 
 use super::Config;
 use super::allowance::{AllowanceConfig, with_limits};
@@ -71,9 +71,17 @@ impl Config {
 
     /// For a tenant of the file and one that is set at run time alike.
     pub fn check_tenant(&self, name: &str, tenant: &TenantConfig) -> Result<(), Mistake> {
-        tenant.tier.iter().try_for_each(|tier| defined("tier", "tier", tier, &self.tiers))?;
+        self.check_tier_and_limits(tenant)?;
         tenant.pools.iter().flatten().try_for_each(|pool| defined("pools", "pool", pool, &self.pools))?;
         self.check_limits(name, tenant, self.limits_of(tenant))
+    }
+
+    /// A tenant that fails this cannot be served at all.
+    pub fn check_tier_and_limits(&self, tenant: &TenantConfig) -> Result<(), Mistake> {
+        if let Some(tier) = &tenant.tier {
+            defined("tier", "tier", tier, &self.tiers)?;
+        }
+        self.limits_of(tenant).check()
     }
 
     /// `limits` are the tenant's, or those of one of its keys.
@@ -182,5 +190,11 @@ fn digests<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Digest>, D:
 impl<'de> Deserialize<'de> for Digest {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         super::values::from_text(deserializer, "a digest in quotes")
+    }
+}
+
+impl serde::Serialize for Digest {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&hex(&self.0))
     }
 }

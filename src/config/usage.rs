@@ -114,7 +114,7 @@ impl Prices {
 }
 
 impl Tariff for Prices {
-    fn price(&self, tenant: &str, pool: &str, adapter: Option<&str>, usage: Usage, time: SystemTime) -> Money {
+    fn price(&self, tenant: &str, pool: &str, adapter: Option<&str>, usage: Usage, time: SystemTime) -> Option<Money> {
         let day = Offset::UTC.to_datetime(time.try_into().unwrap_or_default()).date();
         let used = Used {
             input_tokens: usage.input_tokens.into(),
@@ -123,8 +123,8 @@ impl Tariff for Prices {
             audio_seconds: usage.audio_seconds.unwrap_or(0).into(),
         };
         // A part that has no price must not make the others free.
-        let parts = self.find(tenant, Some(pool), adapter, day).into_iter().flat_map(|price| price.parts(used));
-        parts.flatten().fold(Money::default(), |sum, part| sum.checked_add(part).unwrap_or(sum))
+        let parts = self.find(tenant, Some(pool), adapter, day)?.parts(used).flatten();
+        Some(parts.fold(Money::default(), |sum, part| sum.checked_add(part).unwrap_or(sum)))
     }
 }
 

@@ -48,7 +48,7 @@ pub struct Session {
 }
 
 impl Link {
-    pub fn new(config: QuotaConfig) -> Result<Self> {
+    pub fn new(config: QuotaConfig, gateways: u64) -> Result<Self> {
         let mut name = [0; 8];
         rustix::rand::getrandom(&mut name, rustix::rand::GetRandomFlags::empty())?;
         Ok(Self {
@@ -56,7 +56,7 @@ impl Link {
             gateway: format!("{:016x}", u64::from_le_bytes(name)),
             session: watch::Sender::new(None),
             background_calls: Semaphore::new(BACKGROUND_CALLS),
-            gateways_seen: AtomicU64::new(1),
+            gateways_seen: AtomicU64::new(gateways.max(1)),
             errors: AtomicU64::new(0),
             is_leaving: AtomicBool::new(false),
         })

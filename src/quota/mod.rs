@@ -50,14 +50,10 @@ struct Tenant {
 }
 
 impl Quotas {
-    /// A Redis that is down is no error: the gateway starts without it.
-    pub fn start(config: &QuotaConfig) -> Result<Self> {
-        let redis = config.redis.as_ref().map(|redis| RedisThread::start(config, redis)).transpose()?;
+    /// A Redis that is down is no error: the gateway starts without it, and takes there to be `gateways`.
+    pub fn start(config: &QuotaConfig, gateways: u64) -> Result<Self> {
+        let redis = config.redis.as_ref().map(|redis| RedisThread::start(config, redis, gateways)).transpose()?;
         Ok(Self { tenants: Mutex::default(), redis })
-    }
-
-    pub fn for_tenant(&self, name: &str, contract: Contract) -> Arc<Quota> {
-        self.named(&format!("tenant:{name}"), contract)
     }
 
     /// The same quota for a name across reloads, under its latest contract. The name is its key in Redis.
@@ -118,8 +114,8 @@ struct RedisThread {
 }
 
 impl RedisThread {
-    fn start(config: &QuotaConfig, redis: &RedisConfig) -> Result<Self> {
-        let link = Arc::new(Link::new(config.clone())?);
+    fn start(config: &QuotaConfig, redis: &RedisConfig, gateways: u64) -> Result<Self> {
+        let link = Arc::new(Link::new(config.clone(), gateways)?);
         let owned = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let runtime = owned.handle().clone();
         let (_alive, dropped) = oneshot::channel();

@@ -56,7 +56,7 @@ tokens = capped(capped(tokens, burst) + (already_charged - owed), burst)
 local verdicts = {}
 for index = FIRST_REQUEST, #ARGV, 2 do
     local cost, sequences = tonumber(ARGV[index]), tonumber(ARGV[index + 1])
-    local fits = cost <= tokens and other_slots + own_slots + sequences <= max_in_flight
+    local fits = (cost == 0 or cost <= tokens) and other_slots + own_slots + sequences <= max_in_flight
     if fits then
         tokens, owed, own_slots = tokens - cost, owed + cost, own_slots + sequences
     end

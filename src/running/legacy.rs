@@ -1,6 +1,6 @@
 //! What an upgrade hands over that no file holds: balances, prefix maps, and what the router has learned.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -14,24 +14,29 @@ const VERSION: u8 = 1;
 struct Legacy {
     shortfalls: BTreeMap<String, u64>,
     pools: BTreeMap<String, scheduler::review::Legacy>,
+    /// Of the tenants and keys that do not fit its file.
+    #[serde(default)]
+    misfits: BTreeSet<String>,
 }
 
 impl Running {
     pub fn pack_legacy(&self) -> Result<Vec<u8>> {
         let pools = self.fleet.pools().iter().map(|pool| (pool.name.to_string(), pool.bequeath())).collect();
         let mut bytes = vec![VERSION];
-        rmp_serde::encode::write_named(&mut bytes, &Legacy { shortfalls: self.quotas.shortfalls(), pools })?;
+        let legacy = Legacy { shortfalls: self.tenants.quotas.shortfalls(), pools, misfits: self.tenants.misfit_ids() };
+        rmp_serde::encode::write_named(&mut bytes, &legacy)?;
         Ok(bytes)
     }
 
-    pub fn take_legacy(&self, bytes: &[u8]) -> Result<()> {
+    /// Gives the misfits that the old process had.
+    pub fn take_legacy(&self, bytes: &[u8]) -> Result<BTreeSet<String>> {
         let (&version, rest) = bytes.split_first().context("it sent nothing")?;
         ensure!(version == VERSION, "it is of version {version}, and this release reads {VERSION}");
-        let Legacy { shortfalls, mut pools } = rmp_serde::from_slice(rest)?;
-        self.quotas.inherit(&shortfalls);
+        let Legacy { shortfalls, mut pools, misfits } = rmp_serde::from_slice(rest)?;
+        self.tenants.quotas.inherit(&shortfalls);
         for pool in self.fleet.pools() {
             pools.remove(&*pool.name).into_iter().for_each(|legacy| pool.inherit(legacy));
         }
-        Ok(())
+        Ok(misfits)
     }
 }

@@ -1,44 +1,36 @@
 //! The configuration in force, and all that follows from it. This is the only writer of the shards' table.
 
-pub mod changes;
 pub mod discover;
+mod drains;
 mod legacy;
 mod models;
-mod stored;
-mod tenants;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::SystemTime;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use shard::Gateway;
 use shard::state::table::Table;
-use shard::state::tenant::Tenant;
 use shard::wire::proxy::Proxies;
 
-use self::tenants::Tenants;
 use crate::config::{Config, ReplicaUrl};
 use crate::fleet::{Fleet, TokenizerState};
 use crate::process::Task;
-use crate::quota::Quotas;
 use crate::spans::Exporter;
-use crate::store::Store;
-use crate::store::spend::{self, Spend};
+use crate::tenants::Tenants;
 use crate::usage::JournalWriter;
 
 pub struct Running {
     pub gateway: Arc<Gateway>,
     pub fleet: Fleet,
-    pub quotas: Quotas,
+    pub tenants: Arc<Tenants>,
     pub journal: Option<JournalWriter>,
     pub exporter: Option<Exporter>,
     /// In records and spans.
     pub name: String,
-    store: Option<Arc<Store>>,
-    _mirror: Option<Task>,
-    /// The number of the last entry that has been applied. It is held through a whole change.
-    applied: tokio::sync::Mutex<i64>,
+    _following: Task,
+    saving_drains: tokio::sync::Mutex<()>,
     created: u64,
     /// Locked only on the poller core, and never across an await.
     inner: Mutex<Inner>,
@@ -51,49 +43,46 @@ pub struct Inheritance {
     pub had_tenants: bool,
 }
 
+#[derive(Default)]
 struct Inner {
-    tenants: Tenants,
-    /// As the state has them.
-    saved_drains: BTreeSet<String>,
-    state_problem: Option<String>,
     tls: Option<Arc<rustls::ServerConfig>>,
     /// Replicas given by `--replica` that have not said what they serve, and why.
     undiscovered: BTreeMap<String, String>,
 }
 
 impl Running {
-    /// It has the quotas and the journal of `config`, but none of its pools until that is applied.
+    /// It has the tenants and the journal of `config`, but none of its pools until that is applied.
     pub fn new(gateway: Arc<Gateway>, config: &Config, inheritance: Inheritance) -> Result<Arc<Self>> {
         let host = || rustix::system::uname().nodename().to_string_lossy().into_owned();
         let name = config.server.name.clone().unwrap_or_else(host);
         let journal = JournalWriter::start(&config.usage, &name).context("[usage]")?;
         let exporter =
             config.tracing.as_ref().map(|tracing| Exporter::start(tracing, &name)).transpose().context("[tracing]")?;
-        let (store, mirror) =
-            config.server.state.as_ref().map(|folder| Store::open(folder, &config.quota)).transpose()?.unzip();
-        let quotas = Quotas::start(&config.quota).context("[quota]")?;
-        let created = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        Ok(Arc::new_cyclic(|running: &Weak<Self>| {
+        let tenants = Arc::new(Tenants::open(Arc::clone(&gateway), Arc::new(config.clone()), inheritance.had_tenants)?);
+        let followed = Arc::clone(&tenants);
+        let running = Arc::new_cyclic(|running: &Weak<Self>| {
             let running = running.clone();
-            let fleet = Fleet::new(Arc::new(move || drop(running.upgrade().inspect(|running| running.publish()))));
-            fleet.inherit_drained(inheritance.drained);
-            let tenants = Tenants::new(Spend::new(store.as_ref().map(|_| spend::today())), inheritance.had_tenants);
-            let (saved_drains, state_problem, tls, undiscovered, applied) = Default::default();
-            let inner = Mutex::new(Inner { tenants, saved_drains, state_problem, tls, undiscovered });
+            let on_tokenizer = move || {
+                if let Some(running) = running.upgrade() {
+                    running.publish();
+                }
+            };
             Self {
                 gateway,
-                fleet,
-                quotas,
+                fleet: Fleet::new(Arc::new(on_tokenizer)),
+                tenants,
                 journal,
                 exporter,
                 name,
-                store,
-                _mirror: mirror.flatten(),
-                applied,
-                created,
-                inner,
+                _following: Task::spawn(async move { followed.follow().await }),
+                saving_drains: Default::default(),
+                created: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+                inner: Mutex::default(),
             }
-        }))
+        });
+        running.fleet.inherit_drained(inheritance.drained);
+        running.restore_drains();
+        Ok(running)
     }
 
     fn lock(&self) -> MutexGuard<'_, Inner> {
@@ -104,23 +93,19 @@ impl Running {
         self.fleet.config()
     }
 
-    pub fn tenants(&self) -> Vec<Arc<Tenant>> {
-        self.lock().tenants.by_name.values().cloned().collect()
-    }
-
     pub fn bequeath(&self) -> Inheritance {
-        Inheritance { drained: self.fleet.drained(), had_tenants: self.lock().tenants.had_any }
+        Inheritance { drained: self.fleet.drained(), had_tenants: self.tenants.has_had_tenants() }
     }
 
     /// What an operator would not expect of the configuration in force.
     pub fn warnings(&self) -> Vec<String> {
         let (config, mut warnings) = (self.config(), Vec::new());
         warnings.extend(config.notes.iter().map(|[note, _]| note.clone()));
-        if self.lock().tenants.by_name.is_empty() {
+        if self.tenants.served().is_empty() {
             warnings
                 .push("no tenant is left, so nobody is let in; `allow_anonymous = true` would let anyone in".into());
         }
-        warnings.extend(self.state_problems());
+        warnings.extend(self.tenants.problems());
         for pool in self.fleet.pools() {
             let (name, pool) = (&pool.name, pool.lock());
             let listed = || pool.replicas.iter().filter(|replica| !replica.is_removed);
@@ -151,24 +136,11 @@ impl Running {
         config.poller.warning().inspect(|warning| tracing::warn!("{warning}"));
         config.notes.iter().for_each(|[note, _]| tracing::warn!("{note}"));
         let tls = config.server.tls.as_ref().map(crate::tls::toward_clients).transpose().context("[server.tls]")?;
-        {
-            let tenants = &self.lock().tenants;
-            let is_served = |name: &str| tenants.by_name.contains_key(name);
-            if let Some((name, Err(mistake))) =
-                tenants.stored(&config).find(|(name, tenant)| tenant.is_err() && is_served(name))
-            {
-                bail!("the tenant `{name}`, which was set at run time, would be shut out: {mistake}");
-            }
-            let stored =
-                BTreeMap::from_iter(tenants.stored(&config).filter_map(|(name, own)| Some((name.as_str(), own.ok()?))));
-            tenants.check_keys(&config, |name| config.tenants.get(name).or(stored.get(name)))?;
-        }
+        self.tenants.check_config(&config)?;
         self.fleet.apply(config).await?;
-        {
-            let inner = &mut *self.lock();
-            inner.tenants.rebuild(&self.config(), &self.quotas);
-            inner.tls = tls;
-        }
+        // Before the table, so that nobody reaches a new pool under old rules.
+        self.tenants.set_config(self.config());
+        self.lock().tls = tls;
         self.publish();
         Ok(())
     }
@@ -184,14 +156,13 @@ impl Running {
             Some(pool) if !was_ready => Some(format!("the tokenizer of pool `{}` is loading", pool.name)),
             _ => None,
         };
-        let (models, aliases) = models::by_name(&config, &pools, inner.tenants.keys.anonymous.is_some());
+        let (models, aliases) = models::by_name(&config, &pools);
         let trusted = config.server.trusted_proxies.iter().map(|network| network.0).collect();
         self.gateway.table.store(Arc::new(Table {
             models,
             aliases,
             proxies: Proxies { trusted, send_header: config.server.proxy_protocol },
             tracer: self.exporter.as_ref().map(|exporter| Arc::clone(&exporter.tracer)),
-            keys: Arc::clone(&inner.tenants.keys),
             journal: self.journal.as_ref().map(JournalWriter::journal),
             limits: config.limits.limits(),
             tls: inner.tls.clone(),

@@ -1,6 +1,6 @@
 //! Turns the pools into the models that shards look up.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use scheduler::adapters::Source;
@@ -8,7 +8,6 @@ use shard::state::alias::Alias;
 use shard::state::pool::{Adapter, Model, Pool, cache_name};
 use shard::state::pricing::Pricing;
 
-use super::tenants::ANONYMOUS;
 use crate::config::{AliasConfig, Config};
 use crate::fleet::PoolState;
 
@@ -17,21 +16,13 @@ const DEFAULT_MEDIA_TOKENS: u32 = 1024;
 /// Above most answers, and small beside most bursts.
 const DEFAULT_OUTPUT_TOKENS: u32 = 1024;
 
-/// `is_open` is for a gateway that has no tenants.
-pub fn by_name(
-    config: &Config,
-    states: &[Arc<PoolState>],
-    is_open: bool,
-) -> (BTreeMap<String, Arc<Model>>, BTreeMap<String, Alias>) {
+pub fn by_name(config: &Config, states: &[Arc<PoolState>]) -> (BTreeMap<String, Arc<Model>>, BTreeMap<String, Alias>) {
     let pools: BTreeMap<&str, _> = states.iter().map(|state| (&*state.name, pool(state))).collect();
     let model = |(name, pool): (&str, &str)| {
         let pool_config = &config.pools[pool];
         let adapter = pool_config.adapters.get(name).map(|adapter| Adapter {
             source: Source::new(name, &adapter.path),
-            tenants: match is_open {
-                true => BTreeSet::from([ANONYMOUS.to_owned()]),
-                false => adapter.tenants.iter().cloned().collect(),
-            },
+            tenants: adapter.tenants.iter().cloned().collect(),
         });
         let source = adapter.as_ref().map(|adapter| &adapter.source);
         let served_name = source.map_or(&pool_config.model, |source| &source.name).clone();

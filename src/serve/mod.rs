@@ -144,19 +144,21 @@ async fn start(
     if let Some(source) = template.tokenizer.as_ref().filter(|_| server.running.fleet.pools().is_empty()) {
         crate::tokenizers::load(source, None).await?;
     }
-    let [discovering, following, listing, storing] = [(); 4].map(|()| server.running.clone());
+    let [discovering, following, listing, saving] = [(); 4].map(|()| server.running.clone());
     let tasks = [
         Task::spawn(async move { discover::add_the_rest(&discovering, silent, &template).await }),
         Task::spawn_fallible(async move { following.fleet.follow_names().await }),
         Task::spawn(async move { listings::follow(&listing.fleet).await }),
-        Task::spawn(async move { storing.follow_state().await }),
+        Task::spawn(async move { saving.keep_saving_drains().await }),
     ];
     // The old process is serving, so there is no need to start on estimates.
     if let Some(predecessor) = predecessor {
         server.await_ready().await;
-        if let Err(error) = predecessor.ask_for_legacy().await.and_then(|legacy| server.running.take_legacy(&legacy)) {
+        let legacy = predecessor.ask_for_legacy().await.and_then(|legacy| server.running.take_legacy(&legacy));
+        if let Err(error) = &legacy {
             tracing::warn!(error = format!("{error:#}"), "balances and what was learned start afresh");
         }
+        server.running.tenants.check_upgrade(&legacy.unwrap_or_default())?;
     }
     server.start()?;
     // Whoever started the first process may have stopped reading long ago.

@@ -68,9 +68,8 @@ impl Server {
         let threads = config.workers.threads.map_or(shards.len().div_ceil(4), NonZeroUsize::get).min(256);
         let workers = Workers::start(threads, move || drop(cpus::pin(&worker_cpus)))?;
         let running = Running::new(Arc::new(Gateway::new(shards, workers)), &config, inheritance)?;
-        running.restore_drains().await?;
         running.apply(config).await?;
-        running.restore_tenants().await?;
+        running.tenants.catch_up().await;
         let (listen, admin) = (sockets.clients.local_addr()?, sockets.admin.local_addr()?);
         let (order_sender, orders) = tokio::sync::mpsc::channel(8);
         Ok(Self { running, listen, admin, sockets, orders, order_sender, admin_task: None, logging })
@@ -139,8 +138,7 @@ impl Server {
         }
         gateway.enter(Phase::Cutting);
         let _ = tokio::time::timeout(CUT_TIMEOUT, until(is_idle)).await;
-        running.quotas.flush().await;
-        let saved = running.close_state().await;
+        let saved = running.tenants.close().await;
         running.journal.as_ref().map(|journal| journal.close()).transpose()?;
         running.exporter.iter().for_each(Exporter::close);
         saved?;

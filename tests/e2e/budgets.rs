@@ -1,7 +1,12 @@
 //! Budgets, tenants' own figures, and the bills that they must agree with.
 
+use std::io::Read;
+use std::time::Duration;
+
+use loadgen::engine::Sickness;
 use rustix::process::Signal;
 use serde_json::{Value, json};
+use shard::state::money::Money;
 
 use crate::support::*;
 
@@ -76,11 +81,134 @@ fn gateways_share_a_budget_through_a_redis_that_forgets() {
     agree("0.70");
     redis.restart();
     eventually("both are back", || gateways.iter().all(|it| it.metric("state_healthy") == 1.0).then_some(()));
-    eventually("the cap is reached", || {
-        (usage(&gateways[0])["spend"] == "1.05" || spend(&gateways[0], "").status() == 0).then_some(())
-    });
+    (0..5).for_each(|_| assert_eq!(spend(&gateways[0], "").status(), 200));
     agree("1.05");
     spend(&gateways[1], "").expect_error(429, "insufficient_quota");
+}
+
+/// Each request for one token costs 1.00.
+fn by_the_request(replicas: &[String], amount: u32, more: &str) -> String {
+    let tenant = tenant("acme", &format!("budget = {{ amount = {amount}, per = 'month' }}"));
+    format!(
+        "{STATE}{}{tenant}{JOURNAL}[usage.prices]\npools.p = {{ input = 0, output = 1_000_000 }}\n{more}",
+        pool(replicas)
+    )
+}
+
+/// Sends each gateway `count` requests at once, and gives how many each served.
+fn rush(gateways: &[Gateway], count: usize) -> Vec<usize> {
+    let request = completion(0..9, json!({"max_tokens": 1}));
+    let open = |gateway: &Gateway| Vec::from_iter((0..count).map(|_| gateway.send_as("acme", COMPLETIONS, &request)));
+    let served = |clients: Vec<Connection>| {
+        let statuses = Vec::from_iter(clients.into_iter().map(|mut client| client.reply().status()));
+        assert!(statuses.iter().all(|status| [200, 429].contains(status)), "{statuses:?}");
+        statuses.iter().filter(|status| **status == 200).count()
+    };
+    Vec::from_iter(gateways.iter().map(open)).into_iter().map(served).collect()
+}
+
+#[test]
+fn what_is_in_flight_is_reserved_and_the_last_cents_can_be_spent() {
+    let fleet = simulate(|_| {});
+    let gateway = [Gateway::start(&by_the_request(&fleet.urls(), 1, ""))];
+    assert_eq!(rush(&gateway, 100), [1]);
+    gateway[0].reload(&by_the_request(&fleet.urls(), 1, "").replace("amount = 1,", "amount = 1.01,"));
+    assert_eq!(rush(&gateway, 100), [1]);
+    assert_eq!(usage(&gateway[0])["spend"], "2.00");
+}
+
+#[test]
+fn a_request_with_no_output_limit_reserves_its_whole_context_and_gives_back_the_rest() {
+    let mock = Mock::start();
+    let gateway = Gateway::start(&by_the_request(std::slice::from_ref(&mock.url), 4_000, ""));
+    let mut first = gateway.send_as("acme", CHAT, &chat(json!({})));
+    let exchange = mock.next();
+    let refusal = gateway.post_as("acme", CHAT, &chat(json!({})));
+    refusal.expect_error(429, "rate_limit_exceeded");
+    assert!(refusal.header("retry-after").is_some() && refusal.text().contains("have reserved"), "{}", refusal.text());
+
+    let mut waiting = gateway.send_as("acme", CHAT, &chat(json!({})));
+    exchange.answer();
+    mock.next().answer();
+    assert_eq!([first.reply().status(), waiting.reply().status()], [200; 2]);
+}
+
+#[test]
+fn each_gateway_keeps_to_its_share_while_redis_is_frozen() {
+    let (fleet, redis) = (quick(1), Redis::start());
+    let config = by_the_request(&fleet.urls(), 6, &format!("[quota]\nredis = '{}'\n", redis.url()));
+    let mut gateways = [(); 3].map(|()| Gateway::start(&config));
+    for gateway in &gateways {
+        gateway.await_status("/redis/gateways", 3);
+        let noted = || {
+            let state = rusqlite::Connection::open(gateway.folder.path().join("state/state.sqlite")).unwrap();
+            state.query_row("SELECT 1 FROM notes WHERE name = 'gateways' AND value = '3'", [], |_| Ok(())).ok()
+        };
+        eventually("the count is stored", noted);
+    }
+    redis.freeze();
+    assert_eq!(rush(&gateways, 10), [2; 3]);
+    gateways[0].restart(Signal::TERM);
+    assert_eq!(rush(&gateways[..1], 10), [0]);
+    redis.thaw();
+    eventually("all agree", || gateways.iter().all(|gateway| usage(gateway)["spend"] == "6.00").then_some(()));
+}
+
+/// A request that ends in any way, on a gateway that may be stopping. None costs over 0.21.
+fn send_at_random(address: &str, random: &mut fastrand::Rng) {
+    let Ok(socket) = std::net::TcpStream::connect(address) else { return };
+    let start = random.u32(..100_000);
+    let fields = json!({"stream": random.bool(), "max_tokens": random.u32(1..=16), "ignore_eos": true});
+    let request =
+        post_bytes(COMPLETIONS, &(bearer("acme") + "Connection: close\r\n"), &completion(start..start + 50, fields));
+    let patience = if random.u8(..4) == 0 { Duration::from_millis(random.u64(1..150)) } else { PATIENCE };
+    socket.set_read_timeout(Some(patience)).unwrap();
+    let _ = std::io::Write::write_all(&mut &socket, request.as_bytes());
+    let _ = (&socket).read_to_end(&mut Vec::new());
+}
+
+#[test]
+fn under_random_concurrency_hang_ups_retries_and_restarts_the_spend_is_the_bill_and_barely_passes_the_budget() {
+    let money = |text: &str| text.parse::<Money>().unwrap();
+    for (seed, count) in [(1, 1), (2, 3)] {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (fleet, redis) = (simulate(|settings| settings.replicas = 3), Redis::start());
+        let quota = if count > 1 { format!("[quota]\nredis = '{}'\n", redis.url()) } else { String::new() };
+        let config = config(&fleet.urls(), &quota).replace("amount = 1,", "amount = 30,");
+        let mut gateways = Vec::from_iter((0..count).map(|_| Gateway::start(&config)));
+        let mut successors = Vec::new();
+        let spent = |gateway: &Gateway| money(usage(gateway)["spend"].as_str().unwrap());
+        while gateways.iter().any(|gateway| spent(gateway) < money("30")) {
+            let addresses = Vec::from_iter(gateways.iter().map(|gateway| gateway.address.clone()));
+            set_sickness(
+                &fleet.urls()[0],
+                *random.choice(&[None, Some(Sickness::Errors), Some(Sickness::Breaks)]).unwrap(),
+            );
+            std::thread::scope(|scope| {
+                for _ in 0..random.usize(1..30) {
+                    let (mut own, addresses) = (random.fork(), &addresses);
+                    scope.spawn(move || (0..3).for_each(|_| send_at_random(&addresses[own.usize(..count)], &mut own)));
+                }
+                let gateway = &mut gateways[random.usize(..count)];
+                match random.u8(..3) {
+                    // A gateway that has been upgraded is no longer the test's child.
+                    _ if gateway.process.try_wait().unwrap().is_some() => {}
+                    0 if spent(gateway) > money("15") => {
+                        successors.push(gateway.upgrade());
+                        gateway.await_exit();
+                    }
+                    0 | 1 => gateway.restart(Signal::TERM),
+                    _ => {}
+                }
+            });
+        }
+        let journals = String::from_iter(gateways.iter().map(|it| format!(" {}/usage", it.folder.path().display())));
+        let total = eventually("every gateway's spend is the bill", || {
+            let bill = money(report(&gateways[0], &format!("--by tenant{journals}"))["bills"][0]["amount"].as_str()?);
+            gateways.iter().all(|gateway| spent(gateway) == bill).then_some(bill)
+        });
+        assert!(total.0 < money("30").0 + count as u128 * money("0.21").0, "seed {seed}: {total}");
+    }
 }
 
 #[test]

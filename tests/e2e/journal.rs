@@ -257,8 +257,11 @@ fn a_limit_on_the_size_of_files_is_like_a_full_disk() {
     site.complete(&gateway, 1);
     gateway.await_status("/journal/healthy", false);
     send(&gateway, "", &chat(json!({}))).reply().expect_error(503, "journal_unavailable");
+    assert_eq!([gateway.get("/readyz").status(), gateway.admin_page("/readyz").status()], [503; 2]);
+    assert_eq!(gateway.get_as("test", "/v1/models").status(), 200);
     limit_to(None);
     site.await_records(1);
+    gateway.await_ready();
     assert_eq!(site.segments().len(), 1);
 }
 

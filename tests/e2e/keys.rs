@@ -47,7 +47,7 @@ fn a_key_works_at_once_outlasts_a_crash_and_is_stored_only_as_a_digest() {
 #[test]
 fn a_removed_tenants_keys_do_not_come_back_with_its_name_and_the_door_stays_shut() {
     let mut gateway = Gateway::start(&format!("{STATE}{}", pool(&[""; 0])));
-    assert_eq!(status(&gateway, "anyone"), 200);
+    assert_eq!(status(&gateway, "anyone"), 401);
     gateway.must("tenant set acme");
     let [key, _] = add(&gateway, "--tenant acme");
     gateway.must("tenant remove acme");

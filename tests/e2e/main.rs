@@ -2,6 +2,7 @@
 
 mod support;
 
+mod access;
 mod adapters;
 mod admission;
 mod aliases;
@@ -21,6 +22,7 @@ mod isolation;
 mod journal;
 mod keys;
 mod lifecycle;
+mod limits;
 mod loadgen;
 mod memory;
 mod nginx;

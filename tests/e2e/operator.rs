@@ -93,7 +93,7 @@ fn an_embedding_pool_needs_no_output_price_and_no_chat_template() {
 #[test]
 fn usage_names_the_tenant_that_was_probably_meant() {
     let gateway = Gateway::start(&[&pool(&[""; 0]), &tenant("team0", ""), JOURNAL].concat());
-    gateway.get_as("team0", "/v1/models");
+    gateway.post_as("team0", CHAT, "{}");
     gateway.records(1);
     let report = |name| run(expediter().args(["usage", "--tenant", name]).arg(gateway.folder.path().join("usage"))).1;
     assert!(report("Team0").contains("did you mean `team0`?") && !report("team0").contains("warning"));

@@ -28,8 +28,8 @@ impl Limiter {
     /// `config` is the `[quota]` table.
     fn start(config: &str) -> Self {
         let timeout = if config.contains("timeout") { "" } else { "timeout = '20s'" };
-        let quotas = Quotas::start(&toml::from_str(&format!("{config}\n{timeout}")).unwrap()).unwrap();
-        Self { acme: quotas.for_tenant("acme", CONTRACT), quotas }
+        let quotas = Quotas::start(&toml::from_str(&format!("{config}\n{timeout}")).unwrap(), 1).unwrap();
+        Self { acme: quotas.named("tenant:acme", CONTRACT), quotas }
     }
 
     fn connected<const COUNT: usize>(config: &str) -> [Self; COUNT] {
@@ -118,7 +118,7 @@ fn a_call_that_times_out_and_is_refused_costs_nothing() {
     limiter.await_remaining(1_000, 4);
     redis.freeze();
     assert!(matches!(limiter.reserve(300), Err(Denial::Unavailable)));
-    let unlimited = limiter.quotas.for_tenant("free", Contract::default());
+    let unlimited = limiter.quotas.named("tenant:free", Contract::default());
     assert!(block_on(unlimited.reserve(Cost { tokens: 1, certain_tokens: 1, sequences: 1 })).is_ok());
     redis.thaw();
     limiter.await_remaining(1_000, 4);
@@ -190,9 +190,9 @@ fn an_old_snapshot_forgives_what_it_missed() {
 fn a_new_contract_counts_the_streams_that_began_without_one() {
     let redis = Redis::start();
     let [limiter, other] = Limiter::connected(&table(&redis, ""));
-    limiter.quotas.for_tenant("acme", Contract::default());
+    limiter.quotas.named("tenant:acme", Contract::default());
     let stream = limiter.reserve(5_000).unwrap();
-    assert!(Arc::ptr_eq(&limiter.quotas.for_tenant("acme", CONTRACT), &limiter.acme));
+    assert!(Arc::ptr_eq(&limiter.quotas.named("tenant:acme", CONTRACT), &limiter.acme));
     other.await_remaining(1_000, 3);
     stream.settle(10);
     other.await_remaining(990, 4);
@@ -204,7 +204,7 @@ fn a_gateway_that_stops_settles_every_tenant_and_leaves_the_count() {
     let [leaving, staying] = Limiter::connected(&table(&redis, ""));
     leaving.await_gateways(2);
     let cost = Cost { tokens: 300, certain_tokens: 300, sequences: 1 };
-    let tenants: Vec<_> = (0..200).map(|number| leaving.quotas.for_tenant(&number.to_string(), CONTRACT)).collect();
+    let tenants: Vec<_> = (0..200).map(|number| leaving.quotas.named(&format!("tenant:{number}"), CONTRACT)).collect();
     let others = block_on(futures_util::future::join_all(tenants.iter().map(|tenant| tenant.reserve(cost))));
     let last = leaving.reserve(300).unwrap();
     drop(others);

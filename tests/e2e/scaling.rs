@@ -82,7 +82,7 @@ fn a_half_written_broken_or_missing_file_removes_nobody() {
 #[test]
 fn a_drain_outlasts_a_crash() {
     let fleet = quick(1);
-    let mut gateway = Gateway::start(&format!("{STATE}{}", pool(&fleet.urls())));
+    let mut gateway = Gateway::start(&format!("{STATE}allow_anonymous = true\n{}", pool(&fleet.urls())));
     for (order, status) in [("drain", 503), ("restore", 200)] {
         gateway.must(&format!("{order} {}", fleet.urls()[0]));
         gateway.restart(Signal::KILL);

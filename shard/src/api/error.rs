@@ -70,6 +70,8 @@ codes! {
     AdapterUnavailable = "adapter_unavailable", 503, Helps;
     QuotaUnavailable = "quota_unavailable", 503, Helps;
     JournalUnavailable = "journal_unavailable", 503, Helps;
+    KeyBlocked = "key_blocked", 503, Never;
+    PriceMissing = "price_missing", 503, Never;
     ShuttingDown = "shutting_down", 503, Helps;
     ReplicaTimeout = "replica_timeout", 504, Helps;
 }

@@ -44,7 +44,7 @@ pub struct Account {
     pub tracer: Option<Arc<Tracer>>,
     pub(super) caller: Option<Caller>,
     room: Option<Room>,
-    holdings: Option<Holdings>,
+    pub(super) holdings: Option<Holdings>,
     ended: Option<SystemTime>,
     pub(super) story: Story,
 }
@@ -85,6 +85,7 @@ impl Account {
     }
 
     pub fn note_order(&mut self, order: &mut Order) {
+        order.tenant.state.note_pool(&order.model.pool.name);
         self.story.prefills = order.prefills;
         self.story.recording_seconds = order.recording_seconds;
         let Order { call, model, demand, fallback, moves, .. } = order;
@@ -113,12 +114,13 @@ impl Account {
     fn settle(&mut self) -> SystemTime {
         let time = *self.ended.get_or_insert_with(SystemTime::now);
         if let (Some(holdings), Some(model), Some(caller)) = (self.holdings.take(), &self.story.model, &self.caller) {
-            let (usage, tenant, adapter) =
-                (self.story.bill().usage, &caller.tenant, model.adapter.as_ref().map(|_| &*model.name));
-            let price = tenant.tariff.as_ref().map(|it| it.price(&tenant.name, &model.pool.name, adapter, usage, time));
-            caller.allowances().for_each(|allowance| allowance.meter.add(usage, price.unwrap_or_default()));
+            let usage = self.story.bill().usage;
+            let price = model.price(&caller.tenant, usage, time).unwrap_or_default();
+            for allowance in caller.allowances() {
+                allowance.meter.add(usage, price);
+            }
             let tokens = model.pool.pricing.charge(usage);
-            tenant.state.charged_tokens.fetch_add(tokens, Relaxed);
+            caller.tenant.state.charged_tokens.fetch_add(tokens, Relaxed);
             holdings.settle(tokens);
         }
         time
@@ -132,8 +134,13 @@ impl Account {
         tenant.state.requests[outcome as usize].fetch_add(1, Relaxed);
         let limit = refused_by.and_then(|check| LIMITS.iter().position(|name| *name == check));
         limit.inspect(|&limit| _ = tenant.state.refusals[limit].fetch_add(1, Relaxed));
-        let Some(model) = &story.model else { return };
-        let pool = stats.pool(&model.pool.name);
+        let last_pool = tenant.state.last_pool.load();
+        let pool_name = match (&story.model, last_pool.as_deref()) {
+            (Some(model), _) => &model.pool.name,
+            (None, Some(last_pool)) if limit.is_some() => last_pool,
+            (None, _) => return,
+        };
+        let pool = stats.pool(pool_name);
         *pool.requests.entry(outcome).or_default() += 1;
         pool.limited += u64::from(limit.is_some());
         pool.input_tokens += usage.input_tokens;

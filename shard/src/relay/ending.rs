@@ -5,7 +5,7 @@ use scheduler::attempt::Lease;
 use scheduler::retry::Fault;
 
 use super::account::Account;
-use super::machine::{Action, Last, Leg, Relay};
+use super::machine::{Action, Last, Leg, Moving, Relay};
 use super::story::{Ending, Stop, Verdict, Work, fault_of, lack_of};
 use crate::api::error::{ApiError, Code};
 use crate::api::event::Usage;
@@ -114,7 +114,12 @@ impl Relay<'_> {
         let lack = lack_of(&error).filter(|_| self.account.story.committed.is_none());
         self.split = None;
         match self.plan.take_if(|plan| lack.is_some_and(|lack| plan.order.move_on(lack))) {
-            Some(plan) => self.action = Some(Action::Bind(plan.order)),
+            Some(plan) => {
+                let caller = self.account.caller.clone().expect("an order has a caller");
+                let mut holdings = self.account.holdings.take().unwrap_or_default();
+                holdings.leave_pool();
+                self.action = Some(Action::Bind(Box::new(Moving { order: plan.order, caller, holdings })));
+            }
             None => self.end(Last::Stop(error.into())),
         }
     }

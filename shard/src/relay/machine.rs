@@ -28,8 +28,10 @@ use crate::api::tally::BYTES_PER_TOKEN;
 use crate::budget::{Overflow, Share};
 use crate::io::socket::{MAX_TRANSFER_BYTES, Pieces, SMALL_WRITE_BYTES};
 use crate::settings::Limits;
+use crate::state::allowance::Holdings;
 use crate::state::pool::{Dispatch, Endpoint, Pool};
 use crate::state::record::Part;
+use crate::state::tenant::Caller;
 use crate::wire::http::response::ResponseHead;
 use crate::wire::sse;
 
@@ -43,8 +45,8 @@ const SLOW_WRITE: Duration = Duration::from_millis(50);
 const UNCOUNTED_BYTES: usize = 2 * SMALL_WRITE_BYTES;
 
 pub enum Action {
-    /// The order has moved to another pool, which counts prompts in its own way.
-    Bind(Box<Order>),
+    /// The order has moved to another pool, which counts prompts in its own way, and has its own weight and price.
+    Bind(Box<Moving>),
     Queue(Arc<Dispatch>, Box<Request>),
     LoadAdapter(Arc<Endpoint>, Box<Source>),
     Send(Arc<Endpoint>, Pieces),
@@ -53,6 +55,13 @@ pub enum Action {
     /// A slow client has left. Read what the replica had sent meanwhile, for the bill alone.
     CatchUp,
     End(Last),
+}
+
+/// A request between two pools. It holds only its place in `requests_per_minute`.
+pub struct Moving {
+    pub order: Box<Order>,
+    pub caller: Caller,
+    pub holdings: Holdings,
 }
 
 /// What is still to be done for the client.
@@ -66,7 +75,7 @@ pub enum Last {
 }
 
 pub enum Event {
-    Bound(Box<Order>),
+    Bound(Box<Moving>),
     Admitted(Result<Box<Grant>, Refusal>),
     Loaded(bool),
     /// The request is leaving, which a connection may delay.
@@ -191,7 +200,9 @@ impl<'a> Relay<'a> {
             }
             (Event::CaughtUp, ..) => self.end_attempt(Err(Stop::Left), now),
             (Event::Stop(stop), ..) => self.end_attempt(Err(stop), now),
-            (Event::Bound(mut order), ..) => {
+            (Event::Bound(moving), ..) => {
+                let Moving { mut order, holdings, .. } = *moving;
+                self.account.holdings = Some(holdings);
                 self.account.note_order(&mut order);
                 (self.pool, self.plan) = (Arc::clone(&order.model.pool), Some(Plan::new(order, now)));
                 self.admit(now);

@@ -19,6 +19,6 @@ mod story;
 mod tests;
 
 pub use self::account::Account;
-pub use self::machine::{Action, Event, Last, Relay};
+pub use self::machine::{Action, Event, Last, Moving, Relay};
 pub use self::order::Order;
 pub use self::story::{Ending, Left, Stop};

@@ -177,6 +177,16 @@ impl Order {
         cost
     }
 
+    /// The most that it can use, which it reserves from a budget.
+    pub fn most(&self) -> Usage {
+        let pool = &self.model.pool;
+        match (self.call.route.form, self.recording_seconds) {
+            (None, _) => Usage::default(),
+            (_, Some(seconds)) => Usage { audio_seconds: Some(seconds), ..Usage::default() },
+            (_, None) => pool.pricing.most(&self.demand, self.fallback.is_some(), pool.max_model_len()),
+        }
+    }
+
     pub(super) fn adapter(&self) -> Option<&Source> {
         self.call.route.form.and(self.model.adapter.as_ref()).map(|adapter| &adapter.source)
     }

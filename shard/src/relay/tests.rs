@@ -90,7 +90,7 @@ fn tenant() -> Arc<Tenant> {
         pools: None,
         salt: String::new(),
         shares_cache: true,
-        has_neighbours: false,
+        is_anonymous: false,
         tier_name: None,
         tariff: None,
         allowance: Allowance {
@@ -182,8 +182,11 @@ fn drive(mut relay: Relay, random: &mut Rng, now: &mut Time) -> (Last, Seen) {
                 Action::Queue(..) => {
                     Event::Admitted(Err(Refusal::Overloaded { retry_after: Duration::ZERO, obstacle: None }))
                 }
-                Action::Bind(mut order) => {
-                    Event::Bound(finish(order.bind(&Table::default(), None)).map(|()| order).unwrap())
+                Action::Bind(mut moving) => {
+                    let Moving { order, caller, holdings } = &mut *moving;
+                    finish(order.bind(&Table::default(), None)).unwrap();
+                    finish(caller.tenant.allowance.reserve(order.cost(), 1.0, holdings)).unwrap();
+                    Event::Bound(moving)
                 }
                 Action::LoadAdapter(..) => Event::Loaded(luck > 20),
                 Action::Send(..) if luck < 20 => Event::Stop(ApiError::new(Code::ReplicaUnreachable, "").into()),

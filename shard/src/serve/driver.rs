@@ -8,13 +8,14 @@ use futures_channel::oneshot;
 use scheduler::Time;
 
 use super::exchange::Exchange;
+use super::limits;
 use super::shard::Shard;
 use super::upstream::{Upstream, UpstreamError};
 use crate::api::error::ApiError;
 use crate::clock;
 use crate::io::runtime::{self, Alarm};
 use crate::io::socket::{MAX_TRANSFER_BYTES, Pieces};
-use crate::relay::{Action, Event, Last, Left, Relay, Stop};
+use crate::relay::{Action, Event, Last, Left, Moving, Relay, Stop};
 use crate::state::pool::{AdapterNeed, Peer};
 
 /// The kernel forgets the setting after a pause.
@@ -41,15 +42,13 @@ pub async fn drive(shard: &Rc<Shard>, exchange: &mut Exchange<'_, '_>, relay: Re
             (upstream, _) => upstream.into_iter().for_each(|upstream| shard.upstreams.keep(upstream)),
         }
         match action {
-            Action::Bind(mut order) => {
-                let (tenant, table) = (order.tenant.id, shard.gateway.table.load_full());
-                let bound =
-                    shard.gateway.workers.run(tenant, async move { order.bind(&table, None).await.map(|()| order) });
-                let bound = driver
-                    .wait(Box::pin(bound))
-                    .await
-                    .map(|bound| bound.unwrap_or_else(|_| Err(ApiError::worker_failed())));
-                bound.map(|bound| driver.tell(bound.map_or_else(|error| Event::Stop(error.into()), Event::Bound)))
+            Action::Bind(moving) => {
+                match driver.wait(Box::pin(bind(shard, moving))).await {
+                    Some(Ok(moving)) => driver.tell(Event::Bound(moving)),
+                    Some(Err(error)) => driver.tell(Event::Stop(error.into())),
+                    None => {}
+                }
+                continue;
             }
             Action::Queue(pool, request) => {
                 let admitted = driver.wait(Box::pin(pool.waiting_room.wait(*request))).await;
@@ -86,6 +85,16 @@ pub async fn drive(shard: &Rc<Shard>, exchange: &mut Exchange<'_, '_>, relay: Re
             }
         };
     }
+}
+
+/// Counts and reserves a request for the pool that it is moving to.
+async fn bind(shard: &Shard, mut moving: Box<Moving>) -> Result<Box<Moving>, ApiError> {
+    let table = shard.gateway.table.load_full();
+    let tenant = moving.caller.tenant.id;
+    let counting = async move { moving.order.bind(&table, None).await.map(|()| moving) };
+    let mut moving = shard.gateway.workers.run(tenant, counting).await.map_err(|_| ApiError::worker_failed())??;
+    limits::reserve(&moving.caller, &moving.order, &mut moving.holdings).await?;
+    Ok(moving)
 }
 
 struct Driver<'e, 'c, 's, 'a> {

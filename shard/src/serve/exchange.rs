@@ -16,6 +16,8 @@ use crate::wire::http::fields::write_field;
 use crate::wire::http::reply::{self, write_chunk_size, write_status};
 use crate::wire::http::request::{self, Method, RequestHead};
 
+const MAX_UNWANTED_BYTES: u64 = 1 << 20;
+
 pub struct Exchange<'c, 's> {
     pub connection: &'c mut Connection<'s>,
     /// Header lines for the reply, whatever it turns out to be.
@@ -24,12 +26,21 @@ pub struct Exchange<'c, 's> {
     is_head: bool,
     keep_alive: bool,
     is_fully_read: bool,
+    /// The length of a body that is thrown away after the reply.
+    unwanted_bytes: usize,
 }
 
 impl<'c, 's> Exchange<'c, 's> {
     pub fn new(connection: &'c mut Connection<'s>) -> Self {
-        let [is_http_10, is_head, keep_alive, is_fully_read] = [false; 4];
-        Self { connection, reply_headers: Vec::new(), is_http_10, is_head, keep_alive, is_fully_read }
+        Self {
+            connection,
+            reply_headers: Vec::new(),
+            is_http_10: false,
+            is_head: false,
+            keep_alive: false,
+            is_fully_read: false,
+            unwanted_bytes: 0,
+        }
     }
 
     pub async fn read_head(&mut self, started: Instant) -> Result<RequestHead, Stop> {
@@ -74,6 +85,29 @@ impl<'c, 's> Exchange<'c, 's> {
                 .fill_request(expected, deadline)
                 .await?
                 .ok_or_else(|| ApiError::too_slow("body", body_timeout))?;
+        }
+    }
+
+    /// For a request that is refused from its head. Passing over a small body costs less than a new connection.
+    pub fn pass_over_body(&mut self, head: &RequestHead) {
+        if let Framing::Length(length @ ..=MAX_UNWANTED_BYTES) = head.framing
+            && !head.expects_continue
+        {
+            self.unwanted_bytes = length as usize;
+            self.is_fully_read = true;
+        }
+    }
+
+    async fn discard_body(&mut self) -> Result<(), Left> {
+        let deadline = Instant::now() + self.connection.limits.body_timeout;
+        loop {
+            let received = self.connection.input.received().len().min(self.unwanted_bytes);
+            self.connection.input.consume(received);
+            self.unwanted_bytes -= received;
+            if self.unwanted_bytes == 0 {
+                return Ok(());
+            }
+            self.connection.fill(self.unwanted_bytes.min(SMALL_WRITE_BYTES), deadline).await?.ok_or(Left)?;
         }
     }
 
@@ -124,7 +158,10 @@ impl<'c, 's> Exchange<'c, 's> {
     }
 
     /// Closes the connection, unless it can take another request.
-    pub async fn finish(self) -> Result<(), Left> {
+    pub async fn finish(mut self) -> Result<(), Left> {
+        if self.unwanted_bytes > 0 {
+            Box::pin(self.discard_body()).await?;
+        }
         if !self.keep_alive {
             Box::pin(self.connection.close(self.is_fully_read)).await;
         }

@@ -4,6 +4,8 @@ mod accept;
 mod connection;
 mod driver;
 mod exchange;
+mod limits;
+mod reading_time;
 mod received;
 mod request;
 mod shard;

@@ -10,6 +10,7 @@ use bytes::Bytes;
 use super::connection::Connection;
 use super::driver::drive;
 use super::exchange::Exchange;
+use super::limits;
 use super::received::Received;
 use super::shard::Shard;
 use crate::api::cors;
@@ -20,9 +21,9 @@ use crate::budget::Share;
 use crate::clock;
 use crate::prompt::{self, Fallback};
 use crate::relay::{Account, Ending, Left, Order, Relay, Stop};
-use crate::state::allowance::{self, Holdings};
+use crate::state::allowance;
 use crate::state::table::Table;
-use crate::state::tenant::{Caller, Tenant};
+use crate::state::tenant::Caller;
 use crate::state::trace;
 use crate::vllm;
 use crate::wire::http::body::Framing;
@@ -104,11 +105,14 @@ async fn accept(shard: &Shard, exchange: &mut Exchange<'_, '_>, account: &mut Ac
     }
     // For a balancer that can only probe the port that it sends clients to. It needs no key.
     if head.path == "/readyz" && matches!(head.method, Method::Get | Method::Head) {
-        let is_ready = table.unready.is_none() && shard.gateway.phase().is_ready();
+        let is_ready = shard.gateway.unready().is_none();
         return Ok(Accepted::Reply(if is_ready { 200 } else { 503 }, format!(r#"{{"ready":{is_ready}}}"#).into()));
     }
 
-    let caller = &table.keys.authenticate(&head.keys)?.clone();
+    let (caller, has_neighbours) = {
+        let keys = shard.gateway.keys.load();
+        (&keys.authenticate(&head.keys)?.clone(), keys.has_several_tenants)
+    };
     // A tenant that only asks about itself uses nothing, and so gets no record.
     let route = match route::find(&head) {
         Ok(Target::Relayed(route)) => Ok(route),
@@ -125,34 +129,29 @@ async fn accept(shard: &Shard, exchange: &mut Exchange<'_, '_>, account: &mut Ac
     };
     account.assign(caller, table.journal.as_ref())?;
     let route = route?;
-    let tenant = Arc::clone(&caller.tenant);
-
-    if let Some(session) = &head.session_id {
-        write_field(&mut head.forwarded, vllm::SESSION_HEADER, tenant.private_id(session));
-    }
-    let own_buffers = tenant.has_neighbours.then_some(&tenant.state.buffered);
-    let share = Share::new(&shard.gateway.buffered, own_buffers, table.limits.max_buffered);
+    let deadline = clock::instant_of(account.started + MAX_HELPER_WAIT);
+    let checked = exchange.connection.attend(deadline, limits::check_head(caller, &table, route)).await?;
     if let Framing::Length(declared) = head.framing {
         account.sender.body_bytes = declared as usize;
     }
+    let mut holdings = checked.ok_or_else(allowance::unavailable)?.inspect_err(|_| exchange.pass_over_body(&head))?;
+
+    if let Some(session) = &head.session_id {
+        write_field(&mut head.forwarded, vllm::SESSION_HEADER, caller.tenant.private_id(session));
+    }
+    let own_buffers = has_neighbours.then_some(&caller.tenant.state.buffered);
+    let share = Share::new(&shard.gateway.buffered, own_buffers, table.limits.max_buffered);
     let body = exchange.read_body(&head, share.sibling()).await?;
     (account.received, account.sender.body_bytes) = (clock::now(), body.len());
     let body = Received { bytes: body, coding: head.coding, multipart_type: head.multipart_type };
-    let (mut order, bound) = prepare(exchange.connection, table, tenant, route, body, share).await?;
+    let (mut order, bound) = prepare(exchange.connection, table, caller.clone(), route, body, share).await?;
     order.headers = head.forwarded;
     account.note_order(&mut order);
     bound?;
 
-    let (cost, token_weight, mut holdings) = (order.cost(), order.model.pool.pricing.token_weight, Holdings::default());
-    for allowance in caller.allowances() {
-        let (deadline, reserved) =
-            (account.received + MAX_HELPER_WAIT, allowance.reserve(cost, token_weight, &mut holdings));
-        exchange
-            .connection
-            .attend(clock::instant_of(deadline), reserved)
-            .await?
-            .ok_or_else(allowance::unavailable)??;
-    }
+    let deadline = clock::instant_of(account.received + MAX_HELPER_WAIT);
+    let reserved = exchange.connection.attend(deadline, limits::reserve(caller, &order, &mut holdings)).await?;
+    reserved.ok_or_else(allowance::unavailable)??;
     holdings.write_standing(&mut exchange.reply_headers);
     account.hold(holdings, clock::now());
     Ok(Accepted::Order(order))
@@ -195,24 +194,35 @@ fn identify(exchange: &mut Exchange, account: &mut Account, head: &mut RequestHe
 async fn prepare(
     connection: &mut Connection<'_>,
     table: Arc<Table>,
-    tenant: Arc<Tenant>,
+    caller: Caller,
     route: &'static Route,
     body: Received,
     share: Share,
 ) -> Result<(Box<Order>, Result<(), ApiError>), Stop> {
-    let (shard, id, asked) = (connection.shard, tenant.id, Instant::now());
-    let is_small = body.is_quick_to_read(shard.handle().settings.max_inline_body);
+    let shard = connection.shard;
+    let tenant = caller.tenant.id;
+    let asked = Instant::now();
+    let has_neighbours = shard.gateway.keys.load().has_several_tenants;
+    let is_read_here = body.is_quick_to_read(shard.handle().settings.max_inline_body)
+        && (!has_neighbours || shard.reading_time.borrow_mut().is_left_for(tenant, asked));
     let work = async move {
-        let hurry = (!is_small && asked.elapsed() > MAX_TOKENIZING_WAIT).then_some(Fallback::WorkersBusy);
+        let hurry = (!is_read_here && asked.elapsed() > MAX_TOKENIZING_WAIT).then_some(Fallback::WorkersBusy);
         let call = body.read(route, &table.limits, &share).await?;
-        let mut order = Order::new(call, &table, tenant, share)?;
-        let bound = order.bind(&table, hurry).await;
+        let mut order = Order::new(call, &table, Arc::clone(&caller.tenant), share)?;
+        let bound = match limits::check_model(&caller, &order.model, route) {
+            Ok(()) => order.bind(&table, hurry).await,
+            Err(refusal) => Err(refusal),
+        };
         Ok::<_, ApiError>((order, bound))
     };
-    if is_small {
-        return Ok(prompt::finish(work)?);
+    if is_read_here {
+        let prepared = prompt::finish(work);
+        if has_neighbours {
+            shard.reading_time.borrow_mut().charge(tenant, asked.elapsed());
+        }
+        return Ok(prepared?);
     }
-    match connection.attend(asked + MAX_HELPER_WAIT, shard.gateway.workers.run(id, work)).await? {
+    match connection.attend(asked + MAX_HELPER_WAIT, shard.gateway.workers.run(tenant, work)).await? {
         Some(Ok(order)) => Ok(order?),
         _ => Err(ApiError::worker_failed().into()),
     }

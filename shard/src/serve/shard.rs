@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use futures_channel::oneshot;
 
+use super::reading_time::ReadingTime;
 use super::upstream::Upstreams;
 use crate::state::gateway::{Gateway, Phase, ShardHandle};
 use crate::state::record::{self, Record};
@@ -24,6 +25,7 @@ pub struct Shard {
     pub phase: Cell<Phase>,
     /// Connections that are being told that there is no room for them.
     pub refusing: Cell<usize>,
+    pub reading_time: RefCell<ReadingTime>,
     /// Connections that would make room, the longest idle first.
     spare: RefCell<BTreeMap<u128, oneshot::Sender<()>>>,
     next_id: Cell<u128>,
@@ -33,9 +35,18 @@ impl Shard {
     pub fn new(gateway: Arc<Gateway>, index: usize) -> std::io::Result<Rc<Self>> {
         let mut random = [0; 16];
         rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
-        let (upstreams, phase) = (Upstreams::new(gateway.shards[index].settings.clone()), Cell::new(Phase::Serving));
-        let ((stats, latest, refusing, spare), next_id) = (Default::default(), Cell::new(u128::from_le_bytes(random)));
-        Ok(Rc::new(Self { gateway, index, upstreams, stats, latest, phase, refusing, spare, next_id }))
+        Ok(Rc::new(Self {
+            upstreams: Upstreams::new(gateway.shards[index].settings.clone()),
+            gateway,
+            index,
+            stats: Rc::default(),
+            latest: Rc::default(),
+            phase: Cell::new(Phase::Serving),
+            refusing: Cell::new(0),
+            reading_time: RefCell::default(),
+            spare: RefCell::default(),
+            next_id: Cell::new(u128::from_le_bytes(random)),
+        }))
     }
 
     pub fn handle(&self) -> &ShardHandle {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use scheduler::quota::{Balance, Cost, Denial, Standing};
 use serde_json::{Value, json};
 
-use super::meter::{Meter, Per, SpendingLimit};
+use super::meter::{Meter, Per, Pledge, Shortage, SpendingLimit};
 use super::money::Money;
 use super::quota::{Quota, Reservation};
 use crate::api::error::{ApiError, Code};
@@ -53,22 +53,51 @@ pub struct Allowance {
 pub struct Holdings {
     tokens: Vec<Reservation>,
     requests: Vec<Reservation>,
+    pub pledges: Vec<Pledge>,
 }
 
 impl Allowance {
-    /// Waits only for Redis. Dropping the future leaks nothing.
-    pub async fn reserve(&self, cost: Cost, token_weight: f64, holdings: &mut Holdings) -> Result<(), ApiError> {
-        if let Some(budget) = self.budget.filter(|&budget| self.meter.left_of(budget) == Money(0)) {
-            let until = self.meter.period(budget.per).map(|period| format!(" until {}", period.to)).unwrap_or_default();
-            let message = format!("The budget of {} is used up{until}.", budget.amount);
-            return Err(self.refusal(Limit::Budget, Code::InsufficientQuota, message).with_type("insufficient_quota"));
-        }
+    /// Like [`Self::reserve`], it waits only for Redis, and dropping the future leaks nothing.
+    pub async fn count_request(&self, holdings: &mut Holdings) -> Result<(), ApiError> {
         if let Some(requests) = &self.requests {
             holdings.requests.push(requests.reserve(ONE_REQUEST).await.map_err(|denial| self.explain_count(denial))?);
         }
+        Ok(())
+    }
+
+    pub fn check_slots(&self) -> Result<(), ApiError> {
+        self.quota.check_slots().map_err(|denial| self.explain(denial, ONE_REQUEST, 1.0))
+    }
+
+    pub fn is_spent(&self) -> bool {
+        self.budget.is_some_and(|budget| self.meter.left_of(budget) == Money(0))
+    }
+
+    pub async fn reserve(&self, cost: Cost, token_weight: f64, holdings: &mut Holdings) -> Result<(), ApiError> {
         let reserved = self.quota.reserve(cost).await;
         holdings.tokens.push(reserved.map_err(|denial| self.explain(denial, cost, token_weight))?);
         Ok(())
+    }
+
+    pub fn explain_shortage(&self, shortage: Shortage) -> ApiError {
+        let amount = self.budget.map(|budget| budget.amount).unwrap_or_default();
+        let for_now =
+            |message| self.refusal(Limit::Budget, Code::RateLimitExceeded, message).with_retry_after(SLOT_RETRY);
+        match shortage {
+            Shortage::Spent => {
+                let period = self.budget.and_then(|budget| self.meter.period(budget.per));
+                let until = period.map(|period| format!(" until {}", period.to)).unwrap_or_default();
+                let message = format!("The budget of {amount} is used up{until}.");
+                self.refusal(Limit::Budget, Code::InsufficientQuota, message).with_type("insufficient_quota")
+            }
+            Shortage::Reserved => for_now(format!(
+                "Requests in flight have reserved what is left of the budget of {amount}. A lower output limit reserves less."
+            )),
+            Shortage::Unheard => for_now(format!(
+                "This gateway has used its share of what is left of the budget of {amount}, and cannot reach the others."
+            )),
+            Shortage::Unavailable => unavailable(),
+        }
     }
 
     pub fn refusal(&self, limit: Limit, code: Code, message: String) -> ApiError {
@@ -158,8 +187,18 @@ impl Allowance {
 
 impl Holdings {
     pub fn settle(self, used_tokens: u64) {
-        self.tokens.into_iter().for_each(|reservation| reservation.settle(used_tokens));
-        self.requests.into_iter().for_each(|reservation| reservation.settle(1));
+        for reservation in self.tokens {
+            reservation.settle(used_tokens);
+        }
+        for reservation in self.requests {
+            reservation.settle(1);
+        }
+    }
+
+    /// Gives back what was reserved for one pool. It is still the same request.
+    pub fn leave_pool(&mut self) {
+        self.tokens.clear();
+        self.pledges.clear();
     }
 
     /// Of a key's limit and its tenant's, the client is told the one with less left.

@@ -11,6 +11,7 @@ use crossbeam::utils::CachePadded;
 use futures_channel::oneshot;
 use futures_util::task::AtomicWaker;
 
+use super::keys::Keys;
 use super::record::Record;
 use super::stats::Stats;
 use super::table::Table;
@@ -23,6 +24,7 @@ const INBOX_MESSAGES: usize = 1024;
 
 pub struct Gateway {
     pub table: ArcSwap<Table>,
+    pub keys: ArcSwap<Keys>,
     pub workers: Workers,
     pub shards: Vec<ShardHandle>,
     pub buffered: Budget,
@@ -32,11 +34,32 @@ pub struct Gateway {
 impl Gateway {
     pub fn new(shards: Vec<ShardSettings>, workers: Workers) -> Self {
         let (shards, phase) = (shards.into_iter().map(ShardHandle::new).collect(), AtomicCell::new(Phase::Serving));
-        Self { table: ArcSwap::default(), workers, shards, buffered: Budget::default(), phase }
+        Self {
+            table: ArcSwap::default(),
+            keys: ArcSwap::default(),
+            workers,
+            shards,
+            buffered: Budget::default(),
+            phase,
+        }
     }
 
     pub fn phase(&self) -> Phase {
         self.phase.load()
+    }
+
+    /// Why it should get no traffic, if it should not. A dead pool or Redis is no reason, since no gateway could do better.
+    pub fn unready(&self) -> Option<String> {
+        let table = self.table.load();
+        if !matches!(self.phase(), Phase::Serving | Phase::Replaced) {
+            Some("draining".to_owned())
+        } else if table.journal.as_ref().is_some_and(|journal| journal.is_refusing()) {
+            Some("the usage journal cannot be written".to_owned())
+        } else if self.keys.load().are_awaited {
+            Some("its state is empty, and it cannot get the other gateways' keys from Redis".to_owned())
+        } else {
+            table.unready.clone()
+        }
     }
 
     pub fn enter(&self, phase: Phase) {
@@ -57,12 +80,6 @@ pub enum Phase {
     Replaced,
     /// Open requests end with an error.
     Cutting,
-}
-
-impl Phase {
-    pub fn is_ready(self) -> bool {
-        matches!(self, Self::Serving | Self::Replaced)
-    }
 }
 
 pub struct ShardHandle {

@@ -61,6 +61,11 @@ impl Journal {
         Ok(Room { journal: Arc::clone(self), has_room })
     }
 
+    /// Whether new requests are turned away because records cannot be written.
+    pub fn is_refusing(&self) -> bool {
+        self.on_failure == OnFailure::Refuse && !self.writable.load(Relaxed)
+    }
+
     fn take_room(&self) -> bool {
         let fits = self.held.fetch_add(1, Relaxed) < self.capacity;
         if !fits {

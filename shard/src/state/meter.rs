@@ -1,9 +1,16 @@
-//! What a tenant or a key has used: in this process, and in the present day and month on every gateway.
+//! What a tenant or a key has used, and what its requests in flight may yet cost.
+//!
+//! A request is let in while what is spent and reserved is under the budget, so one request can pass it. Gateways
+//! hear of each other late. Each therefore counts what the others have not heard of once for every gateway, as if
+//! they all had done the same meanwhile.
 
 use std::ops::{Add, Sub};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use arc_swap::ArcSwapOption;
+use crossbeam::queue::SegQueue;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -12,6 +19,8 @@ use crate::api::event::Usage;
 
 /// An amount is counted in two words, so that it stays exact without a lock.
 const COARSE_UNIT: u128 = 1_000_000;
+/// Reservations are rounded up to this, so that the largest budget fits in one word.
+const RESERVED_UNIT: u128 = 10_000_000_000;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(default)]
@@ -52,27 +61,122 @@ pub struct Books {
     /// By [`Per`].
     pub periods: [Period; 2],
     pub reading: Used,
-    /// What gateways that are out of reach are taken to have spent.
-    pub presumed: Money,
+    pub reserved_elsewhere: Money,
+    /// How much of all that this process has spent and reserved every other gateway has heard of.
+    pub heard: Money,
+    /// What earlier processes of this gateway spent while Redis was out of reach, as it still is.
+    pub unheard_before: Money,
+}
+
+/// What all meters share with the poller, which keeps their books.
+#[derive(Default)]
+pub struct Bookkeeping {
+    /// The other gateways that may be spending at this moment.
+    pub others: AtomicU64,
+    /// Redis is out of reach, and the operator chose to refuse.
+    pub refuses: AtomicBool,
+    /// The meters that have changed since they were last sampled, each named once.
+    pub changed: SegQueue<Arc<str>>,
 }
 
 #[derive(Default)]
 pub struct Meter {
     counts: [AtomicU64; 6],
-    /// Absent on a gateway that keeps no state.
+    /// In [`RESERVED_UNIT`]s.
+    reserved: AtomicU64,
+    has_changed: AtomicBool,
+    /// These two are absent on a gateway that keeps no state.
+    keeper: Option<(Arc<str>, Arc<Bookkeeping>)>,
     pub books: ArcSwapOption<Books>,
 }
 
+/// Why a budget has no room for another request.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Shortage {
+    Spent,
+    /// Requests in flight may cost all that is left.
+    Reserved,
+    /// This gateway has had its share of what was left when the others last heard from it.
+    Unheard,
+    /// What the others have spent cannot be known.
+    Unavailable,
+}
+
+/// The most that a request may cost. Drop it only after its real cost has been [added](Meter::add).
+pub struct Pledge {
+    meter: Arc<Meter>,
+    units: u64,
+}
+
+impl Drop for Pledge {
+    fn drop(&mut self) {
+        self.meter.reserved.fetch_sub(self.units, AcqRel);
+        self.meter.note_change();
+    }
+}
+
 impl Meter {
-    pub fn add(&self, Usage { input_tokens, output_tokens, cached_tokens, .. }: Usage, Money(price): Money) {
+    pub fn kept_by(bookkeeping: &Arc<Bookkeeping>, name: Arc<str>) -> Self {
+        Self { keeper: Some((name, Arc::clone(bookkeeping))), ..Self::default() }
+    }
+
+    pub fn add(&self, usage: Usage, Money(price): Money) {
         let [coarse, fine] =
             [price / COARSE_UNIT, price % COARSE_UNIT].map(|part| part.min(u64::MAX as u128 >> 8) as u64);
-        let amounts = [1, input_tokens, cached_tokens.unwrap_or(0).min(input_tokens), output_tokens, coarse, fine];
-        self.counts
-            .iter()
-            .zip(amounts)
-            .filter(|(_, amount)| *amount > 0)
-            .for_each(|(sum, amount)| _ = sum.fetch_add(amount, Relaxed));
+        let cached_tokens = usage.cached_tokens.unwrap_or(0).min(usage.input_tokens);
+        let amounts = [1, usage.input_tokens, cached_tokens, usage.output_tokens, coarse, fine];
+        for (sum, amount) in self.counts.iter().zip(amounts) {
+            if amount > 0 {
+                sum.fetch_add(amount, Relaxed);
+            }
+        }
+        self.note_change();
+    }
+
+    pub fn pledge(self: &Arc<Self>, limit: SpendingLimit, most: Money) -> Result<Pledge, Shortage> {
+        // A request that cannot get in must not stand in another's way even for a moment.
+        self.check_room(limit, self.reserved.load(Acquire))?;
+        let units = most.min(limit.amount).0.div_ceil(RESERVED_UNIT) as u64;
+        let units_before = self.reserved.fetch_add(units, AcqRel);
+        let pledge = Pledge { meter: Arc::clone(self), units };
+        self.note_change();
+        self.check_room(limit, units_before).map(|()| pledge)
+    }
+
+    /// `reserved_units` must have been read first, so that no request is missed as it ends.
+    fn check_room(&self, limit: SpendingLimit, reserved_units: u64) -> Result<(), Shortage> {
+        let left = self.left_of(limit).0;
+        if left == 0 {
+            return Err(Shortage::Spent);
+        }
+        let books = self.books.load();
+        let own_reserved = u128::from(reserved_units) * RESERVED_UNIT;
+        let reserved = own_reserved + books.as_ref().map_or(0, |books| books.reserved_elsewhere.0);
+        if reserved >= left {
+            return Err(Shortage::Reserved);
+        }
+        let (Some(books), Some((_, bookkeeping))) = (books.as_deref(), &self.keeper) else { return Ok(()) };
+        if bookkeeping.refuses.load(Relaxed) {
+            return Err(Shortage::Unavailable);
+        }
+        let unheard = (self.reading().spend + own_reserved).saturating_sub(books.heard.0) + books.unheard_before.0;
+        let presumed = unheard.saturating_mul(bookkeeping.others.load(Relaxed).into());
+        if presumed >= left - reserved { Err(Shortage::Unheard) } else { Ok(()) }
+    }
+
+    fn note_change(&self) {
+        if let Some((name, bookkeeping)) = &self.keeper
+            && !self.has_changed.swap(true, AcqRel)
+        {
+            bookkeeping.changed.push(Arc::clone(name));
+        }
+    }
+
+    /// What is used and what is reserved. A request that ends meanwhile may be in both, and changes the meter again.
+    pub fn sample(&self) -> (Used, Money) {
+        self.has_changed.swap(false, AcqRel);
+        let reserved = Money(u128::from(self.reserved.load(Acquire)) * RESERVED_UNIT);
+        (self.reading(), reserved)
     }
 
     /// Since this process started.
@@ -94,10 +198,10 @@ impl Meter {
         Some(Period { used: periods[per as usize].used + (self.reading() - *reading), ..periods[per as usize] })
     }
 
+    /// What has not been spent, whether or not it is reserved.
     pub fn left_of(&self, limit: SpendingLimit) -> Money {
         let spent = self.period(limit.per).map_or_else(|| self.reading(), |period| period.used).spend;
-        let presumed = self.books.load().as_ref().map_or(0, |books| books.presumed.0);
-        Money(limit.amount.0.saturating_sub(spent + presumed))
+        Money(limit.amount.0.saturating_sub(spent))
     }
 }
 
@@ -133,6 +237,28 @@ impl Sub for Used {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn threads_that_race_for_a_budget_pass_it_by_less_than_one_request() {
+        let price = Money(7 * RESERVED_UNIT);
+        let limit = SpendingLimit { amount: Money(10_000 * RESERVED_UNIT), per: Per::Day };
+        let meter = Arc::new(Meter::default());
+        let spend = || {
+            loop {
+                match meter.pledge(limit, price) {
+                    Ok(_pledge) => meter.add(Usage::default(), price),
+                    Err(Shortage::Spent) => return,
+                    Err(_) => {}
+                }
+            }
+        };
+        std::thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(spend);
+            }
+        });
+        assert_eq!(meter.sample(), (Used { requests: 1_429, spend: 1_429 * price.0, ..Used::default() }, Money(0)));
+    }
 
     #[test]
     fn the_smallest_prices_add_up_exactly() {

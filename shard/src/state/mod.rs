@@ -4,6 +4,7 @@ pub mod alias;
 pub mod allowance;
 pub mod gateway;
 pub mod journal;
+pub mod keys;
 pub mod meter;
 pub mod money;
 pub mod pool;

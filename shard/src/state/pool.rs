@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::hash::{Hash, Hasher};
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use ahash::AHashMap;
 use arc_swap::ArcSwap;
@@ -13,9 +14,11 @@ use scheduler::candidate::Candidate;
 use scheduler::engine::EngineId;
 use scheduler::retry::{RetryBudget, RetryPolicy};
 
+use super::money::Money;
 use super::pricing::Pricing;
 use super::tenant::Tenant;
 use super::waiting::WaitingRoom;
+use crate::api::event::Usage;
 use crate::prompt::Tokenizer;
 
 pub struct Model {
@@ -33,9 +36,15 @@ impl Model {
     /// An adapter is private: being named for it is what counts, whatever its pool.
     pub fn is_open_to(&self, tenant: &Tenant) -> bool {
         match &self.adapter {
-            Some(adapter) => adapter.tenants.contains(&*tenant.name),
+            Some(adapter) => tenant.is_anonymous || adapter.tenants.contains(&*tenant.name),
             None => tenant.pools.as_ref().is_none_or(|pools| pools.contains(&*self.pool.name)),
         }
+    }
+
+    /// `None` if it has no price for that tenant.
+    pub fn price(&self, tenant: &Tenant, usage: Usage, time: SystemTime) -> Option<Money> {
+        let adapter = self.adapter.as_ref().map(|_| &*self.name);
+        tenant.tariff.as_ref()?.price(&tenant.name, &self.pool.name, adapter, usage, time)
     }
 }
 

@@ -4,7 +4,11 @@ use scheduler::demand::Demand;
 use scheduler::quota::Cost;
 
 use crate::api::event::Usage;
+use crate::api::tally::BYTES_PER_TOKEN;
 use crate::vllm::TOKENS_PER_AUDIO_SECOND;
+
+/// For a pool whose replicas have not said.
+const USUAL_CONTEXT: u32 = 131_072;
 
 /// How a pool's tokens count against quotas.
 #[derive(Clone, Copy)]
@@ -28,6 +32,20 @@ impl Pricing {
 
     fn weigh(self, tokens: u64) -> u64 {
         (tokens as f64 * self.token_weight).ceil() as u64
+    }
+
+    /// The most that a request can use. No token is shorter than a byte, which bounds a prompt that was estimated.
+    pub fn most(self, demand: &Demand, is_estimated: bool, max_model_len: Option<u32>) -> Usage {
+        let context = max_model_len.unwrap_or(USUAL_CONTEXT);
+        let limit = demand.output_limit.or(self.max_output_tokens).unwrap_or(u32::MAX);
+        let mut most = Usage::default();
+        for prompt in &demand.prompts {
+            let input_tokens = prompt.tokens.saturating_mul(if is_estimated { BYTES_PER_TOKEN as u32 } else { 1 });
+            let room = if is_estimated { context } else { context.saturating_sub(prompt.tokens) };
+            most.input_tokens += u64::from(input_tokens.min(context.max(prompt.tokens)));
+            most.output_tokens += u64::from(demand.choices) * u64::from(limit.min(room));
+        }
+        most
     }
 
     /// A prompt counts once however many choices it has, as in the engine's own counts.

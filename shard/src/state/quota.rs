@@ -64,31 +64,49 @@ impl Quota {
 
     /// Waits only for Redis. Dropping the future leaks nothing.
     pub async fn reserve(self: &Arc<Self>, cost: Cost) -> Result<Reservation, Denial> {
-        match &self.0 {
-            Store::InProcess(limiter) => {
-                limiter.reserve(cost, clock::now()).map(|(hold, standing)| self.reservation(hold, standing))
-            }
-            Store::Shared { contract, keeper, .. } => {
-                let contract = **contract.load();
-                let hold = contract.hold_for(cost)?;
-                if contract.is_unlimited() {
-                    return Ok(self.reservation(hold, Standing::default()));
-                }
-                let (reply, answer) = oneshot::channel();
-                let ask = Ask { cost, asked: clock::now(), quota: self.clone(), reply };
-                // A keeper that is gone drops the ask, which ends the wait.
-                let _ = keeper.unbounded_send(Message::Reserve(ask));
-                answer.await.unwrap_or(Err(Denial::Unavailable))
-            }
+        if let Store::InProcess(limiter) = &self.0 {
+            return limiter.reserve(cost, clock::now()).map(|(hold, standing)| self.reservation(hold, standing));
         }
+        let contract = self.contract();
+        let hold = contract.hold_for(cost)?;
+        if hold.tokens == 0 && contract.max_in_flight.is_none() {
+            return Ok(self.reservation(hold, Standing::default()));
+        }
+        self.ask_keeper(cost).await
+    }
+
+    async fn ask_keeper(self: &Arc<Self>, cost: Cost) -> Result<Reservation, Denial> {
+        let (reply, answer) = oneshot::channel();
+        if let Store::Shared { keeper, .. } = &self.0 {
+            // A keeper that is gone drops the ask, which ends the wait.
+            let _ =
+                keeper.unbounded_send(Message::Reserve(Ask { cost, asked: clock::now(), quota: self.clone(), reply }));
+        }
+        answer.await.unwrap_or(Err(Denial::Unavailable))
+    }
+
+    /// Refuses if this gateway's own requests have every slot, which takes no call to know.
+    pub fn check_slots(&self) -> Result<(), Denial> {
+        let Some(slots) = self.contract().max_in_flight.filter(|&slots| self.in_flight() >= slots) else {
+            return Ok(());
+        };
+        let standing = match &self.0 {
+            Store::InProcess(limiter) => limiter.standing(clock::now()),
+            Store::Shared { .. } => Standing { tokens: None, slots: Some((slots, 0)) },
+        };
+        Err(Denial::InFlight { standing })
     }
 
     /// The tokens and the slots that are left, where they are limited and can be learned.
     pub async fn peek(self: &Arc<Self>) -> (Option<u64>, Option<u64>) {
-        let standing = match self.reserve(Cost { tokens: 0, certain_tokens: 0, sequences: 0 }).await {
-            Ok(reservation) => reservation.standing,
-            Err(Denial::Tokens { standing, .. } | Denial::InFlight { standing }) => standing,
-            Err(_) => Standing::default(),
+        let standing = match &self.0 {
+            Store::InProcess(limiter) => limiter.standing(clock::now()),
+            Store::Shared { .. } if self.contract().is_unlimited() => Standing::default(),
+            Store::Shared { .. } => match self.ask_keeper(Cost { tokens: 0, certain_tokens: 0, sequences: 0 }).await {
+                Ok(reservation) => reservation.standing,
+                Err(Denial::Tokens { standing, .. } | Denial::InFlight { standing }) => standing,
+                Err(_) => Standing::default(),
+            },
         };
         (standing.tokens.map(|balance| balance.remaining_tokens), standing.slots.map(|(_, remaining)| remaining))
     }

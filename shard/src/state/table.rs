@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::alias::Alias;
 use super::journal::Journal;
 use super::pool::Model;
-use super::tenant::{Keys, Tenant};
+use super::tenant::Tenant;
 use super::trace::Tracer;
 use crate::api::error::{ApiError, Code, quote};
 use crate::settings::Limits;
@@ -22,7 +22,6 @@ pub struct Table {
     /// With `aliases`, every name that a client may use.
     pub models: BTreeMap<String, Arc<Model>>,
     pub aliases: BTreeMap<String, Alias>,
-    pub keys: Arc<Keys>,
     pub journal: Option<Arc<Journal>>,
     pub tracer: Option<Arc<Tracer>>,
     pub limits: Limits,
@@ -66,6 +65,12 @@ impl Table {
     pub fn base_of<'a>(&'a self, model: &'a Arc<Model>) -> &'a Arc<Model> {
         let mut bases = self.models.values().filter(|other| other.adapter.is_none());
         bases.find(|base| Arc::ptr_eq(&base.pool, &model.pool)).unwrap_or(model)
+    }
+
+    /// Every model that a request of this tenant could start at.
+    pub fn open_to(&self, tenant: &Tenant) -> impl Iterator<Item = &Arc<Model>> {
+        let sides = self.aliases.values().flat_map(|alias| &alias.sides).map(|(model, _)| model);
+        self.models.values().chain(sides).filter(|model| model.is_open_to(tenant))
     }
 
     fn offered_to(&self, tenant: &Tenant) -> impl Iterator<Item = &Arc<Model>> {

@@ -5,20 +5,19 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::SystemTime;
 
-use ahash::AHashMap;
+use arc_swap::ArcSwapOption;
 use scheduler::request::{TenantId, Tier};
 
 use super::allowance::{Allowance, LIMITS};
 use super::money::Money;
-use crate::api::error::{ApiError, Code};
 use crate::api::event::Usage;
 use crate::budget::Budget;
-use crate::wire::digest::{KeyDigest, hex, sha256};
+use crate::wire::digest::{hex, sha256};
 
 /// The configured prices.
 pub trait Tariff: Send + Sync {
-    /// What has no price costs nothing.
-    fn price(&self, tenant: &str, pool: &str, adapter: Option<&str>, usage: Usage, time: SystemTime) -> Money;
+    /// `None` if there is no price at all. A part that a price leaves out costs nothing.
+    fn price(&self, tenant: &str, pool: &str, adapter: Option<&str>, usage: Usage, time: SystemTime) -> Option<Money>;
 }
 
 pub struct Tenant {
@@ -34,8 +33,8 @@ pub struct Tenant {
     pub salt: String,
     /// Whether it shares cached prefixes with the other tenants that do.
     pub shares_cache: bool,
-    /// Whether there are other tenants, for whom this one must leave room.
-    pub has_neighbours: bool,
+    /// It stands for everyone, on a gateway that has no tenants.
+    pub is_anonymous: bool,
     pub allowance: Allowance,
     pub tariff: Option<Arc<dyn Tariff>>,
     pub state: Arc<TenantState>,
@@ -51,6 +50,16 @@ pub struct TenantState {
     pub charged_tokens: AtomicU64,
     /// In the order of [`LIMITS`].
     pub refusals: [AtomicU64; LIMITS.len()],
+    /// A request that is refused from its head names no pool, and counts against this one.
+    pub last_pool: ArcSwapOption<Arc<str>>,
+}
+
+impl TenantState {
+    pub fn note_pool(&self, name: &Arc<str>) {
+        if self.last_pool.load().as_deref() != Some(name) {
+            self.last_pool.store(Some(Arc::new(Arc::clone(name))));
+        }
+    }
 }
 
 impl Tenant {
@@ -88,47 +97,5 @@ impl Caller {
 
     pub fn allowances(&self) -> impl Iterator<Item = &Allowance> {
         self.allowance.as_deref().into_iter().chain([&self.tenant.allowance])
-    }
-}
-
-#[derive(Clone)]
-pub struct Keys {
-    /// By the digest's first byte, so that a change of one key copies few others.
-    callers: [Arc<AHashMap<KeyDigest, Caller>>; 256],
-    /// Stands for everyone where there is no tenant.
-    pub anonymous: Option<Caller>,
-}
-
-impl Default for Keys {
-    fn default() -> Self {
-        Self { callers: std::array::from_fn(|_| Arc::default()), anonymous: None }
-    }
-}
-
-impl Keys {
-    pub fn set(&mut self, digest: KeyDigest, caller: Option<Caller>) {
-        let callers = Arc::make_mut(&mut self.callers[usize::from(digest[0])]);
-        match caller {
-            Some(caller) => callers.insert(digest, caller),
-            None => callers.remove(&digest),
-        };
-    }
-
-    pub fn get(&self, digest: &KeyDigest) -> Option<&Caller> {
-        self.callers[usize::from(digest[0])].get(digest)
-    }
-
-    /// Any good key among those `offered` will do.
-    pub fn authenticate(&self, offered: &[Option<KeyDigest>]) -> Result<&Caller, ApiError> {
-        let known = || offered.iter().flatten().filter_map(|key| self.get(key));
-        let is_current = |caller: &&Caller| caller.expires.is_none_or(|time| SystemTime::now() < time);
-        self.anonymous.as_ref().or_else(|| known().find(is_current)).ok_or_else(|| {
-            let (check, message) = match (known().next(), offered.iter().flatten().next()) {
-                (Some(_), _) => ("expired_key", "The API key has expired."),
-                (_, Some(_)) => ("unknown_key", "The API key is not valid."),
-                _ => ("no_key", "There is no API key. Send it as `Authorization: Bearer KEY`."),
-            };
-            ApiError::new(Code::InvalidApiKey, message).with_check(check).with_header("www-authenticate", "Bearer")
-        })
     }
 }

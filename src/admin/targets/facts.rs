@@ -41,7 +41,7 @@ pub struct Facts {
 
 impl Facts {
     pub fn gather(pool: &PoolState, window: &Window, running: &Running) -> Self {
-        let (traffic, config, tenants) = (window.traffic(&pool.name), running.config(), running.tenants());
+        let (traffic, config, tenants) = (window.traffic(&pool.name), running.config(), running.tenants.served());
         let (snapshot, inner) = (pool.dispatch.replicas.load(), pool.lock());
         let (candidates, mut out_of_reach) = (&snapshot.candidates, Vec::new());
         for (name, stats) in &traffic.tiers {
@@ -75,7 +75,7 @@ impl Facts {
             },
             replicas: engines().filter(|(_, engine)| engine.candidate.role == Role::Decode).count(),
             sick: sick.map(|(_, engine)| engine.engine().name.clone()).collect(),
-            gateways: running.quotas.status().map_or(1, |redis| redis.gateways),
+            gateways: running.tenants.quotas.status().map_or(1, |redis| redis.gateways),
             traffic,
         }
     }

@@ -205,10 +205,15 @@ impl Gateway {
     pub fn restart(&mut self, signal: Signal) {
         self.signal(signal);
         self.await_exit();
+        self.start_again(&mut expediter());
+    }
+
+    /// Starts another process on the files of one that has ended.
+    pub fn start_again(&mut self, command: &mut Command) {
         let folder = std::mem::replace(&mut self.folder, TempDir::new().unwrap());
         fs::copy(folder.path().join("log"), self.folder.path().join("log")).unwrap();
         let path = folder.path().join("expediter.toml");
-        *self = Self::spawn(expediter().arg("serve").arg("--config").arg(path), folder);
+        *self = Self::spawn(command.arg("serve").arg("--config").arg(path), folder);
         self.await_ready();
     }
 

@@ -1,0 +1,100 @@
+//! Holds a request to its caller's limits, each as early as it can be judged.
+//!
+//! A limit refuses only a request that draws on it. Counting tokens takes a slot and nothing else.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use crate::api::error::{ApiError, Code};
+use crate::api::event::Usage;
+use crate::api::route::{Form, Route};
+use crate::io::runtime;
+use crate::relay::Order;
+use crate::state::allowance::{Allowance, Holdings};
+use crate::state::meter::{Pledge, Shortage};
+use crate::state::money::Money;
+use crate::state::pool::Model;
+use crate::state::table::Table;
+use crate::state::tenant::Caller;
+
+/// Most of what requests reserve of a budget comes back, and the other gateways hear of it within half a second.
+const MAX_BUDGET_WAIT: Duration = Duration::from_secs(3);
+const BUDGET_INTERVAL: Duration = Duration::from_millis(50);
+
+/// What can be judged before the body is read.
+pub async fn check_head(caller: &Caller, table: &Table, route: &Route) -> Result<Holdings, ApiError> {
+    if caller.tenant.state.last_pool.load().is_none()
+        && let Some(model) = table.open_to(&caller.tenant).next()
+    {
+        caller.tenant.state.note_pool(&model.pool.name);
+    }
+    let mut holdings = Holdings::default();
+    for allowance in caller.allowances() {
+        if allowance.is_spent() && table.open_to(&caller.tenant).all(|model| costs_money(caller, model, route)) {
+            return Err(allowance.explain_shortage(Shortage::Spent));
+        }
+        allowance.check_slots()?;
+        if route.form.is_some() {
+            allowance.count_request(&mut holdings).await?;
+        }
+    }
+    Ok(holdings)
+}
+
+/// What can be judged once the model is known, before the prompt is tokenized.
+pub fn check_model(caller: &Caller, model: &Model, route: &Route) -> Result<(), ApiError> {
+    match caller.allowances().find(|allowance| allowance.is_spent()) {
+        Some(allowance) if costs_money(caller, model, route) => Err(allowance.explain_shortage(Shortage::Spent)),
+        _ => Ok(()),
+    }
+}
+
+/// Takes the money, the tokens and the slots. Dropping the future leaks nothing.
+pub async fn reserve(caller: &Caller, order: &Order, holdings: &mut Holdings) -> Result<(), ApiError> {
+    if order.call.route.form.is_some() && caller.allowances().any(|allowance| allowance.budget.is_some()) {
+        holdings.pledges = Box::pin(await_pledges(caller, order)).await?;
+    }
+    let cost = order.cost();
+    for allowance in caller.allowances() {
+        allowance.reserve(cost, order.model.pool.pricing.token_weight, holdings).await?;
+    }
+    Ok(())
+}
+
+fn costs_money(caller: &Caller, model: &Model, route: &Route) -> bool {
+    let least = match route.form {
+        None => return false,
+        Some(Form::Audio) => Usage { audio_seconds: Some(1), ..Usage::default() },
+        Some(_) => Usage { input_tokens: 1, output_tokens: route.generates().into(), ..Usage::default() },
+    };
+    model.price(&caller.tenant, least, SystemTime::now()).is_some_and(|price| price > Money(0))
+}
+
+async fn await_pledges(caller: &Caller, order: &Order) -> Result<Vec<Pledge>, ApiError> {
+    let Some(most) = order.model.price(&caller.tenant, order.most(), SystemTime::now()) else {
+        let pool = &order.model.pool.name;
+        let message = format!("A budget applies to this key, and the operator has set no price for the pool `{pool}`.");
+        return Err(ApiError::new(Code::PriceMissing, message));
+    };
+    if most == Money(0) {
+        return Ok(Vec::new());
+    }
+    let deadline = Instant::now() + MAX_BUDGET_WAIT;
+    loop {
+        match pledge(caller, most) {
+            Ok(pledges) => return Ok(pledges),
+            Err((_, Shortage::Reserved | Shortage::Unheard)) if Instant::now() < deadline => {}
+            Err((allowance, shortage)) => return Err(allowance.explain_shortage(shortage)),
+        }
+        runtime::sleep(BUDGET_INTERVAL).await;
+    }
+}
+
+fn pledge(caller: &Caller, most: Money) -> Result<Vec<Pledge>, (&Allowance, Shortage)> {
+    let mut pledges = Vec::new();
+    for allowance in caller.allowances() {
+        if let Some(budget) = allowance.budget {
+            pledges.push(allowance.meter.pledge(budget, most).map_err(|shortage| (allowance, shortage))?);
+        }
+    }
+    Ok(pledges)
+}

@@ -1,0 +1,126 @@
+//! Whose each API key is.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use ahash::AHashMap;
+
+use super::tenant::Caller;
+use crate::api::error::{ApiError, Code};
+use crate::wire::digest::{KeyDigest, hex};
+
+/// Enough of a digest to tell keys apart.
+const KEY_ID_BYTES: usize = 6;
+
+pub fn key_id(digest: &KeyDigest) -> String {
+    hex(&digest[..KEY_ID_BYTES])
+}
+
+#[derive(Clone)]
+pub struct Keys {
+    /// By the digest's first byte, so that a change of one key copies few others.
+    callers: [Arc<AHashMap<KeyDigest, Caller>>; 256],
+    /// By their ids, the keys that are shut out through no fault of their holders, each with the cause.
+    blocked: Arc<BTreeMap<String, String>>,
+    /// Stands for everyone where there is no tenant.
+    pub anonymous: Option<Caller>,
+    /// Whether a tenant must leave room for others.
+    pub has_several_tenants: bool,
+    /// The gateway's own state is empty, and it has yet to hear from the other gateways.
+    pub are_awaited: bool,
+}
+
+impl Default for Keys {
+    fn default() -> Self {
+        Self {
+            callers: std::array::from_fn(|_| Arc::default()),
+            blocked: Arc::default(),
+            anonymous: None,
+            has_several_tenants: false,
+            are_awaited: false,
+        }
+    }
+}
+
+impl Keys {
+    pub fn set(&mut self, digest: KeyDigest, caller: Option<Caller>) {
+        let callers = Arc::make_mut(&mut self.callers[usize::from(digest[0])]);
+        match caller {
+            Some(caller) => callers.insert(digest, caller),
+            None => callers.remove(&digest),
+        };
+    }
+
+    pub fn get(&self, digest: &KeyDigest) -> Option<&Caller> {
+        self.callers[usize::from(digest[0])].get(digest)
+    }
+
+    /// With no `cause`, the key is no longer blocked.
+    pub fn block(&mut self, key_id: &str, cause: Option<String>) {
+        if self.blocked.get(key_id) == cause.as_ref() {
+            return;
+        }
+        let blocked = Arc::make_mut(&mut self.blocked);
+        match cause {
+            Some(cause) => blocked.insert(key_id.to_owned(), cause),
+            None => blocked.remove(key_id),
+        };
+    }
+
+    pub fn why_blocked(&self, key_id: &str) -> Option<&str> {
+        self.blocked.get(key_id).map(String::as_str)
+    }
+
+    /// Any good key among those `offered` will do.
+    pub fn authenticate(&self, offered: &[Option<KeyDigest>]) -> Result<&Caller, ApiError> {
+        if let Some(anyone) = &self.anonymous {
+            return Ok(anyone);
+        }
+        let mut flaw = Flaw::Missing;
+        for digest in offered.iter().flatten() {
+            match self.check(digest) {
+                Ok(caller) => return Ok(caller),
+                Err(own) => flaw = flaw.max(own),
+            }
+        }
+        Err(flaw.into())
+    }
+
+    fn check(&self, digest: &KeyDigest) -> Result<&Caller, Flaw<'_>> {
+        if !self.blocked.is_empty()
+            && let Some(cause) = self.why_blocked(&key_id(digest))
+        {
+            return Err(Flaw::Blocked(cause));
+        }
+        let caller = self.get(digest).ok_or(Flaw::Unknown)?;
+        if caller.expires.is_some_and(|time| time <= SystemTime::now()) {
+            return Err(Flaw::Expired);
+        }
+        Ok(caller)
+    }
+}
+
+/// Why a request is not let in. Of two keys' flaws, the later says more.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Flaw<'a> {
+    Missing,
+    Unknown,
+    Expired,
+    Blocked(&'a str),
+}
+
+impl From<Flaw<'_>> for ApiError {
+    fn from(flaw: Flaw) -> Self {
+        let (check, message) = match flaw {
+            Flaw::Missing => ("no_key", "There is no API key. Send it as `Authorization: Bearer KEY`."),
+            Flaw::Unknown => ("unknown_key", "The API key is not valid."),
+            Flaw::Expired => ("expired_key", "The API key has expired."),
+            Flaw::Blocked(cause) => {
+                let message = format!("This key cannot be used until the gateway's operator mends a fault: {cause}.");
+                return Self::new(Code::KeyBlocked, message);
+            }
+        };
+        Self::new(Code::InvalidApiKey, message).with_check(check).with_header("www-authenticate", "Bearer")
+    }
+}

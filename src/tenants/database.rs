@@ -1,0 +1,291 @@
+//! The `state` folder's SQLite file. During an upgrade, two processes have it open.
+
+use std::collections::BTreeMap;
+use std::fs::{DirBuilder, File};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use rusqlite::{Connection, OpenFlags, OptionalExtension, Row, TransactionBehavior, params};
+use tokio::sync::Mutex;
+
+use super::entries::{Entry, PAGE};
+
+/// A release that changes what the file holds must raise this, and migrate the older.
+const VERSION: i64 = 1;
+const SCHEMA: &str = "
+    CREATE TABLE IF NOT EXISTS entries (
+        number INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT NOT NULL UNIQUE, stamp INTEGER NOT NULL, value TEXT NOT NULL
+    );
+    CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value TEXT NOT NULL);";
+/// How long another process may hold the file, and how long any work on it may take.
+const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
+const STALL_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub fn file_in(folder: &Path) -> PathBuf {
+    folder.join("state.sqlite")
+}
+
+/// All that a file holds.
+#[derive(Default)]
+pub struct Contents {
+    pub entries: Vec<Entry>,
+    /// The number of the last of them.
+    pub number: i64,
+    /// This gateway's own, which are never shared.
+    pub notes: BTreeMap<String, String>,
+}
+
+impl Contents {
+    /// It changes nothing, and works on a full disk. A file that is not there is empty.
+    pub fn read(path: &Path) -> Result<Self> {
+        let read = || {
+            if !path.try_exists()? {
+                return Ok(Self::default());
+            }
+            Self::read_shared(path).or_else(|error| Self::read_alone(path).or(Err(error)))
+        };
+        read().with_context(|| format!("cannot read the state in {}", path.display()))
+    }
+
+    fn read_shared(path: &Path) -> Result<Self> {
+        let connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+        connection.busy_timeout(BUSY_TIMEOUT)?;
+        Self::read_from(&connection)
+    }
+
+    /// Sharing the file takes an index beside it. If there is no room for that, nobody is writing to it.
+    fn read_alone(path: &Path) -> Result<Self> {
+        let connection = Connection::open_with_flags_and_vfs(path, OpenFlags::SQLITE_OPEN_READ_ONLY, "unix-none")?;
+        connection.pragma_update(None, "locking_mode", "EXCLUSIVE")?;
+        Self::read_from(&connection)
+    }
+
+    fn read_from(connection: &Connection) -> Result<Self> {
+        let mut contents = Self::default();
+        if version_of(connection)? == 0 {
+            return Ok(contents);
+        }
+        (contents.entries, contents.number) = entries_after(connection, 0, i64::MAX)?;
+        let mut query = connection.prepare("SELECT CAST(name AS BLOB), CAST(value AS BLOB) FROM notes")?;
+        contents.notes = query.query_map([], |row| Ok((text(row, 0)?, text(row, 1)?)))?.collect::<Result<_, _>>()?;
+        Ok(contents)
+    }
+}
+
+/// The file, for a thread that must not wait for a disk.
+pub struct Disk {
+    pub path: PathBuf,
+    database: Arc<Mutex<Database>>,
+}
+
+impl Disk {
+    /// Makes the folder and the file, if they are not there.
+    pub fn new(folder: &Path) -> Result<Self> {
+        let path = file_in(folder);
+        let create = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+            // SQLite would let everyone read it. Closing a file drops the process's locks on it, so an existing one is not opened.
+            if !path.exists() {
+                File::options().append(true).create(true).mode(0o600).open(&path)?;
+            }
+            identity_of(&path)
+        };
+        let identity = create().with_context(|| format!("cannot keep the state in {}", folder.display()))?;
+        let database = Database { path: path.clone(), identity, connection: None };
+        Ok(Self { path, database: Arc::new(Mutex::new(database)) })
+    }
+
+    pub async fn with<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Database) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let working = async {
+            let mut database = Arc::clone(&self.database).lock_owned().await;
+            tokio::task::spawn_blocking(move || work(&mut database)).await?
+        };
+        let outcome = tokio::time::timeout(STALL_TIMEOUT, working).await;
+        let outcome = outcome.unwrap_or_else(|_| Err(anyhow!("its disk has not answered for {STALL_TIMEOUT:?}")));
+        outcome.with_context(|| format!("cannot use the state in {}", self.path.display()))
+    }
+}
+
+/// A file's device and inode.
+pub type Identity = (u64, u64);
+
+pub struct Database {
+    path: PathBuf,
+    identity: Identity,
+    /// It is opened when it is first needed, and again after that has failed.
+    connection: Option<Connection>,
+}
+
+impl Database {
+    /// It changes if another file is put in this one's place.
+    pub fn identity(&mut self) -> Result<Identity> {
+        self.connection()?;
+        Ok(self.identity)
+    }
+
+    /// Writes to a file that has been deleted would succeed, and be lost.
+    fn connection(&mut self) -> Result<&mut Connection> {
+        let identity = identity_of(&self.path).context("the file is gone")?;
+        if identity != self.identity {
+            self.identity = identity;
+            self.connection = None;
+        }
+        match &mut self.connection {
+            Some(connection) => {
+                ensure!(self.path.metadata()?.len() > 0, "the file has been emptied");
+                Ok(connection)
+            }
+            none => Ok(none.insert(connect(&self.path)?)),
+        }
+    }
+
+    /// Keeps those that are news. Any write outlasts a crash of the process. One that `is_durable` also outlasts
+    /// a loss of power, or of the write-ahead log.
+    pub fn merge(&mut self, entries: &[Entry], is_durable: bool) -> Result<()> {
+        let connection = self.connection()?;
+        let change = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        for Entry { name, stamp, value } in entries {
+            let insert = "INSERT OR REPLACE INTO entries (name, stamp, value) SELECT ?1, ?2, ?3 WHERE NOT EXISTS
+                          (SELECT 1 FROM entries WHERE name = ?1 AND (CAST(stamp AS INTEGER) > ?2 OR (stamp = ?2 AND value = ?3)))";
+            change.prepare_cached(insert)?.execute(params![name, stamp, value])?;
+        }
+        change.commit()?;
+        if is_durable { self.empty_log() } else { Ok(()) }
+    }
+
+    /// Moves the log into the main file, and syncs both. A part of it that was left could bring back older pages.
+    fn empty_log(&mut self) -> Result<()> {
+        let checkpoint = self.connection()?.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0));
+        let is_busy: bool = checkpoint.context("the change is only in its write-ahead log")?;
+        ensure!(!is_busy, "another program is reading it, so the change is only in its write-ahead log");
+        Ok(())
+    }
+
+    /// Copies as much of the log into the main file as takes no waiting.
+    pub fn checkpoint(&mut self) -> Result<()> {
+        Ok(self.connection()?.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |_| Ok(()))?)
+    }
+
+    /// A page of what has changed after `number`, and the number to go on from.
+    pub fn since(&mut self, number: i64) -> Result<(Vec<Entry>, i64)> {
+        entries_after(self.connection()?, number, PAGE as i64)
+    }
+
+    pub fn forget(&mut self, names: &[String]) -> Result<()> {
+        let change = self.connection()?.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        for name in names {
+            change.prepare_cached("DELETE FROM entries WHERE name = ?1")?.execute([name])?;
+        }
+        Ok(change.commit()?)
+    }
+
+    pub fn note(&mut self, name: &str) -> Result<Option<String>> {
+        let query = "SELECT CAST(value AS BLOB) FROM notes WHERE name = ?1";
+        Ok(self.connection()?.query_row(query, [name], |row| text(row, 0)).optional()?)
+    }
+
+    /// Writes only if the note says something else.
+    pub fn set_note(&mut self, name: &str, value: &str) -> Result<()> {
+        if self.note(name)?.as_deref() == Some(value) {
+            return Ok(());
+        }
+        self.connection()?.execute("INSERT OR REPLACE INTO notes VALUES (?1, ?2)", [name, value])?;
+        self.empty_log()
+    }
+}
+
+fn identity_of(path: &Path) -> std::io::Result<Identity> {
+    path.metadata().map(|file| (file.dev(), file.ino()))
+}
+
+fn connect(path: &Path) -> Result<Connection> {
+    let connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+    connection.busy_timeout(BUSY_TIMEOUT)?;
+    let version = version_of(&connection)?;
+    connection.pragma_update(None, "journal_mode", "WAL")?;
+    connection.pragma_update(None, "synchronous", "NORMAL")?;
+    if version < VERSION {
+        connection.execute_batch(&format!("BEGIN IMMEDIATE; {SCHEMA} PRAGMA user_version = {VERSION}; COMMIT;"))?;
+    }
+    Ok(connection)
+}
+
+fn version_of(connection: &Connection) -> Result<i64> {
+    let version = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    ensure!(version <= VERSION, "it is of version {version}, and this release reads up to {VERSION}");
+    Ok(version)
+}
+
+/// A damaged row is read as far as it can be, so that it costs no other row.
+fn entries_after(connection: &Connection, mut number: i64, limit: i64) -> Result<(Vec<Entry>, i64)> {
+    let mut query = connection.prepare_cached(
+        "SELECT number, CAST(name AS BLOB), CAST(stamp AS INTEGER), CAST(value AS BLOB)
+         FROM entries WHERE number > ?1 ORDER BY number LIMIT ?2",
+    )?;
+    let mut rows = query.query([number, limit])?;
+    let mut entries = Vec::new();
+    while let Some(row) = rows.next()? {
+        number = row.get(0)?;
+        entries.push(Entry { name: text(row, 1)?, stamp: row.get(2)?, value: text(row, 3)? });
+    }
+    Ok((entries, number))
+}
+
+fn text(row: &Row, column: usize) -> rusqlite::Result<String> {
+    Ok(String::from_utf8_lossy(&row.get::<_, Vec<u8>>(column)?).into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn open(folder: &Path) -> Database {
+        Arc::into_inner(Disk::new(folder).unwrap().database).unwrap().into_inner()
+    }
+
+    fn entry(name: i64, stamp: i64) -> Entry {
+        Entry { name: name.to_string(), stamp, value: stamp.to_string() }
+    }
+
+    #[test]
+    fn any_order_of_the_same_entries_leaves_the_same_ones() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut entries = Vec::from_iter((0..60).map(|stamp| entry(stamp % 3, stamp / 2)));
+        for _ in 0..5 {
+            let folder = tempfile::tempdir().unwrap();
+            random.shuffle(&mut entries);
+            for some in entries.chunks(7) {
+                open(folder.path()).merge(some, false).unwrap();
+            }
+            let mut kept = Contents::read(&file_in(folder.path())).unwrap().entries;
+            kept.sort_by(|a, b| a.name.cmp(&b.name));
+            assert_eq!(kept, [entry(0, 28), entry(1, 29), entry(2, 29)]);
+        }
+    }
+
+    #[test]
+    fn a_file_that_is_read_alone_gives_what_is_only_in_its_log() {
+        let [folder, copy] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let mut database = open(folder.path());
+        database.merge(&[entry(1, 1)], false).unwrap();
+        for name in ["state.sqlite", "state.sqlite-wal"] {
+            std::fs::copy(folder.path().join(name), copy.path().join(name)).unwrap();
+        }
+        assert_eq!(Contents::read_alone(&file_in(copy.path())).unwrap().entries, [entry(1, 1)]);
+    }
+
+    #[test]
+    fn a_later_releases_file_is_left_alone() {
+        let folder = tempfile::tempdir().unwrap();
+        open(folder.path()).connection().unwrap().pragma_update(None, "user_version", VERSION + 1).unwrap();
+        let errors =
+            [open(folder.path()).identity().unwrap_err(), Contents::read(&file_in(folder.path())).err().unwrap()];
+        assert!(errors.iter().all(|error| format!("{error:#}").contains("this release reads up to")));
+    }
+}

@@ -1,0 +1,223 @@
+//! Turns the tenants and keys of the file and of the state into what shards look up, one at a time.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use ring::hmac;
+use scheduler::request::TenantId;
+use shard::state::allowance::Allowance;
+use shard::state::keys::{Keys, key_id};
+use shard::state::tenant::{Caller, Tariff, Tenant, TenantState};
+use shard::wire::digest::{hex, sha256};
+
+use super::entries::Entry;
+use super::fit::{File, Misfits};
+use super::registry::{Key, Registry, Subject};
+use super::spend::Spend;
+use crate::config::{AllowanceConfig, Config, Secret, TenantConfig};
+use crate::quota::Quotas;
+
+/// Whoever calls a gateway that has no tenants.
+const ANONYMOUS: &str = "anonymous";
+
+pub struct Roster {
+    pub file: File,
+    pub registry: Registry,
+    pub spend: Spend,
+    quotas: Arc<Quotas>,
+    tariff: Option<Arc<dyn Tariff>>,
+    /// Those that are served, and the others with the cause.
+    pub served: BTreeMap<String, Arc<Tenant>>,
+    pub shut_out: BTreeMap<String, String>,
+    pub misfits: Misfits,
+    pub keys: Keys,
+    pub has_had_tenants: bool,
+}
+
+impl Roster {
+    pub fn new(config: Arc<Config>, spend: Spend, quotas: Arc<Quotas>, has_had_tenants: bool) -> Self {
+        let mut roster = Self {
+            file: File::new(Arc::default()),
+            registry: Registry::default(),
+            spend,
+            quotas,
+            tariff: None,
+            served: BTreeMap::new(),
+            shut_out: BTreeMap::new(),
+            misfits: Misfits::new(),
+            keys: Keys::default(),
+            has_had_tenants,
+        };
+        roster.set_config(config);
+        roster
+    }
+
+    /// Balances, slots and counters carry over.
+    pub fn set_config(&mut self, config: Arc<Config>) {
+        let prices = &config.usage.prices;
+        self.tariff = (!prices.is_empty()).then(|| Arc::new(prices.clone()) as _);
+        let old_file = std::mem::replace(&mut self.file, File::new(Arc::clone(&config)));
+        for digest in old_file.owners.keys() {
+            self.keys.set(*digest, None);
+        }
+        for name in old_file.config.tenants.keys().chain(config.tenants.keys()) {
+            self.set_tenant(name);
+        }
+        for (digest, owner) in &self.file.owners {
+            self.keys.set(*digest, Some(Caller::new(&self.served[owner], Some(key_id(digest).into()))));
+        }
+        // After the file's keys, since a key's entry in the state overrules its line there.
+        for name in Vec::from_iter(self.registry.subjects().map(Subject::name)) {
+            self.refresh(&name);
+        }
+        self.set_anonymous();
+    }
+
+    /// An entry that cannot be read shuts out only whoever it is about.
+    pub fn apply(&mut self, entry: &Entry) -> anyhow::Result<()> {
+        if let Some(Subject::Key(id)) = Subject::of(&entry.name)
+            && let Some(old) = self.registry.key(id)
+        {
+            self.keys.set(old.key_sha256.0, None);
+        }
+        let outcome = self.registry.apply(entry).and_then(|()| self.spend.apply(entry));
+        match &outcome {
+            Ok(()) => self.registry.damaged.remove(&entry.name),
+            Err(error) => self.registry.damaged.insert(entry.name.clone(), error.to_string()),
+        };
+        self.refresh(&entry.name);
+        if self.keys.anonymous.is_some() != self.is_open() {
+            self.set_anonymous();
+        }
+        outcome
+    }
+
+    fn refresh(&mut self, entry_name: &str) {
+        match Subject::of(entry_name) {
+            // The file's own tenant of that name stays as it is.
+            Some(Subject::Tenant(name)) if self.file.config.tenants.contains_key(name) => {}
+            Some(Subject::Tenant(name)) => self.set_tenant(name),
+            Some(Subject::Key(id)) => self.set_key(id),
+            None => {}
+        }
+    }
+
+    fn set_tenant(&mut self, name: &str) {
+        let state = self.served.remove(name).map(|known| Arc::clone(&known.state)).unwrap_or_default();
+        self.shut_out.remove(name);
+        match self.file.settings(name, &self.registry) {
+            Some(Ok(settings)) => {
+                let tenant = self.build_tenant(name, &settings, state, false);
+                self.served.insert(name.to_owned(), tenant);
+            }
+            Some(Err(mistake)) => {
+                self.shut_out.insert(name.to_owned(), mistake.message);
+            }
+            None => {}
+        }
+        self.has_had_tenants = true;
+        self.keys.has_several_tenants = self.served.len() > 1;
+        self.note_misfit(Subject::Tenant(name));
+        for id in Vec::from_iter(self.registry.keys_of(name).map(|key| key.key_id.clone())) {
+            self.set_key(&id);
+        }
+    }
+
+    fn set_key(&mut self, id: &str) {
+        self.note_misfit(Subject::Key(id));
+        let key = self.registry.key(id).cloned();
+        let cause = match &key {
+            _ if self.registry.is_damaged(Subject::Key(id)) => Some("its entry in the state is damaged".to_owned()),
+            Some(key) if key.revoked.is_none() => self.why_blocked(key),
+            _ => None,
+        };
+        self.keys.block(id, cause);
+        if let Some(key) = key {
+            let caller = self.build_caller(&key);
+            self.keys.set(key.key_sha256.0, caller);
+        }
+    }
+
+    /// Its holder is told this, so it names no other tenant.
+    fn why_blocked(&self, key: &Key) -> Option<String> {
+        match self.file.owners.get(&key.key_sha256.0) {
+            Some(owner) if *owner != key.tenant => Some("it is listed for two tenants".to_owned()),
+            _ => self.shut_out.get(&key.tenant).cloned(),
+        }
+    }
+
+    fn note_misfit(&mut self, subject: Subject) {
+        let name = subject.name();
+        let known = self.misfits.remove(&name);
+        let Some(misfit) = self.file.misfit(subject, &self.registry) else { return };
+        if known.is_none_or(|known| known.mistake.key != misfit.mistake.key) {
+            tracing::error!("{}", misfit.describe(&name, "is"));
+        }
+        self.misfits.insert(name, misfit);
+    }
+
+    fn is_open(&self) -> bool {
+        self.served.is_empty() && self.shut_out.is_empty() && self.file.config.is_open(self.has_had_tenants)
+    }
+
+    fn set_anonymous(&mut self) {
+        let state = self.keys.anonymous.take().map(|known| Arc::clone(&known.tenant.state)).unwrap_or_default();
+        if self.is_open() {
+            let anyone = self.build_tenant(ANONYMOUS, &TenantConfig::default(), state, true);
+            self.keys.anonymous = Some(Caller::new(&anyone, None));
+        }
+    }
+
+    fn build_tenant(
+        &mut self,
+        name: &str,
+        own: &TenantConfig,
+        state: Arc<TenantState>,
+        is_anonymous: bool,
+    ) -> Arc<Tenant> {
+        let config = Arc::clone(&self.file.config);
+        let tier = config.tier_of(own);
+        Arc::new(Tenant {
+            name: name.into(),
+            id: TenantId(u64::from_le_bytes(*sha256(name.as_bytes()).first_chunk().expect("32 bytes"))),
+            tier: tier.map(|(_, tier)| tier.tier()),
+            tier_name: tier.map(|(name, _)| name.as_str().into()),
+            tokens_per_event: tier.and_then(|(_, tier)| tier.tokens_per_event).map(Into::into),
+            pools: own.pools.as_ref().map(|pools| pools.iter().cloned().collect()),
+            salt: salt(config.server.cache_secret.as_ref(), name),
+            shares_cache: !config.isolate_cache(own).unwrap_or(!is_anonymous),
+            is_anonymous,
+            allowance: self.build_allowance(Subject::Tenant(name), config.limits_of(own)),
+            tariff: self.tariff.clone(),
+            state,
+        })
+    }
+
+    fn build_caller(&mut self, key: &Key) -> Option<Caller> {
+        let tenant = self.served.get(&key.tenant).filter(|_| key.revoked.is_none())?;
+        let mut caller = Caller::new(tenant, Some(key.key_id.as_str().into()));
+        caller.expires = key.expires.and_then(|time| SystemTime::try_from(time).ok());
+        if key.limits != AllowanceConfig::default() {
+            caller.allowance = Some(Arc::new(self.build_allowance(Subject::Key(&key.key_id), key.limits)));
+        }
+        Some(caller)
+    }
+
+    fn build_allowance(&mut self, subject: Subject, limits: AllowanceConfig) -> Allowance {
+        let name = subject.name();
+        Allowance {
+            is_of_key: matches!(subject, Subject::Key(_)),
+            quota: self.quotas.named(&name, limits.contract()),
+            requests: limits.count_contract().map(|contract| self.quotas.named(&format!("requests:{name}"), contract)),
+            budget: limits.budget,
+            meter: self.spend.meter(&name, limits.budget.map(|budget| budget.per)),
+        }
+    }
+}
+
+/// It follows from the name and not from a key, so that rotating keys loses no cache.
+fn salt(secret: Option<&Secret>, tenant: &str) -> String {
+    let key = hmac::Key::new(hmac::HMAC_SHA256, secret.map_or("", Secret::expose).as_bytes());
+    hex(hmac::sign(&key, tenant.as_bytes()).as_ref())
+}
