@@ -146,6 +146,24 @@ tests:
           - exp_labels: { severity: critical, instance: g2 }
             exp_annotations: { summary: "g2 cannot record usage." }
 
+  - name: A journal's disk that is nearly full or is filling fast alerts, and one that is steady does not
+    interval: 5m
+    input_series:
+      - { series: 'expediter_journal_disk_bytes{instance="low"}', values: 1000x12 }
+      - { series: 'expediter_journal_disk_free_bytes{instance="low"}', values: 90x12 }
+      - { series: 'expediter_journal_disk_bytes{instance="fast"}', values: 1000x12 }
+      - { series: 'expediter_journal_disk_free_bytes{instance="fast"}', values: 400-1x12 }
+      - { series: 'expediter_journal_disk_bytes{instance="steady"}', values: 1000x12 }
+      - { series: 'expediter_journal_disk_free_bytes{instance="steady"}', values: 400-0.1x12 }
+    alert_rule_test:
+      - alertname: ExpediterJournalDiskFilling
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: low }
+            exp_annotations: { summary: "The journal's disk on low is nearly full, or will be within three days." }
+          - exp_labels: { severity: warning, instance: fast }
+            exp_annotations: { summary: "The journal's disk on fast is nearly full, or will be within three days." }
+
   - name: Overhead is held at p99
     interval: 1m
     input_series:

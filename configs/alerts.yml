@@ -87,6 +87,16 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot record usage."
 
+      - alert: ExpediterJournalDiskFilling
+        expr: |
+          expediter_journal_disk_free_bytes < 0.1 * expediter_journal_disk_bytes
+            or expediter_journal_disk_free_bytes < 0.5 * expediter_journal_disk_bytes
+            and predict_linear(expediter_journal_disk_free_bytes[6h], 3 * 86400) < 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "The journal's disk on {{ $labels.instance }} is nearly full, or will be within three days."
+
       - alert: ExpediterOverheadHigh
         expr: histogram_quantile(0.99, rate(expediter_overhead_seconds_bucket[5m])) > 0.01
         for: 10m

@@ -286,6 +286,13 @@ fn services(page: &mut Exposition, running: &Running) {
             .sample(&[], u8::from(journal.healthy));
         page.begin("journal_waiting_records", "gauge", "Usage records that are not written yet.")
             .sample(&[], journal.waiting);
+        if let Some(size) = journal.size {
+            page.begin("journal_bytes", "gauge", "The size of the journal's files.").sample(&[], size.bytes);
+            page.begin("journal_disk_bytes", "gauge", "The size of the journal's file system.")
+                .sample(&[], size.disk_bytes);
+            page.begin("journal_disk_free_bytes", "gauge", "The room that is left there.")
+                .sample(&[], size.disk_free_bytes);
+        }
         page.begin("journal_records_total", "counter", "Usage records, and requests refused for want of room for one.");
         let counts = [
             ("written", Some(journal.written)),

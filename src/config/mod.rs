@@ -252,7 +252,7 @@ impl Config {
             )*};
         }
         keep!(server.listen, server.admin, server.name, server.state, poller.cpu, shards, workers, log, quota);
-        keep!(usage.path, usage.on_failure, usage.ship, tracing);
+        keep!(usage.path, usage.on_failure, usage.keep, usage.ship, tracing);
         differing
     }
 }

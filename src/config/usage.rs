@@ -14,6 +14,7 @@ use shard::state::tenant::Tariff;
 use shard::vllm::TOKENS_PER_AUDIO_SECOND;
 
 use super::redis::RedisConfig;
+use super::values::Retention;
 use shard::state::money::Money;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -22,6 +23,8 @@ pub struct UsageConfig {
     /// The journal's folder. Without one, nothing is recorded.
     pub path: Option<PathBuf>,
     pub on_failure: OnFailure,
+    /// Without it, no segment is deleted.
+    pub keep: Option<Retention>,
     pub ship: Option<ShipConfig>,
     pub prices: Prices,
     pub costs: Costs,

@@ -22,6 +22,7 @@ macro_rules! deserialize_from_text {
 
 deserialize_from_text! {
     Period: "a duration such as \"500ms\"",
+    Retention: "a duration such as \"400d\"",
     Size: "a size such as \"64KiB\"",
     Address: "an address such as \"127.0.0.1:8080\"",
     Network: "a network such as \"10.0.0.0/8\"",
@@ -65,6 +66,23 @@ impl FromStr for Period {
             Ok(duration) if duration <= Duration::from_secs(30 * 86_400) => Ok(Self(duration)),
             Ok(_) => Err(format!("`{text}` is longer than 30 days")),
             Err(_) => Err(format!("`{text}` is not a duration; give a unit, as in \"500ms\", \"30s\" or \"5m\"")),
+        }
+    }
+}
+
+/// How long records are kept.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Retention(pub Duration);
+
+impl FromStr for Retention {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match humantime::parse_duration(text) {
+            Ok(duration) if duration >= Duration::from_secs(86_400) => Ok(Self(duration)),
+            // Whoever writes "13m" means months.
+            Ok(_) => Err(format!("`{text}` is shorter than a day; write it as in \"400d\" or \"13months\"")),
+            Err(_) => Err(format!("`{text}` is not a duration; give a unit, as in \"400d\" or \"13months\"")),
         }
     }
 }

@@ -43,6 +43,8 @@ struct Line<'a> {
     queue_ms: f64,
     ttft_ms: Option<f64>,
     duration_ms: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    count: Option<u32>,
     client: Option<IpAddr>,
     #[serde(skip_serializing_if = "Option::is_none")]
     agent: Option<&'a str>,
@@ -97,6 +99,11 @@ struct Forecast {
 }
 
 pub fn append(record: &Record, gateway: &str, out: &mut Vec<u8>) {
+    append_counted(record, 1, gateway, out);
+}
+
+/// For a record that stands for `count` requests, which may have had other users.
+pub fn append_counted(record: &Record, count: u32, gateway: &str, out: &mut Vec<u8>) {
     let (time, sender) = (jiff::Timestamp::try_from(record.time).unwrap_or_default(), &record.sender);
     let prefill = record.legs.last_chunk().filter(|[_, last]| last.part == Part::Decode).map(|[first, _]| first);
     let line = Line {
@@ -124,9 +131,10 @@ pub fn append(record: &Record, gateway: &str, out: &mut Vec<u8>) {
         queue_ms: millis(record.queue),
         ttft_ms: record.ttft.map(millis),
         duration_ms: millis(record.duration),
+        count: (count > 1).then_some(count),
         client: sender.address,
         agent: sender.agent.as_deref(),
-        user: sender.user.as_deref(),
+        user: sender.user.as_deref().filter(|_| count == 1),
         trace_id: sender.trace.map(|trace| Hex(trace.id)),
         tier: record.tier.as_deref(),
         refused_by: record.refused_by,

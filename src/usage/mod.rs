@@ -1,5 +1,6 @@
 //! The usage journal: writing it, shipping it and totalling it. `docs/billing.md` is its manual.
 
+mod archive;
 pub mod find;
 pub mod line;
 pub mod report;

@@ -1,14 +1,15 @@
-//! The files of the journal. A segment has one writer, only grows, and is never renamed.
+//! The files of the journal. A segment has one writer and only grows, until a compressed copy takes its place.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use jiff::Timestamp;
 
 const MAX_BYTES: u64 = 256 << 20;
+const COMPRESSED: &str = ".zst";
 const TIME_FORMAT: &str = "%Y%m%dT%H%M%S%.3fZ";
 
 pub struct Segment {
@@ -37,6 +38,33 @@ impl Segment {
     /// Writes to a deleted file succeed and are lost. `gzip` deletes the file that it has compressed.
     pub fn is_deleted(&self) -> bool {
         self.file.metadata().map_or(true, |metadata| metadata.nlink() == 0)
+    }
+}
+
+/// The name of the segment that a file of this name holds, compressed or not.
+pub fn name_in(file_name: &str) -> Option<&str> {
+    Some(file_name.strip_suffix(COMPRESSED).unwrap_or(file_name)).filter(|name| name.ends_with(".jsonl"))
+}
+
+pub fn compressed(path: &Path) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(COMPRESSED);
+    name.into()
+}
+
+/// Opens a segment, or the compressed copy that has taken its place, and says whether it was that.
+pub fn open(path: &Path) -> io::Result<(File, bool)> {
+    match File::open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok((File::open(compressed(path))?, true)),
+        file => Ok((file?, false)),
+    }
+}
+
+pub fn is_acquired(attempt: Result<(), TryLockError>) -> io::Result<bool> {
+    match attempt {
+        Ok(()) => Ok(true),
+        Err(TryLockError::WouldBlock) => Ok(false),
+        Err(TryLockError::Error(error)) => Err(error),
     }
 }
 

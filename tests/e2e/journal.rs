@@ -283,3 +283,76 @@ fn odd_strings_leave_every_record_readable() {
         (&json!(2), &json!(3), &json!(14))
     );
 }
+
+#[test]
+fn a_flood_of_refusals_takes_few_records_and_is_counted_in_full() {
+    let site = Site::new();
+    let mut gateway = site.start("");
+    let mut client = gateway.connect();
+    for number in 0..2_000 {
+        let request = chat(json!({"model": format!("unknown-{number}")}));
+        assert_eq!(client.send(post_bytes(CHAT, &bearer("test"), &request)).reply().status(), 404);
+    }
+    assert!(terminate(&mut gateway));
+    assert!((101..200).contains(&site.records().len()), "{}", site.records().len());
+    let report = site.report();
+    assert_eq!([&report["totals"][0]["rejected"], &report["records"]["duplicates"]], [2_000, 0]);
+}
+
+impl Site {
+    /// Writes a segment of one record that closed so many days ago, and gives its path.
+    fn write_old_segment(&self, days: u64) -> PathBuf {
+        let closed = std::time::SystemTime::now() - std::time::Duration::from_secs(days * 86_400 + 60);
+        let time = jiff::Timestamp::try_from(closed).unwrap();
+        let path = self.journal().join(format!("{}-old-00000000.jsonl", time.strftime("%Y%m%dT%H%M%S%.3fZ")));
+        let record = json!({
+            "v": 1, "id": format!("old-{days}"), "time": time, "tenant": "acme", "pool": "p",
+            "outcome": "completed", "input_tokens": 1, "output_tokens": 0,
+        });
+        fs::create_dir_all(self.journal()).unwrap();
+        fs::write(&path, format!("{record}\n")).unwrap();
+        fs::File::open(&path).unwrap().set_modified(closed).unwrap();
+        path
+    }
+}
+
+fn await_compressed(segment: &std::path::Path) {
+    let is_replaced = || segment.with_extension("jsonl.zst").exists() && !segment.exists();
+    eventually("the segment is compressed", || is_replaced().then_some(()));
+}
+
+#[test]
+fn segments_are_compressed_after_a_day_and_never_deleted_by_default() {
+    let site = Site::new();
+    let [ancient, yesterdays, todays] = [900, 1, 0].map(|days| site.write_old_segment(days));
+    let before = site.report();
+    let gateway = site.start("");
+    await_compressed(&ancient);
+    await_compressed(&yesterdays);
+    assert!(todays.exists());
+    assert_eq!(site.report(), before);
+    assert_eq!(gateway.admin_page("/requests?id=old-1").text().matches(r#""id":"old-1""#).count(), 1);
+    assert!(gateway.metric("journal_bytes") > 0.0);
+    assert!((1.0..=gateway.metric("journal_disk_bytes")).contains(&gateway.metric("journal_disk_free_bytes")));
+}
+
+#[test]
+fn keep_deletes_old_segments_but_only_once_they_are_shipped() {
+    let mut redis = Redis::start();
+    redis.kill();
+    let site = Site::new();
+    let [expired, kept] = [40, 20].map(|days| site.write_old_segment(days));
+    let foreign = site.journal().join("rescued.jsonl");
+    fs::write(&foreign, "").unwrap();
+    let settings = format!("keep = '30d'\n[usage.ship]\nredis = '{}'\n", redis.url());
+    let mut gateway = site.start(&settings);
+    await_compressed(&expired);
+    await_compressed(&kept);
+
+    redis.restart();
+    gateway.await_status("/journal/shipped", 2);
+    gateway.restart(Signal::TERM);
+    eventually("the old one is deleted", || (!expired.with_extension("jsonl.zst").exists()).then_some(()));
+    assert!(kept.with_extension("jsonl.zst").exists() && foreign.exists());
+    assert_eq!(redis.run::<u32>("XLEN expediter:usage"), 2);
+}

@@ -17,6 +17,8 @@ pub struct Record {
     request_id: String,
     tenant: String,
     outcome: String,
+    /// The requests that it stands for, if not one.
+    count: Option<u32>,
     input_tokens: u32,
     /// The gateway's own count.
     prompt_tokens: Option<u32>,
@@ -85,6 +87,7 @@ pub fn judge_requests(
     }
     // A replica at a fixed pace counts a prompt by its bytes, so the gateway's own count differs from it.
     let mut prompt_sizes = HashMap::new();
+    let mut folded: u32 = records.iter().filter_map(|record| Some(record.count? - 1)).sum();
     for (id, (order, ending)) in endings.iter().enumerate() {
         let record = by_request.remove(id.to_string().as_str());
         let example = || format!("request {id}: {order:?}, {ending:?}, {record:?}");
@@ -95,7 +98,11 @@ pub fn judge_requests(
             _ => {}
         }
         let Some(record) = record else {
-            note("requests without a record", example());
+            if folded > 0 && !matches!(ending, Ending::Answered | Ending::Broke(_)) {
+                folded -= 1;
+            } else {
+                note("requests without a record", example());
+            }
             continue;
         };
         if record.tenant != tenant_name(order.tenant) {
@@ -190,6 +197,7 @@ mod tests {
     fn record(request: usize, outcome: &str, output_tokens: u32) -> Record {
         let (id, request_id, outcome) = (format!("id-{request}"), request.to_string(), outcome.to_owned());
         Record {
+            count: None,
             id,
             tries: Vec::new(),
             request_id,

@@ -148,6 +148,7 @@ mod tests {
         Item {
             group: 7,
             outcome: 2,
+            requests: 5,
             estimated: true,
             input_tokens,
             cached_tokens: Some(0),

@@ -25,6 +25,8 @@ pub struct Entry<'a> {
     pub model: Option<Text<'a>>,
     pub adapter: Option<Text<'a>>,
     pub outcome: Outcome,
+    /// The requests that it stands for, if not one.
+    pub count: Option<Count>,
     pub input_tokens: Count,
     pub output_tokens: Count,
     pub cached_tokens: Option<Count>,

@@ -1,6 +1,5 @@
 //! Finds a journal's segments, and reads their lines whatever they are compressed or encoded with.
 
-use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::path::{Path, PathBuf};
 
@@ -9,6 +8,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use walkdir::WalkDir;
 
 use crate::usage::line::MAX_LINE_BYTES;
+use crate::usage::segment;
 
 const STDIN: &str = "-";
 
@@ -59,7 +59,8 @@ pub fn for_each_line(path: &Path, mut each: impl FnMut(u64, &[u8]) -> Result<()>
 
 /// The content says how a file is compressed. Its name may be wrong, and a pipe has none.
 pub fn open(path: &Path) -> Result<impl Read> {
-    let mut source: Box<dyn Read> = if path == STDIN { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+    let mut source: Box<dyn Read> =
+        if path == STDIN { Box::new(io::stdin()) } else { Box::new(segment::open(path)?.0) };
     let mut magic = Vec::new();
     source.by_ref().take(4).read_to_end(&mut magic)?;
     let unsupported: [&[u8]; 4] = [b"BZh", b"\xfd7zX", b"PK\x03\x04", b"\x04\x22\x4d\x18"];

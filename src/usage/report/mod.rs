@@ -140,8 +140,8 @@ fn read(paths: &[PathBuf], period: Period, args: &Args, config: &UsageConfig) ->
         files::for_each_line(path, |number, line| {
             entry::for_each(line, |entry| match entry {
                 Ok(entry) if is_wanted(&entry) => {
-                    wanted += 1;
                     let item = totals.classify(&entry, &config.prices)?;
+                    wanted += u64::from(item.requests);
                     distinct.offer(entry.id.bytes(), item, &mut |item| totals.add(item))
                 }
                 Ok(entry) => {

@@ -63,6 +63,7 @@ pub struct Group {
 pub struct Item {
     pub group: u32,
     pub outcome: u8,
+    pub requests: u32,
     pub estimated: bool,
     pub input_tokens: u64,
     pub cached_tokens: Option<u64>,
@@ -73,21 +74,23 @@ pub struct Item {
 impl Item {
     pub fn write_to(self, out: &mut impl Write) -> io::Result<()> {
         out.write_all(&[self.outcome, self.estimated.into(), self.cached_tokens.is_some().into()])?;
-        out.write_all(&self.group.to_le_bytes())?;
+        out.write_all([self.group, self.requests].map(u32::to_le_bytes).as_flattened())?;
         let tokens = [self.input_tokens, self.cached_tokens.unwrap_or(0), self.output_tokens, self.audio_seconds];
         out.write_all(tokens.map(u64::to_le_bytes).as_flattened())
     }
 
     pub fn read_from(source: &mut impl Read) -> io::Result<Self> {
-        let (mut flags, mut group, mut tokens) = ([0; 3], [0; 4], [[0; 8]; 4]);
-        for part in [&mut flags[..], &mut group, tokens.as_flattened_mut()] {
+        let (mut flags, mut numbers, mut tokens) = ([0; 3], [[0; 4]; 2], [[0; 8]; 4]);
+        for part in [&mut flags[..], numbers.as_flattened_mut(), tokens.as_flattened_mut()] {
             source.read_exact(part)?;
         }
         let [outcome, estimated, has_cached] = flags;
         let [input_tokens, cached_tokens, output_tokens, audio_seconds] = tokens.map(u64::from_le_bytes);
+        let [group, requests] = numbers.map(u32::from_le_bytes);
         Ok(Self {
-            group: u32::from_le_bytes(group),
+            group,
             outcome,
+            requests,
             estimated: estimated != 0,
             input_tokens,
             cached_tokens: (has_cached != 0).then_some(cached_tokens),
@@ -177,6 +180,7 @@ impl Totals {
         Ok(Item {
             group: position as u32,
             outcome: entry.outcome as u8,
+            requests: entry.count.map_or(1, |Count(count)| count.clamp(1, u32::MAX.into()) as u32),
             estimated: entry.estimated,
             input_tokens,
             cached_tokens: entry.cached_tokens.map(|Count(tokens)| tokens.min(input_tokens)),
@@ -187,7 +191,7 @@ impl Totals {
 
     pub fn add(&mut self, item: Item) {
         self.groups[item.group as usize].add(&Sums {
-            outcomes: [0, 1, 2, 3].map(|outcome| (outcome == item.outcome).into()),
+            outcomes: [0, 1, 2, 3].map(|outcome| if outcome == item.outcome { item.requests.into() } else { 0 }),
             estimated: item.estimated.into(),
             input_tokens: item.input_tokens.into(),
             cached_tokens: item.cached_tokens.map(u128::from),

@@ -5,7 +5,7 @@
 //! lost or unreadable means zero, so any crash repeats records and skips none.
 
 use std::collections::{BTreeMap, HashSet};
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -14,6 +14,7 @@ use std::time::{Duration, SystemTime};
 use serde::Deserialize;
 
 use crate::usage::line::MAX_LINE_BYTES;
+use crate::usage::segment::{self, is_acquired};
 
 const POSITIONS: &str = ".shipped";
 const DONE: &str = "done";
@@ -26,7 +27,15 @@ pub struct Backlog {
     done: HashSet<String>,
     /// The folder's time of change, once a listing is known to include that change.
     listed: Option<SystemTime>,
+    /// A compressed segment cannot be entered in the middle, so it stays open between its batches.
+    unpacking: Option<Unpacking>,
     _lock: File,
+}
+
+struct Unpacking {
+    segment: String,
+    offset: u64,
+    reader: Box<dyn BufRead + Send>,
 }
 
 /// Whole records from one segment.
@@ -44,7 +53,7 @@ impl Backlog {
         let lock = File::options().append(true).create(true).open(folder.join(POSITIONS).join("lock"))?;
         let is_ours = is_acquired(lock.try_lock())?;
         let (folder, open, done) = (folder.to_owned(), BTreeMap::new(), HashSet::new());
-        Ok(is_ours.then_some(Self { folder, open, done, listed: None, _lock: lock }))
+        Ok(is_ours.then_some(Self { folder, open, done, listed: None, unpacking: None, _lock: lock }))
     }
 
     /// The oldest records that have not been acknowledged.
@@ -53,13 +62,23 @@ impl Backlog {
         let mut finished = Vec::new();
         let mut found = None;
         for (name, &offset) in &self.open {
-            let file = match File::open(self.folder.join(name)) {
+            let (mut file, is_compressed) = match segment::open(&self.folder.join(name)) {
                 Err(error) if error.kind() == ErrorKind::NotFound => continue,
-                file => file?,
+                opened => opened?,
             };
             // Asked before reading, so that nothing can follow what is read. A writer locks before it writes.
-            let is_finished = file.metadata()?.len() > 0 && is_acquired(file.try_lock_shared())?;
-            let batch = read_batch(&file, name, offset, is_finished)?;
+            let is_finished = is_compressed || (file.metadata()?.len() > 0 && is_acquired(file.try_lock_shared())?);
+            let batch = if is_compressed {
+                let open = self.unpacking.take().filter(|open| open.segment == *name && open.offset == offset);
+                let mut reader = open.map_or_else(|| unpack(file, offset), |open| Ok(open.reader))?;
+                let batch = read_batch(&mut reader, name, offset, is_finished)?;
+                self.unpacking =
+                    (batch.end > offset).then(|| Unpacking { segment: name.clone(), offset: batch.end, reader });
+                batch
+            } else {
+                file.seek(SeekFrom::Start(offset))?;
+                read_batch(&mut BufReader::with_capacity(64 << 10, file), name, offset, is_finished)?
+            };
             if batch.end > offset {
                 found = Some(batch);
                 break;
@@ -131,27 +150,28 @@ impl Backlog {
 fn segment_names(folder: &Path) -> io::Result<HashSet<String>> {
     let mut names = HashSet::new();
     for entry in fs::read_dir(folder)? {
-        names.extend(entry?.file_name().into_string().ok().filter(|name| name.ends_with(".jsonl")));
+        names.extend(entry?.file_name().to_str().and_then(segment::name_in).map(str::to_owned));
     }
     Ok(names)
 }
 
-fn is_acquired(attempt: Result<(), TryLockError>) -> io::Result<bool> {
-    match attempt {
-        Ok(()) => Ok(true),
-        Err(TryLockError::WouldBlock) => Ok(false),
-        Err(TryLockError::Error(error)) => Err(error),
-    }
+/// Whether all of a segment has been shipped.
+pub fn is_shipped(folder: &Path, segment: &str) -> bool {
+    fs::read_to_string(folder.join(POSITIONS).join(segment)).is_ok_and(|position| position.trim() == DONE)
 }
 
-fn read_batch(mut file: &File, segment: &str, offset: u64, is_finished: bool) -> io::Result<Batch> {
+fn unpack(file: File, offset: u64) -> io::Result<Box<dyn BufRead + Send>> {
+    let mut reader = BufReader::new(zstd::Decoder::new(file)?);
+    io::copy(&mut reader.by_ref().take(offset), &mut io::sink())?;
+    Ok(Box::new(reader))
+}
+
+fn read_batch(reader: &mut impl BufRead, segment: &str, offset: u64, is_finished: bool) -> io::Result<Batch> {
     #[derive(Deserialize)]
     struct Identified {
         id: String,
     }
 
-    file.seek(SeekFrom::Start(offset))?;
-    let mut reader = BufReader::with_capacity(64 << 10, file);
     let mut batch = Batch { records: Vec::new(), segment: segment.to_owned(), end: offset };
     let mut line = Vec::new();
     while batch.end - offset < BATCH_BYTES {
@@ -202,6 +222,25 @@ mod tests {
         old.file.unlock().unwrap();
         assert_eq!(ship(&mut backlog), ["c"]);
         assert_eq!((backlog.done.len(), backlog.open.len()), (1, 1));
+    }
+
+    #[test]
+    fn a_segment_that_is_compressed_half_way_is_shipped_whole_and_once() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("1.jsonl");
+        let ids = Vec::from_iter((0..9_000).map(|number| format!("{number:0100}")));
+        let text = String::from_iter(ids.iter().map(|id| format!("{{\"id\":\"{id}\"}}\n")));
+        fs::write(&path, &text).unwrap();
+        let mut backlog = Backlog::claim(folder.path()).unwrap().unwrap();
+        let first = backlog.next_batch().unwrap().unwrap();
+        let shipped = first.records.len();
+        backlog.acknowledge(first).unwrap();
+
+        fs::write(segment::compressed(&path), zstd::encode_all(text.as_bytes(), 1).unwrap()).unwrap();
+        fs::remove_file(&path).unwrap();
+        assert!(!is_shipped(folder.path(), "1.jsonl"));
+        assert_eq!(ship(&mut backlog), ids[shipped..]);
+        assert!(is_shipped(folder.path(), "1.jsonl"));
     }
 
     #[test]

@@ -16,6 +16,7 @@ use crossbeam::channel::{self, Receiver};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+pub use self::backlog::is_shipped;
 use self::backlog::{Backlog, Batch};
 use crate::config::usage::ShipConfig;
 use crate::redis::Connection;
@@ -45,7 +46,8 @@ impl Shipper {
         let progress = Arc::<Progress>::default();
         let (closing, stop) = watch::channel(());
         let (report_closed, closed) = channel::bounded(1);
-        let courier = Courier { config, folder, progress: Arc::clone(&progress), backlog: None, connection: None };
+        let courier =
+            Courier { config, folder, progress: Arc::clone(&progress), backlog: None, unsent: None, connection: None };
         crate::process::spawn_vital("usage-ship".to_owned(), move || {
             runtime.block_on(courier.run(stop));
             let _ = report_closed.send(());
@@ -73,6 +75,8 @@ struct Courier {
     folder: PathBuf,
     progress: Arc<Progress>,
     backlog: Option<Backlog>,
+    /// It is kept through an outage, since reading it again may mean unpacking its segment.
+    unsent: Option<Batch>,
     connection: Option<Connection>,
 }
 
@@ -106,22 +110,25 @@ impl Courier {
             self.backlog = Backlog::claim(&self.folder).with_context(in_folder)?;
         }
         let Some(backlog) = &mut self.backlog else { return Ok(()) };
-        while let Some(batch) = backlog.next_batch().with_context(in_folder)? {
+        loop {
+            if self.unsent.is_none() {
+                self.unsent = backlog.next_batch().with_context(in_folder)?;
+            }
+            let Some(batch) = &self.unsent else { return Ok(()) };
             if !batch.records.is_empty() {
                 // It is put back only after a success: connecting anew is what finds a new primary.
                 let mut connection = match self.connection.take() {
                     Some(connection) => connection,
                     None => self.config.redis.connect().await?,
                 };
-                send(&batch, &self.config, &mut connection).await?;
+                send(batch, &self.config, &mut connection).await?;
                 self.connection = Some(connection);
             }
             let records = batch.records.len() as u64;
-            backlog.acknowledge(batch).with_context(in_folder)?;
+            backlog.acknowledge(self.unsent.take().expect("it was just sent")).with_context(in_folder)?;
             self.progress.shipped.fetch_add(records, Relaxed);
             self.progress.clear_problem();
         }
-        Ok(())
     }
 }
 

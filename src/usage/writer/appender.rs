@@ -3,11 +3,13 @@
 use std::io::{self, ErrorKind, Write};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use anyhow::{Result, bail};
 use jiff::Timestamp;
 
 use super::health::Duty;
+use super::repeats::Repeats;
 use super::{Shared, lock};
 use crate::usage::line;
 use crate::usage::segment::Segment;
@@ -18,6 +20,9 @@ pub struct Appender<'a> {
     shared: &'a Shared,
     gateway: &'a str,
     pub segment: Option<Segment>,
+    repeats: Repeats,
+    /// Nothing more is held back.
+    pub is_closing: bool,
     /// Whole lines.
     batch: Vec<u8>,
     /// How much of the batch the OS has taken.
@@ -26,7 +31,15 @@ pub struct Appender<'a> {
 
 impl<'a> Appender<'a> {
     pub(super) fn new(shared: &'a Shared, gateway: &'a str) -> Self {
-        Self { shared, gateway, segment: None, batch: Vec::new(), sent: 0 }
+        Self {
+            shared,
+            gateway,
+            segment: None,
+            repeats: Repeats::default(),
+            is_closing: false,
+            batch: Vec::new(),
+            sent: 0,
+        }
     }
 
     /// Writes until the channel is empty, and tells the watchdog how it went.
@@ -35,12 +48,7 @@ impl<'a> Appender<'a> {
         loop {
             if self.batch.is_empty() {
                 self.segment.take_if(|segment| segment.is_finished(Timestamp::now()));
-                while self.batch.len() < BATCH_BYTES
-                    && let Some(record) = journal.pop()
-                {
-                    batched.fetch_add(1, Relaxed);
-                    line::append(&record, self.gateway, &mut self.batch);
-                }
+                self.fill_batch();
                 lock(&self.shared.in_hand).clone_from(&self.batch);
             }
             if !self.batch.is_empty()
@@ -58,6 +66,22 @@ impl<'a> Appender<'a> {
             if journal.queued() == 0 {
                 return Ok(());
             }
+        }
+    }
+
+    fn fill_batch(&mut self) {
+        let now = Instant::now();
+        while self.batch.len() < BATCH_BYTES
+            && let Some(record) = self.shared.journal.pop()
+        {
+            self.shared.batched.fetch_add(1, Relaxed);
+            if let Some((record, count)) = self.repeats.offer(record, now) {
+                line::append_counted(&record, count, self.gateway, &mut self.batch);
+            }
+        }
+        let due = if self.is_closing { self.repeats.take_all() } else { self.repeats.take_due(now) };
+        for (record, count) in due {
+            line::append_counted(&record, count, self.gateway, &mut self.batch);
         }
     }
 

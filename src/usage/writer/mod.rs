@@ -3,6 +3,7 @@
 
 mod appender;
 mod health;
+mod repeats;
 
 use std::convert::Infallible;
 use std::fs::File;
@@ -20,10 +21,11 @@ use shard::state::journal::Journal;
 
 use self::appender::Appender;
 use self::health::{Duty, Health};
+use super::archive::{Archive, Size};
 use super::ship::Shipper;
 use crate::config::usage::UsageConfig;
 
-/// Open requests and unwritten records together. Full, the channel takes about 170 MB.
+/// Open requests and unwritten records together. Full, the channel takes about 400 MB.
 const CAPACITY: u64 = 500_000;
 /// Leaves 5 of the promised 20 ms for being scheduled and for the write.
 const WRITE_INTERVAL: Duration = Duration::from_millis(15);
@@ -44,12 +46,15 @@ pub struct JournalStatus {
     pub shipped: Option<u64>,
     /// Why records are not reaching the disk or, if they are, Redis.
     pub problem: Option<String>,
+    #[serde(flatten)]
+    pub size: Option<Size>,
 }
 
 pub struct JournalWriter {
     shared: Arc<Shared>,
     gateway: String,
     shipper: Option<Shipper>,
+    archive: Arc<Archive>,
     /// Nothing is sent: the threads stop when this is dropped.
     running: Mutex<Option<Sender<Infallible>>>,
     /// The outcome of the last write and sync.
@@ -80,6 +85,7 @@ impl JournalWriter {
             .with_context(|| format!("cannot write the usage journal in {}", folder.display()))?;
 
         let shipper = config.ship.clone().map(|ship| Shipper::start(ship, folder.clone())).transpose()?;
+        let archive = Archive::start(config, folder.clone())?;
         let shared = Arc::new(Shared::new(folder.clone(), Journal::new(CAPACITY, config.on_failure)));
         let (running, stop) = channel::bounded(0);
         let (report_closed, closed) = channel::bounded(1);
@@ -91,7 +97,14 @@ impl JournalWriter {
         spawn("usage-write", Box::new(move |shared, stop| drop(report_closed.send(write(shared, &gateway, &stop)))))?;
         spawn("usage-sync", Box::new(sync))?;
         spawn("usage-watch", Box::new(watch))?;
-        Ok(Some(Self { shared, gateway: gateway_name.to_owned(), shipper, running: Mutex::new(Some(running)), closed }))
+        Ok(Some(Self {
+            shared,
+            gateway: gateway_name.to_owned(),
+            shipper,
+            archive,
+            running: Mutex::new(Some(running)),
+            closed,
+        }))
     }
 
     pub fn journal(&self) -> Arc<Journal> {
@@ -109,6 +122,7 @@ impl JournalWriter {
             dropped: journal.dropped(),
             shipped: self.shipper.as_ref().map(Shipper::shipped),
             problem: problem.or_else(|| self.shipper.as_ref()?.problem()),
+            size: self.archive.size(),
         }
     }
 
@@ -162,6 +176,7 @@ fn write(shared: &Shared, gateway: &str, stop: &Stop) -> Result<()> {
         // A failure has raised the alarm, and the next round tries again.
         let _ = appender.drain();
     }
+    appender.is_closing = true;
     // Room may yet appear. The last second is for the sync.
     let deadline = Instant::now() + CLOSE_TIMEOUT - SYNC_INTERVAL;
     if appender.drain().is_err() {
