@@ -3,6 +3,7 @@
 Usage: compare_counts.py EXPEDITER REPLICA_URL...
 
 Nothing else may use the replicas meanwhile. Each gets the routes that suit its model.
+Serve each model under its hub id, by which the gateway finds the tokenizer.
 """
 
 import io
@@ -24,7 +25,6 @@ from typing import Any
 TEXT = "Tell me a very long story about the lighthouse keeper and the storm. " * 6
 CHAT = {"messages": [{"role": "user", "content": TEXT}]}
 PAIRS = {"query": "a cat", "documents": ["the dog barks", "cats purr"]}
-ENCODER_TOKENS_PER_SECOND = 100
 RECORDING_SECONDS = 3
 EVENTS_BEFORE_STOPPING = 12
 # An engine runs on for a step or two after a hang-up, and nobody gets those tokens.
@@ -49,6 +49,9 @@ def cases(kind: str) -> Iterator[Case]:
             yield Case(path, {**fields, limit: 8})
             yield Case(path, {**fields, limit: 8, "stream": True})
             yield Case(path, {**fields, limit: 400, "stream": True}, stops=True)
+        # Each choice is a prefill of its own, since the prompt's logprobs need one.
+        uncached = {"prompt": TEXT, "max_tokens": 1, "echo": True, "logprobs": 1}
+        yield Case("/v1/completions", {**uncached, "n": 4})
         yield Case("/detokenize", {"tokens": [100, 200]})
     elif kind == "embed":
         yield Case("/v1/embeddings", {"input": ["a cat", "the dog barks"]})
@@ -111,13 +114,8 @@ def counters(replica: str) -> list[int]:
 
 
 def verdict(case: Case, record: dict[str, Any], prompt: int, output: int) -> str:
-    if record["audio_seconds"] is not None:
-        return "seconds" if record["audio_seconds"] == RECORDING_SECONDS else "WRONG"
-    if "audio" in case.path and record["estimated"]:
-        return "estimated, since the engine gives no count"
     if "audio" in case.path:
-        # A stream's usage adds the encoder's tokens, which the engine's counter leaves out.
-        prompt += ENCODER_TOKENS_PER_SECOND * RECORDING_SECONDS
+        return "seconds" if record["audio_seconds"] == RECORDING_SECONDS else "WRONG"
     unseen = output - record["output_tokens"]
     if (
         record["input_tokens"] != prompt
