@@ -138,6 +138,7 @@ impl Tenants {
         let entries = decide(&self.lock())?;
         self.merge(entries, Origin::Here);
         let (saved, shared) = tokio::join!(self.save(disk), self.await_others());
+        let shared = shared.map(|is_heard| is_heard && !self.is_anyone_silent());
         if let Err(error) = saved {
             let reach = if shared == Some(true) { "on every gateway" } else { "on this gateway" };
             let error = error.context(format!("that is in force {reach}, but is not on this one's disk"));

@@ -146,9 +146,10 @@ impl Database {
     }
 
     /// Keeps those that are news. Any write outlasts a crash of the process. One that `is_durable` also outlasts
-    /// a loss of power, or of the write-ahead log.
+    /// a loss of power, and is moved into the main file. An error means that nothing has changed.
     pub fn merge(&mut self, entries: &[Entry], is_durable: bool) -> Result<()> {
         let connection = self.connection()?;
+        connection.pragma_update(None, "synchronous", if is_durable { "FULL" } else { "NORMAL" })?;
         let change = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
         for Entry { name, stamp, value } in entries {
             let insert = "INSERT OR REPLACE INTO entries (name, stamp, value) SELECT ?1, ?2, ?3 WHERE NOT EXISTS
@@ -156,7 +157,10 @@ impl Database {
             change.prepare_cached(insert)?.execute(params![name, stamp, value])?;
         }
         change.commit()?;
-        if is_durable { self.empty_log() } else { Ok(()) }
+        if is_durable && let Err(error) = self.empty_log() {
+            tracing::warn!(path = %self.path.display(), "{error:#}");
+        }
+        Ok(())
     }
 
     /// Moves the log into the main file, and syncs both. A part of it that was left could bring back older pages.
@@ -278,6 +282,17 @@ mod tests {
             std::fs::copy(folder.path().join(name), copy.path().join(name)).unwrap();
         }
         assert_eq!(Contents::read_alone(&file_in(copy.path())).unwrap().entries, [entry(1, 1)]);
+    }
+
+    #[test]
+    fn a_change_is_made_and_acknowledged_while_a_backup_reads_the_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut database = open(folder.path());
+        database.connection().unwrap().busy_timeout(Duration::ZERO).unwrap();
+        let backup = Connection::open(file_in(folder.path())).unwrap();
+        backup.execute_batch("BEGIN; SELECT * FROM entries;").unwrap();
+        database.merge(&[entry(1, 1)], true).unwrap();
+        assert_eq!(database.since(0).unwrap().0, [entry(1, 1)]);
     }
 
     #[test]

@@ -6,6 +6,8 @@ local known_epoch, new_epoch = ARGV[5], ARGV[6]
 local seen, applied, page = tonumber(ARGV[7]), tonumber(ARGV[8]), tonumber(ARGV[9])
 local FIRST_ENTRY = 10
 local STAMP_DIGITS = 19
+-- A gateway that has fallen silent may be dead or only cut off. It is remembered for this many milliseconds.
+local DOUBT = 600000
 
 -- The epoch is in both keys, so that the loss of either shows. A new one makes every gateway send all that it has.
 local epoch = redis.call('HGET', entries, 'epoch')
@@ -49,11 +51,14 @@ end
 
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
-local others = {}
+local others, silent = {}, 0
 gateways[process] = { call = call, applied = applied, lease_end = now + lease }
 for name, gateway in pairs(gateways) do
-    if gateway.lease_end <= now or name == dead_process then
+    local has_left = name == dead_process or (name == process and lease == 0)
+    if has_left or gateway.lease_end + DOUBT <= now then
         gateways[name] = nil
+    elseif gateway.lease_end <= now then
+        silent = silent + 1
     elseif name ~= process then
         others[#others + 1] = { name, gateway.applied }
     end
@@ -66,4 +71,4 @@ for index = 1, #names, 2 do
     news[#news + 1] = { names[index], redis.call('HGET', entries, names[index]) or '' }
 end
 seen = #news < page and count or tonumber(names[#names])
-return { epoch, starts_over and 1 or 0, seen, news, others }
+return { epoch, starts_over and 1 or 0, seen, news, others, silent }

@@ -49,9 +49,11 @@ pub struct Reply {
     pub count: Option<u64>,
     /// The other live gateways, each with the count up to which it has the changes in force.
     pub others: Vec<(String, u64)>,
+    /// Whether a gateway has lately fallen silent without saying that it stops.
+    pub is_anyone_silent: bool,
 }
 
-type RawReply = (String, bool, u64, Vec<(Vec<u8>, Vec<u8>)>, Vec<(String, u64)>);
+type RawReply = (String, bool, u64, Vec<(Vec<u8>, Vec<u8>)>, Vec<(String, u64)>, u64);
 
 impl Mirror {
     pub async fn connect(redis: &RedisConfig, quota: &QuotaConfig, process: &str, dead_process: &str) -> Result<Self> {
@@ -79,12 +81,13 @@ impl Mirror {
         let epochs = (&self.epoch, format!("{:016x}", fastrand::u64(..)));
         let keys = self.keys.each_ref().map(String::as_str);
         let calling = SCRIPT.run(self.connection.clone(), &keys, (caller, epochs, self.seen, applied, PAGE, &entries));
-        let (epoch, starts_over, seen, news, others): RawReply =
+        let (epoch, starts_over, seen, news, others, silent): RawReply =
             tokio::time::timeout(CALL_TIMEOUT, calling).await.context("Redis does not answer")??;
         self.epoch = epoch;
         self.seen = seen;
         let count = (news.len() < PAGE).then_some(seen);
-        Ok(Reply { starts_over, count, entries: news.into_iter().filter_map(read_entry).collect(), others })
+        let entries = news.into_iter().filter_map(read_entry).collect();
+        Ok(Reply { starts_over, count, entries, others, is_anyone_silent: silent > 0 })
     }
 }
 

@@ -95,6 +95,7 @@ enum Sharing {
     /// We have the others' entries, and they have ours up to this number.
     InStep {
         heard: u64,
+        is_anyone_silent: bool,
     },
     Left,
 }
@@ -113,7 +114,7 @@ impl Tenants {
         let (predecessor, dead_process) = if process::has_predecessor() { (earlier, None) } else { (None, earlier) };
 
         let mut roster = Roster::new(Arc::clone(&config), spend, Arc::clone(&quotas), has_had_tenants);
-        roster.keys.are_awaited = is_shared && entries.is_empty() && config.tenants.is_empty() && !config.is_open(true);
+        roster.keys.are_awaited = is_shared && entries.is_empty() && !config.is_open(true);
         let tenants = Self {
             quotas,
             disk,

@@ -51,7 +51,7 @@ impl Tenants {
         loop {
             let (call, sent) = self.next_call(&progress);
             let Call { is_whole, is_last, .. } = call;
-            let Reply { starts_over, entries, count, others } = mirror.exchange(call).await?;
+            let Reply { starts_over, entries, count, others, is_anyone_silent } = mirror.exchange(call).await?;
             let has_news = self.merge(entries, Origin::Redis);
             if starts_over {
                 progress = self.start_over();
@@ -64,6 +64,7 @@ impl Tenants {
             progress.is_listed = true;
             let Some(count) = count.filter(|_| is_whole) else { continue };
             self.note_others(&mut progress, count, others);
+            self.sharing.send_replace(Sharing::InStep { heard: progress.heard, is_anyone_silent });
 
             // Never twice in a row, or busy gateways would keep each other hurrying.
             was_hurried = has_news && !was_hurried;
@@ -111,7 +112,11 @@ impl Tenants {
             inner.roster.keys.are_awaited = false;
             self.publish(&inner);
         }
-        self.sharing.send_replace(Sharing::InStep { heard: progress.heard });
+    }
+
+    /// Such a gateway may still be serving, out of Redis's reach.
+    pub(super) fn is_anyone_silent(&self) -> bool {
+        matches!(*self.sharing.borrow(), Sharing::InStep { is_anyone_silent: true, .. })
     }
 
     /// Whether every live gateway has all of our present entries in force, or `None` where there is no Redis.
@@ -120,7 +125,7 @@ impl Tenants {
             return None;
         }
         let number = self.lock().entries.last_number();
-        let is_heard = |sharing: &Sharing| matches!(*sharing, Sharing::InStep { heard } if heard >= number);
+        let is_heard = |sharing: &Sharing| matches!(*sharing, Sharing::InStep { heard, .. } if heard >= number);
         let mut sharing = self.sharing.subscribe();
         self.has_unsent.notify_one();
         let _ = timeout(OUTAGE_PATIENCE, sharing.wait_for(is_heard)).await;

@@ -210,7 +210,9 @@ fn a_change_that_is_shared_is_in_force_on_every_live_gateway() {
         let reply = gateways[round % 2].call("POST", "/keys", &json!({"tenant": "acme"})).json();
         let statuses = || Vec::from_iter(gateways.iter().map(|it| status(it, reply["key"].as_str().unwrap())));
         assert_eq!((&reply["shared"], statuses()), (&json!(true), vec![200; gateways.len()]));
-        gateways[1].must(&format!("key revoke {}", reply["key_id"].as_str().unwrap()));
+        // The one that was killed might only be cut off, and so still take the key.
+        let revoked = gateways[1].call("DELETE", &format!("/keys/{}", reply["key_id"].as_str().unwrap()), "");
+        assert_eq!(revoked.json()["shared"], round < 9);
         assert_eq!(statuses(), vec![401; gateways.len()]);
     }
 }

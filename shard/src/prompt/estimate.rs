@@ -51,7 +51,8 @@ pub fn of_body(form: Form, body: &Object, settings: Settings, why: Fallback) -> 
         estimator.add_text(body.get(extra).0.as_bytes());
     }
     let messages = if body.has(field) { body.get(field).0 } else { "" };
-    Measured { prompts: vec![conversation(messages, &mut estimator)], fallback: Some(why) }
+    let prompts = vec![conversation(messages, &mut estimator)];
+    estimator.measured(prompts, why)
 }
 
 pub fn of_conversation(conversation: &Conversation, settings: Settings, why: Fallback) -> Measured {
@@ -60,7 +61,8 @@ pub fn of_conversation(conversation: &Conversation, settings: Settings, why: Fal
         Part::Text(json) | Part::Unknown(json) => estimator.add_text(json.0.as_bytes()),
         Part::File(file) => estimator.add_media(Kind::File, file.0.as_bytes()),
     });
-    Measured { prompts: vec![estimator.finish()], fallback: Some(why) }
+    let prompts = vec![estimator.finish()];
+    estimator.measured(prompts, why)
 }
 
 fn conversation(messages: &str, estimator: &mut Estimator) -> Prompt {
@@ -79,14 +81,14 @@ fn conversation(messages: &str, estimator: &mut Estimator) -> Prompt {
 /// For requests in which each of `fields` holds a prompt or a list of them.
 fn lists(body: &Object, fields: &[&str], settings: Settings, why: Fallback) -> Measured {
     let estimator = &mut Estimator::new(settings, Truncation::of(body));
-    let mut measured = Measured { prompts: Vec::new(), fallback: Some(why) };
+    let mut sizes = Vec::new();
     for tensor in prompts(body.get("prompt_embeds")) {
         estimator.add_media(Kind::Embeddings, tensor.0.as_bytes());
-        measured.prompts.push(estimator.finish());
+        sizes.push(estimator.finish());
     }
     for prompt in fields.iter().flat_map(|field| prompts(body.get(field))) {
         if prompt.first().0.starts_with('{') {
-            measured.prompts.push(conversation(prompt.0, estimator));
+            sizes.push(conversation(prompt.0, estimator));
             continue;
         }
         estimator.add_text(prompt.escaped().unwrap_or(prompt.0).as_bytes());
@@ -95,12 +97,12 @@ fn lists(body: &Object, fields: &[&str], settings: Settings, why: Fallback) -> M
             estimator.bytes = (memchr::memchr_iter(b',', prompt.0.as_bytes()).count() + 1) * BYTES_PER_TOKEN;
         }
         estimator.add_text(body.get("suffix").escaped().unwrap_or_default().as_bytes());
-        measured.prompts.push(estimator.finish());
+        sizes.push(estimator.finish());
     }
-    if measured.prompts.is_empty() {
-        measured.prompts.push(estimator.finish());
+    if sizes.is_empty() {
+        sizes.push(estimator.finish());
     }
-    measured
+    estimator.measured(sizes, why)
 }
 
 /// Each document is read with its own query, or with the only one.
@@ -122,7 +124,8 @@ fn pairs(body: &Object, settings: Settings, why: Fallback) -> Measured {
         }
         estimator.finish()
     };
-    Measured { prompts: queries.iter().cycle().zip(&documents).map(pair).collect(), fallback: Some(why) }
+    let prompts = queries.iter().cycle().zip(&documents).map(pair).collect();
+    estimator.measured(prompts, why)
 }
 
 /// A recording counts as one media part. Its size says little, and it shares no prefix.
@@ -141,12 +144,18 @@ struct Estimator {
     hashes: Vec<BlockHash>,
     /// The bytes after the last full block.
     partial: Vec<u8>,
+    has_media: bool,
 }
 
 impl Estimator {
     fn new(settings: Settings, truncation: Truncation) -> Self {
         let partial = Vec::with_capacity(BLOCK_BYTES);
-        Self { settings, truncation, hashes_left: MAX_HASHES, bytes: 0, hashes: Vec::new(), partial }
+        Self { settings, truncation, hashes_left: MAX_HASHES, bytes: 0, hashes: Vec::new(), partial, has_media: false }
+    }
+
+    /// Media outranks any other cause, since its bytes set no bound on its tokens.
+    fn measured(&self, prompts: Vec<Prompt>, why: Fallback) -> Measured {
+        Measured { prompts, fallback: Some(if self.has_media { Fallback::Media } else { why }) }
     }
 
     fn add_text(&mut self, text: &[u8]) {
@@ -156,6 +165,7 @@ impl Estimator {
 
     /// Adds as many bytes as the media's tokens would take, all made from its digest.
     fn add_media(&mut self, kind: Kind, media: &[u8]) {
+        self.has_media = true;
         let tokens = match kind {
             Kind::File => self.settings.media_tokens as usize,
             Kind::Embeddings => (self.settings.media_tokens as usize).max(media.len() / EMBEDDING_BYTES_PER_TOKEN),

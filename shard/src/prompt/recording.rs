@@ -14,15 +14,27 @@ use super::turns::give_way;
 
 /// For a file that we cannot read: 128 kbit/s, the commonest rate of compressed sound.
 const USUAL_BYTES_PER_SECOND: usize = 16_000;
+/// Even silence takes more, so a file that claims less is damaged.
+const LEAST_BYTES_PER_SECOND: f64 = 20.0;
+const WAV_HEADER_BYTES: usize = 256;
 /// A few milliseconds of work.
 const PACKETS_PER_TURN: usize = 4096;
 
 pub async fn recording_seconds(file: Bytes) -> u32 {
-    let by_size = file.len().div_ceil(USUAL_BYTES_PER_SECOND) as u32;
+    let by_size = file.len().div_ceil(wav_bytes_per_second(&file).unwrap_or(USUAL_BYTES_PER_SECOND));
+    let believable = f64::MIN_POSITIVE..=file.len() as f64 / LEAST_BYTES_PER_SECOND;
     match AssertUnwindSafe(walk_packets(file)).catch_unwind().await {
-        Ok(Some(seconds)) => seconds.ceil() as u32,
-        Ok(None) | Err(_) => by_size,
+        Ok(Some(seconds)) if believable.contains(&seconds) => seconds.ceil() as u32,
+        _ => by_size as u32,
     }
+}
+
+/// A WAV file that was written to a pipe has no length in its header, and engines read it to its end.
+fn wav_bytes_per_second(file: &[u8]) -> Option<usize> {
+    let header = file.get(8..file.len().min(WAV_HEADER_BYTES))?.strip_prefix(b"WAVE")?;
+    let format = &header[memchr::memmem::find(header, b"fmt ")?..];
+    let rate = u32::from_le_bytes(format.get(16..20)?.try_into().ok()?);
+    Some(rate as usize).filter(|rate| *rate > 0)
 }
 
 /// A header may lie about the length, and a browser's recordings have none, so the packets are counted.
@@ -73,7 +85,7 @@ mod tests {
 
     #[test]
     fn every_usual_format_gives_its_length() {
-        assert_eq!(recordings().len(), 6);
+        assert_eq!(recordings().len(), 9);
         for (name, file) in recordings() {
             assert_eq!(finish(recording_seconds(file.into())), 5, "{name}");
         }
@@ -81,8 +93,16 @@ mod tests {
     }
 
     #[test]
+    fn a_header_that_says_nothing_follows_is_not_believed() {
+        let (_, mut file) = recordings().into_iter().find(|(name, _)| name.ends_with("silence.wav")).unwrap();
+        let length = memchr::memmem::find(&file, b"data").unwrap() + 4;
+        file[length..length + 4].fill(0);
+        assert_eq!(finish(recording_seconds(file.into())), 5);
+    }
+
+    #[test]
     fn a_file_that_is_cut_short_has_the_length_of_what_is_there() {
-        let (_, file) = recordings().into_iter().find(|(name, _)| name.ends_with(".wav")).unwrap();
+        let (_, file) = recordings().into_iter().find(|(name, _)| name.ends_with("silence.wav")).unwrap();
         assert_eq!(finish(recording_seconds(Bytes::copy_from_slice(&file[..file.len() / 2]))), 3);
     }
 }

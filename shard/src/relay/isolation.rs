@@ -39,7 +39,9 @@ impl Isolation {
             }
             isolation.changes.push(Change::set("cache_salt", format_args!("\"{salt}\"")));
         }
-        if let Some(session) = fields.get(SESSION_FIELD).word() {
+        let session = fields.get(SESSION_FIELD);
+        if session.is_string() {
+            let session = session.word().unwrap_or(session.0.into());
             isolation.changes.push(Change::set(SESSION_FIELD, Value::from(tenant.private_id(session.as_bytes()))));
         }
         Ok(isolation)

@@ -23,7 +23,7 @@ use crate::state::allowance::Limit;
 use crate::state::pool::{Endpoint, Model, Pool};
 use crate::state::table::Table;
 use crate::state::tenant::Tenant;
-use crate::vllm::MAX_CHOICES;
+use crate::vllm::{MAX_AUDIO_SECONDS, MAX_CHOICES};
 use crate::wire::http::fields::write_field;
 
 /// A stream that is stopped is billed by its last event, so a client may not keep more tokens than this out of sight.
@@ -182,8 +182,9 @@ impl Order {
         let pool = &self.model.pool;
         match (self.call.route.form, self.recording_seconds) {
             (None, _) => Usage::default(),
-            (_, Some(seconds)) => Usage { audio_seconds: Some(seconds), ..Usage::default() },
-            (_, None) => pool.pricing.most(&self.demand, self.fallback.is_some(), pool.max_model_len()),
+            // A file may hide its length from us.
+            (_, Some(seconds)) => Usage { audio_seconds: Some(seconds.max(MAX_AUDIO_SECONDS)), ..Usage::default() },
+            (_, None) => pool.pricing.most(&self.demand, self.fallback, pool.max_model_len()),
         }
     }
 

@@ -56,7 +56,7 @@ impl Gateway {
         } else if table.journal.as_ref().is_some_and(|journal| journal.is_refusing()) {
             Some("the usage journal cannot be written".to_owned())
         } else if self.keys.load().are_awaited {
-            Some("its state is empty, and it cannot get the other gateways' keys from Redis".to_owned())
+            Some(super::keys::AWAITED.to_owned())
         } else {
             table.unready.clone()
         }

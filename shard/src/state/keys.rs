@@ -31,6 +31,8 @@ pub struct Keys {
     pub are_awaited: bool,
 }
 
+pub const AWAITED: &str = "this gateway's state is empty, and it cannot get the other gateways' keys from Redis";
+
 impl Default for Keys {
     fn default() -> Self {
         Self {
@@ -93,7 +95,9 @@ impl Keys {
         {
             return Err(Flaw::Blocked(cause));
         }
-        let caller = self.get(digest).ok_or(Flaw::Unknown)?;
+        let Some(caller) = self.get(digest) else {
+            return Err(if self.are_awaited { Flaw::Blocked(AWAITED) } else { Flaw::Unknown });
+        };
         if caller.expires.is_some_and(|time| time <= SystemTime::now()) {
             return Err(Flaw::Expired);
         }

@@ -5,6 +5,7 @@ use scheduler::quota::Cost;
 
 use crate::api::event::Usage;
 use crate::api::tally::BYTES_PER_TOKEN;
+use crate::prompt::Fallback;
 use crate::vllm::TOKENS_PER_AUDIO_SECOND;
 
 /// For a pool whose replicas have not said.
@@ -34,15 +35,19 @@ impl Pricing {
         (tokens as f64 * self.token_weight).ceil() as u64
     }
 
-    /// The most that a request can use. No token is shorter than a byte, which bounds a prompt that was estimated.
-    pub fn most(self, demand: &Demand, is_estimated: bool, max_model_len: Option<u32>) -> Usage {
+    /// The most that a request can use.
+    pub fn most(self, demand: &Demand, fallback: Option<Fallback>, max_model_len: Option<u32>) -> Usage {
         let context = max_model_len.unwrap_or(USUAL_CONTEXT);
         let limit = demand.output_limit.or(self.max_output_tokens).unwrap_or(u32::MAX);
         let mut most = Usage::default();
         for prompt in &demand.prompts {
-            let input_tokens = prompt.tokens.saturating_mul(if is_estimated { BYTES_PER_TOKEN as u32 } else { 1 });
-            let room = if is_estimated { context } else { context.saturating_sub(prompt.tokens) };
-            most.input_tokens += u64::from(input_tokens.min(context.max(prompt.tokens)));
+            let (input_tokens, room) = match fallback {
+                None => (prompt.tokens, context.saturating_sub(prompt.tokens)),
+                Some(Fallback::Media) => (context, context),
+                // No token is shorter than a byte.
+                Some(_) => (prompt.tokens.saturating_mul(BYTES_PER_TOKEN as u32).min(context), context),
+            };
+            most.input_tokens += u64::from(input_tokens.max(prompt.tokens));
             most.output_tokens += u64::from(demand.choices) * u64::from(limit.min(room));
         }
         most
@@ -75,15 +80,12 @@ mod tests {
 
     use super::*;
 
+    const PRICING: Pricing =
+        Pricing { token_weight: 10.0, cached_token_weight: 10.0, default_output_tokens: 50, max_output_tokens: None };
+
     fn cost(prompts: &[u32], choices: u32, output_limit: Option<u32>, is_estimated: bool) -> (u64, u64, u64) {
         let prompts = prompts.iter().map(|&tokens| Prompt { tokens, hashes: Vec::new() }).collect();
-        let pricing = Pricing {
-            token_weight: 10.0,
-            cached_token_weight: 10.0,
-            default_output_tokens: 50,
-            max_output_tokens: None,
-        };
-        let cost = pricing.cost(&Demand { prompts, choices, output_limit }, is_estimated, Some(1000));
+        let cost = PRICING.cost(&Demand { prompts, choices, output_limit }, is_estimated, Some(1000));
         (cost.tokens, cost.certain_tokens, cost.sequences)
     }
 
@@ -92,6 +94,14 @@ mod tests {
         assert_eq!(cost(&[10, 20], 3, Some(5), false), (600, 600, 6));
         assert_eq!(cost(&[900], 2, Some(u32::MAX), false), (11_000, 11_000, 2));
         assert_eq!(cost(&[5000], 1, Some(1), false).0, 10_000);
+    }
+
+    #[test]
+    fn media_may_fill_the_context_whatever_it_counts_as() {
+        let demand =
+            Demand { prompts: vec![Prompt { tokens: 10, hashes: Vec::new() }], choices: 1, output_limit: None };
+        let most = |fallback| PRICING.most(&demand, fallback, Some(1000)).input_tokens;
+        assert_eq!([None, Some(Fallback::NoTokenizer), Some(Fallback::Media)].map(most), [10, 40, 1000]);
     }
 
     #[test]

@@ -34,6 +34,8 @@ pub const KINDS: [(&str, &str); 6] = [
 pub const DEFAULT_COMPLETION_TOKENS: u32 = 16;
 /// What Whisper reports for a second of sound, where it streams.
 pub const TOKENS_PER_AUDIO_SECOND: u64 = 100;
+/// The default of `VLLM_MAX_AUDIO_DECODE_DURATION_S`.
+pub const MAX_AUDIO_SECONDS: u32 = 600;
 /// The ceiling on a request's `n`.
 pub const MAX_CHOICES: i64 = 16_384;
 /// vLLM closes an idle connection after five seconds, without warning.

@@ -9,7 +9,7 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use serde::Deserialize;
 
@@ -18,6 +18,7 @@ use crate::usage::segment::{self, is_acquired};
 
 const POSITIONS: &str = ".shipped";
 const DONE: &str = "done";
+const UNREADABLE_PAUSE: Duration = Duration::from_secs(60);
 const BATCH_BYTES: u64 = 256 << 10;
 
 pub struct Backlog {
@@ -29,6 +30,8 @@ pub struct Backlog {
     listed: Option<SystemTime>,
     /// A compressed segment cannot be entered in the middle, so it stays open between its batches.
     unpacking: Option<Unpacking>,
+    /// Since when, and why.
+    unreadable: BTreeMap<String, (Instant, io::Error)>,
     _lock: File,
 }
 
@@ -53,7 +56,15 @@ impl Backlog {
         let lock = File::options().append(true).create(true).open(folder.join(POSITIONS).join("lock"))?;
         let is_ours = is_acquired(lock.try_lock())?;
         let (folder, open, done) = (folder.to_owned(), BTreeMap::new(), HashSet::new());
-        Ok(is_ours.then_some(Self { folder, open, done, listed: None, unpacking: None, _lock: lock }))
+        Ok(is_ours.then_some(Self {
+            folder,
+            open,
+            done,
+            listed: None,
+            unpacking: None,
+            unreadable: BTreeMap::new(),
+            _lock: lock,
+        }))
     }
 
     /// The oldest records that have not been acknowledged.
@@ -61,29 +72,21 @@ impl Backlog {
         self.list()?;
         let mut finished = Vec::new();
         let mut found = None;
+        self.unreadable.retain(|_, (since, _)| since.elapsed() < UNREADABLE_PAUSE);
         for (name, &offset) in &self.open {
-            let (mut file, is_compressed) = match segment::open(&self.folder.join(name)) {
-                Err(error) if error.kind() == ErrorKind::NotFound => continue,
-                opened => opened?,
-            };
-            // Asked before reading, so that nothing can follow what is read. A writer locks before it writes.
-            let is_finished = is_compressed || (file.metadata()?.len() > 0 && is_acquired(file.try_lock_shared())?);
-            let batch = if is_compressed {
-                let open = self.unpacking.take().filter(|open| open.segment == *name && open.offset == offset);
-                let mut reader = open.map_or_else(|| unpack(file, offset), |open| Ok(open.reader))?;
-                let batch = read_batch(&mut reader, name, offset, is_finished)?;
-                self.unpacking =
-                    (batch.end > offset).then(|| Unpacking { segment: name.clone(), offset: batch.end, reader });
-                batch
-            } else {
-                file.seek(SeekFrom::Start(offset))?;
-                read_batch(&mut BufReader::with_capacity(64 << 10, file), name, offset, is_finished)?
-            };
-            if batch.end > offset {
-                found = Some(batch);
-                break;
+            if self.unreadable.contains_key(name) {
+                continue;
             }
-            finished.extend(is_finished.then(|| name.clone()));
+            match read_segment(&self.folder, name, offset, &mut self.unpacking) {
+                Ok((batch, _)) if batch.end > offset => {
+                    found = Some(batch);
+                    break;
+                }
+                Ok((_, true)) => finished.push(name.clone()),
+                Ok((_, false)) => {}
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Err(error) => drop(self.unreadable.insert(name.clone(), (Instant::now(), error))),
+            }
         }
         for name in finished {
             self.save(&name, DONE)?;
@@ -91,6 +94,11 @@ impl Backlog {
             self.done.insert(name);
         }
         Ok(found)
+    }
+
+    /// A segment that cannot be read holds up no other.
+    pub fn problem(&self) -> Option<String> {
+        self.unreadable.first_key_value().map(|(name, (_, error))| format!("{name} cannot be read: {error}"))
     }
 
     pub fn acknowledge(&mut self, batch: Batch) -> io::Result<()> {
@@ -158,6 +166,32 @@ fn segment_names(folder: &Path) -> io::Result<HashSet<String>> {
 /// Whether all of a segment has been shipped.
 pub fn is_shipped(folder: &Path, segment: &str) -> bool {
     fs::read_to_string(folder.join(POSITIONS).join(segment)).is_ok_and(|position| position.trim() == DONE)
+}
+
+/// Also says whether its writer has let go of it.
+fn read_segment(
+    folder: &Path,
+    name: &str,
+    offset: u64,
+    unpacking: &mut Option<Unpacking>,
+) -> io::Result<(Batch, bool)> {
+    let (mut file, is_compressed) = segment::open(&folder.join(name))?;
+    if !is_compressed {
+        // Asked before reading, so that nothing can follow what is read. A writer locks before it writes.
+        let is_finished = file.metadata()?.len() > 0 && is_acquired(file.try_lock_shared())?;
+        file.seek(SeekFrom::Start(offset))?;
+        let batch = read_batch(&mut BufReader::with_capacity(64 << 10, file), name, offset, is_finished)?;
+        return Ok((batch, is_finished));
+    }
+    let mut reader = match unpacking.take() {
+        Some(open) if open.segment == name && open.offset == offset => open.reader,
+        _ => unpack(file, offset)?,
+    };
+    let batch = read_batch(&mut reader, name, offset, true)?;
+    if batch.end > offset {
+        *unpacking = Some(Unpacking { segment: name.to_owned(), offset: batch.end, reader });
+    }
+    Ok((batch, true))
 }
 
 fn unpack(file: File, offset: u64) -> io::Result<Box<dyn BufRead + Send>> {
@@ -241,6 +275,18 @@ mod tests {
         assert!(!is_shipped(folder.path(), "1.jsonl"));
         assert_eq!(ship(&mut backlog), ids[shipped..]);
         assert!(is_shipped(folder.path(), "1.jsonl"));
+    }
+
+    #[test]
+    fn a_damaged_segment_is_named_and_holds_up_no_other() {
+        let folder = tempfile::tempdir().unwrap();
+        let packed = zstd::encode_all(&b"{\"id\":\"a\"}\n"[..], 1).unwrap();
+        fs::write(folder.path().join("1.jsonl.zst"), &packed[..packed.len() / 2]).unwrap();
+        fs::write(folder.path().join("2.jsonl"), "{\"id\":\"b\"}\n").unwrap();
+        let mut backlog = Backlog::claim(folder.path()).unwrap().unwrap();
+        assert_eq!(ship(&mut backlog), ["b"]);
+        assert!(backlog.problem().unwrap().starts_with("1.jsonl cannot be read"));
+        assert!(!is_shipped(folder.path(), "1.jsonl"));
     }
 
     #[test]

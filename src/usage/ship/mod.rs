@@ -114,7 +114,9 @@ impl Courier {
             if self.unsent.is_none() {
                 self.unsent = backlog.next_batch().with_context(in_folder)?;
             }
-            let Some(batch) = &self.unsent else { return Ok(()) };
+            let Some(batch) = &self.unsent else {
+                return backlog.problem().map_or(Ok(()), |problem| Err(anyhow!(problem))).with_context(in_folder);
+            };
             if !batch.records.is_empty() {
                 // It is put back only after a success: connecting anew is what finds a new primary.
                 let mut connection = match self.connection.take() {
@@ -127,7 +129,9 @@ impl Courier {
             let records = batch.records.len() as u64;
             backlog.acknowledge(self.unsent.take().expect("it was just sent")).with_context(in_folder)?;
             self.progress.shipped.fetch_add(records, Relaxed);
-            self.progress.clear_problem();
+            if backlog.problem().is_none() {
+                self.progress.clear_problem();
+            }
         }
     }
 }

@@ -77,7 +77,8 @@ impl Run {
 
 /// A replica's failure always keeps its own record, which is what explains it.
 fn is_repeatable(record: &Record) -> bool {
-    let is_clients_doing = record.outcome == Outcome::Completed || matches!(record.status, Some(400..500));
+    let is_clients_doing =
+        matches!(record.outcome, Outcome::Completed | Outcome::Cancelled) || matches!(record.status, Some(400..500));
     record.usage == Usage::default() && (record.attempts == 0 || is_clients_doing)
 }
 
@@ -103,6 +104,17 @@ mod tests {
     fn refusal(tenant: &str) -> Arc<Record> {
         let usage = Usage::default();
         Arc::new(Record { tenant: Some(tenant.into()), outcome: Outcome::Rejected, attempts: 0, usage, ..record(1) })
+    }
+
+    #[test]
+    fn only_a_replicas_failure_keeps_its_own_record_when_nothing_is_billed() {
+        let is_folded = |outcome, status| {
+            is_repeatable(&Record { outcome, status, attempts: 1, usage: Usage::default(), ..record(1) })
+        };
+        assert!(is_folded(Outcome::Completed, Some(200)));
+        assert!(is_folded(Outcome::Cancelled, None));
+        assert!(is_folded(Outcome::Failed, Some(400)));
+        assert!(!is_folded(Outcome::Failed, Some(502)));
     }
 
     #[test]
