@@ -335,7 +335,7 @@ fn a_new_gateway_is_not_ready_until_it_has_the_others_keys() {
     fs::copy(first.folder.path().join("expediter.toml"), &path).unwrap();
     let second = Gateway::spawn(expediter().arg("serve").arg("--config").arg(path), folder);
     assert_eq!([first.get("/readyz").status(), second.get("/readyz").status()], [200, 503]);
-    assert!(second.admin_page("/readyz").text().contains("its state is empty"));
+    assert!(second.admin_page("/readyz").text().contains("state is empty"));
     redis.restart();
     eventually("it serves", || (second.get("/readyz").status() == 200 && status(&second, "key") == 200).then_some(()));
 }
