@@ -23,7 +23,9 @@ pub enum Sickness {
     Nonsense,
     /// Takes requests and never answers them
     Silent,
-    /// The same, but its metrics say that it sleeps
+    /// Does so with one request in a hundred, and serves the rest
+    Swallows,
+    /// Never answers, and its metrics say that it sleeps
     Asleep,
     /// Closes each stream's connection after its first token
     Breaks,
@@ -38,6 +40,15 @@ pub enum Sickness {
 }
 
 impl Sickness {
+    /// Whether a request vanishes before it reaches the engine.
+    pub fn swallows(sickness: Option<Self>, rng: &mut fastrand::Rng) -> bool {
+        match sickness {
+            Some(Self::Silent | Self::Asleep) => true,
+            Some(Self::Swallows) => rng.u32(..100) == 0,
+            _ => false,
+        }
+    }
+
     /// How many times as long a step takes.
     pub fn slowness(sickness: Option<Self>) -> f64 {
         if sickness == Some(Self::Slow) { 10.0 } else { 1.0 }

@@ -93,6 +93,9 @@ pub struct Args {
     /// Leave out vLLM's `ignore_eos`, for servers that refuse it. Answers may then end early
     #[arg(long)]
     allow_eos: bool,
+    /// Ask for whole answers. Each is in time if it comes within --ttft, and --tpot for each token
+    #[arg(long)]
+    unstreamed: bool,
     /// Repeat an earlier run's requests [default: random]
     #[arg(long)]
     seed: Option<u64>,
@@ -151,6 +154,7 @@ impl Args {
             adapters,
             keys,
             ignore_eos: !self.allow_eos,
+            is_streamed: !self.unstreamed,
             warm_up: self.warm_up,
             timeout: self.timeout,
             cpus: self

@@ -23,7 +23,9 @@ pub fn chat(request: &Request, plan: &Plan) -> Bytes {
     if plan.ignore_eos {
         json.push_str(r#""ignore_eos":true,"#);
     }
-    json.push_str(r#""stream":true,"stream_options":{"include_usage":true},"#);
+    if plan.is_streamed {
+        json.push_str(r#""stream":true,"stream_options":{"include_usage":true},"#);
+    }
     let (tools, turns) = request.prompt.split_at(request.prompt.partition_point(|segment| segment.role == Role::Tool));
     for (index, tool) in tools.iter().enumerate() {
         let opening = if index == 0 { r#""tools":["# } else { "," };

@@ -75,6 +75,8 @@ pub struct Plan {
     pub prose: Arc<Prose>,
     /// Asks vLLM for exactly the workload's output sizes. Other servers may refuse the field.
     pub ignore_eos: bool,
+    /// An unstreamed answer shows no first token, so it is in time if all of it comes within both targets.
+    pub is_streamed: bool,
     /// Load that comes before `duration` and is not timed.
     pub warm_up: Duration,
     pub duration: Duration,
@@ -103,6 +105,7 @@ impl Plan {
             workload,
             prose,
             ignore_eos: true,
+            is_streamed: true,
             warm_up: Duration::ZERO,
             duration,
             timeout: Duration::from_secs(120),

@@ -56,6 +56,14 @@ impl Delta<'_> {
     }
 }
 
+/// The counts in an unstreamed answer.
+pub fn read_whole(body: &[u8]) -> Result<Option<Usage>, Failure> {
+    match serde_json::from_slice(body) {
+        Ok(Event { choices: Some(_), usage, .. }) => Ok(usage),
+        _ => Err(Cause::BadEvent.with("the answer has no choices")),
+    }
+}
+
 #[derive(Debug, Default, PartialEq)]
 pub struct Stream {
     /// Events that carried output. A role alone is not output.

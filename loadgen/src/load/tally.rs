@@ -114,7 +114,9 @@ impl Tally {
         self.last_due = self.last_due.max(request.at);
         if let Ok(reply) = reply {
             let tpot = self.record_reply(request, &reply);
-            counts.in_time = plan.goals.are_met(request.prompt_tokens(), reply.first_output, tpot).into();
+            let hidden_tokens = if plan.is_streamed { 0 } else { request.output.tokens };
+            let ttft = reply.first_output.saturating_sub(plan.goals.tpot.saturating_mul(hidden_tokens));
+            counts.in_time = plan.goals.are_met(request.prompt_tokens(), ttft, tpot).into();
         }
         self.requests += counts;
         if let Some(slice) = self.timeline.slice(request.at) {

@@ -16,7 +16,7 @@ use tokio::task;
 use super::alarm::Alarm;
 use super::failure::{self, Cause, Failure};
 use super::pool::Pool;
-use super::stream::Stream;
+use super::stream::{self, Stream};
 use super::tally::{Reply, Tally};
 use super::timeline::Timeline;
 use super::{Plan, Progress};
@@ -28,6 +28,7 @@ const MAX_LAG: Duration = Duration::from_secs(2);
 const MAX_BURST: usize = 32;
 /// How soon a waiting worker notices a stop, or the end of its last request.
 const CHECK_INTERVAL: Duration = Duration::from_millis(20);
+const MAX_ANSWER_BYTES: usize = 16 << 20;
 const MAX_ERROR_BODY_BYTES: usize = 64 << 10;
 
 struct Worker {
@@ -109,6 +110,15 @@ impl Worker {
             let body = Limited::new(body, MAX_ERROR_BODY_BYTES).collect().await.unwrap_or_default().to_bytes();
             pool.put_back(sender);
             return Err(Cause::Status(head.status.as_u16()).with(failure::message_in(&body)));
+        }
+
+        if !self.plan.is_streamed {
+            let body =
+                Limited::new(body, MAX_ANSWER_BYTES).collect().await.map_err(|error| Cause::Broken.with(error))?;
+            pool.put_back(sender);
+            let usage = stream::read_whole(&body.to_bytes())?;
+            let end = self.since_due(request);
+            return Ok(Reply { first_output: end, last_output: end, end, output_events: request.output.tokens, usage });
         }
 
         let mut stream = Stream::default();

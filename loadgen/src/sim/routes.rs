@@ -80,7 +80,7 @@ async fn route(replica: &Rc<Replica>, request: Request<Incoming>) -> Outcome {
 }
 
 async fn infer(replica: &Rc<Replica>, path: &str, headers: &HeaderMap, body: &str) -> Outcome {
-    if let Some(page) = sickness::instead_of_serving(replica.sickness()).await? {
+    if let Some(page) = sickness::instead_of_serving(replica).await? {
         return Ok(whole("text/html", page));
     }
     let leg = replica.leases.begin(body).await?;

@@ -6,6 +6,7 @@ use memchr::memmem;
 
 use super::connection::Content;
 use super::error::ApiError;
+use super::replica::Replica;
 use super::reply::DONE;
 use crate::engine::Sickness;
 
@@ -14,12 +15,15 @@ const ABORT_EVENT: &str = "data: {\"choices\":[{\"index\":0,\"delta\":{},\"finis
 const ABORT_ANSWER: &str = r#"{"choices":[{"index":0,"text":"","finish_reason":"abort"}]}"#;
 
 /// Gives the web page that a replica sends without reading the request, if it does.
-pub(super) async fn instead_of_serving(sickness: Option<Sickness>) -> Result<Option<&'static str>, ApiError> {
+pub(super) async fn instead_of_serving(replica: &Replica) -> Result<Option<&'static str>, ApiError> {
+    let sickness = replica.sickness();
+    if Sickness::swallows(sickness, &mut replica.rng.borrow_mut()) {
+        return std::future::pending().await;
+    }
     match sickness {
         Some(Sickness::Errors) => Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "InternalServerError", "Sick.")),
         Some(Sickness::Declines) => Err(ApiError::busy()),
         Some(Sickness::Nonsense) => Ok(Some(WEB_PAGE)),
-        Some(Sickness::Silent | Sickness::Asleep) => std::future::pending().await,
         _ => Ok(None),
     }
 }
