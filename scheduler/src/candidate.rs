@@ -89,6 +89,11 @@ impl Candidate {
         self.is_serving() && self.role == Role::Decode
     }
 
+    /// Whether it is worth leaving another engine for.
+    pub fn is_live(&self, now: Time) -> bool {
+        self.can_answer() && !self.engine.is_stalled(now)
+    }
+
     /// In (0, 1]: the part of a full share of the traffic that it should get.
     pub fn ramp(&self, now: Time) -> f64 {
         let ramp = |start| now.saturating_sub(start).div_duration_f64(RAMP).clamp(FIRST_SHARE, 1.0);
@@ -104,6 +109,7 @@ impl Candidate {
             self.engine.slots.note_running(adapter, self.adapter_slots);
         }
         self.engine.vitals.set_work(observed.work);
+        self.engine.vitals.set_missing(observed.census.missing(), observed.census.rises);
         self.observed = Some(observed);
     }
 

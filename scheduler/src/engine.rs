@@ -2,12 +2,18 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::Time;
 use crate::adapters::Slots;
+use crate::failings::Failings;
 use crate::ledger::Ledger;
 use crate::vitals::Vitals;
+
+/// A stalled engine that has been sent nothing for this long is worth another try.
+const STALL_TRIAL: Duration = Duration::from_secs(10);
 
 /// Unique within the process, and never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -20,6 +26,7 @@ pub struct Engine {
     pub name: String,
     pub ledger: Ledger,
     pub vitals: Vitals,
+    pub failings: Failings,
     /// The same on every gateway, so that they break ties alike.
     pub(crate) name_hash: u64,
     pub(crate) slots: Slots,
@@ -34,8 +41,15 @@ impl Engine {
             name,
             ledger: Ledger::default(),
             vitals: Vitals::default(),
+            failings: Failings::default(),
             slots: Slots::default(),
         })
+    }
+
+    /// Whether it has left a request waiting in vain, and has given none any output since.
+    pub fn is_stalled(&self, now: Time) -> bool {
+        let (_, last_sent) = self.ledger.last_sent();
+        self.vitals.stalled_at() > self.vitals.last_output() && now < last_sent + STALL_TRIAL
     }
 }
 

@@ -33,6 +33,11 @@ pub struct Ledger {
     /// The number of the last attempt that was sent, and in microseconds when.
     last_attempt: AtomicU64,
     last_sent: AtomicU64,
+    /// The attempts that have been sent, and those of them that the engine need no longer have.
+    sent_attempts: AtomicU64,
+    ended_attempts: AtomicU64,
+    /// In microseconds: when all that has been sent should show in the engine's gauges.
+    arrived_by: AtomicU64,
     /// The highest number of an attempt that has had output.
     last_started: AtomicU64,
     /// Every prefill token that this gateway has sent.
@@ -106,6 +111,28 @@ impl Ledger {
     /// The number and the time of the last attempt that was sent.
     pub(crate) fn last_sent(&self) -> (u64, Time) {
         (self.last_attempt.load(Relaxed), Time::from_micros(self.last_sent.load(Relaxed)))
+    }
+
+    /// The attempts that the engine should have, or soon will.
+    pub(crate) fn open_attempts(&self) -> u64 {
+        self.sent_attempts.load(Relaxed).saturating_sub(self.ended_attempts())
+    }
+
+    pub(crate) fn ended_attempts(&self) -> u64 {
+        self.ended_attempts.load(Relaxed)
+    }
+
+    pub(crate) fn have_all_arrived(&self, now: Time) -> bool {
+        self.arrived_by.load(Relaxed) <= micros(now)
+    }
+
+    pub(crate) fn open_attempt(&self, arrives_by: Time) {
+        self.sent_attempts.fetch_add(1, Relaxed);
+        self.arrived_by.fetch_max(micros(arrives_by), Relaxed);
+    }
+
+    pub(crate) fn end_attempt(&self) {
+        self.ended_attempts.fetch_add(1, Relaxed);
     }
 
     pub(crate) fn has_started_after(&self, attempt: u64) -> bool {

@@ -9,10 +9,12 @@ pub mod blocks;
 pub mod candidate;
 pub mod demand;
 pub mod engine;
+pub mod failings;
 pub mod health;
 pub mod kv_events;
 pub mod ledger;
 pub mod loader;
+pub mod patience;
 pub mod prefix;
 pub mod queue;
 pub mod quota;
@@ -25,8 +27,10 @@ pub mod sizing;
 pub mod speed;
 pub mod vitals;
 
+mod census;
 mod estimate;
 mod evidence;
+mod offers;
 mod overload;
 mod scheduler;
 #[cfg(test)]

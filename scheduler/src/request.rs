@@ -12,6 +12,8 @@ use crate::engine::EngineId;
 pub const TTFT_PROMPT_TOKENS: u64 = 4_000;
 /// How long a request waits whose tier sets no bound.
 pub const MAX_WAIT: Duration = Duration::from_secs(600);
+/// The share of its client's patience that a request may wait. Its answer needs the rest.
+const QUEUE_SHARE: f64 = 0.6;
 
 /// How many times its tier's `ttft` a prompt of this size may take.
 pub fn ttft_scale(prompt_tokens: u64) -> f64 {
@@ -49,6 +51,12 @@ pub struct Request {
     pub tenant: TenantId,
     pub adapter: Option<AdapterId>,
     pub is_streamed: bool,
+    /// Its stream may show nothing while the engine works on it.
+    pub hides_start: bool,
+    /// How long its replica may need before the engine has it, as to fetch media.
+    pub preparation: Duration,
+    /// How long its client was seen to wait. If this is set, its tier's targets follow from it.
+    pub patience: Option<Duration>,
     /// The prompt's size is a guess, so it cannot show that the request will never fit.
     pub is_estimated: bool,
     /// When its wait began: at its arrival, or when its last attempt failed.
@@ -77,6 +85,9 @@ impl Request {
             tenant: TenantId::default(),
             adapter: None,
             is_streamed: true,
+            hides_start: false,
+            preparation: Duration::ZERO,
+            patience: None,
             is_estimated: false,
             since: now,
             tried: Vec::new(),
@@ -96,16 +107,22 @@ impl Request {
         self.start_again(patience, now);
     }
 
-    /// The same, but with no engine ruled out. What has failed once is not split.
+    /// It was taken for lost. In case that was wrong, the next engine gets longer.
+    pub fn note_loss(&mut self) {
+        self.preparation = 2 * self.preparation + Duration::from_secs(1);
+    }
+
+    /// Readies it again, with no engine ruled out. What has failed once is not split.
     pub fn start_again(&mut self, patience: Duration, now: Time) {
         (self.since, self.is_retry, self.awaits_engine) = (now, true, false);
         (self.splitting, self.returns_to) = (Splitting::Never, None);
         self.tier.max_queue = Some(self.tier.max_queue.or(self.tier.ttft).unwrap_or(MAX_WAIT).max(patience));
     }
 
-    /// The tier's TTFT for a prompt of this size, in seconds.
+    /// The tier's TTFT for a prompt of this size, in seconds. A client's patience does not grow with the prompt.
     pub(crate) fn ttft_target(&self) -> Option<f64> {
-        Some(self.tier.ttft?.as_secs_f64() * ttft_scale(self.demand.prompt_tokens()))
+        let scale = if self.patience.is_some() { 1.0 } else { ttft_scale(self.demand.prompt_tokens()) };
+        Some(self.tier.ttft?.as_secs_f64() * scale)
     }
 
     /// Whether its tier's targets decide how long it waits. Lasting overload then refuses it at once.
@@ -115,6 +132,9 @@ impl Request {
 
     /// When the request stops waiting. By its targets, that is when the whole answer was due.
     pub(crate) fn deadline(&self, expected_output: u32) -> Time {
+        if let Some(patience) = self.patience.filter(|_| self.waits_by_targets()) {
+            return self.since + patience.mul_f64(QUEUE_SHARE);
+        }
         let by_targets = self.ttft_target().filter(|_| self.waits_by_targets()).map_or(MAX_WAIT, |ttft| {
             let output_tokens = f64::from(self.demand.output_limit.unwrap_or(expected_output));
             crate::seconds(ttft + output_tokens * self.tier.tpot.unwrap_or_default().as_secs_f64()).min(MAX_WAIT)

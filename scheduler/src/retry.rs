@@ -2,12 +2,14 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::Time;
+use crate::request::TenantId;
+use crate::{Time, mix};
 
 /// Credit is counted in thousandths of a retry.
 const RETRY: u64 = 1000;
 /// What the budget gains each millisecond with no traffic at all: ten retries a second.
 const FLOOR_PER_MILLISECOND: u64 = 10;
+const TENANT_BUCKETS: usize = 32;
 /// Enough to get past a lost zone before the probes have noticed it.
 const MAX_ATTEMPTS: u32 = 8;
 /// A request that has broken two engines is not offered a third.
@@ -19,6 +21,8 @@ pub enum Fault {
     Request,
     /// The engine never saw the request.
     Unreachable,
+    /// The engine lost it, or stalled before it gave any output.
+    Lost,
     /// The engine declined it: its queue is full, or it lacks the adapter.
     Declined,
     /// The engine took it and broke, which may be the doing of either.
@@ -42,22 +46,42 @@ impl Default for RetryPolicy {
 /// One for each pool. It keeps retries from multiplying an outage.
 #[derive(Default)]
 pub struct RetryBudget {
+    /// It may owe two bursts and a tenant only one, so that no tenant's bad requests use up the others' retries.
+    pool: Credit,
+    tenants: [Credit; TENANT_BUCKETS],
+}
+
+impl RetryBudget {
+    /// Only reads while nothing is owed.
+    pub fn note_request(&self, tenant: TenantId, policy: RetryPolicy) {
+        for credit in [&self.pool, self.of(tenant)] {
+            credit.earn((policy.ratio * RETRY as f64) as u64);
+        }
+    }
+
+    pub fn spend(&self, tenant: TenantId, policy: RetryPolicy, now: Time) -> bool {
+        let burst = u64::from(policy.burst);
+        self.of(tenant).spend(burst, now) && self.pool.spend(2 * burst, now)
+    }
+
+    fn of(&self, tenant: TenantId) -> &Credit {
+        &self.tenants[mix(tenant.0, 0) as usize % TENANT_BUCKETS]
+    }
+}
+
+#[derive(Default)]
+struct Credit {
     /// What has been spent and not yet earned back, so that a new budget is full.
     debt: AtomicU64,
     /// In milliseconds.
     floor_paid_until: AtomicU64,
 }
 
-impl RetryBudget {
-    /// Only reads while nothing is owed.
-    pub fn note_request(&self, policy: RetryPolicy) {
-        self.earn((policy.ratio * RETRY as f64) as u64);
-    }
-
-    pub fn spend(&self, policy: RetryPolicy, now: Time) -> bool {
+impl Credit {
+    fn spend(&self, burst: u64, now: Time) -> bool {
         let now = now.as_millis() as u64;
         self.earn(now.saturating_sub(self.floor_paid_until.fetch_max(now, Relaxed)) * FLOOR_PER_MILLISECOND);
-        let borrow = |debt: u64| Some(debt + RETRY).filter(|debt| *debt <= u64::from(policy.burst) * RETRY);
+        let borrow = |debt: u64| Some(debt + RETRY).filter(|debt| *debt <= burst * RETRY);
         self.debt.fetch_update(Relaxed, Relaxed, borrow).is_ok()
     }
 
@@ -67,7 +91,7 @@ impl RetryBudget {
 }
 
 /// The failures of one request.
-#[derive(Default)]
+#[derive(Default, PartialEq)]
 pub struct Failures {
     attempts: u32,
     breaks: u32,
@@ -79,7 +103,17 @@ impl Failures {
         self.attempts += 1;
         self.breaks += u32::from(fault == Fault::Broke);
         let is_hopeful = fault != Fault::Request && self.attempts < MAX_ATTEMPTS && self.breaks < MAX_BREAKS;
-        is_hopeful && (fault == Fault::Unreachable || spend())
+        is_hopeful && (matches!(fault, Fault::Unreachable | Fault::Lost) || spend())
+    }
+
+    /// Whether it has broken on as many engines as it may, and no more.
+    pub fn has_just_broken_out(&self) -> bool {
+        self.breaks == MAX_BREAKS
+    }
+
+    /// Whether the present attempt may be given up for another. If not, waiting is all that is left.
+    pub fn has_attempts_left(&self) -> bool {
+        self.attempts + 1 < MAX_ATTEMPTS
     }
 }
 
@@ -91,11 +125,12 @@ mod tests {
     fn an_outage_gets_the_burst_and_then_only_what_is_earned() {
         let (budget, policy) = (RetryBudget::default(), RetryPolicy { ratio: 0.2, burst: 50 });
         let retried = |_: &u32| {
-            budget.note_request(policy);
-            budget.spend(policy, Time::ZERO)
+            budget.note_request(TenantId(1), policy);
+            budget.spend(TenantId(1), policy, Time::ZERO)
         };
         assert_eq!((0..1001).filter(retried).count(), 50 + 200);
-        assert_eq!((0..100).filter(|_| budget.spend(policy, Time::from_secs(1))).count(), 10);
+        assert_eq!((0..100).filter(|_| budget.spend(TenantId(1), policy, Time::from_secs(1))).count(), 10);
+        assert_eq!((0..100).filter(|_| budget.spend(TenantId(2), policy, Time::from_secs(1))).count(), 50);
     }
 
     #[test]

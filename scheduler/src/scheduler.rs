@@ -11,7 +11,10 @@ use crossbeam::utils::CachePadded;
 use crate::engine::Engine;
 use crate::estimate::Estimate;
 use crate::evidence::Evidence;
+use crate::ledger::Load;
+use crate::offers::{Offered, Offers};
 use crate::overload::Overload;
+use crate::patience::{ClientId, Timeouts};
 use crate::request::{Request, Tier};
 use crate::speed::Transfer;
 use crate::{Time, mix};
@@ -28,6 +31,9 @@ const HIT_SHARE_GAIN: f64 = 1.0 / 256.0;
 const MAX_EVIDENCE: usize = 4096;
 /// An output token counts as this many prompt tokens, as in VTC (arXiv 2401.00588).
 const OUTPUT_WEIGHT: u64 = 2;
+/// The shares of a client's patience that its first token and an answer of the usual length may take.
+const FIRST_TOKEN_SHARE: f64 = 0.125;
+const ANSWER_SHARE: f64 = 0.6;
 const NOBODY: i64 = i64::MIN;
 
 pub struct Scheduler {
@@ -41,6 +47,7 @@ pub struct Scheduler {
     /// By [`OutputClass`].
     answers: Box<[Answers]>,
     pub(crate) overload: Overload,
+    pub timeouts: Timeouts,
     evidence: ArrayQueue<Evidence>,
     /// Each holds KV room, which bounds their number.
     pub(crate) lapsing: SegQueue<Lapsing>,
@@ -82,6 +89,7 @@ struct Answers {
 struct Traffic {
     attempts: AtomicU64,
     offered_work: AtomicU64,
+    offers: Offers,
     granted_work: AtomicU64,
     hit_share: Estimate,
     /// The fields of [`CacheAccuracy`].
@@ -125,6 +133,7 @@ impl Scheduler {
                 .map(|_| Answers { tokens: Estimate::new(USUAL_OUTPUT_TOKENS), tokens_per_event: Estimate::new(1.0) })
                 .collect(),
             overload: Overload::default(),
+            timeouts: Timeouts::default(),
             evidence: ArrayQueue::new(MAX_EVIDENCE),
             lapsing: SegQueue::new(),
             transfer: [Transfer::USUAL.base, Transfer::USUAL.per_token].map(Estimate::new),
@@ -136,6 +145,19 @@ impl Scheduler {
     /// The share of each engine's KV cache that admission leaves free.
     pub fn set_headroom(&self, headroom: f64) {
         self.headroom.set(headroom);
+    }
+
+    /// Gives a request that has no targets those that its client's timeouts call for.
+    pub fn fit_to_client(&self, request: &mut Request, client: ClientId, now: Time) {
+        let Tier { priority, .. } = request.tier;
+        if request.tier != (Tier { priority, ..Tier::default() }) {
+            return;
+        }
+        let patience = self.timeouts.of(client, now);
+        request.patience = patience.for_output.into_iter().chain(patience.for_answer).min();
+        request.tier.ttft = request.patience.map(|patience| patience.mul_f64(FIRST_TOKEN_SHARE));
+        let tokens = f64::from(self.expected_output(request).max(1));
+        request.tier.tpot = patience.for_answer.map(|patience| patience.mul_f64(ANSWER_SHARE / tokens));
     }
 
     pub fn cache_accuracy(&self) -> CacheAccuracy {
@@ -167,6 +189,18 @@ impl Scheduler {
 
     pub(crate) fn note_offer(&self, request: &Request) {
         self.count_work(&self.traffic.offered_work, request);
+        if request.waits_by_targets() && request.patience.is_none() {
+            self.traffic.offers.note(request, self.expected_output(request));
+        }
+    }
+
+    /// The request would have come here, if the pool had been up.
+    pub fn note_diversion(&self, request: &Request) {
+        self.traffic.offered_work.fetch_add(self.work_of(request), Relaxed);
+    }
+
+    pub(crate) fn take_offers(&self) -> Offered {
+        self.traffic.offers.take()
     }
 
     pub(crate) fn note_grant(&self, request: &Request) {
@@ -229,7 +263,9 @@ impl Scheduler {
     }
 
     /// Gives the attempt its number.
-    pub(crate) fn note_attempt(&self, hit_share: f64) -> u64 {
+    pub(crate) fn note_attempt(&self, load: Load, prompt_tokens: u64) -> u64 {
+        let hit_share = load.cached_tokens as f64 / prompt_tokens.max(1) as f64;
+        self.traffic.offers.note_prefill(load.prefill_tokens, prompt_tokens);
         self.traffic.hit_share.approach(hit_share, HIT_SHARE_GAIN);
         self.traffic.attempts.fetch_add(1, Relaxed) + 1
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use crate::Time;
 use crate::adapters::AdapterId;
+use crate::census::{Census, Gauges};
 use crate::engine::{Capacity, Engine};
 use crate::ledger::Load;
 use crate::vitals::{Presence, Work};
@@ -38,6 +39,8 @@ pub struct Observed {
     /// When the foreign prefill began, on average: halfway since the scrape before.
     pub(crate) prefill_began: Time,
     pub(crate) work: Work,
+    pub(crate) census: Census,
+    kv_usage: f64,
     tokens_total: Option<u64>,
     /// The engine's count of prefill tokens and the ledger's, as of the same requests.
     prefill_totals: Option<(u64, u64)>,
@@ -91,11 +94,24 @@ impl Observed {
             Some(Self { tokens_total: Some(before), .. }) if *before != total => now,
             _ => earlier.and_then(|earlier| earlier.work.counted_at).unwrap_or_default(),
         });
+        // No token is counted during a long prefill, but each of its steps takes blocks.
+        let moved_at = match earlier {
+            Some(earlier) if earlier.tokens_total == scrape.tokens_total && earlier.kv_usage == usage => {
+                earlier.work.moved_at
+            }
+            _ => now,
+        };
+        let gauges =
+            Gauges { running: scrape.running, waiting: scrape.waiting, has_counters: scrape.tokens_total.is_some() };
+        let census = earlier.map(|earlier| earlier.census).unwrap_or_default().after(gauges, &engine.ledger, now);
+        let Census { covered_at, matched_at, .. } = census;
         Self {
             foreign: Foreign { sequences, kv_tokens, prefill_tokens },
             sharing,
             prefill_began: earlier.map_or(now, |earlier| (earlier.work.at + now) / 2),
-            work: Work { at: now, counted_at, presence },
+            work: Work { at: now, counted_at, moved_at, covered_at, matched_at, presence },
+            census,
+            kv_usage: usage,
             tokens_total: scrape.tokens_total,
             prefill_totals,
         }

@@ -75,16 +75,23 @@ impl Sizing {
         let seconds = (now - then).as_secs_f64();
         let approach = |figure: &mut f64, sample: f64| *figure += (sample - *figure) * (seconds / MEMORY).min(1.0);
         approach(&mut self.offered, (work.offered - before.offered) as f64 / seconds);
-        approach(&mut self.granted, (work.granted - before.granted) as f64 / seconds);
-        let scale = ((self.offered + work.waiting as f64 / MINUTE) / self.granted.max(1e-9)).clamp(1.0, MAX_SCALE);
+        // With no engine at work, what the work took is remembered, so that the demand can still be sized.
+        let is_working = candidates.iter().any(|candidate| candidate.is_live(now));
+        if is_working {
+            approach(&mut self.granted, (work.granted - before.granted) as f64 / seconds);
+        }
+        let scale = (self.offered + work.waiting as f64 / MINUTE) / self.granted.max(1e-9);
+        let scale = scale.clamp(if is_working { 1.0 } else { 0.0 }, MAX_SCALE);
         let (ttft, tpot) = pool.strictest_targets(&Tier::default(), now);
         for role in Role::ALL {
             let engines = || candidates.iter().filter(move |it| it.role == role);
             let (usage, latest) =
                 (&mut self.usages[role as usize], engines().fold(Usage::default(), |sum, it| sum.with(it, now)));
-            approach(&mut usage.prefill, latest.prefill);
-            approach(&mut usage.batches, latest.batches);
-            approach(&mut usage.memory, latest.memory);
+            if is_working {
+                approach(&mut usage.prefill, latest.prefill);
+                approach(&mut usage.batches, latest.batches);
+                approach(&mut usage.memory, latest.memory);
+            }
             if work.offered > before.offered || work.waiting > 0 || latest.batches > 0.0 {
                 self.worked_at = Some(now);
             }

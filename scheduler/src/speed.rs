@@ -1,5 +1,7 @@
 //! How fast an engine is. Times are in seconds.
 
+use std::time::Duration;
+
 /// An engine with this [slowness](crate::candidate::Candidate::slowness) is named as slow. Routing does not use it.
 pub const SLOW: f64 = 1.5;
 
@@ -46,6 +48,9 @@ pub struct Transfer {
 impl Transfer {
     /// An 8B model over a link of 400 Gbit/s. It errs fast, since only a split can correct it.
     pub const USUAL: Self = Self { base: 0.005, per_token: 2.6e-6 };
+
+    /// Two engines' first transfer starts with a handshake, which no forecast knows of.
+    pub const HANDSHAKE: Duration = Duration::from_secs(5);
 
     pub fn time(&self, tokens: f64) -> f64 {
         self.base + self.per_token * tokens

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use crate::Time;
+use crate::census::{RISES, Span};
 
 /// Output is noted no more often than this, so that the cache line stays shared.
 const OUTPUT_INTERVAL: Duration = Duration::from_millis(100);
@@ -15,6 +16,15 @@ pub struct Vitals {
     output_at: AtomicU64,
     scraped_at: AtomicU64,
     counted_at: AtomicU64,
+    moved_at: AtomicU64,
+    covered_at: AtomicU64,
+    matched_at: AtomicU64,
+    /// The start and end of each of the census's rises.
+    rises: [[AtomicU64; 2]; RISES],
+    stalled_at: AtomicU64,
+    failed_at: AtomicU64,
+    /// The attempts that the engine lacks, less those that have since taken themselves for lost.
+    missing: AtomicU64,
     presence: AtomicU8,
     is_out: AtomicBool,
 }
@@ -25,6 +35,11 @@ pub(crate) struct Work {
     pub at: Time,
     /// When its counters of tokens last rose, if it has any.
     pub counted_at: Option<Time>,
+    /// When its counters or its KV usage last changed.
+    pub moved_at: Time,
+    /// As in [`Census`](crate::census::Census).
+    pub covered_at: Time,
+    pub matched_at: Time,
     pub presence: Presence,
 }
 
@@ -62,6 +77,9 @@ impl Vitals {
         Work {
             at: Time::from_millis(self.scraped_at.load(Relaxed)),
             counted_at: counted_at.map(Time::from_millis),
+            moved_at: Time::from_millis(self.moved_at.load(Relaxed)),
+            covered_at: Time::from_millis(self.covered_at.load(Relaxed)),
+            matched_at: Time::from_millis(self.matched_at.load(Relaxed)),
             presence: [None, Few, Most, Queueing, Running][usize::from(self.presence.load(Relaxed))],
         }
     }
@@ -69,10 +87,48 @@ impl Vitals {
     pub(crate) fn set_work(&self, work: Work) {
         self.scraped_at.store(millis(work.at), Relaxed);
         self.counted_at.store(work.counted_at.map_or(NO_COUNTER, millis), Relaxed);
+        self.moved_at.store(millis(work.moved_at), Relaxed);
+        self.covered_at.store(millis(work.covered_at), Relaxed);
+        self.matched_at.store(millis(work.matched_at), Relaxed);
         self.presence.store(work.presence as u8, Relaxed);
     }
 
-    /// Whether the engine is out of rotation for its faults, while another could take its requests.
+    pub(crate) fn set_missing(&self, attempts: u64, rises: [Span; RISES]) {
+        self.missing.store(attempts, Relaxed);
+        for ([start, end], rise) in self.rises.iter().zip(rises) {
+            start.store(millis(rise.start), Relaxed);
+            end.store(millis(rise.end), Relaxed);
+        }
+    }
+
+    /// Whether the engine came to lack one more attempt at about this time.
+    pub(crate) fn fell_short_at(&self, time: Time) -> bool {
+        self.rises.iter().any(|[start, end]| (start.load(Relaxed)..end.load(Relaxed)).contains(&millis(time)))
+    }
+
+    /// Whether the caller may be an attempt that the engine lacks. No more are told so than it does lack.
+    pub(crate) fn claim_missing(&self) -> bool {
+        self.missing.try_update(Relaxed, Relaxed, |attempts| attempts.checked_sub(1)).is_ok()
+    }
+
+    pub(crate) fn stalled_at(&self) -> Option<Time> {
+        Some(Time::from_millis(self.stalled_at.load(Relaxed))).filter(|time| !time.is_zero())
+    }
+
+    /// Whether it has failed a request, and has given none any output since.
+    pub(crate) fn has_just_failed(&self) -> bool {
+        self.failed_at.load(Relaxed) > self.output_at.load(Relaxed)
+    }
+
+    pub(crate) fn note_failure(&self, now: Time) {
+        self.failed_at.store(millis(now), Relaxed);
+    }
+
+    pub(crate) fn note_stall(&self, now: Time) {
+        self.stalled_at.store(millis(now), Relaxed);
+    }
+
+    /// Whether the engine is out of rotation for its faults.
     pub(crate) fn is_out(&self) -> bool {
         self.is_out.load(Relaxed)
     }

@@ -76,9 +76,12 @@ fn requests(page: &mut Exposition, total: &Stats) {
     total.pools.iter().for_each(|(pool, stats)| page.sample(&[("pool", pool)], stats.drift_tokens));
     page.begin("retries_total", "counter", "Attempts made again on another replica, by what ended the last one.");
     for (pool, stats) in &total.pools {
-        for (fault, cause) in
-            [(Fault::Unreachable, "unreachable"), (Fault::Declined, "declined"), (Fault::Broke, "broke")]
-        {
+        for (fault, cause) in [
+            (Fault::Unreachable, "unreachable"),
+            (Fault::Lost, "lost"),
+            (Fault::Declined, "declined"),
+            (Fault::Broke, "broke"),
+        ] {
             page.sample(&[("pool", pool), ("cause", cause)], stats.retries.get(&fault).unwrap_or(&0));
         }
     }

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use axum::Json;
 use axum::extract::{Query, State};
 use scheduler::engine::Role;
+use scheduler::failings::Failing;
 use scheduler::router::Considered;
 use serde_json::{Map, Value, json};
 use shard::clock;
@@ -87,6 +88,7 @@ fn pool(state: &PoolState, stats: &PoolStats, window: &Window, facts: &Facts) ->
             "splits_per_second": facts.traffic.splits as f64 / window.seconds,
         })
     });
+    let has_standing_queue = facts.waiting > 0 && facts.need.serving > 0 && need.load_ratio() > 1.0;
     let engines =
         pool.replicas.iter().flat_map(|state| state.engines.iter().map(move |engine| replica(state, engine, window)));
     json!({
@@ -101,7 +103,7 @@ fn pool(state: &PoolState, stats: &PoolStats, window: &Window, facts: &Facts) ->
         },
         "requests": by_outcome(|outcome| stats.requests.get(&outcome).copied().unwrap_or(0)),
         "waiting": state.queue.waiting(),
-        "overloaded": state.dispatch.scheduler.is_overloaded(i32::MIN, clock::now()),
+        "overloaded": state.dispatch.scheduler.is_overloaded(i32::MIN, clock::now()) || has_standing_queue,
         "queue_ms": quantiles(&stats.queue_time),
         "input_tokens": stats.input_tokens,
         "output_tokens": stats.output_tokens,
@@ -126,6 +128,7 @@ fn pool(state: &PoolState, stats: &PoolStats, window: &Window, facts: &Facts) ->
 fn replica(replica: &ReplicaState, engine: &EngineState, window: &Window) -> Value {
     let problems = [replica.problem_of(engine), replica.models_problem.clone(), replica.metrics_problem.clone()];
     let (now, speed) = (clock::now(), engine.candidate.speed);
+    let failings = window.failings(engine.engine()).into_iter();
     let registered = replica.loader.registered();
     let adapters = replica.spec.adapters.iter().filter(|source| registered.contains(&source.id()));
     json!({
@@ -148,7 +151,11 @@ fn replica(replica: &ReplicaState, engine: &EngineState, window: &Window) -> Val
         "delay_ms": speed.delay(engine.engine().ledger.load().sequences as f64) * 1e3,
         "kv_events": engine.kv_events,
         "adapters": adapters.map(|source| &source.name).collect::<Vec<_>>(),
-        "recent": {"cache_hit_share": window.cache_hit_share([engine.engine().name.as_str()])},
+        "last_failure": engine.engine().failings.latest().map(Failing::habit),
+        "recent": {
+            "cache_hit_share": window.cache_hit_share([engine.engine().name.as_str()]),
+            "failures": Map::from_iter(failings.map(|(failing, count)| (failing.name().to_owned(), count.into()))),
+        },
     })
 }
 

@@ -1,11 +1,13 @@
 //! The one line at the top of the page, and the troubles that belong to no target. It is never green while clients suffer.
 
+use scheduler::engine::Rotation;
 use serde_json::{Value, json};
 use shard::api::error::Code;
 
 use super::Admin;
-use super::targets::{self, Facts, State};
+use super::targets::{self, Facts, State, Verdict};
 use super::window::Window;
+use crate::fleet::EngineState;
 
 /// These refuse a request before its pool is known, so no pool's figures show them.
 const EARLY_REFUSALS: [Code; 5] =
@@ -16,10 +18,10 @@ pub fn summary(admin: &Admin, window: &Window, facts: &[Facts]) -> Value {
     let misses = Vec::from_iter(facts.iter().map(|facts| {
         let (pool, tiers) = (targets::judge(facts), targets::judge_tiers(facts));
         let latencies = tiers.iter().flat_map(|tier| [&tier.ttft, &tier.tpot]);
-        latencies
-            .chain([&pool.occupancy, &pool.cost, &pool.unserved, &pool.limited])
-            .filter(|it| it.state == State::Missed)
-            .count()
+        let is_missed = |verdict: &&Verdict| verdict.state == State::Missed;
+        let any_unserved = tiers.iter().map(|tier| &tier.unserved).chain([&pool.unserved]).find(is_missed);
+        // Cost and occupancy are left out, since no client suffers from them.
+        latencies.chain(any_unserved).chain([&pool.limited]).filter(is_missed).count()
     }));
     let (missed, failing_pools) = (misses.iter().sum::<usize>(), misses.iter().filter(|count| **count > 0).count());
     let mut parts = Vec::new();
@@ -53,14 +55,17 @@ fn troubles(admin: &Admin, window: &Window) -> Vec<(String, String)> {
     for pool in running.fleet.pools() {
         let inner = pool.lock();
         for replica in inner.replicas.iter().filter(|replica| !replica.is_removed && !replica.is_drained) {
-            out += replica.engines.iter().filter(|engine| replica.problem_of(engine).is_some()).count();
+            let is_out = |engine: &&EngineState| {
+                replica.problem_of(engine).is_some() || engine.candidate.rotation != Rotation::In
+            };
+            out += replica.engines.iter().filter(is_out).count();
         }
         files.extend(inner.listing_problem.clone());
     }
     if out > 0 {
         add(
             &format!("{} out", plural(out, "replica")),
-            format!("Out of rotation: {}. Their pools say why.", plural(out, "replica")),
+            format!("Out of rotation or on trial: {}. Their pools say why.", plural(out, "replica")),
         );
     }
     files.into_iter().for_each(|cause| add("Replicas file", format!("A replicas_file is not being followed: {cause}")));

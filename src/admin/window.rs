@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use scheduler::speed::SLOW;
+use scheduler::engine::{Engine, EngineId};
+use scheduler::failings::{Counts, Failing};
 use shard::api::error::Code;
 use shard::clock;
 use shard::state::allowance::LIMITS;
@@ -38,6 +39,7 @@ pub struct Sample {
     pools: BTreeMap<Arc<str>, Gauges>,
     /// By replica: the prompt tokens that it looked up in its cache, and those that it found.
     lookups: BTreeMap<String, (u64, u64)>,
+    failings: BTreeMap<EngineId, Counts>,
 }
 
 /// Of a pool's replicas in rotation.
@@ -51,8 +53,6 @@ pub struct Gauges {
     pub engine_waiting: f64,
     /// In seconds: the most that first tokens take on any of them beyond its work.
     pub delay: f64,
-    /// With their slowness.
-    pub slow: BTreeMap<String, f64>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -85,7 +85,13 @@ impl Sample {
             tenants.insert(Arc::clone(&tenant.name), counts);
         }
         let shards = reports.iter().map(|stats| (stats.cpu_time, stats.events, stats.loop_delay.clone())).collect();
-        Self { time: Instant::now(), total, shards, tenants, pools, lookups }
+        let mut failings = BTreeMap::new();
+        for pool in running.fleet.pools() {
+            for candidate in &pool.dispatch.replicas.load().candidates {
+                failings.insert(candidate.engine.id, candidate.engine.failings.counts());
+            }
+        }
+        Self { time: Instant::now(), total, shards, tenants, pools, lookups, failings }
     }
 }
 
@@ -109,9 +115,6 @@ impl Gauges {
                     candidate.observed_at(clock::now()).map_or(0, |it| it.foreign.sequences) as f64;
                 gauges.engine_waiting += scrape.and_then(|scrape| scrape.waiting).unwrap_or(0) as f64;
                 gauges.delay = gauges.delay.max(candidate.speed.delay(own));
-                gauges
-                    .slow
-                    .extend((candidate.slowness >= SLOW && own > 0.0).then(|| (name.clone(), candidate.slowness)));
             }
         }
         Self { kv_usage: mean(&usages), ..gauges }
@@ -166,13 +169,20 @@ impl Window {
         traffic_between(then, now)
     }
 
+    /// How often an engine let its own requests down, in each way that it did.
+    pub fn failings(&self, engine: &Engine) -> Vec<(Failing, u64)> {
+        let before = self.samples[0].failings.get(&engine.id).copied().unwrap_or_default();
+        let counts = engine.failings.counts().into_iter().zip(before).map(|(now, then)| now - then);
+        Failing::ALL.into_iter().zip(counts).filter(|(_, count)| *count > 0).collect()
+    }
+
     pub fn errors(&self, code: Code) -> u64 {
         let [now, then] =
             [&self.last, &self.samples[0]].map(|sample| sample.total.errors.get(&code).copied().unwrap_or(0));
         now - then
     }
 
-    /// The means over the window, but the longest delay, and every replica that was slow.
+    /// The means over the window, but the longest delay.
     pub fn gauges(&self, pool: &str) -> Gauges {
         let all = || self.samples.iter().filter_map(|sample| sample.pools.get(pool));
         let mean_of = |gauge: fn(&Gauges) -> Option<f64>| mean(&Vec::from_iter(all().filter_map(gauge)));
@@ -182,7 +192,6 @@ impl Window {
             foreign_sequences: mean_of(|gauges| Some(gauges.foreign_sequences)).unwrap_or(0.0),
             engine_waiting: mean_of(|gauges| Some(gauges.engine_waiting)).unwrap_or(0.0),
             delay: all().map(|gauges| gauges.delay).fold(0.0, f64::max),
-            slow: all().flat_map(|gauges| gauges.slow.clone()).collect(),
         }
     }
 
@@ -207,6 +216,8 @@ fn traffic_between(then: &PoolStats, now: &PoolStats) -> Traffic {
             tier: now.tier,
             times: [0, 1].map(|index| now.times[index].since(&then.times[index])),
             tallies: [0, 1].map(|index| now.tallies[index].combine(then.tallies[index], u64::saturating_sub)),
+            requests: now.requests - then.requests,
+            unserved: now.unserved - then.unserved,
         };
         (name.clone(), then.tiers.get(name).map_or_else(|| now.clone(), since))
     });
@@ -240,6 +251,7 @@ pub mod tests {
             tenants: BTreeMap::new(),
             pools: BTreeMap::new(),
             lookups: [("r".to_owned(), lookups)].into(),
+            failings: BTreeMap::new(),
         }
     }
 

@@ -75,7 +75,7 @@ pub struct AdapterConfig {
     pub tenants: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, serde::Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct ReplicaConfig {
     pub url: ReplicaUrl,

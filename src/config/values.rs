@@ -179,6 +179,12 @@ impl ReplicaUrl {
     }
 }
 
+impl serde::Serialize for ReplicaUrl {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
 impl Display for ReplicaUrl {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str(self.0.as_str().trim_end_matches('/'))

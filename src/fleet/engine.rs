@@ -5,6 +5,7 @@ use std::sync::Arc;
 use scheduler::adapters::AdapterId;
 use scheduler::candidate::Candidate;
 use scheduler::engine::{Engine, Rotation};
+use scheduler::failings::Failing;
 use scheduler::scrape::Scrape;
 use shard::clock;
 
@@ -12,7 +13,11 @@ use super::scrape::EngineScrape;
 use super::subscription::Subscription;
 use crate::config::ReplicaConfig;
 
-pub const EJECTED: &str = "ejected, because it did worse than its peers";
+/// Why an engine is out of rotation, by how it last failed.
+pub fn ejection(engine: &Engine) -> String {
+    let habit = engine.failings.latest().map_or("did worse than its peers", Failing::habit);
+    format!("ejected, because it {habit}")
+}
 
 pub struct EngineState {
     /// Absent for a server with one engine.
@@ -78,10 +83,10 @@ impl EngineState {
     }
 
     /// Why it gets no requests although its server could take them.
-    pub fn problem(&self) -> Option<&'static str> {
+    pub fn problem(&self) -> Option<String> {
         match self.candidate.rotation {
-            _ if self.is_asleep() => Some("asleep"),
-            Rotation::Ejected => Some(EJECTED),
+            _ if self.is_asleep() => Some("asleep".to_owned()),
+            Rotation::Ejected => Some(ejection(self.engine())),
             Rotation::In | Rotation::Trial => None,
         }
     }

@@ -31,6 +31,11 @@ impl Identity {
         Ok(Self { version, kind: None })
     }
 
+    /// vLLM lets a request choose its engine only on the routes that generate.
+    pub fn heeds_rank(&self) -> bool {
+        matches!(self.kind, None | Some("generate" | "transcribe"))
+    }
+
     /// A build from a checkout without tags calls itself `0.1.dev…`, which says nothing of its age.
     pub fn is_older_than(&self, release: (u32, u32)) -> bool {
         let numbers = |version: &String| {

@@ -13,11 +13,12 @@ pub mod probe;
 mod queue;
 mod replica;
 pub mod scrape;
+mod settling;
 mod subscription;
 mod tokenizer;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result};
@@ -131,6 +132,19 @@ impl Fleet {
         }
         config.check()?;
         self.put_in_force(config, tokenizers).await
+    }
+
+    /// Adds those that an earlier process had from each pool's file, which may have been half written when we read it.
+    pub async fn inherit_listed(&self, earlier: BTreeMap<String, (PathBuf, Vec<ReplicaConfig>)>) -> Result<()> {
+        for (name, (file, mut listed)) in earlier {
+            let Some(own) = self.config().pools.get(&name).map(|pool| pool.listed.clone()) else { continue };
+            listed.retain(|replica| own.iter().all(|known| known.url != replica.url));
+            if !listed.is_empty() {
+                listed.extend(own);
+                self.relist(&name, &file, listed).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Gives a pool the replicas that its file lists, unless a reload has meanwhile given it another file.

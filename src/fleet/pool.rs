@@ -15,7 +15,7 @@ use shard::state::pool::{AdapterNeed, Dispatch, Replicas};
 use shard::vllm::OLDEST_VERSION;
 use tokio::sync::Notify;
 
-use super::engine::EJECTED;
+use super::engine::ejection;
 use super::probe::Access;
 use super::queue::{self, QueueGauge};
 use super::replica::{ReplicaState, Spec};
@@ -183,7 +183,9 @@ impl PoolState {
         for (candidate, _) in candidates.iter().zip(before).filter(|(candidate, was)| candidate.rotation != *was) {
             let (pool, replica) = (&*self.name, &candidate.engine.name);
             match candidate.rotation {
-                Rotation::Ejected => tracing::warn!(pool, replica, cause = EJECTED, "a replica is out of rotation"),
+                Rotation::Ejected => {
+                    tracing::warn!(pool, replica, cause = ejection(&candidate.engine), "a replica is out of rotation")
+                }
                 Rotation::Trial => tracing::info!(pool, replica, "a replica is on trial"),
                 Rotation::In => tracing::info!(pool, replica, "a replica is in rotation"),
             }

@@ -62,7 +62,7 @@ fn run(mut queue: Queue<(u64, Reply)>, inbox: &Receiver<Message>, replicas: &Arc
         for message in first.into_iter().chain(inbox.try_iter().take(MAX_BATCH)) {
             match message {
                 Message::Ticket { number, request, reply } => {
-                    tickets.insert(number, queue.handle_ticket(request, (number, reply), clock::now()));
+                    tickets.insert(number, queue.handle_ticket(*request, (number, reply), clock::now()));
                 }
                 Message::Cancel { number } => {
                     drop(tickets.remove(&number).and_then(|ticket| queue.handle_cancel(ticket)))

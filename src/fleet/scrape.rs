@@ -40,6 +40,31 @@ pub struct EngineScrape {
 
 const MAX_ENGINES: u32 = 256;
 
+impl MetricsPage {
+    /// For a server that spreads requests over its engines by itself.
+    pub fn merge_engines(&mut self) {
+        let engines = Vec::from_iter(std::mem::take(&mut self.engines).into_values());
+        let Some(first) = engines.first() else { return };
+        let sum = |figure: fn(&EngineScrape) -> Option<u64>| {
+            engines.iter().try_fold(0u64, |sum, engine| Some(sum.saturating_add(figure(engine)?)))
+        };
+        let kv_usage: Option<f64> = engines.iter().map(|engine| engine.kv_usage).sum();
+        let merged = EngineScrape {
+            running: sum(|engine| engine.running),
+            waiting: sum(|engine| engine.waiting),
+            kv_usage: kv_usage.map(|usage| usage / engines.len() as f64),
+            kv_tokens: sum(|engine| engine.kv_tokens),
+            prefix_queries: sum(|engine| engine.prefix_queries),
+            prefix_hits: sum(|engine| engine.prefix_hits),
+            external_hits: sum(|engine| engine.external_hits),
+            tokens_total: sum(|engine| engine.tokens_total),
+            is_asleep: engines.iter().any(|engine| engine.is_asleep),
+            ..first.clone()
+        };
+        self.engines.insert(0, merged);
+    }
+}
+
 pub fn parse(page: &str) -> MetricsPage {
     let (mut scrape, mut adapters_as_of) = (MetricsPage::default(), 0.0);
     for line in lines(page) {

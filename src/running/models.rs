@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use scheduler::adapters::Source;
+use shard::api::defaults::Defaults;
 use shard::state::alias::Alias;
 use shard::state::pool::{Adapter, Model, Pool, cache_name};
 use shard::state::pricing::Pricing;
@@ -33,7 +34,7 @@ pub fn by_name(config: &Config, states: &[Arc<PoolState>]) -> (BTreeMap<String, 
         let sides =
             pools.iter().filter(|(_, weight)| **weight > 0.0).map(|(pool, weight)| (model((name, pool)), *weight));
         let fallback = fallback.iter().map(|pool| model((name, pool))).collect();
-        let defaults = defaults.iter().map(|(field, value)| (field.clone(), value.to_string())).collect();
+        let defaults = Defaults::new(defaults);
         (name.clone(), Alias { sides: sides.collect(), fallback, defaults })
     };
     let names = config.model_names().expect("checked before it was applied");

@@ -154,7 +154,7 @@ async fn start(
     // The old process is serving, so there is no need to start on estimates.
     if let Some(predecessor) = predecessor {
         server.await_ready().await;
-        let legacy = predecessor.ask_for_legacy().await.and_then(|legacy| server.running.take_legacy(&legacy));
+        let legacy = async { server.running.take_legacy(&predecessor.ask_for_legacy().await?).await }.await;
         if let Err(error) = &legacy {
             tracing::warn!(error = format!("{error:#}"), "balances and what was learned start afresh");
         }

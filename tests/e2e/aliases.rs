@@ -1,6 +1,7 @@
 //! Aliases that split over pools and fall back to others.
 
 use serde_json::{Value, json};
+use shard::wire::digest::{hex, sha256};
 
 use crate::support::*;
 
@@ -130,4 +131,70 @@ fn killing_a_whole_pool_fails_no_request_that_had_not_started() {
     drop(doomed);
     clients.extend((30..60).map(send));
     clients.iter_mut().for_each(|client| assert_eq!(client.reply().status(), 200));
+}
+
+#[test]
+fn a_request_that_every_replica_fails_reaches_two_and_spends_credit_across_pools() {
+    for (replicas, burst, attempts) in [(1, 9, 2), (2, 9, 2), (1, 0, 1)] {
+        let fleet = quick(3 * replicas);
+        let urls = fleet.urls();
+        urls.iter().for_each(|url| set_sickness(url, Some(loadgen::engine::Sickness::Errors)));
+        let pools = ["a", "b", "c"].iter().zip(urls.chunks(replicas));
+        let pools =
+            String::from_iter(pools.map(|(name, urls)| format!("{}retry_burst = {burst}\n", named(name, urls))));
+        let gateway =
+            Gateway::start(&format!("{pools}[aliases.chat]\npools = {{ a = 1 }}\nfallback = ['b', 'c']\n{JOURNAL}"));
+        assert_eq!(gateway.post(CHAT, &talk(&["Hello"])).status(), 500);
+        assert_eq!(gateway.records(1)[0]["attempts"], attempts);
+    }
+}
+
+#[test]
+fn an_empty_pool_that_an_alias_passes_over_wants_a_replica() {
+    let empty = tempfile::NamedTempFile::new().unwrap();
+    for (alias, prompt) in [
+        ("pools = { p = 1 }\nfallback = ['own']", 0..9),
+        ("pools = { p = 1e9, own = 1 }", 0..9),
+        ("pools = { own = 1 }\nfallback = ['p']", 0..5_000),
+    ] {
+        let own = Mock::start();
+        let pools = format!(
+            "{}[pools.p]\nmodel = 'm'\nreplicas_file = {:?}\n",
+            named("own", std::slice::from_ref(&own.url)),
+            empty.path()
+        );
+        let gateway = Gateway::start(&format!("{pools}[aliases.chat]\n{alias}\n"));
+        let mut clients = Vec::new();
+        eventually("it is wanted", || {
+            clients.push((
+                gateway.send(COMPLETIONS, &completion(prompt.clone(), json!({"model": "chat"}))),
+                own.next().answer(),
+            ));
+            (gateway.metric("replicas_wanted{pool=\"p\"") == 1.0).then_some(())
+        });
+    }
+}
+
+#[test]
+fn a_request_passes_over_a_fallback_that_is_too_short_or_has_no_price() {
+    let [own, short, unpriced, fit] = [(); 4].map(|()| Mock::start());
+    short.set_page("/v1/models", 200, &json!({"data": [{"id": "m", "max_model_len": 100}]}).to_string());
+    let pools = [("own", &own), ("short", &short), ("unpriced", &unpriced), ("fit", &fit)];
+    let pools = String::from_iter(pools.map(|(name, mock)| named(name, std::slice::from_ref(&mock.url))));
+    let alias = "[aliases.chat]\npools = { own = 1 }\nfallback = ['short', 'unpriced', 'fit']\n";
+    let prices =
+        String::from_iter(["own", "short", "fit"].map(|name| format!("pools.{name} = {{ input = 1, output = 1 }}\n")));
+    let config = |pools: &str, alias: &str| format!("{STATE}{pools}{alias}{JOURNAL}[usage.prices]\n{prices}");
+    let priced = config(&pools, alias) + "pools.unpriced = { input = 1, output = 1 }\n";
+    let mut gateway = Gateway::start(&priced);
+    gateway.must("tenant set a budget=5/month");
+    gateway.must(&format!("key add --tenant a --sha256 {}", hex(&sha256(b"a"))));
+    gateway.rewrite(&config(&pools, alias));
+    gateway.restart(rustix::process::Signal::TERM);
+
+    let mut client = gateway.send_as("a", COMPLETIONS, &completion(0..500, json!({"model": "chat"})));
+    drop(own.next());
+    fit.next().answer();
+    assert_eq!(client.reply().status(), 200);
+    assert!(short.is_untouched() && unpriced.is_untouched());
 }

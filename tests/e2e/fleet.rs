@@ -127,3 +127,17 @@ fn a_tokenizer_stays_when_a_new_root_leads_to_none() {
     gateway.await_log("the old one stays");
     assert_eq!(gateway.status()["pools"]["p"]["tokenizer"]["source"], tokenizer_folder());
 }
+
+#[test]
+fn a_data_parallel_server_of_embeddings_is_one_engine() {
+    let mock = Mock::start();
+    mock.set_page("/v1/embeddings", 405, "");
+    mock.set_page(
+        "/metrics",
+        200,
+        "vllm:num_requests_running{engine=\"0\"} 2\nvllm:num_requests_running{engine=\"1\"} 3\n",
+    );
+    let gateway = Gateway::start(&pool(&[&mock.url]));
+    gateway.await_status("/pools/p/replicas/0/reported/running", 5);
+    assert_eq!(gateway.status()["pools"]["p"]["replicas"].as_array().unwrap().len(), 1);
+}

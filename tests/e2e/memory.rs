@@ -41,7 +41,7 @@ fn a_body_of_countless_values_is_estimated_and_sent_as_it_came() {
         let mut client = gateway.send(path, &chat(json!({"input": "Hello", "tools": [tool]})));
         let exchange = mock.next();
         assert_eq!(exchange.request.json()["tools"][0], tool);
-        exchange.respond(200, "", &json!({"choices": [], "content": [], "output": []}));
+        exchange.respond(200, "", &json!({"choices": [], "content": [], "stop_reason": "end_turn", "output": []}));
         assert_eq!(client.reply().status(), 200);
     }
     assert_eq!(gateway.metric(r#"tokenizer_fallbacks_total{cause="too_large""#), 3.0);

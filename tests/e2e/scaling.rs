@@ -107,3 +107,33 @@ fn an_upgrade_keeps_balances_prefixes_and_speeds() {
     assert_eq!(gateway.post_as("a", COMPLETIONS, &request).status(), 200);
     assert_eq!(gateway.metric(r#"cached_tokens_total{pool="p",kind="predicted""#), 1_024.0);
 }
+
+#[test]
+fn an_upgrade_keeps_the_replicas_of_a_file_that_is_being_written() {
+    let mocks = Mock::serving(2);
+    let rig = Rig::start(&format!("{}\n{}\n", mocks[0].url, mocks[1].url));
+    let mut writer = std::fs::File::create(&rig.file).unwrap();
+    writeln!(writer, "{}", mocks[0].url).unwrap();
+    let _successor = rig.gateway.upgrade();
+    assert_eq!(rig.names().len(), 2);
+}
+
+#[test]
+fn a_file_whose_read_hangs_holds_up_no_other_pool() {
+    let [first, second] = [Mock::start(), Mock::start()];
+    let folder = tempfile::tempdir().unwrap();
+    let [hung, sound, pipe] = ["a", "p", "pipe"].map(|name| folder.path().join(name));
+    std::fs::write(&hung, "").unwrap();
+    std::fs::write(&sound, &first.url).unwrap();
+    let config = format!(
+        "[pools.a]\nmodel = 'a'\nreplicas_file = {hung:?}\n[pools.p]\nmodel = 'm'\nreplicas_file = {sound:?}\n"
+    );
+    let rig = Rig { gateway: Gateway::start(&config), file: sound, _folder: folder };
+    assert!(run(command("mkfifo").arg(&pipe)).0);
+    std::fs::rename(pipe, hung).unwrap();
+    eventually("the hung read is named", || {
+        rig.gateway.status()["summary"].to_string().contains("reading it").then_some(())
+    });
+    std::fs::write(&rig.file, format!("{}\n", second.url)).unwrap();
+    rig.await_names(&[&second.url]);
+}

@@ -167,7 +167,8 @@ fn a_tools_input_is_never_taken_for_a_count() {
     let rig = Rig::start();
     let messages = json!([{"role": "user", "content": "word ".repeat(4_000)}]);
     let mut client = rig.gateway.send("/v1/messages", &json!({"model": "m", "max_tokens": 9, "messages": messages}));
-    let usage = r#""usage":{"input_tokens":9,"output_tokens":1,"cache_read_input_tokens":16}"#;
+    let usage =
+        r#""stop_reason":"max_tokens","usage":{"input_tokens":9,"output_tokens":1,"cache_read_input_tokens":16}"#;
     rig.prefiller.next().respond(200, "", &format!(r#"{{"content":[],{usage},"kv_transfer_params":{PLACE}}}"#));
     let answer = format!(r#"{{"content":[{{"type":"tool_use","input":{{"cached_tokens":5}}}}],{usage}}}"#);
     rig.decoder.next().respond(200, "", &answer);
@@ -229,4 +230,14 @@ fn check_reports_a_replica_without_the_connector() {
         report.matches("no sign of NixlConnector").count() == 1 && report.contains("it runs NixlConnector"),
         "{report}"
     );
+}
+
+#[test]
+fn a_request_that_forces_a_tool_is_not_split() {
+    let rig = Rig::start();
+    let messages = json!([{"role": "user", "content": "word ".repeat(3_000)}]);
+    let request = json!({"messages": messages, "max_tokens": 9, "stream": true, "tool_choice": {"type": "any"}});
+    let _client = rig.gateway.send("/v1/messages", &request);
+    assert_eq!(rig.decoder.next().request.json()["max_tokens"], 9);
+    assert!(rig.prefiller.is_untouched());
 }

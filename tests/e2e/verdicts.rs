@@ -37,7 +37,9 @@ fn assert_blames(gateway: &Gateway, cause: &str, mut load: impl FnMut()) {
 #[test]
 fn a_sick_replica() {
     std::thread::scope(|scope| {
-        for &sickness in Sickness::value_variants().iter().filter(|&&sickness| sickness != Sickness::Slow) {
+        for &sickness in
+            Sickness::value_variants().iter().filter(|it| !matches!(it, Sickness::Slow | Sickness::Swallows))
+        {
             let test = move || {
                 let fleet = simulate(|_| {});
                 let gateway = start(&fleet.urls(), "ttft = '3s'\ntpot = '500ms'");

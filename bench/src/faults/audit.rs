@@ -42,13 +42,6 @@ impl Record {
         self.attempts as usize > 1 + self.tries.iter().filter(|leg| leg.part.as_deref() == Some("decode")).count()
     }
 
-    /// It waited out one fault's silence, and then failed under a later fault. Two breaks end a request's retries.
-    fn met_two_faults(&self) -> bool {
-        let has_failed = |attempt: &Try| !matches!(&*attempt.end, "completed" | "left");
-        self.tries.last().is_some_and(has_failed)
-            && self.tries.windows(2).any(|pair| pair[0].end == "replica_timeout" && has_failed(&pair[1]))
-    }
-
     /// Of the answers that complete, only those that were resumed are billed by the gateway's own count.
     fn was_resumed(&self) -> bool {
         self.outcome == "completed" && self.estimated && self.attempts > 1
@@ -92,7 +85,6 @@ pub fn judge_requests(
         let record = by_request.remove(id.to_string().as_str());
         let example = || format!("request {id}: {order:?}, {ending:?}, {record:?}");
         match ending {
-            _ if record.is_some_and(Record::met_two_faults) => {}
             Ending::Failed(_) => note("requests that failed other than by a stream's breaking", example()),
             Ending::Broke(_) if resume => note("streams that broke and were not resumed", example()),
             _ => {}
@@ -227,12 +219,6 @@ mod tests {
             (records[1].estimated, records[2].estimated, records[2].input_tokens) = (true, true, 150);
         };
         assert_eq!(judge(false, either_count), "");
-        fn tries(ends: &[&str]) -> Vec<Try> {
-            ends.iter().map(|&end| Try { part: None, first_token_ms: None, end: end.to_owned() }).collect()
-        }
-        assert_eq!(judge(true, |_, records| records[2].tries = tries(&["replica_timeout", "engine_error"])), "");
-        assert_ne!(judge(true, |_, records| records[2].tries = tries(&["replica_timeout", "left"])), "");
-        assert_ne!(judge(true, |_, records| records[2].tries = tries(&["replica_timeout", "x", "completed"])), "");
         assert!(judge(true, |_, _| {}).starts_with("1 streams that broke and were not resumed"));
         let cases: [(Spoil, &str); 12] = [
             (|endings, _| endings[1] = Ending::Failed(String::new()), "1 requests that failed"),

@@ -13,6 +13,7 @@ use scheduler::attempt::{Attempt, Booking, Lease, Silence, Usage};
 use scheduler::candidate::Candidate;
 use scheduler::engine::{Engine, Role};
 use scheduler::ledger::Load;
+use scheduler::patience::ClientId;
 use scheduler::queue::{Queue, TicketId};
 use scheduler::request::{Request, Splitting, TenantId, Tier};
 use scheduler::retry::{Failures, Fault, RetryBudget, RetryPolicy};
@@ -28,6 +29,8 @@ use super::router::{Decision, End, Router, capacity_of};
 const SCRAPE_INTERVAL: Duration = Duration::from_millis(500);
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_TICKETS: usize = 10_000;
+/// All requests come from one program.
+const CLIENT: ClientId = ClientId(0);
 
 /// Which replicas only prefill, and which requests they get.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -41,6 +44,7 @@ pub struct Roles {
 pub struct Gateway {
     threshold: Option<u32>,
     tier: Tier,
+    is_streamed: bool,
     /// Requests beyond this many are refused, as by a tenant's `max_in_flight`.
     cap: usize,
     pool: Arc<Scheduler>,
@@ -58,9 +62,11 @@ pub struct Gateway {
 
 struct Open {
     request: Request,
+    arrived: Time,
     adapter: Option<AdapterId>,
     failures: Failures,
     has_output: bool,
+    ttft_forecast: Duration,
     ticket: Option<TicketId>,
     attempt: Option<Attempt>,
     second_leg: Option<Booking>,
@@ -68,7 +74,7 @@ struct Open {
 }
 
 impl Gateway {
-    pub fn new(tier: Tier, cap: usize, engines: &[engine::Config], roles: Roles) -> Self {
+    pub fn new(tier: Tier, cap: usize, engines: &[engine::Config], roles: Roles, is_streamed: bool) -> Self {
         let is_woken = Arc::new(AtomicBool::new(false));
         let flag = Arc::clone(&is_woken);
         let pool = Scheduler::new(move || flag.store(true, Relaxed));
@@ -80,6 +86,7 @@ impl Gateway {
         Self {
             threshold: roles.threshold,
             tier,
+            is_streamed,
             cap,
             candidates: engines.iter().enumerate().map(candidate).collect(),
             queue: Queue::new(Arc::clone(&pool), MAX_TICKETS),
@@ -113,13 +120,14 @@ impl Gateway {
     }
 
     fn settle(&mut self, job: JobId, grant: Option<Grant>) {
-        let Some(Grant { attempt, second_leg, must_load_adapter, .. }) = grant else {
-            let is_retry = !self.close(job).request.tried.is_empty();
+        let Some(Grant { attempt, grounds, second_leg, must_load_adapter, .. }) = grant else {
+            let is_retry = self.close(job).request.is_retry;
             return self.decisions.push((job, if is_retry { Decision::Fail } else { Decision::Refuse }));
         };
         let leg = if second_leg.is_some() { Leg::Prefill } else { Leg::Whole };
         let (index, open) = (self.send(job, attempt, leg), self.job(job));
         (open.second_leg, open.ticket) = (second_leg.map(|leg| leg.0), None);
+        open.ttft_forecast = Duration::from_secs_f32(grounds.ttft);
         // The engine model charges for the load when the adapter takes a slot.
         let adapter = open.adapter.filter(|_| must_load_adapter);
         self.candidates[index].adapters.extend(adapter);
@@ -143,32 +151,41 @@ impl Gateway {
         }
     }
 
-    fn retry(&mut self, job: JobId, fault: Fault, now: Time) {
+    fn retry(&mut self, job: JobId, fault: Fault, stays: bool, now: Time) {
         let open = self.jobs[job].as_mut().expect("the job is open");
         let attempt = open.attempt.take().expect("only an attempt fails");
-        open.request.retry(attempt.engine().id, SILENCE_TIMEOUT, now);
-        attempt.fail();
+        if stays {
+            open.request.start_again(SILENCE_TIMEOUT, now);
+        } else {
+            open.request.retry(attempt.engine().id, SILENCE_TIMEOUT, now);
+        }
+        attempt.fail(fault, now);
         self.decisions.push((job, Decision::Withdraw));
         let was_split = open.second_leg.take().is_some() | open.lease.take().is_some();
-        let spend = || self.retry_budget.spend(RetryPolicy::default(), now);
+        let tenant = open.request.tenant;
+        let spend = || self.retry_budget.spend(tenant, RetryPolicy::default(), now);
         if !open.has_output && (was_split || open.failures.may_retry(fault, spend)) {
             return self.admit(job, now);
         }
         self.settle(job, None);
     }
 
-    fn look_at_silences(&mut self, now: Time) {
-        let is_lost = |job: &&JobId| {
-            let Open { attempt, has_output, .. } = &mut **self.jobs[**job].as_mut().expect("the job is open");
-            let overdue = attempt.as_mut().filter(|attempt| attempt.next_look(SILENCE_TIMEOUT) <= now);
-            match overdue.map(|attempt| attempt.handle_silence(SILENCE_TIMEOUT, false, now)) {
-                None | Some(Silence::Bearable) => false,
-                Some(Silence::Lost) => !*has_output,
-                Some(Silence::TimedOut(_)) => true,
+    fn look_at_silence(&mut self, job: JobId, now: Time) {
+        let open = self.jobs[job].as_mut().expect("the job is open");
+        let Some(attempt) = open.attempt.as_mut().filter(|it| it.next_look(SILENCE_TIMEOUT) <= now) else { return };
+        let silence = attempt.handle_silence(SILENCE_TIMEOUT, false, now);
+        match silence {
+            Silence::TimedOut(_) => self.retry(job, Fault::Broke, false, now),
+            Silence::Lost | Silence::Stalled if !open.has_output && open.failures.has_attempts_left() => {
+                let own = attempt.engine().id;
+                let has_other = router::has_other_engine(&self.pool, &self.candidates, &open.request, own, now);
+                if has_other || silence == Silence::Lost {
+                    open.request.note_loss();
+                    self.retry(job, Fault::Lost, !has_other, now);
+                }
             }
-        };
-        let lost = Vec::from_iter(self.open.iter().filter(is_lost).copied());
-        lost.into_iter().for_each(|job| self.retry(job, Fault::Broke, now));
+            _ => {}
+        }
     }
 }
 
@@ -186,16 +203,31 @@ impl Router for Gateway {
             return self.decisions.push((job.id, Decision::Refuse));
         }
         let adapter = job.adapter.map(adapter_id);
-        let request = Request {
+        let mut request = Request {
             tier: self.tier,
             tenant: TenantId(job.tenant.into()),
             adapter,
+            is_streamed: self.is_streamed,
             splitting: self.splitting(&job),
             ..Request::new(job.demand, job.at)
         };
-        let (failures, has_output, ticket, attempt, second_leg, lease) = Default::default();
-        let open = Open { request, adapter, failures, has_output, ticket, attempt, second_leg, lease };
-        self.retry_budget.note_request(RetryPolicy::default());
+        // A cap is a yardstick, so it gets no help from what we learn of clients.
+        if self.cap == usize::MAX {
+            self.pool.fit_to_client(&mut request, CLIENT, job.at);
+        }
+        let open = Open {
+            request,
+            arrived: job.at,
+            adapter,
+            failures: Failures::default(),
+            has_output: false,
+            ttft_forecast: Duration::ZERO,
+            ticket: None,
+            attempt: None,
+            second_leg: None,
+            lease: None,
+        };
+        self.retry_budget.note_request(open.request.tenant, RetryPolicy::default());
         self.jobs.resize_with(job.id, || None);
         self.jobs.push(Some(Box::new(open)));
         self.open.insert(job.id);
@@ -203,6 +235,9 @@ impl Router for Gateway {
     }
 
     fn handle_token(&mut self, job: JobId, tokens: u64, now: Time) {
+        if !self.is_streamed {
+            return;
+        }
         let open = self.job(job);
         open.has_output = true;
         open.lease.take().into_iter().for_each(Lease::release);
@@ -211,7 +246,7 @@ impl Router for Gateway {
 
     fn handle_end(&mut self, job: JobId, end: End, now: Time) {
         match end {
-            End::Failed(fault) => self.retry(job, fault, now),
+            End::Failed(fault) => self.retry(job, fault, false, now),
             End::Prefilled => {
                 let open = self.job(job);
                 open.lease = open.attempt.take().map(|attempt| attempt.hand_over(None, now));
@@ -225,6 +260,7 @@ impl Router for Gateway {
             }
             End::Left => {
                 let open = self.close(job);
+                self.pool.timeouts.note_departure(CLIENT, now - open.arrived, open.has_output, now);
                 open.lease.into_iter().for_each(Lease::release);
                 open.ticket.and_then(|ticket| self.queue.handle_cancel(ticket));
                 open.attempt.filter(|_| !open.has_output).and_then(|attempt| attempt.abandon(now));
@@ -260,7 +296,9 @@ impl Router for Gateway {
         if now >= self.next_review {
             self.next_review = now + review::INTERVAL;
             self.review.run(&self.pool, &mut Vec::from_iter(&mut self.candidates), now);
-            self.look_at_silences(now);
+            for job in Vec::from_iter(self.open.iter().copied()) {
+                self.look_at_silence(job, now);
+            }
         }
         if self.is_woken.swap(false, Relaxed) || self.queue.next_deadline().is_some_and(|due| due <= now) {
             for (job, outcome) in self.queue.poll(&self.candidates, now) {
@@ -272,6 +310,10 @@ impl Router for Gateway {
 
     fn next_deadline(&self) -> Option<Time> {
         Some(self.queue.next_deadline().map_or(self.next_review, |due| due.min(self.next_review)))
+    }
+
+    fn ttft_forecast(&self, job: JobId) -> Duration {
+        self.jobs[job].as_ref().expect("the job is open").ttft_forecast
     }
 
     fn needs(&self) -> [Need; 2] {

@@ -18,10 +18,12 @@ mod scaling;
 mod scenario;
 mod sick;
 mod split;
+mod swallowed;
 mod table;
 mod targets;
 #[cfg(test)]
 mod tests;
+mod untiered;
 mod world;
 
 use std::path::PathBuf;
@@ -54,6 +56,14 @@ enum Part {
     Capacity,
     /// Twice the load that a pool can serve
     Overload,
+    /// The first half minute of that load
+    Rise,
+    /// That load with no tier, from clients that give up after 30 s
+    Untiered,
+    /// 10,000 requests at once with no tier, from a client that waits ten minutes and retries
+    Bulk,
+    /// Every replica swallows one request in a hundred
+    Swallowed,
     /// One replica turns sick, in each way
     Sick,
     /// One H200, beside what a real one did
@@ -90,6 +100,10 @@ pub fn run(Args { parts, traces, plots, seeds }: &Args) -> Result<()> {
                 report("Targets", targets::measure(&works, &capacities, seeds));
             }
             Part::Overload => report("Twice the load that a pool can serve", overload::measure(seeds)),
+            Part::Rise => report("Admitted 8 to 30 s after the load rose: % in time", overload::measure_rise(seeds)),
+            Part::Untiered => report("No tier: answers, % of the best cap's", untiered::measure(seeds)),
+            Part::Bulk => report("10,000 requests at once", untiered::measure_bulk(seeds)),
+            Part::Swallowed => report("Swallowed requests: seconds beyond their forecast", swallowed::measure(seeds)),
             Part::Sick => report("One sick replica", sick::measure(seeds)),
             Part::H200 => {
                 report("One H200", h200::measure(seeds));

@@ -26,10 +26,15 @@ pub struct Standard {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Record {
     pub at: Time,
+    pub ended: Time,
     pub tenant: u32,
     pub prompt_tokens: u32,
     pub first_replica: Option<usize>,
     pub is_split: bool,
+    /// It was taken away from a replica that was working on it.
+    pub was_restarted: bool,
+    /// If a replica swallowed it: by how much its first token missed the forecast.
+    pub swallowed_for: Option<Duration>,
     pub fate: Fate,
 }
 

@@ -1,5 +1,6 @@
 //! Twice the load that a pool can serve, beside the best that a fixed cap on concurrency does.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use clap::ValueEnum;
@@ -13,6 +14,7 @@ use super::table::{Bound, Target};
 
 /// Admission has this long to notice that the load has risen.
 const SETTLING: Duration = Duration::from_secs(15);
+const AFTER_RISE: Range<Duration> = Duration::from_secs(8)..Duration::from_secs(30);
 /// Long enough for one slowdown of each replica.
 const LEAST_SECONDS: f64 = 240.0;
 const LEAST_REQUESTS: f64 = 3_000.0;
@@ -60,14 +62,34 @@ pub fn measure(seeds: &[u64]) -> Vec<Target> {
             (least(|(ours, capped)| ours.of_offered / capped.of_offered), least(|(ours, _)| ours.of_admitted))
         };
         let (against_cap, admitted) = seeds.par_iter().map(worst).unzip();
-        let pool =
-            format!("{replicas} × `{}`", profile.0.to_possible_value().expect("no profile is hidden").get_name());
+        let pool = pool_name(profile.0, replicas);
         [
             Target::new(format!("{pool}: served in time, % of the best cap's"), Bound::AtLeast(90.0), against_cap),
             Target::new(format!("{pool}: admitted requests in time, %"), Bound::AtLeast(90.0), admitted),
         ]
     };
     pools.into_par_iter().flat_map_iter(rows).collect()
+}
+
+/// Of the requests that were admitted from 8 to 30 s after the load rose, the share that was in time.
+pub fn measure_rise(seeds: &[u64]) -> Vec<Target> {
+    let pools = Vec::from_iter(PROFILES.into_iter().flat_map(|profile| [(profile, 1), (profile, 8)]));
+    let row = |(profile, replicas): ((Profile, f64, f64), usize)| {
+        let figures = seeds
+            .par_iter()
+            .map(|&seed| 100.0 * in_time_after_rise(&Pool::new(profile, replicas, seed).run(Policy::Expediter, None)));
+        Target::new(pool_name(profile.0, replicas), Bound::AtLeast(90.0), figures.collect())
+    };
+    pools.into_par_iter().map(row).collect()
+}
+
+pub fn in_time_after_rise(outcome: &Outcome) -> f64 {
+    let span = outcome.start() + AFTER_RISE.start..outcome.start() + AFTER_RISE.end;
+    outcome.in_time(|record| span.contains(&record.at) && record.is_served())
+}
+
+pub fn pool_name(profile: Profile, replicas: usize) -> String {
+    format!("{replicas} × `{}`", profile.to_possible_value().expect("no profile is hidden").get_name())
 }
 
 impl Pool {

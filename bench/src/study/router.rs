@@ -21,6 +21,10 @@ pub trait Router {
     fn handle_health(&mut self, replica: usize, healthy: bool, now: Time);
     fn poll(&mut self, now: Time) -> Vec<(JobId, Decision)>;
     fn next_deadline(&self) -> Option<Time>;
+    /// For the job's present attempt, if the router makes forecasts.
+    fn ttft_forecast(&self, _job: JobId) -> Duration {
+        Duration::ZERO
+    }
     /// By role, if the router says.
     fn needs(&self) -> [Need; 2] {
         Default::default()

@@ -202,15 +202,20 @@ impl Router for Peer {
 
     fn handle_token(&mut self, job: JobId, tokens: u64, _now: Time) {
         if tokens == 1 {
-            let running = &self.running[&job];
-            self.replicas[running.replica].prefill_tokens -= running.prefill_tokens;
+            let running = self.running.get_mut(&job).expect("a token comes from a running job");
+            self.replicas[running.replica].prefill_tokens -= std::mem::take(&mut running.prefill_tokens);
         }
     }
 
     fn handle_end(&mut self, job: JobId, end: End, _now: Time) {
-        let End::Completed { output_tokens } = end else { unreachable!("only Expediter meets sick replicas") };
+        let output_tokens = match end {
+            End::Completed { output_tokens } => output_tokens,
+            End::Left => 0,
+            End::Prefilled | End::Failed(_) => unreachable!("only Expediter splits, or meets sick replicas"),
+        };
         let running = self.running.remove(&job).expect("only a running job ends");
         let replica = &mut self.replicas[running.replica];
+        replica.prefill_tokens -= running.prefill_tokens;
         replica.requests -= 1;
         replica.prefixes.note_unknown_tokens(output_tokens);
         if self.rule == Rule::Blocks {

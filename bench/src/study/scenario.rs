@@ -13,7 +13,7 @@ use super::job::Limits;
 use super::outcome::{Outcome, Standard};
 use super::router::Router;
 use super::rules::{Peer, Rule};
-use super::world::{Change, Setting, World};
+use super::world::{Change, Clients, Setting, World};
 
 pub const TIER: Tier = tier_for(Goals::DEFAULT);
 /// The search for capacity stops when its bounds are this close.
@@ -68,8 +68,7 @@ pub struct Scenario {
     pub changes: Vec<(Time, Change)>,
     pub surprise: Option<Surprise>,
     pub limits: Limits,
-    /// Clients leave once they have heard nothing for this long beyond their TTFT goal.
-    pub patience: Option<Duration>,
+    pub clients: Clients,
     pub standard: Standard,
     /// The warm-up included.
     pub requests: usize,
@@ -90,7 +89,7 @@ impl Default for Scenario {
             changes: Vec::new(),
             surprise: None,
             limits: Limits::Mixed,
-            patience: None,
+            clients: Clients::PATIENT,
             standard: Standard { goals: Goals::DEFAULT, times_large_prompts: false },
             warm_up: WarmUp::Gentle,
             requests: 20_000,
@@ -182,7 +181,7 @@ impl Scenario {
             routers: (0..self.gateways).map(|_| self.router()).collect(),
             changes: self.changes.clone(),
             limits: self.limits,
-            patience: self.patience,
+            clients: self.clients,
             warm_up,
             seed: self.seed,
         };
@@ -190,9 +189,10 @@ impl Scenario {
     }
 
     fn router(&self) -> Box<dyn Router> {
+        let gateway = |tier, cap| Gateway::new(tier, cap, &self.engines, self.roles, self.clients.are_streamed);
         match self.policy {
-            Policy::Expediter => Box::new(Gateway::new(self.tier, usize::MAX, &self.engines, self.roles)),
-            Policy::Capped(cap) => Box::new(Gateway::new(Tier::default(), cap, &self.engines, self.roles)),
+            Policy::Expediter => Box::new(gateway(self.tier, usize::MAX)),
+            Policy::Capped(cap) => Box::new(gateway(Tier::default(), cap)),
             Policy::Peer(rule) => Box::new(Peer::new(rule, &self.engines)),
         }
     }

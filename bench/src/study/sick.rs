@@ -11,7 +11,7 @@ use scheduler::Time;
 use super::outcome::{Outcome, Record};
 use super::scenario::{Scenario, WarmUp};
 use super::table::{Bound, Target};
-use super::world::Change;
+use super::world::{Change, Clients};
 
 /// When the replica turns sick and when it recovers, in seconds. By then it is ejected for the longest time.
 const ONSET: u64 = 90;
@@ -79,7 +79,7 @@ impl Illness {
             .map(|(second, it)| (at(second), Change::Sickness(replicas - 1, it)));
         let scenario = Scenario {
             changes: changes.into(),
-            patience: Some(PATIENCE),
+            clients: Clients { patience: Some(PATIENCE), ..Clients::PATIENT },
             requests: (rate * END as f64) as usize,
             warm_up: WarmUp::Steady(0),
             seed,

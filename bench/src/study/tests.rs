@@ -7,13 +7,13 @@ use loadgen::engine::{Profile, Sickness, Surprise};
 use loadgen::load::Goals;
 use loadgen::workload::{Mix, Size};
 
-use super::h200;
 use super::job::Limits;
 use super::outcome::{Outcome, Record};
 use super::rules::Rule;
-use super::scenario::{Policy, Scenario, WarmUp};
+use super::scenario::{Policy, Scenario, TIER, WarmUp};
 use super::sick::Illness;
-use super::world::Change;
+use super::world::{Change, Clients};
+use super::{h200, overload, swallowed, untiered};
 
 /// Two replicas, which carry about 13 requests a second.
 fn small(requests: usize) -> Scenario {
@@ -143,4 +143,43 @@ fn a_sick_replica_of_any_kind_harms_few_and_earns_its_share_back() {
         let figures = [illness.harm(), illness.worst_harm(), illness.share_after_return()];
         assert!(figures[0] < 0.005 && figures[1] <= 1.0 && figures[2] > 0.8, "{sickness:?}: {figures:?}");
     }
+}
+
+#[test]
+fn a_swallowed_request_is_sent_again_within_seconds_and_no_stream_that_runs_is() {
+    let streams = swallowed::run(2, TIER, true, 200.0, 7);
+    assert!(swallowed::delay(&streams, 1.0) < 5.0);
+    assert!(streams.records.iter().all(|record| !record.was_restarted));
+    assert!(swallowed::delay(&swallowed::run(2, TIER, false, 200.0, 7), 1.0) < 45.0);
+}
+
+#[test]
+fn with_no_tier_an_overload_completes_what_the_pool_can() {
+    for are_streamed in [true, false] {
+        let clients = Clients { are_streamed, timeout: Some(Duration::from_secs(30)), ..Clients::PATIENT };
+        let scenario = Scenario { clients, tier: Default::default(), warm_up: WarmUp::Steady(0), ..small(4_000) };
+        let outcome = scenario.run(28.0);
+        assert!(untiered::completed_rate(&outcome, Duration::from_secs(60)) > 13.0);
+        assert!(outcome.records.iter().all(|record| !record.was_restarted));
+    }
+}
+
+#[test]
+fn a_patient_client_loses_no_time_in_the_queue() {
+    let seconds = |policy| untiered::bulk_seconds(policy, Profile::Llama8b, 1, 800, 7);
+    assert!(seconds(Policy::Expediter) < 1.05 * seconds(h200::DIRECT));
+}
+
+#[test]
+fn a_sudden_overload_is_noticed_within_seconds() {
+    let scenario = Scenario { seed: 7, requests: 1_000, warm_up: WarmUp::BeforeRise(400), ..small(0) };
+    assert!(overload::in_time_after_rise(&scenario.run(28.0)) > 0.9);
+}
+
+#[test]
+fn a_dead_pool_goes_on_wanting_what_its_load_needs() {
+    let changes = vec![(Duration::from_secs(40), Change::Sickness(0, Some(Sickness::Asleep)))];
+    let outcome = Scenario { changes, warm_up: WarmUp::Steady(0), ..small(2_400).resized(4) }.run(20.0);
+    let wanted = |second: usize| outcome.samples[second].needs[0].wanted();
+    assert!(wanted(39) >= 3 && wanted(110).abs_diff(wanted(39)) <= 1, "{} then {}", wanted(39), wanted(110));
 }

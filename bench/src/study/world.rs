@@ -1,7 +1,7 @@
 //! Clients, gateways and replicas in virtual time. The network takes none.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeSet, BinaryHeap};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use std::time::Duration;
 
 use loadgen::engine::{self, Leg, Server, Sickness, Token};
@@ -14,6 +14,23 @@ use super::outcome::{Fate, Outcome, Record, Sample, Served};
 use super::router::{Decision, End, Router};
 
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
+/// The longest pause of OpenAI's SDKs between two tries.
+const RETRY_PAUSE: Duration = Duration::from_secs(8);
+
+#[derive(Clone, Copy)]
+pub struct Clients {
+    pub are_streamed: bool,
+    /// They leave once they have heard nothing for this long beyond their TTFT goal.
+    pub patience: Option<Duration>,
+    /// They leave when the whole answer has not come in this time.
+    pub timeout: Option<Duration>,
+    /// They send again whatever was not served.
+    pub retry: bool,
+}
+
+impl Clients {
+    pub const PATIENT: Self = Self { are_streamed: true, patience: None, timeout: None, retry: false };
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Change {
@@ -30,11 +47,16 @@ enum Event {
     Scrape { router: usize },
     Change { index: usize },
     Sample,
+    Timeout { job: JobId },
+    Retry { job: JobId },
 }
 
 /// A request that has arrived and not ended.
 struct Open {
     router: usize,
+    request: workload::Request,
+    /// When its first token was forecast, if a replica then swallowed it.
+    swallowed_due: Option<Time>,
     record: Record,
     work: engine::Request,
     server: Option<usize>,
@@ -49,8 +71,7 @@ pub struct Setting {
     pub routers: Vec<Box<dyn Router>>,
     pub changes: Vec<(Time, Change)>,
     pub limits: Limits,
-    /// Clients leave once they have heard nothing for this long beyond their TTFT goal.
-    pub patience: Option<Duration>,
+    pub clients: Clients,
     /// The requests that are not measured.
     pub warm_up: usize,
     pub seed: u64,
@@ -62,6 +83,8 @@ pub struct World {
     /// By id, which is quicker than a map for something that every token looks up.
     jobs: Vec<Option<Box<Open>>>,
     open: BTreeSet<JobId>,
+    /// Those that will be sent again.
+    unserved: BTreeMap<JobId, workload::Request>,
     /// For each server: whether a step is in flight, and when it is to be woken.
     stepping: Vec<(bool, Option<Time>)>,
     balancer: fastrand::Rng,
@@ -81,6 +104,7 @@ impl World {
             events: events.into_iter().map(Reverse).collect(),
             jobs: Vec::new(),
             open: BTreeSet::new(),
+            unserved: BTreeMap::new(),
             stepping: vec![(false, None); setting.servers.len()],
             balancer: fastrand::Rng::with_seed(setting.seed ^ 0xba1a),
             setting,
@@ -94,12 +118,12 @@ impl World {
     /// If a router still holds something at the end.
     pub fn run(mut self, arrivals: impl Iterator<Item = workload::Request>, gives_up: fn(&Outcome) -> bool) -> Outcome {
         let mut arrivals = arrivals.peekable();
-        while arrivals.peek().is_some() || !self.open.is_empty() {
+        while arrivals.peek().is_some() || !self.open.is_empty() || !self.unserved.is_empty() {
             let Reverse((next_event, _)) = *self.events.peek().expect("samples never end");
             let deadlines = self.setting.routers.iter().filter_map(|router| router.next_deadline());
             let now = deadlines.chain(arrivals.peek().map(|request| request.at)).fold(next_event, Time::min);
             if let Some(request) = arrivals.next_if(|request| request.at == now) {
-                self.arrive(&request);
+                self.arrive(request);
             } else if next_event == now {
                 match self.events.pop().expect("it was just seen").0.1 {
                     Event::StepEnds { server } => self.end_step(server, now),
@@ -108,6 +132,12 @@ impl World {
                     Event::Change { index } => self.change(self.setting.changes[index].1, now),
                     Event::Sample if gives_up(&self.outcome) => return self.outcome,
                     Event::Sample => self.sample(arrivals.peek().is_some(), now),
+                    Event::Timeout { job } if self.open.contains(&job) => self.give_up(job, now),
+                    Event::Timeout { .. } => {}
+                    Event::Retry { job } => {
+                        let request = self.unserved.remove(&job).expect("it was kept");
+                        self.arrive(workload::Request { at: now, ..request });
+                    }
                 }
             }
             while self.dispatch(now) {}
@@ -120,15 +150,29 @@ impl World {
         self.jobs[job].as_mut().expect("the job is open")
     }
 
-    fn arrive(&mut self, request: &workload::Request) {
-        let (job, work) = Job::new(self.jobs.len(), request, self.setting.limits);
+    fn arrive(&mut self, request: workload::Request) {
+        let (job, work) = Job::new(self.jobs.len(), &request, self.setting.limits);
         let (router, at) = (self.balancer.usize(..self.setting.routers.len()), job.at);
         let prompt_tokens = job.prompt().tokens;
-        let record =
-            Record { at, tenant: job.tenant, prompt_tokens, first_replica: None, is_split: false, fate: Fate::Refused };
+        let record = Record {
+            at,
+            ended: at,
+            tenant: job.tenant,
+            prompt_tokens,
+            first_replica: None,
+            is_split: false,
+            was_restarted: false,
+            swallowed_for: None,
+            fate: Fate::Refused,
+        };
+        if let Some(timeout) = self.setting.clients.timeout {
+            self.events.push(Reverse((at + timeout, Event::Timeout { job: job.id })));
+        }
         self.open.insert(job.id);
         self.jobs.push(Some(Box::new(Open {
             router,
+            request,
+            swallowed_due: None,
             record,
             work,
             server: None,
@@ -145,9 +189,13 @@ impl World {
         for router in 0..self.setting.routers.len() {
             for (job, decision) in self.setting.routers[router].poll(now) {
                 match decision {
-                    Decision::Withdraw => self.leave_server(job),
-                    Decision::Refuse => self.close(job, Fate::Refused),
-                    Decision::Fail => self.close(job, Fate::Failed),
+                    Decision::Withdraw => {
+                        let open = self.job(job);
+                        open.record.was_restarted |= open.server.is_some();
+                        self.leave_server(job);
+                    }
+                    Decision::Refuse => self.close(job, Fate::Refused, now),
+                    Decision::Fail => self.close(job, Fate::Failed, now),
                     Decision::Send(server, leg) => {
                         self.job(job).work.leg = leg;
                         has_failure |= !self.send(job, server, now);
@@ -166,10 +214,15 @@ impl World {
         if work.leg == Leg::Prefill {
             work.output_tokens = 1;
         }
-        let fault = match self.setting.servers[server].sickness {
+        let sickness = self.setting.servers[server].sickness;
+        if Sickness::swallows(sickness, &mut self.balancer) {
+            let forecast = self.setting.routers[router].ttft_forecast(job);
+            self.job(job).swallowed_due.get_or_insert(now + forecast);
+            return true;
+        }
+        let fault = match sickness {
             Some(Sickness::Errors | Sickness::Nonsense) => Fault::Broke,
             Some(Sickness::Declines) => Fault::Declined,
-            Some(Sickness::Silent | Sickness::Asleep) => return true,
             _ => {
                 self.job(job).server = Some(server);
                 self.setting.servers[server].submit(work, now).expect("the study's requests fit its engines");
@@ -244,16 +297,30 @@ impl World {
         if token.last {
             self.setting.routers[router].handle_end(job, End::Completed { output_tokens: tokens }, now);
             let (ttft, tpot) = (first_token - at, (now - first_token) / token.index.max(1) as u32);
-            self.close(job, Fate::Served(Served { ttft, tpot, cached_tokens: token.cached_tokens as u32 }));
+            self.close(job, Fate::Served(Served { ttft, tpot, cached_tokens: token.cached_tokens as u32 }), now);
         }
     }
 
-    fn close(&mut self, job: JobId, fate: Fate) {
+    fn close(&mut self, job: JobId, fate: Fate, now: Time) {
         self.open.remove(&job);
         let open = self.jobs[job].take().expect("a job ends once");
+        let is_served = matches!(fate, Fate::Served(_));
+        let waited_until = if is_served { open.first_token } else { now };
+        let swallowed_for = open.swallowed_due.map(|due| waited_until.saturating_sub(due));
         if job >= self.setting.warm_up {
-            self.outcome.push(Record { fate, ..open.record });
+            self.outcome.push(Record { fate, ended: now, swallowed_for, ..open.record });
         }
+        if self.setting.clients.retry && !is_served {
+            self.unserved.insert(job, open.request);
+            self.events.push(Reverse((now + RETRY_PAUSE, Event::Retry { job })));
+        }
+    }
+
+    fn give_up(&mut self, job: JobId, now: Time) {
+        self.leave_server(job);
+        let router = self.job(job).router;
+        self.setting.routers[router].handle_end(job, End::Left, now);
+        self.close(job, Fate::Failed, now);
     }
 
     fn scrape(&mut self, index: usize, now: Time) {
@@ -283,17 +350,14 @@ impl World {
             self.outcome.samples.push(Sample::of(&self.setting.servers, self.setting.routers[0].needs(), now));
         }
         self.events.push(Reverse((now + SAMPLE_INTERVAL, Event::Sample)));
-        let Some(patience) = self.setting.patience else { return };
+        let Some(patience) = self.setting.clients.patience else { return };
         // Up to a sample early, and never late.
         let gives_up = |job: &&JobId| {
             let Open { record, heard_at, .. } = **self.jobs[**job].as_ref().expect("the job is open");
             heard_at + patience + self.outcome.standard.goals.ttft_for(record.prompt_tokens) <= now + SAMPLE_INTERVAL
         };
         for job in Vec::from_iter(self.open.iter().filter(gives_up).copied()) {
-            self.leave_server(job);
-            let router = self.job(job).router;
-            self.setting.routers[router].handle_end(job, End::Left, now);
-            self.close(job, Fate::Failed);
+            self.give_up(job, now);
         }
     }
 }

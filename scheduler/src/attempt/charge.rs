@@ -16,17 +16,31 @@ pub(crate) struct Charge {
     slot: Option<Slot>,
     /// When its first token is due, until that has come.
     due: Option<Time>,
+    /// Whether the engine's gauges should count it.
+    is_open: bool,
 }
 
 impl Charge {
     /// Also returns the load that the ledger held just before, for the caller to check again.
     pub fn new(pool: &Arc<Scheduler>, engine: &Arc<Engine>, held: Load, slot: Option<Slot>, now: Time) -> (Self, Load) {
         let before = engine.ledger.add(held, now);
-        (Self { pool: Arc::clone(pool), engine: Arc::clone(engine), held, slot, due: None }, before)
+        (Self { pool: Arc::clone(pool), engine: Arc::clone(engine), held, slot, due: None, is_open: false }, before)
     }
 
     pub fn await_first_token(&mut self, due: Time) {
         self.engine.ledger.note_awaited(*self.due.insert(due));
+    }
+
+    pub fn open(&mut self, arrives_by: Time) {
+        self.engine.ledger.open_attempt(arrives_by);
+        self.is_open = true;
+    }
+
+    /// The engine may be done with the request, although we are not. Later calls do nothing.
+    pub fn close(&mut self) {
+        if std::mem::take(&mut self.is_open) {
+            self.engine.ledger.end_attempt();
+        }
     }
 
     /// The prompt no longer delays others. Later calls do nothing.
@@ -41,6 +55,7 @@ impl Charge {
 
 impl Drop for Charge {
     fn drop(&mut self) {
+        self.close();
         self.due.inspect(|&due| self.engine.ledger.end_awaited(due));
         self.engine.ledger.subtract(self.held);
         if let Some(slot) = self.slot.take() {

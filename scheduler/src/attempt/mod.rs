@@ -5,6 +5,7 @@
 
 mod charge;
 mod lease;
+mod loss;
 mod silence;
 #[cfg(test)]
 mod tests;
@@ -21,6 +22,8 @@ use crate::Time;
 use crate::blocks::BLOCK_TOKENS;
 use crate::engine::{Engine, EngineId};
 use crate::evidence::{Evidence, Fetch, Finding, FirstToken, Stage, Steps, TpotTarget, Witness};
+use crate::failings::Failing;
+use crate::retry::Fault;
 use crate::scheduler::OutputClass;
 use crate::speed::Speed;
 
@@ -60,6 +63,11 @@ pub(crate) struct Outlook {
     pub output_class: OutputClass,
     pub tpot_target: Option<TpotTarget>,
     pub is_streamed: bool,
+    /// These two are as in [`Request`](crate::request::Request).
+    pub hides_start: bool,
+    pub preparation: Duration,
+    /// For each sequence.
+    pub expected_output: u32,
 }
 
 pub struct Attempt {
@@ -79,6 +87,8 @@ pub struct Attempt {
     /// Whether its present silence has been reported, and whether any has.
     is_overdue: bool,
     was_overdue: bool,
+    /// Whether its last look found that a later request had started.
+    was_overtaken: bool,
     /// False once anything but the engine has held it up.
     is_timed: bool,
 }
@@ -108,6 +118,7 @@ impl Booking {
     pub fn begin(self, sent: Time) -> Attempt {
         let Self { mut charge, witness, outlook } = self;
         charge.await_first_token(sent + crate::seconds(outlook.ttft));
+        charge.open(sent + outlook.time_to_arrive());
         charge.engine.ledger.note_sent(charge.held.prefill_tokens, witness.attempt, sent);
         let mut attempt = Attempt {
             charge,
@@ -121,6 +132,7 @@ impl Booking {
             next_look: sent,
             is_overdue: false,
             was_overdue: false,
+            was_overtaken: false,
             is_timed: true,
         };
         attempt.next_look = attempt.first_look();
@@ -189,6 +201,7 @@ impl Attempt {
     pub fn handle_slow_client(&mut self, now: Time) {
         (self.heard_at, self.vouched_at, self.next_look) = (now, now, now + silence::GRACE);
         self.is_timed = false;
+        self.charge.close();
     }
 
     /// The answer is whole.
@@ -227,15 +240,29 @@ impl Attempt {
     }
 
     /// The engine was unreachable, declined the request, broke off, or sent what is no answer.
-    pub fn fail(self) {
-        self.report_failure(false);
+    pub fn fail(self, fault: Fault, now: Time) {
+        self.engine().vitals.note_failure(now);
+        self.report_failure(match fault {
+            Fault::Unreachable => Failing::Unreachable,
+            Fault::Declined => Failing::Declined,
+            Fault::Lost => Failing::Silent,
+            Fault::Request | Fault::Broke if self.events == 0 => Failing::Error,
+            Fault::Request | Fault::Broke => Failing::Broke,
+        });
     }
 
-    fn report_failure(&self, is_silence: bool) {
-        if !self.is_overdue {
-            let stage = if self.events == 0 { Stage::BeforeOutput } else { Stage::AfterOutput };
-            self.report(Finding::Failed { stage, is_silence });
+    fn report_failure(&self, failing: Failing) {
+        if self.is_overdue {
+            return;
         }
+        // Slowness is counted where it makes a request late.
+        if failing != Failing::Slow {
+            self.engine().failings.note(failing);
+        }
+        // Another try at a slow engine costs its client as much as a broken stream does.
+        let is_harmless = self.events == 0 && failing != Failing::Slow;
+        let stage = if is_harmless { Stage::BeforeOutput } else { Stage::AfterOutput };
+        self.report(Finding::Failed { stage, is_silence: failing == Failing::Silent });
     }
 
     fn report_stretch(&self, from: Mark, to: Mark) {

@@ -6,13 +6,19 @@
 
 use std::time::Duration;
 
-use super::Attempt;
+use super::{Attempt, Outlook};
+use crate::evidence::Steps;
+use crate::failings::Failing;
 use crate::scrape::TRUSTED_FOR;
 use crate::vitals::{Presence, Work};
 use crate::{Time, seconds};
 
 /// Something is overdue after this long, on top of twice its forecast. It is also the time between looks.
 pub(crate) const GRACE: Duration = Duration::from_secs(1);
+/// An engine has stalled once it has shown no sign of life for this long, while a request is overdue.
+const STALL: Duration = Duration::from_secs(3);
+/// An answer is slow if it takes this many times as long as its engine's work explains.
+const SLOW_ANSWER: f64 = 2.5;
 /// What an engine is allowed beyond `silence_timeout`. A 70B model needs a thirtieth and a tenth of these.
 const PATIENCE_PER_PROMPT_TOKEN: Duration = Duration::from_millis(10);
 const PATIENCE_PER_OUTPUT_TOKEN: Duration = Duration::from_millis(500);
@@ -22,7 +28,9 @@ const MAX_PATIENCE: Duration = Duration::from_secs(6 * 3600);
 pub enum Silence {
     /// Go on waiting.
     Bearable,
-    /// The engine is out of rotation and does nothing for the request. Go elsewhere, if that is possible.
+    /// The engine does nothing for anyone, or is out of rotation. Go elsewhere, if that is possible.
+    Stalled,
+    /// The engine does not have the request. Go elsewhere, or else send it again.
     Lost,
     /// It has lasted for this long, which is all that is allowed.
     TimedOut(Duration),
@@ -61,16 +69,52 @@ impl Attempt {
         let has_begun = self.heard_at > self.witness.sent || !self.outlook.is_streamed;
         let is_excused = works_on_it || (is_counting && has_begun && work.presence >= Presence::Most);
         let is_out = self.engine().vitals.is_out();
-        if !is_excused && (is_out || self.is_due(work, now)) && !self.is_overdue {
-            self.report_failure(true);
-            (self.is_overdue, self.was_overdue) = (true, true);
-        }
+        let is_late = !is_excused && (is_out || self.is_due(work, now));
         self.next_look = now + GRACE;
-        match () {
-            () if now >= self.give_up(timeout) => Silence::TimedOut(now - self.heard_at),
-            () if is_out && !is_excused => Silence::Lost,
-            () => Silence::Bearable,
+        if now < self.first_token_due() {
+            self.next_look = self.next_look.min(self.first_token_due());
         }
+        let is_lost = self.is_lost(work, is_counting && has_comments, now);
+        if (is_late || is_lost) && !self.is_overdue {
+            self.report_failure(Failing::Silent);
+            self.is_overdue = true;
+            self.was_overdue = true;
+        }
+        if self.is_overdue && self.events > 0 {
+            // It cannot go elsewhere, so it must not make another attempt seem lost.
+            self.charge.close();
+        }
+        let alive_at = self.last_sign_of_life(work);
+        let has_stalled = is_late && now >= alive_at.max(self.witness.sent + self.outlook.preparation) + STALL;
+        if has_stalled || (is_lost && alive_at < self.witness.sent) {
+            self.engine().vitals.note_stall(now);
+        }
+        if now >= self.give_up(timeout) {
+            Silence::TimedOut(now - self.heard_at)
+        } else if is_lost {
+            Silence::Lost
+        } else if has_stalled || (is_late && is_out) {
+            Silence::Stalled
+        } else {
+            Silence::Bearable
+        }
+    }
+
+    fn last_sign_of_life(&self, work: Work) -> Time {
+        let any_output = self.engine().vitals.last_output().unwrap_or_default();
+        work.moved_at.max(any_output)
+    }
+
+    /// Whether its steps have taken far longer than the engine's work explains. `tokens` is the length of the
+    /// whole answer, if that has come.
+    pub fn is_slow(&self, tokens: Option<u64>, now: Time) -> bool {
+        let Some([start, _]) = self.decoding.filter(|_| self.is_timed && !self.was_overdue) else { return false };
+        let Outlook { speed, expected_output, is_streamed, .. } = self.outlook;
+        let so_far = if is_streamed { self.events } else { expected_output.into() };
+        let steps = Steps::between(start, self.mark(now), tokens.unwrap_or(so_far) as f64);
+        let prefill = (steps.prefill_tokens + steps.unsure_tokens) * speed.prefill_per_token;
+        let usual = prefill + steps.count * speed.step(steps.weight);
+        steps.seconds > GRACE.as_secs_f64() + SLOW_ANSWER * usual
     }
 
     /// The client has left before any output. Gives the tokens that each sequence has probably had by
@@ -79,9 +123,13 @@ impl Attempt {
         let (work, sent) = (self.engine().vitals.work(), self.witness.sent);
         let due = sent + seconds(2.0 * self.outlook.ttft);
         if self.outlook.is_streamed && self.decoding.is_none() && !self.outlook.awaits_adapter && now > due {
-            self.report_failure(true);
+            self.report_failure(Failing::Silent);
         }
-        let has_counted_nothing = work.at > due && work.counted_at.is_some_and(|at| at < sent);
+        if !self.outlook.is_streamed && self.is_slow(None, now) {
+            self.report_failure(Failing::Slow);
+        }
+        let has_had_time = work.at > due || self.engine().vitals.has_just_failed();
+        let has_counted_nothing = has_had_time && work.counted_at.is_some_and(|at| at < sent);
         if has_counted_nothing || (self.is_overdue && self.vouched_at == sent) {
             return None;
         }
@@ -101,7 +149,11 @@ impl Attempt {
 
     /// An unstreamed answer shows no first token, so its prefill is taken to end when that was forecast.
     pub(super) fn first_look(&self) -> Time {
-        if self.outlook.is_streamed { self.first_token_due() } else { self.witness.sent + seconds(self.outlook.ttft) }
+        if self.outlook.is_streamed {
+            self.first_token_due().min(self.loss_due())
+        } else {
+            self.witness.sent + seconds(self.outlook.ttft)
+        }
     }
 
     fn first_token_due(&self) -> Time {

@@ -29,7 +29,7 @@ impl Waiting {
                 self.candidate.handle_scrape(&scrape(time), ms(time));
             }
             if self.attempt.next_look(TIMEOUT) <= ms(time)
-                && let verdict @ (Silence::Lost | Silence::TimedOut(_)) =
+                && let verdict @ (Silence::Lost | Silence::Stalled | Silence::TimedOut(_)) =
                     self.attempt.handle_silence(TIMEOUT, has_comments, ms(time))
             {
                 return (verdict, time);
@@ -54,9 +54,12 @@ fn working(time: u64) -> Scrape {
 #[test]
 fn a_silence_is_reported_once_and_ends_at_its_timeout_whatever_the_comments() {
     let mut waiting = Waiting::new(true);
-    assert_eq!(waiting.wait(1_000, 60_000, true, idle), (Silence::TimedOut(ms(11_000)), 12_000));
+    let frozen = |_| Scrape { running: 1, ..idle(0) };
+    assert_eq!(waiting.wait(1_000, 60_000, true, frozen), (Silence::Stalled, 4_100));
+    assert_eq!(waiting.attempt.handle_silence(TIMEOUT, true, ms(11_900)), Silence::Stalled);
+    assert_eq!(waiting.attempt.handle_silence(TIMEOUT, true, ms(12_000)), Silence::TimedOut(ms(11_000)));
     assert_eq!(waiting.failures(), 1);
-    waiting.attempt.fail();
+    waiting.attempt.fail(Fault::Broke, ms(12_000));
     assert_eq!(waiting.pool.take_evidence().count(), 0);
 }
 
@@ -85,7 +88,7 @@ fn an_unstreamed_answer_is_overdue_once_the_engine_shows_no_work() {
 
 #[test]
 fn an_engine_that_is_out_loses_only_the_requests_that_it_does_not_work_on() {
-    for (scrape, verdict) in [(idle as fn(u64) -> Scrape, Silence::Lost), (working, Silence::Bearable)] {
+    for (scrape, verdict) in [(idle as fn(u64) -> Scrape, Silence::Stalled), (working, Silence::Bearable)] {
         let mut waiting = Waiting::new(true);
         waiting.candidate.engine.vitals.set_out(true);
         assert_eq!(waiting.wait(1_000, 5_000, false, scrape).0, verdict);
@@ -134,4 +137,19 @@ fn events_that_carry_several_tokens_are_not_taken_for_slow_steps() {
         }
     }
     assert!((0.0095..0.0105).contains(&last_step), "{last_step}");
+}
+
+#[test]
+fn a_request_that_the_gauges_lack_is_lost() {
+    for is_streamed in [true, false] {
+        let (verdict, time) =
+            Waiting::new(is_streamed).wait(1_000, 60_000, false, |time| Scrape { running: 0, ..working(time) });
+        assert!(verdict == Silence::Lost && time < 6_000, "{verdict:?} at {time}");
+    }
+}
+
+#[test]
+fn a_prefill_that_outlasts_its_forecast_has_not_stalled_while_it_takes_blocks() {
+    let prefilling = |time| Scrape { running: 1, kv_usage: time as f64 / 1e5, ..idle(0) };
+    assert_eq!(Waiting::new(true).wait(1_000, 10_000, false, prefilling).0, Silence::Bearable);
 }

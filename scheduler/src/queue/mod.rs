@@ -158,7 +158,9 @@ impl<T> Queue<T> {
         while let Some(&(_, id)) = self.deadlines.first().filter(|(deadline, _)| *deadline <= now) {
             let request = &self.tickets[&id].request;
             let place = || router::place(&self.pool, candidates, request, &[], Strictness::LastChance, now);
-            match request.waits_by_targets().then(place) {
+            // Late is better than refused, unless the client will have left.
+            let has_last_chance = request.waits_by_targets() && request.patience.is_none();
+            match has_last_chance.then(place) {
                 Some(Placement::Granted(grant)) => {
                     let priority = request.tier.priority;
                     let is_stall = grant.attempt.engine().ledger.pending_prefill(now).age > GRACE.as_secs_f64();
@@ -168,6 +170,7 @@ impl<T> Queue<T> {
                         self.check_growth(priority, now);
                     }
                 }
+                None if request.waits_by_targets() => self.shed(id, now),
                 _ => self.refuse(id, now),
             }
         }

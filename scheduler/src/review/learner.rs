@@ -15,6 +15,9 @@ const FEW_STREAMS: f64 = 8.0;
 const LIGHT_WEIGHT: f64 = 20_000.0;
 /// The speed of prefill belongs to the hardware, so it is doubted less than a delay is.
 const PREFILL_DOUBT: f64 = 0.25;
+/// A guess at that speed gives way when the prefill within an answer's time would have left too little for its steps.
+const DISCOUNT_GAIN: f64 = 0.005;
+const MAX_DISCOUNT: f64 = 0.75;
 /// In reviews: about ten minutes of work.
 const LONG_MEMORY: f64 = 6_000.0;
 
@@ -24,9 +27,14 @@ pub(super) struct Learner {
     step: Fit,
     /// How many samples' worth has gone into the speed of prefill.
     prefill_samples: f64,
+    /// While that is guessed from the steps: the share by which the guess has proved too slow.
+    #[serde(default)]
+    prefill_discount: f64,
     has_clean_steps: bool,
     /// Over the long run: the weight of its batches, the time of their steps, and the reviews that went into both.
     usual: [f64; 3],
+    #[serde(default)]
+    usual_step_per_weight: f64,
 }
 
 impl Learner {
@@ -34,17 +42,26 @@ impl Learner {
         !self.first_token.is_new() || !self.step.is_new()
     }
 
-    /// How many times as long as in the long run a step of the usual weight takes now. Call it at each review.
+    /// How many times as long as in the long run a step takes now. Call it at each review.
+    ///
+    /// A fit holds only near the weights that it saw, so this must show at the usual weight and at the present one.
     pub fn slowness(&mut self, speed: Speed, weight: f64) -> f64 {
         let [usual_weight, usual_step, reviews] = &mut self.usual;
         if !self.has_clean_steps {
             return 1.0;
         }
-        let slowness = if *reviews > 0.0 { speed.step(*usual_weight) / *usual_step } else { 1.0 };
+        let usual_step_here = *usual_step + self.usual_step_per_weight * (weight - *usual_weight).max(0.0);
+        let step_here = speed.step(weight.max(*usual_weight));
+        let slowness = if *reviews > 0.0 {
+            f64::min(speed.step(*usual_weight) / *usual_step, step_here / usual_step_here)
+        } else {
+            1.0
+        };
         // A slow spell must not soon become what is usual.
         *reviews = if slowness < SLOW { (*reviews + 1.0).min(LONG_MEMORY) } else { LONG_MEMORY };
         *usual_weight += (weight - *usual_weight) / *reviews;
         *usual_step += (speed.step(weight) - *usual_step) / *reviews;
+        self.usual_step_per_weight += (speed.step_per_weight - self.usual_step_per_weight) / *reviews;
         slowness
     }
 
@@ -80,7 +97,10 @@ impl Learner {
         self.step.update(terms, 0.0, measured);
         // An engine that streams nothing, or only short prompts, shows little of its prefill.
         if self.prefill_samples < 1.0 {
-            speed.prefill_per_token = usual_prefill(speed);
+            let is_too_slow = steps.prefill_tokens * speed.prefill_per_token > MAX_PREFILL_SHARE * steps.seconds;
+            let change = if is_too_slow { DISCOUNT_GAIN } else { -DISCOUNT_GAIN / 10.0 };
+            self.prefill_discount = (self.prefill_discount + change).clamp(0.0, MAX_DISCOUNT);
+            speed.prefill_per_token = usual_prefill(speed) * (1.0 - self.prefill_discount);
         }
     }
 }

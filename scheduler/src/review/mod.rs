@@ -11,6 +11,7 @@ mod legacy;
 mod rotation;
 mod splits;
 mod strain;
+mod surge;
 #[cfg(test)]
 mod tests;
 
@@ -23,15 +24,17 @@ pub use legacy::Legacy;
 use rotation::Sentence;
 use splits::Splits;
 use strain::Strain;
+use surge::Surge;
 
 use crate::Time;
 use crate::attempt::GRACE;
 use crate::candidate::Candidate;
 use crate::engine::{EngineId, Role, Rotation};
 use crate::evidence::{Evidence, Finding, FirstToken, Stage, Steps, TpotTarget, Witness};
+use crate::failings::Failing;
 use crate::scheduler::Scheduler;
 use crate::sizing::Sizing;
-use crate::speed::Speed;
+use crate::speed::{SLOW, Speed};
 
 pub const INTERVAL: Duration = Duration::from_millis(100);
 /// What was learned of an engine that has no work fades to the pool's typical speed in about this
@@ -49,6 +52,7 @@ pub struct Review {
     /// Among the engines in rotation that have been measured.
     typical: Option<Speed>,
     strain: Strain,
+    surge: Surge,
     splits: Splits,
     pub sizing: Sizing,
 }
@@ -93,6 +97,11 @@ impl Review {
         }
         self.rotate(candidates, now);
         self.lend_speeds(candidates);
+        if let Some(typical) = self.typical
+            && let Some(priority) = self.surge.handle_tick(pool, candidates, typical, now)
+        {
+            pool.overload.set(priority, now + strain::HOLD, pool.attempts(), false, now);
+        }
         self.splits.handle_tick(pool, now);
         self.sizing.handle_tick(pool, candidates, now);
         !candidates.iter().map(|it| (it.rotation, it.failures, it.speed)).eq(before)
@@ -143,6 +152,9 @@ impl Review {
             }
             Finding::Resumed | Finding::Fetched(..) => return,
         };
+        if outcome == Outcome::Failed && !matches!(finding, Finding::Failed { .. }) {
+            candidate.engine.failings.note(Failing::Slow);
+        }
         if candidate.rotation == Rotation::In || is_on_trial {
             self.outcomes[stage as usize].push(witness, outcome);
         }
@@ -182,11 +194,7 @@ impl Review {
                 Rotation::Trial => {}
             }
             candidate.failures = failures(&self.outcomes, id);
-            let has_peer = peers.iter().any(|&peer| peer != id);
-            candidate
-                .engine
-                .vitals
-                .set_out(has_peer && (candidate.is_unresponsive || candidate.rotation != Rotation::In));
+            candidate.engine.vitals.set_out(candidate.is_unresponsive || candidate.rotation != Rotation::In);
         }
     }
 
@@ -210,6 +218,7 @@ impl Review {
             } else {
                 let beside_peers = candidate.speed.step(load.weight()) / typical.step(load.weight());
                 candidate.slowness = learner.slowness(candidate.speed, load.weight()).max(beside_peers);
+                candidate.engine.failings.set_slow(candidate.slowness >= SLOW);
             }
         }
     }

@@ -24,6 +24,8 @@ pub enum Obstacle {
     Tpot,
     /// The request costs much less on an engine that is only full for the moment.
     Detour,
+    /// More requests would get no more done there.
+    Saturated,
     /// It is on trial, and has had its test.
     Trial,
     /// There is no engine in rotation at all.
@@ -32,7 +34,7 @@ pub enum Obstacle {
 
 impl Obstacle {
     pub fn name(self) -> &'static str {
-        ["kv_room", "adapter_slot", "ttft", "tpot", "detour", "trial", "no_replica"][self as usize]
+        ["kv_room", "adapter_slot", "ttft", "tpot", "detour", "saturated", "trial", "no_replica"][self as usize]
     }
 }
 

@@ -49,6 +49,9 @@ pub struct Forecast {
     pub kv_usage: Option<f64>,
     pub adapter: Option<Residency>,
     pub must_load_adapter: bool,
+    /// The engine has a queue of its own that is long enough.
+    #[serde(skip)]
+    pub(super) has_queue: bool,
 }
 
 /// What is the same on every engine.
@@ -140,6 +143,7 @@ impl<'a> Question<'a> {
         let kv_tokens = load.kv_tokens as f64 + foreign.kv_tokens as f64 + added.kv_tokens as f64 - shared;
         let step = speed.step(weight + added.weight());
         let adapter = self.request.adapter;
+        let max_attempts = observed.and_then(|observed| observed.census.max_attempts);
         Forecast {
             load,
             foreign,
@@ -157,6 +161,7 @@ impl<'a> Question<'a> {
             kv_usage: candidate.capacity.map(|capacity| kv_tokens / capacity.kv_tokens.max(1) as f64),
             adapter: adapter.map(|id| engine.slots.residency(id, candidate.adapter_slots)),
             must_load_adapter: adapter.is_some_and(|id| !candidate.adapters.contains(&id)),
+            has_queue: max_attempts.is_some_and(|most| engine.ledger.open_attempts() >= most),
         }
     }
 }

@@ -9,6 +9,7 @@ use super::survey::Survey;
 use crate::adapters::Residency;
 use crate::attempt::GRACE;
 use crate::engine::Rotation;
+use crate::request::Tier;
 
 /// An engine cannot meet a TPOT target that leaves less than this over its empty step.
 const REACH_MARGIN: f64 = 1.15;
@@ -27,6 +28,13 @@ const LONG_WAIT: f64 = 2.0;
 /// An engine that costs this much more than one that is full is not worth going to. Sending requests
 /// away from their caches adds prefill, which fills the pool, which sends more away.
 const MAX_DETOUR: f64 = 0.27;
+/// In empty steps. If a client's timeout asks for less than this, it is not load that makes its answers late.
+const LEAST_IMPLIED_TPOT: f64 = 2.2;
+/// An engine is saturated once reading its weights takes under this share of a token's time, since only that part
+/// is shared by a larger batch. No GPU gets there before its cache is full, but a CPU does.
+const SATURATED_SHARE: f64 = 0.05;
+/// Steps that are quicker than this are timed too roughly to tell.
+const LEAST_SATURATED_STEP: f64 = 0.25;
 
 /// How hard the gate is on a request.
 #[derive(Clone, Copy, PartialEq)]
@@ -59,12 +67,23 @@ pub(super) fn reaches_tpot(empty_step: f64, target: f64) -> bool {
     empty_step * REACH_MARGIN <= target
 }
 
+fn is_saturated(forecast: &Forecast) -> bool {
+    let is_past_knee =
+        forecast.step > LEAST_SATURATED_STEP && forecast.speed.step_base < SATURATED_SHARE * forecast.step;
+    forecast.has_queue || (is_past_knee && forecast.load.sequences > 0)
+}
+
 impl Gate {
     pub fn new(question: &Question, survey: &Survey, strictness: Strictness) -> Self {
         let Question { pool, request, now, .. } = *question;
         let is_overload = strictness == Strictness::Overload;
-        let (strictest_ttft, strictest_tpot) = pool.strictest_targets(&request.tier, now);
-        let tpot = request.tier.tpot.map(|target| target.as_secs_f64());
+        // One client's timeout must hold nobody else back.
+        let is_implied = request.patience.is_some();
+        let binding = if is_implied { Tier::default() } else { request.tier };
+        let (strictest_ttft, strictest_tpot) = pool.strictest_targets(&binding, now);
+        let strictest_ttft = strictest_ttft.or(request.tier.ttft);
+        let least_tpot = if is_implied { LEAST_IMPLIED_TPOT * survey.usual_step } else { 0.0 };
+        let tpot = request.tier.tpot.map(|target| target.as_secs_f64().max(least_tpot));
         let is_stricter =
             |&target: &f64| tpot.is_none_or(|own| own > target) && reaches_tpot(survey.usual_step, target);
         let protected = strictest_tpot.map(|target| target.as_secs_f64()).filter(is_stricter);
@@ -92,6 +111,8 @@ impl Gate {
             Some(Obstacle::AdapterSlot)
         } else if self.strictness == Strictness::LastChance {
             (forecast.overdue > GRACE.as_secs_f64()).then_some(Obstacle::Ttft)
+        } else if self.ttft.is_none() && is_saturated(forecast) {
+            Some(Obstacle::Saturated)
         } else if self.is_out_of_reach || (forecast.load.sequences == 0 && forecast.backlog == 0.0) {
             // Even beside others' load, one request of our own must run, or what we have learned would never change.
             None

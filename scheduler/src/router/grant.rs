@@ -1,5 +1,7 @@
 //! Charges the engines that have been chosen.
 
+use std::time::Duration;
+
 use super::choice::{Choice, Considered};
 use super::forecast::{Forecast, Question};
 use super::gate::Gate;
@@ -11,9 +13,12 @@ use crate::candidate::Candidate;
 use crate::evidence::{Fetch, TpotTarget, Witness};
 use crate::mix;
 use crate::scheduler::OutputClass;
+use crate::speed::Transfer;
 
 /// More than nearly any one answer.
 const MAX_FORECAST_OUTPUT_TOKENS: u64 = 4096;
+/// Later requests may overtake one whose adapter is being read, or waits for a slot, for this long.
+const ADAPTER_WAIT: Duration = Duration::from_secs(30);
 
 pub struct Grant {
     pub attempt: Attempt,
@@ -66,6 +71,7 @@ pub(super) fn grant(
         fetch: Some(Fetch { tokens, other_seconds }),
         prefill_tokens: None,
         promised_ttft: None,
+        preparation: request.preparation + Transfer::HANDSHAKE,
         ..outlook(question, gate, candidate, &rest)
     };
     let second_leg =
@@ -81,7 +87,7 @@ pub(super) fn grant(
 
 fn book(question: &Question, candidate: &Candidate, charge: Charge, outlook: Outlook) -> Booking {
     let Question { pool, request, prompt_tokens, now, .. } = *question;
-    let attempt = pool.note_attempt(charge.held.cached_tokens as f64 / prompt_tokens.max(1) as f64);
+    let attempt = pool.note_attempt(charge.held, prompt_tokens);
     request.demand.prompts.iter().for_each(|prompt| candidate.prefixes.insert(prompt));
     // The engine may yet refuse the request for free, so no one request may age the map by much.
     candidate.prefixes.note_unknown_tokens((charge.held.kv_tokens - prompt_tokens).min(MAX_FORECAST_OUTPUT_TOKENS));
@@ -114,5 +120,8 @@ fn outlook(question: &Question, gate: &Gate, candidate: &Candidate, forecast: &F
         output_class: OutputClass::of(request),
         tpot_target: gate.reachable_tpot().map(|seconds| TpotTarget { seconds, priority: request.tier.priority }),
         is_streamed: request.is_streamed,
+        hides_start: request.hides_start,
+        preparation: if is_ready { request.preparation } else { request.preparation + ADAPTER_WAIT },
+        expected_output: question.output_tokens,
     }
 }

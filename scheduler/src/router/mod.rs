@@ -33,7 +33,7 @@ use survey::Survey;
 
 use crate::Time;
 use crate::candidate::Candidate;
-use crate::engine::{EngineId, Rotation};
+use crate::engine::{EngineId, Role, Rotation};
 use crate::request::{Request, TTFT_PROMPT_TOKENS, Tier};
 use crate::scheduler::Scheduler;
 
@@ -76,6 +76,26 @@ pub fn admit(pool: &Arc<Scheduler>, candidates: &[Candidate], request: &Request,
         Placement::Blocked { .. } => Admission::Wait,
         Placement::Refused(refusal) => Admission::Refused(refusal),
     }
+}
+
+/// Whether an engine other than `own` could take the request, and shows signs of life.
+pub fn has_other_engine(
+    pool: &Scheduler,
+    candidates: &[Candidate],
+    request: &Request,
+    own: EngineId,
+    now: Time,
+) -> bool {
+    let eligibility = Eligibility::new(candidates, request, pool.expected_output(request));
+    let mut others = candidates.iter().filter(|candidate| candidate.engine.id != own);
+    others.any(|candidate| candidate.is_live(now) && eligibility.allows_as(Role::Decode, candidate))
+}
+
+/// Whether an engine could take the request that has not just failed another.
+pub fn has_sound_engine(pool: &Scheduler, candidates: &[Candidate], request: &Request, now: Time) -> bool {
+    let eligibility = Eligibility::new(candidates, request, pool.expected_output(request));
+    let mut allowed = candidates.iter().filter(|candidate| eligibility.allows(candidate));
+    allowed.any(|candidate| candidate.is_live(now) && !candidate.engine.vitals.has_just_failed())
 }
 
 /// Whether most healthy engines would miss one of the tier's targets even with nothing else to do.
@@ -139,7 +159,7 @@ pub(crate) fn place(
         let cheapest = unreserved().filter(|choice| choice.obstacle.is_none()).min_by(Choice::by_cost);
         let turns = if cheapest.is_some() { engines as u64 - 1 } else { 0 };
         let is_due_a_test = |choice: &&Choice| {
-            untested_for(choice.candidate, pool.attempts(), now).is_some_and(|attempts| attempts >= turns)
+            untested_for(choice.candidate, request, pool.attempts(), now).is_some_and(|attempts| attempts >= turns)
                 && gate.has_room(&choice.forecast)
         };
         // A request that has failed once is not put at risk again.

@@ -35,7 +35,7 @@ impl<'a> Prefiller<'a> {
             forecast.added.kv_tokens = question.prompt_tokens;
             // Its prefill also holds up whoever comes next.
             let cost = forecast.ttft + forecast.prefill + f64::from(candidate.failures);
-            let is_tested = untested_for(candidate, pool.attempts(), now).is_some();
+            let is_tested = untested_for(candidate, request, pool.attempts(), now).is_some();
             let is_open = gate.has_room(&forecast) && (is_tested || candidate.rotation == Rotation::In);
             is_open.then_some(Self { choice: Choice { cost, ..Choice::new(candidate, forecast) }, is_tested })
         };

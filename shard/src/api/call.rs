@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
+use super::defaults::{self, Defaults};
 use super::dialect::Dialect;
 use super::error::{ApiError, Code};
 use super::route::{Form, Route};
@@ -35,6 +36,8 @@ pub struct Call {
     pub choices: u32,
     pub output_limit: Option<u32>,
     pub shown_usage: ShownUsage,
+    /// Some of its fields are an alias's.
+    pub has_defaults: bool,
     /// What asks for the engine's counts.
     usage_changes: Vec<Change>,
 }
@@ -92,32 +95,29 @@ impl Call {
             (shown_usage, usage_changes) = ask_for_usage(fields, upload.is_some())?;
         }
         let choices = choices.unwrap_or(1).max(1);
-        Ok(Self { route, body, upload, is_streamed, choices, output_limit, shown_usage, usage_changes })
+        Ok(Self {
+            route,
+            body,
+            upload,
+            is_streamed,
+            choices,
+            output_limit,
+            shown_usage,
+            has_defaults: false,
+            usage_changes,
+        })
     }
 
     /// The same call with each of the `defaults` that it lacks. `share` counts the copy that this takes.
-    pub fn with_defaults(
-        self,
-        defaults: &[(String, String)],
-        share: &Share,
-        limits: &Limits,
-    ) -> Result<Self, ApiError> {
-        let (fields, limit_fields) = (self.fields(), self.route.limit_fields);
-        // The client's limit holds, by whichever name it gives it.
-        let has_limit = limit_fields.iter().any(|field| fields.has(field));
-        let is_given = |field: &str| fields.has(field) || (has_limit && limit_fields.contains(&field));
-        let lacking = Vec::from_iter(
-            defaults.iter().filter(|(field, _)| !is_given(field)).map(|(field, json)| (&**field, [&**json])),
-        );
-        if lacking.is_empty() || !self.route.generates() || self.upload.is_some() {
+    pub fn with_defaults(self, defaults: &Defaults, share: &Share, limits: &Limits) -> Result<Self, ApiError> {
+        let edits = defaults.fill(self.route.dialect, self.fields());
+        if edits.is_empty() || !self.route.generates() || self.upload.is_some() {
             return Ok(self);
         }
         let mut body = Buffer::new(share.sibling(), None, limits.max_body);
-        fields.splice(&Vec::from_iter(lacking.iter().map(|(field, json)| (*field, &json[..]))), |piece| {
-            body.push(piece.as_bytes())
-        });
+        defaults::splice(self.fields(), &edits, |piece| body.push(piece.as_bytes()));
         body.spare().map_err(|why| ApiError::overflow(why, Code::BodyTooLarge, "body", limits.max_body))?;
-        Self::read(self.route, &[], body.freeze(), limits.max_json_depth)
+        Ok(Self { has_defaults: true, ..Self::read(self.route, &[], body.freeze(), limits.max_json_depth)? })
     }
 
     pub fn fields(&self) -> &Object<'_> {
@@ -139,6 +139,13 @@ impl Call {
             _ => return Ok(false),
         };
         Ok(echoes_them || fields.has("prompt_logprobs"))
+    }
+
+    /// Whether the engine compiles a grammar first, during which later requests overtake it.
+    pub fn has_grammar(&self) -> bool {
+        let fields = self.fields();
+        ["response_format", "structured_outputs", "output_config", "text"].iter().any(|field| fields.has(field))
+            || defaults::forces_tool(fields)
     }
 
     /// The person behind the request, as the client names them.

@@ -44,8 +44,7 @@ impl Dialect {
         match self {
             Self::Chat => event::is_aborted(answer),
             Self::Responses => responses::is_aborted(answer),
-            // vLLM gives an abort no name of its own on this API.
-            Self::Messages => false,
+            Self::Messages => messages::is_aborted(answer),
         }
     }
 

@@ -44,6 +44,9 @@ pub(super) struct Details {
     pub cached_tokens: Option<u32>,
 }
 
+/// How each event of a transcription starts that names its speakers.
+const DIARIZED: &[u8] = br#"{"type":"transcript.text."#;
+
 pub const ABORTED: &str = "it aborted the answer";
 
 /// Classifies an event, and passes any generated text in it, still escaped, to `on_text`.
@@ -64,6 +67,13 @@ pub fn read(data: &[u8], mut on_text: impl FnMut(&[u8])) -> Event {
             }
         });
         return if has_role && last_text.is_empty() { Event::Opening } else { Event::Output };
+    }
+    if data.starts_with(DIARIZED) {
+        // Its other events repeat what the deltas said.
+        if let Some((text, _)) = DELTA.first(data, b'"').and_then(split_string) {
+            on_text(text);
+        }
+        return Event::Output;
     }
     if let Some((text, _)) = TEXT.first(data, b'"').and_then(split_string) {
         on_text(text);
@@ -139,6 +149,8 @@ mod tests {
             ),
             (r#"{ "error" : {"message":"x"}}"#, Event::Error, ""),
             (r#"{"object":"error","message":"x"}"#, Event::Error, ""),
+            (r#"{"type":"transcript.text.delta","delta":"Hi","segment_id":"seg_0"}"#, Event::Output, "Hi"),
+            (r#"{"type":"transcript.text.segment","id":"seg_0","text":"Hi"}"#, Event::Output, ""),
             ("[DONE]", Event::Done(None), ""),
             (r#"{"choices":[{"delta":{"content":"a"},"finish_reason": "abort"}]}"#, Event::Fault(ABORTED), ""),
             (r#"{"choices":[{"delta":{"content":"abort"},"finish_reason":"stop"}]}"#, Event::Output, "abort"),

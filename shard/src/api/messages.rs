@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::error::{ApiError, ERROR_TYPES};
-use super::event::{DELTA, Event, Usage};
+use super::event::{ABORTED, DELTA, Event, Usage};
 use super::scan;
 use crate::wire::json::Object;
 
@@ -18,6 +18,9 @@ pub fn read_event(name: &[u8], data: &[u8], mut on_text: impl FnMut(&[u8])) -> E
             });
             Event::Output
         }
+        b"message_delta" if object_in(data).is_some_and(|event| event.get("delta").at("stop_reason").is_null()) => {
+            Event::Fault(ABORTED)
+        }
         b"message_delta" => usage_in(data).map_or(Event::Framing, Event::Usage),
         b"message_start" => Event::Opening,
         b"message_stop" => Event::Done(None),
@@ -26,10 +29,18 @@ pub fn read_event(name: &[u8], data: &[u8], mut on_text: impl FnMut(&[u8])) -> E
     }
 }
 
+/// vLLM gives an abort no name on this API: the answer only lacks a reason for its end.
+pub fn is_aborted(answer: &[u8]) -> bool {
+    object_in(answer).is_some_and(|answer| !answer.has("stop_reason"))
+}
+
+fn object_in(json: &[u8]) -> Option<Object<'_>> {
+    Object::parse(str::from_utf8(json).ok()?).ok()
+}
+
 /// The prompt's counts, which a stream's first event gives.
 pub fn usage_at_start(start: &[u8]) -> Option<Usage> {
-    let start = Object::parse(str::from_utf8(start).ok()?).ok()?;
-    usage_in(start.get("message").0.as_bytes()).filter(|usage| usage.input_tokens > 0)
+    usage_in(object_in(start)?.get("message").0.as_bytes()).filter(|usage| usage.input_tokens > 0)
 }
 
 /// This API's `input_tokens` leaves out what was read from the cache or written to it. Ours is the whole prompt.

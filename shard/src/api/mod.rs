@@ -3,6 +3,7 @@
 mod audio;
 pub mod call;
 pub mod cors;
+pub mod defaults;
 pub mod dialect;
 pub mod error;
 pub mod event;

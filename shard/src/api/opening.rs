@@ -9,13 +9,16 @@ use crate::wire::json::Json;
 /// A completion's prompt grows at its end, so only its start is the same each time.
 const PROMPT_BYTES: usize = 1024;
 
-/// The client's `prompt_cache_key`, or else what the user said before the first answer. System prompts are
+/// The client's `prompt_cache_key`, or else its `user` and what they said before the first answer. System prompts are
 /// left out, since some hold the time. A call that is no conversation gets a random number.
 pub fn hash(call: &Call, seed: u64) -> u64 {
     let fields = call.fields();
     let add = |hash: u64, Json(text): Json| xxh3_64_with_seed(text.as_bytes(), hash);
+    if fields.has("prompt_cache_key") {
+        return add(seed, fields.get("prompt_cache_key"));
+    }
+    let seed = call.user().map_or(seed, |user| xxh3_64_with_seed(user.as_bytes(), seed));
     let turns = match call.route.form {
-        _ if fields.has("prompt_cache_key") => return add(seed, fields.get("prompt_cache_key")),
         Some(Form::Chat | Form::Messages) => fields.get("messages"),
         Some(Form::Responses) if fields.get("input").is_string() => return add(seed, fields.get("input")),
         Some(Form::Responses) => fields.get("input"),
@@ -27,13 +30,21 @@ pub fn hash(call: &Call, seed: u64) -> u64 {
     };
     let turns = turns.items().map(|turn| turn.pick(["role", "content"]));
     let opening = turns.take_while(|[role, _]| ["system", "developer", "user"].iter().any(|name| role.is(name)));
-    // A client may send a text alone in one turn, and as a part with a cache mark in the next.
-    opening.filter(|[role, _]| role.is("user")).fold(seed, |hash, [_, content]| match content.is_array() {
-        true => {
-            content.items().map(|part| part.at("text").or(part.at("image_url")).or(part.at("source"))).fold(hash, add)
+    let mut hash = seed;
+    for [_, content] in opening.filter(|[role, _]| role.is("user")) {
+        if content.is_array() {
+            hash = content.items().map(substance).fold(hash, add);
+        } else {
+            hash = add(hash, content);
         }
-        false => add(hash, content),
-    })
+    }
+    hash
+}
+
+/// A client may send a text alone in one turn, and as a part with a cache mark in the next.
+fn substance(part: Json) -> Json {
+    let [text, source] = part.pick(["text", "source"]);
+    text.or(source).or(part)
 }
 
 #[cfg(test)]
@@ -57,5 +68,15 @@ mod tests {
         assert_eq!(first, of("/v1/responses", json!({"input": "Hello"})));
         assert_eq!(first, of("/v1/responses", json!({"input": [user, {"type": "reasoning"}, other]})));
         assert_ne!(first, of("/v1/chat/completions", json!({"messages": [other]})));
+    }
+
+    #[test]
+    fn users_and_recordings_tell_conversations_with_one_instruction_apart() {
+        let hash = |user: &str, sound: &str| {
+            let parts = json!([{"type": "text", "text": "Write this down"}, {"input_audio": {"data": sound}}]);
+            of("/v1/chat/completions", json!({"user": user, "messages": [{"role": "user", "content": parts}]}))
+        };
+        assert_ne!(hash("a", "x"), hash("b", "x"));
+        assert_ne!(hash("a", "x"), hash("a", "y"));
     }
 }

@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
 use scheduler::Time;
+use scheduler::patience::ClientId;
 
 use super::order::Order;
 use super::story::{Bill, Ending, Story};
@@ -28,6 +29,8 @@ use crate::state::trace::Tracer;
 
 /// The records that a shard keeps for the page, and for `expediter explain` where there is no journal.
 const MAX_LATEST: usize = 1024;
+/// The same on every shard.
+const CLIENT_HASH: ahash::RandomState = ahash::RandomState::with_seeds(1, 2, 3, 4);
 
 pub struct Account {
     pub(super) stats: Rc<RefCell<Stats>>,
@@ -97,6 +100,8 @@ impl Account {
             *stats.pool(&pool).moves.entry(lack).or_default() += 1;
             story.moves.push((pool, lack.name()));
         }
+        let program = (self.caller.as_ref().map(|caller| &caller.key_id), &self.sender.agent, call.is_streamed);
+        story.client = ClientId(CLIENT_HASH.hash_one((&order.tenant.name, program)));
         self.sender.user = call.user().map(|user| clip(&user).into());
     }
 

@@ -89,6 +89,10 @@ pub fn read_whole(
         // Passed on, this would tell the client that its own key is wrong.
         401 => failed(Code::ReplicaFailed, "it refuses the gateway's key"),
         404 if has_adapter => failed(Code::AdapterUnavailable, "it does not keep the adapter"),
+        // It has restarted with another model since it was last asked. A route that it lacks has another body.
+        404 if memchr::memmem::find(body, b"does not exist").is_some() => {
+            failed(Code::ReplicaUnreachable, "it does not serve the pool's model")
+        }
         status => {
             let mut error = ApiError::from_engine(Some(status), body);
             error.headers.clone_from(&head.forwarded);

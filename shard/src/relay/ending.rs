@@ -1,15 +1,20 @@
 //! How a [`Relay`] ends an attempt, and what it does next.
 
+use std::time::Duration;
+
 use scheduler::Time;
 use scheduler::attempt::Lease;
 use scheduler::retry::Fault;
 
 use super::account::Account;
 use super::machine::{Action, Last, Leg, Moving, Relay};
-use super::story::{Ending, Stop, Verdict, Work, fault_of, lack_of};
+use super::plan::Next;
+use super::resume::Resume;
+use super::story::{Ending, Stop, Verdict, Work, fault_of, lack_of, silent_for};
 use crate::api::error::{ApiError, Code};
 use crate::api::event::Usage;
 use crate::api::stream::Progress;
+use crate::state::alias::Lack;
 use crate::state::record::Part;
 
 impl Relay<'_> {
@@ -22,12 +27,20 @@ impl Relay<'_> {
             return self.admit(now);
         }
         self.release(&end, now);
+        if let (Err(Stop::Error(error)), Some(plan)) = (&end, &mut self.plan)
+            && error.code == Code::EngineError
+            && lack_of(error) == Some(Lack::Context)
+            && plan.order.withdraw_limit()
+        {
+            plan.request.start_again(self.limits.silence_timeout, now);
+            return self.admit(now);
+        }
         let (error, replica, plan) = match (end, replica, &mut self.plan) {
             (Ok(_), ..) => return self.end(Last::Events { is_whole: true }),
             (Err(Stop::Error(error)), Some(replica), Some(plan)) if fault_of(&error) != Fault::Request => {
                 (error, replica, plan)
             }
-            (Err(Stop::Error(error)), ..) => return self.give_up(error),
+            (Err(Stop::Error(error)), ..) => return self.give_up(error, now),
             (Err(stop), ..) => return self.end(Last::Stop(stop)),
         };
         let (fault, patience, story) = (fault_of(&error), self.limits.silence_timeout, &mut self.account.story);
@@ -44,13 +57,44 @@ impl Relay<'_> {
                 earlier_tokens: usage.output_tokens,
                 ..Work::default()
             });
-        } else if !was_streaming && plan.retry(fault, replica, patience, now) {
-            *self.account.stats.borrow_mut().pool(&self.pool.name).retries.entry(fault).or_default() += 1;
         } else {
-            return self.give_up(error);
+            let next = if was_streaming { Next::Nowhere } else { plan.retry(&error, replica, patience, now) };
+            return self.go_on(next, fault, error, now);
         }
         plan.last_error = Some(error);
         self.admit(now);
+    }
+
+    /// Leaves a replica that has lost the request or has stalled, unless waiting there is the best that is left.
+    pub(super) fn escape(&mut self, is_lost: bool, quiet: Duration, now: Time) {
+        let (Some(leg), Some(plan)) = (&self.leg, &mut self.plan) else { return };
+        let own = leg.attempt.engine().id;
+        if leg.answer.relayed().is_some() {
+            let can_resume = plan.resume.as_ref().is_some_and(Resume::can_go_on);
+            if can_resume && plan.has_other_engine(own, now) {
+                self.end_attempt(Err(silent_for(quiet).into()), now);
+            }
+            return;
+        }
+        let next = plan.escape(own, is_lost, self.limits.silence_timeout, now);
+        if next != Next::Nowhere {
+            self.split = None;
+            self.release(&Err(silent_for(quiet).into()), now);
+            self.go_on(next, Fault::Lost, silent_for(quiet), now);
+        }
+    }
+
+    /// After an attempt that has ended with `error`.
+    fn go_on(&mut self, next: Next, fault: Fault, error: ApiError, now: Time) {
+        match (next, &mut self.plan) {
+            (Next::SamePool, Some(plan)) => {
+                plan.last_error = Some(error);
+                *self.account.stats.borrow_mut().pool(&self.pool.name).retries.entry(fault).or_default() += 1;
+                self.admit(now);
+            }
+            (Next::OtherPool, _) => self.give_up(error, now),
+            _ => self.end(Last::Stop(error.into())),
+        }
     }
 
     /// Handles a leg of a split request that stops before any output. That costs no retry, unless the
@@ -93,7 +137,7 @@ impl Relay<'_> {
             "a split request goes on unsplit"
         );
         if part == Part::Prefill && fault_of(error) != Fault::Request {
-            attempt.fail();
+            attempt.fail(fault_of(error), now);
         }
         self.note_leg_end(error.code.name(), now);
         true
@@ -110,10 +154,10 @@ impl Relay<'_> {
     }
 
     /// This pool will not serve the request. Before any output, another may.
-    pub(super) fn give_up(&mut self, error: ApiError) {
+    pub(super) fn give_up(&mut self, error: ApiError, now: Time) {
         let lack = lack_of(&error).filter(|_| self.account.story.committed.is_none());
         self.split = None;
-        match self.plan.take_if(|plan| lack.is_some_and(|lack| plan.order.move_on(lack))) {
+        match self.plan.take_if(|plan| lack.is_some_and(|lack| plan.move_on(lack, now))) {
             Some(plan) => {
                 let caller = self.account.caller.clone().expect("an order has a caller");
                 let mut holdings = self.account.holdings.take().unwrap_or_default();
@@ -136,7 +180,8 @@ impl Relay<'_> {
 
     /// Passes the verdict on the replica, and notes what it has done.
     pub(super) fn release(&mut self, end: &Result<Option<Usage>, Stop>, now: Time) {
-        let Some(Leg { attempt, is_sent, answer, .. }) = self.leg.take() else { return };
+        let Some(Leg { attempt, is_sent, answer, heard_at, .. }) = self.leg.take() else { return };
+        self.account.story.last_silence = now - heard_at;
         let ending = match end {
             Ok(_) => "completed",
             Err(Stop::Left) => "left",
@@ -146,7 +191,7 @@ impl Relay<'_> {
         let Account { story, route, request_id, .. } = &mut *self.account;
         let relayed = answer.relayed().map(|events| &events.progress);
         let verdict = Verdict::on(end, route.is_some_and(|route| route.form.is_some()), is_sent && relayed.is_none());
-        if let (Verdict::Failed, Err(Stop::Error(error))) = (&verdict, end) {
+        if let (Verdict::Failed(_), Err(Stop::Error(error))) = (&verdict, end) {
             let what = if relayed.is_some() { "a stream broke" } else { "an attempt failed" };
             tracing::warn!(
                 request_id,
@@ -158,6 +203,11 @@ impl Relay<'_> {
         }
         let cached_share = attempt.cached_share().filter(|_| story.prefill_cached.is_none());
         let hidden_tokens = if matches!(end, Err(Stop::Left)) { attempt.hidden_tokens() } else { 0 };
+        story.was_slow = match end {
+            Ok(usage) => attempt.is_slow(usage.map(|usage| usage.output_tokens / story.sequences.max(1)), now),
+            Err(Stop::Left) => attempt.is_slow(None, now),
+            Err(Stop::Error(_)) => false,
+        };
         let unseen_tokens = verdict.pass(attempt, now);
         let count = |text: &str| Some(self.pool.tokenizer.as_ref()?.encode(text).len());
         let tokens = match (relayed, unseen_tokens) {

@@ -13,14 +13,16 @@ use scheduler::attempt::Lease;
 use scheduler::attempt::{Attempt, Silence};
 use scheduler::request::Request;
 use scheduler::router::{Grant, Refusal};
+use scheduler::speed::Transfer;
 
 use super::account::Account;
 use super::answer::{self, Answer, SPARED_BYTES, Stream};
+use super::judging::HUNG;
 use super::order::Order;
 use super::plan::Plan;
 use super::resume::Resume;
 use super::split::{self, Split};
-use super::story::{Stop, Work};
+use super::story::{Stop, Work, silent_for};
 use crate::api::dialect::Dialect;
 use crate::api::error::{ApiError, Code};
 use crate::api::route::Form;
@@ -30,6 +32,7 @@ use crate::io::socket::{MAX_TRANSFER_BYTES, Pieces, SMALL_WRITE_BYTES};
 use crate::settings::Limits;
 use crate::state::allowance::Holdings;
 use crate::state::pool::{Dispatch, Endpoint, Pool};
+use crate::state::punctuality::Holdup;
 use crate::state::record::Part;
 use crate::state::tenant::Caller;
 use crate::wire::http::response::ResponseHead;
@@ -37,8 +40,6 @@ use crate::wire::sse;
 
 /// How often an open request is held against its targets.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
-/// Two replicas' first transfer starts with a handshake, which no forecast knows of.
-const TRANSFER_PATIENCE: Duration = Duration::from_secs(5);
 /// A write that takes longer has waited for the client.
 const SLOW_WRITE: Duration = Duration::from_millis(50);
 /// What an ordinary stream's events take is part of its connection's cost, and is not asked of the budget.
@@ -136,7 +137,7 @@ impl<'a> Relay<'a> {
         let begins_at = patience.map_or(Time::MAX, |patience| account.started + patience);
         let limit = order.demand.output_limit.unwrap_or(pool.pricing.default_output_tokens);
         account.story.unseen_output = if order.call.is_streamed { 0 } else { limit };
-        let plan = Some(Plan::new(order, account.received));
+        let plan = Some(Plan::new(order, account.story.client, account.received));
         let (action, stream_headers, outbox, leg, split, read_bytes, read_room, events_sent, identity) =
             Default::default();
         let mut relay = Self {
@@ -187,14 +188,19 @@ impl<'a> Relay<'a> {
         match (event, &mut self.leg, &self.plan) {
             (Event::Read(read), ..) => self.handle_read(read, now),
             (Event::Written, leg, _) => {
-                let is_slow = now > std::mem::replace(&mut self.spoke_at, now) + SLOW_WRITE;
-                leg.iter_mut().filter(|_| is_slow).for_each(|leg| leg.attempt.handle_slow_client(now));
-                self.account.story.is_client_slow |= is_slow;
+                let took = now.saturating_sub(std::mem::replace(&mut self.spoke_at, now));
+                if took > SLOW_WRITE {
+                    self.account.story.client_delay += took;
+                    if let Some(leg) = leg {
+                        leg.attempt.handle_slow_client(now);
+                        leg.heard_at = now;
+                    }
+                }
                 self.count_memory();
             }
             (Event::Timeout, ..) => self.handle_timeout(now),
             (Event::Stop(Stop::Left), Some(leg), _)
-                if self.account.story.is_client_slow && leg.answer.relayed().is_some() =>
+                if !self.account.story.client_delay.is_zero() && leg.answer.relayed().is_some() =>
             {
                 self.action = Some(Action::CatchUp);
             }
@@ -204,7 +210,8 @@ impl<'a> Relay<'a> {
                 let Moving { mut order, holdings, .. } = *moving;
                 self.account.holdings = Some(holdings);
                 self.account.note_order(&mut order);
-                (self.pool, self.plan) = (Arc::clone(&order.model.pool), Some(Plan::new(order, now)));
+                self.pool = Arc::clone(&order.model.pool);
+                self.plan = Some(Plan::new(order, self.account.story.client, now));
                 self.admit(now);
             }
             (Event::Admitted(admitted), ..) => self.seat(admitted.map(|grant| *grant), now),
@@ -375,15 +382,23 @@ impl<'a> Relay<'a> {
         let is_silent = self.leg.as_ref().is_some_and(|leg| leg.attempt.is_overdue());
         let story = &mut self.account.story;
         story.is_replica_silent = is_silent;
+        story.was_slow = self.leg.as_ref().is_some_and(|leg| leg.attempt.is_slow(None, now));
+        let quiet = self.leg.as_ref().map_or(Duration::ZERO, |leg| now - leg.heard_at);
+        let is_hung = is_silent && quiet >= HUNG;
+        // Until then, a replica that has lost the request cannot be told from one that is busy.
+        let is_late_stream = story.unseen_output == 0 && quiet >= HUNG / 2;
         match self.leg.as_ref().and_then(|leg| leg.answer.relayed()).map(|events| &events.progress) {
-            Some(progress) if (has_event || is_silent) && !story.is_client_slow => {
+            Some(progress) if has_event || is_silent => {
                 let earlier = story.work.map_or(0, |work| work.earlier_tokens);
                 let tokens = (earlier + progress.running.output_tokens().unwrap_or(progress.tally.events))
                     / story.sequences.max(1);
                 self.account.judge_pace(tokens, now);
             }
-            None if story.unseen_output == 0 || is_silent || self.leg.is_none() => self.account.judge_wait(now),
+            None if is_late_stream || is_silent || self.leg.is_none() => self.account.judge_wait(now),
             _ => {}
+        }
+        if is_hung {
+            self.account.let_down("hung", Holdup::Failure);
         }
     }
 
@@ -410,15 +425,16 @@ impl<'a> Relay<'a> {
         if is_second_leg && story.unseen_output > 0 && !is_stuck_split && quiet > REVIEW_INTERVAL {
             self.split.iter_mut().flat_map(|split| &mut split.lease).for_each(Lease::free);
         }
+        let is_split = leg.part != Part::Whole && self.split.is_some();
         self.review(false, now);
-        let silence = match verdict {
-            Silence::TimedOut(silence) => silence,
-            // A stream that cannot resume has nothing to gain from giving up early.
-            Silence::Lost if self.plan.is_some() => quiet,
-            _ if is_stuck_split && (!is_second_leg || quiet > TRANSFER_PATIENCE) => quiet,
-            Silence::Lost | Silence::Bearable => return,
-        };
-        let error = ApiError::new(Code::ReplicaTimeout, format!("The replica was silent for {silence:.1?}."));
-        self.end_attempt(Err(error.into()), now);
+        match verdict {
+            Silence::TimedOut(time) => self.end_attempt(Err(silent_for(time).into()), now),
+            Silence::Lost | Silence::Stalled if is_split => self.end_attempt(Err(silent_for(quiet).into()), now),
+            _ if is_stuck_split && (!is_second_leg || quiet > Transfer::HANDSHAKE) => {
+                self.end_attempt(Err(silent_for(quiet).into()), now);
+            }
+            Silence::Lost | Silence::Stalled => self.escape(verdict == Silence::Lost, quiet, now),
+            Silence::Bearable => {}
+        }
     }
 }

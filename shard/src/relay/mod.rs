@@ -10,6 +10,7 @@ mod isolation;
 mod judging;
 mod machine;
 mod order;
+mod output_limit;
 mod plan;
 mod resume;
 mod seating;

@@ -1,15 +1,18 @@
 //! A call bound to the pool that is to serve it: what it will cost there, and what a replica is sent.
 
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use scheduler::adapters::Source;
 use scheduler::demand::{Demand, Prompt};
 use scheduler::quota::Cost;
 use scheduler::request::Request;
+use scheduler::retry::Failures;
 use scheduler::{Time, blocks};
 use serde_json::Value;
 
 use super::isolation::Isolation;
+use super::output_limit::OutputLimit;
 use crate::api::call::{Call, Change, Replacement};
 use crate::api::error::{ApiError, Code};
 use crate::api::event::Usage;
@@ -22,12 +25,14 @@ use crate::state::alias::{Lack, Spares};
 use crate::state::allowance::Limit;
 use crate::state::pool::{Endpoint, Model, Pool};
 use crate::state::table::Table;
-use crate::state::tenant::Tenant;
+use crate::state::tenant::{Caller, Tenant};
 use crate::vllm::{MAX_AUDIO_SECONDS, MAX_CHOICES};
 use crate::wire::http::fields::write_field;
 
 /// A stream that is stopped is billed by its last event, so a client may not keep more tokens than this out of sight.
 const MAX_ASKED_INTERVAL: i64 = 16;
+/// vLLM's longest default timeout for fetching media, which it does before its engine has the request.
+const MEDIA_FETCH: Duration = Duration::from_secs(30);
 
 pub struct Order {
     pub call: Call,
@@ -40,8 +45,12 @@ pub struct Order {
     pub fallback: Option<Fallback>,
     /// How many times the engine prefills each prompt. It counts each only once.
     pub prefills: u32,
-    /// The output limit that the engine is given, which may be the pool's.
-    pub output_limit: Option<u32>,
+    pub(super) output_limit: OutputLimit,
+    /// Its alias's.
+    default_limit: Option<u32>,
+    /// Each pool that it would have gone to, if that had been up, until the pool has been told.
+    passed_over: Vec<Arc<Pool>>,
+    pub(super) failures: Failures,
     pub recording_seconds: Option<u32>,
     spares: Spares,
     /// The pools that it has left since it was last noted, and why.
@@ -54,14 +63,18 @@ pub struct Order {
 
 impl Order {
     /// Finds the call's pool. It has no size until it is [bound](Self::bind).
-    pub fn new(mut call: Call, table: &Table, tenant: Arc<Tenant>, share: Share) -> Result<Box<Self>, ApiError> {
+    pub fn new(mut call: Call, table: &Table, caller: &Caller, share: Share, now: Time) -> Result<Box<Self>, ApiError> {
+        let tenant = Arc::clone(&caller.tenant);
         let mut model = Arc::clone(table.resolve(call.fields().string("model")?.as_deref(), &tenant)?);
         let mut spares = Spares::default();
-        if let Some(alias) = table.aliases.get(&*model.name) {
+        let alias = table.aliases.get(&*model.name);
+        if let Some(alias) = alias {
             call = call.with_defaults(&alias.defaults, &share, &table.limits)?;
             let conversation = if alias.sides.len() > 1 { opening::hash(&call, tenant.id.0) } else { 0 };
             (model, spares) = alias.choose(conversation, &tenant).expect("the name was resolved");
+            spares.retain(|spare| suits(spare, &call, caller));
         }
+        let is_unsuited = alias.is_some() && !suits(&model, &call, caller);
         let demand = Arc::new(Demand { prompts: Vec::new(), choices: 1, output_limit: None });
         let mut order = Box::new(Self {
             call,
@@ -71,7 +84,10 @@ impl Order {
             demand,
             fallback: None,
             prefills: 1,
-            output_limit: None,
+            output_limit: OutputLimit::default(),
+            default_limit: alias.and_then(|alias| alias.defaults.output_limit),
+            passed_over: Vec::new(),
+            failures: Failures::default(),
             recording_seconds: None,
             spares,
             moves: Vec::new(),
@@ -79,15 +95,20 @@ impl Order {
             replacements: Vec::new(),
             share,
         });
-        if order.can_move(Lack::Down) && !order.model.pool.is_up() {
-            order.move_on(Lack::Down);
+        if is_unsuited {
+            order.move_on(Lack::Down, now);
+        } else if alias.is_some() && !order.model.pool.is_up(now) {
+            let own = Arc::clone(&order.model.pool);
+            if order.move_on(Lack::Down, now) {
+                order.passed_over.push(own);
+            }
         }
         Ok(order)
     }
 
     /// Counts and hashes the prompts as its pool will see them, or the next pool if they are too long for
     /// that one. In a `hurry`, it only estimates them.
-    pub async fn bind(&mut self, table: &Table, hurry: Option<Fallback>) -> Result<(), ApiError> {
+    pub async fn bind(&mut self, table: &Table, hurry: Option<Fallback>, now: Time) -> Result<(), ApiError> {
         if let Some(file) = self.call.recording() {
             self.recording_seconds = Some(Box::pin(prompt::recording_seconds(file)).await);
         }
@@ -95,22 +116,44 @@ impl Order {
             let measured = self.measure(table, hurry).await;
             let is_too_long =
                 measured.as_ref().map_or_else(|error| error.code == Code::PromptTooLarge, |()| self.exceeds_context());
-            if !(is_too_long && self.move_on(Lack::Context)) {
+            if !(is_too_long && self.move_on(Lack::Context, now)) {
                 return measured;
             }
         }
     }
 
-    pub(super) fn can_move(&self, lack: Lack) -> bool {
-        self.spares.find(&self.model, lack).is_some()
+    pub(super) fn can_move(&self, lack: Lack, now: Time) -> bool {
+        self.spares.find(&self.model, lack, now).is_some()
     }
 
     /// Says whether there is another pool, to which it must then be bound.
-    pub(super) fn move_on(&mut self, lack: Lack) -> bool {
-        let Some(next) = self.spares.take(&self.model, lack) else { return false };
+    pub(super) fn move_on(&mut self, lack: Lack, now: Time) -> bool {
+        self.pass_over_spares(lack, now);
+        let Some(next) = self.spares.find(&self.model, lack, now).cloned() else { return false };
+        self.spares.remove(&next);
         let left = std::mem::replace(&mut self.model, next);
         self.moves.push((Arc::clone(&left.pool.name), lack));
         true
+    }
+
+    /// Notes the first pool that it would move to, if that is down.
+    pub(super) fn pass_over_spares(&mut self, lack: Lack, now: Time) {
+        let first = self.spares.for_lack(&self.model, lack).next();
+        if let Some(first) = first.filter(|first| !first.pool.is_up(now)) {
+            self.passed_over.push(Arc::clone(&first.pool));
+        }
+    }
+
+    /// Counts it in the demand of each pool that it passed over, so that one with no replica asks for some.
+    pub(super) fn wake_passed_over(&mut self, request: &Request) {
+        for pool in self.passed_over.drain(..) {
+            pool.dispatch.scheduler.note_diversion(request);
+        }
+    }
+
+    /// Whether a limit that we added was all that made the request too long, and has now been taken out.
+    pub(super) fn withdraw_limit(&mut self) -> bool {
+        self.call.route.form != Some(Form::Messages) && self.output_limit.withdraw()
     }
 
     /// Of an estimate, the engine is the judge.
@@ -148,8 +191,10 @@ impl Order {
             changes.push(Change::set("model", Value::from(name.as_str())));
         }
         let Measured { prompts, fallback } = measured;
-        let mut demand = Demand { prompts, choices: call.choices, output_limit: call.output_limit };
-        self.output_limit = lower_limit(call, pool, &mut demand, &mut changes);
+        let longest = prompts.iter().map(|prompt| prompt.tokens).max().unwrap_or(0);
+        self.output_limit = OutputLimit::of(call, self.default_limit, pool, longest);
+        let mut demand = Demand { prompts, choices: call.choices, output_limit: self.output_limit.asked };
+        self.spares.retain(|spare| has_room(&spare.pool, call, tenant, longest));
         if call.bypasses_cache()? {
             self.prefills = call.choices;
             demand = without_cache(demand)?;
@@ -199,6 +244,8 @@ impl Order {
             tenant: self.tenant.id,
             adapter: self.adapter().map(Source::id),
             is_streamed: self.call.is_streamed,
+            hides_start: matches!(self.call.route.form, Some(Form::Responses | Form::Audio)) || self.call.has_grammar(),
+            preparation: if self.fallback == Some(Fallback::Media) { MEDIA_FETCH } else { Duration::ZERO },
             // An engine may embed a long input in chunks.
             is_estimated: self.fallback.is_some() || !self.call.route.generates(),
             ..Request::new(demand, since)
@@ -207,7 +254,8 @@ impl Order {
 
     /// The HTTP request for one replica, with `more` changes to its body, under our `span` of a trace.
     pub(super) fn message(&self, endpoint: &Endpoint, more: &[Change], span: Option<(u128, u64)>) -> Pieces {
-        let mut pieces = self.call.pieces(more.iter().chain(&self.changes), &self.replacements);
+        let mut pieces =
+            self.call.pieces(more.iter().chain(&self.output_limit.changes).chain(&self.changes), &self.replacements);
         let mut head = Vec::with_capacity(endpoint.headers.len() + self.headers.len() + 256);
         for part in ["POST ", &endpoint.base_path, self.call.route.path, " HTTP/1.1\r\n"] {
             head.extend_from_slice(part.as_bytes());
@@ -244,24 +292,27 @@ fn longest_prompt(call: &Call, pool: &Pool, tenant: &Tenant) -> (usize, Code, &'
     }
 }
 
-/// Applies the pool's `max_output_tokens`, and gives the limit that the engine then has. Without a limit of its
-/// own, a request runs to the end of the context.
-fn lower_limit(call: &Call, pool: &Pool, demand: &mut Demand, changes: &mut Vec<Change>) -> Option<u32> {
-    let (Some(most), [.., usual]) = (pool.pricing.max_output_tokens, call.route.limit_fields) else {
-        return demand.output_limit;
+/// Whether one of an alias's pools can serve such a call for this caller, whatever its size.
+fn suits(model: &Model, call: &Call, caller: &Caller) -> bool {
+    let Some(form) = call.route.form else { return true };
+    let replicas = model.pool.dispatch.replicas.load();
+    let is_of_kind = match (replicas.kind, form) {
+        (None, _) | (Some("generate" | "transcribe"), Form::Audio) => true,
+        (Some("transcribe"), _) | (_, Form::Audio) => false,
+        (Some(kind), _) => (kind == "generate") == call.route.generates(),
     };
-    let longest = demand.prompts.iter().map(|prompt| prompt.tokens).max().unwrap_or(0);
-    let rest_of_context = pool.max_model_len().unwrap_or(u32::MAX).saturating_sub(longest);
-    if demand.output_limit.unwrap_or(rest_of_context) <= most {
-        return demand.output_limit;
-    }
-    let mut fields = Vec::from_iter(call.route.limit_fields.iter().filter(|field| call.fields().has(field)));
-    if fields.is_empty() {
-        fields.push(usual);
-    }
-    changes.extend(fields.into_iter().map(|field| Change::set(field, most)));
-    demand.output_limit = demand.output_limit.and(Some(most));
-    Some(most)
+    let is_budgeted = caller.allowances().any(|allowance| allowance.budget.is_some());
+    let lacks_price = is_budgeted && model.price(&caller.tenant, Usage::default(), SystemTime::now()).is_none();
+    let lacks_isolation = form == Form::Messages && replicas.ignores_messages_salt && !caller.tenant.shares_cache;
+    is_of_kind && !lacks_price && !lacks_isolation
+}
+
+/// Whether a pool's context and the quota at its weight leave room for a prompt of this size.
+fn has_room(pool: &Pool, call: &Call, tenant: &Tenant, prompt_tokens: u32) -> bool {
+    let output = call.output_limit.unwrap_or(1).min(pool.pricing.max_output_tokens.unwrap_or(u32::MAX));
+    let context = pool.max_model_len().filter(|_| call.route.generates()).unwrap_or(u32::MAX);
+    let (max_tokens, ..) = longest_prompt(call, pool, tenant);
+    prompt_tokens.saturating_add(output) <= context && prompt_tokens as usize <= max_tokens
 }
 
 /// With nothing read from the cache, each choice is a prompt of its own.

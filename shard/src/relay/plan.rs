@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use scheduler::Time;
 use scheduler::engine::EngineId;
-use scheduler::request::{Request, Splitting};
+use scheduler::patience::ClientId;
+use scheduler::request::{Request, Splitting, TenantId};
 use scheduler::retry::{Failures, Fault};
-use scheduler::router::{Obstacle, Refusal};
+use scheduler::router::{self, Obstacle, Refusal};
 
 use super::order::Order;
 use super::resume::Resume;
 use super::split;
+use super::story::{fault_of, lack_of};
 use crate::api::error::{ApiError, Code};
 use crate::state::alias::Lack;
 use crate::state::pool::Pool;
@@ -19,10 +21,17 @@ use crate::state::pool::Pool;
 /// How long a request with no TTFT target waits for its own pool, if it has another.
 const BRIEF_WAIT: Duration = Duration::from_secs(1);
 
+/// Where a request goes after an attempt.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Next {
+    SamePool,
+    OtherPool,
+    Nowhere,
+}
+
 pub struct Plan {
     pub order: Box<Order>,
     pub request: Request,
-    failures: Failures,
     /// Why the last attempt failed.
     pub last_error: Option<ApiError>,
     /// Present from the first output on.
@@ -31,37 +40,108 @@ pub struct Plan {
 
 impl Plan {
     /// The wait for a first token began `since` the request came, not when we had read it.
-    pub fn new(order: Box<Order>, since: Time) -> Box<Self> {
-        order.model.pool.dispatch.retry_budget.note_request(order.model.pool.retry_policy);
+    pub fn new(mut order: Box<Order>, client: ClientId, since: Time) -> Box<Self> {
         let mut request = order.request(Arc::clone(&order.demand), since);
-        request.awaits_engine = request.tier.max_queue.is_some() && !order.can_move(Lack::Down);
+        request.awaits_engine = request.tier.max_queue.is_some() && !order.can_move(Lack::Down, since);
+        order.wake_passed_over(&request);
+        let pool = &order.model.pool;
+        pool.dispatch.scheduler.fit_to_client(&mut request, client, since);
+        // A request that has failed earns no credit by moving.
+        if order.failures == Failures::default() {
+            pool.dispatch.retry_budget.note_request(request.tenant, pool.retry_policy);
+        }
         if order.model.pool.dispatch.replicas.load().has_prefillers && split::is_safe(&order) {
             request.splitting = Splitting::WhereItPays;
         }
-        Box::new(Self { order, request, failures: Failures::default(), last_error: None, resume: None })
+        Box::new(Self { order, request, last_error: None, resume: None })
     }
 
     /// What the queue is asked. With another pool to go to, the request keeps half its TTFT for that one.
-    pub fn ticket(&self) -> Box<Request> {
+    pub fn ticket(&self, now: Time) -> Box<Request> {
         let mut request = Box::new(self.request.clone());
-        if self.resume.is_none() && self.order.can_move(Lack::Full) {
-            let brief = request.tier.ttft.map_or(BRIEF_WAIT, |ttft| ttft / 2);
+        if self.resume.is_none() && self.order.can_move(Lack::Full, now) {
+            let brief = self.brief_wait();
             request.tier.max_queue = Some(request.tier.max_queue.map_or(brief, |own| own.min(brief)));
         }
         request
     }
 
-    /// Whether to go elsewhere after an attempt that gave the client nothing.
-    pub fn retry(&mut self, fault: Fault, failed: EngineId, patience: Duration, now: Time) -> bool {
+    fn brief_wait(&self) -> Duration {
+        let own_target = self.request.tier.ttft.filter(|_| self.request.patience.is_none());
+        own_target.map_or(BRIEF_WAIT, |ttft| ttft / 2)
+    }
+
+    /// It has got a replica. If it would by now have moved to a pool that is down, that pool hears of it.
+    pub fn note_wait(&mut self, waited: Duration, now: Time) {
+        if waited > self.brief_wait() {
+            self.order.pass_over_spares(Lack::Full, now);
+            self.order.wake_passed_over(&self.request);
+        }
+    }
+
+    /// Says whether it has moved to another pool, to which it must then be bound.
+    pub fn move_on(&mut self, lack: Lack, now: Time) -> bool {
+        let has_moved = self.order.move_on(lack, now);
+        self.order.wake_passed_over(&self.request);
+        has_moved
+    }
+
+    /// Where to go after an attempt that gave the client nothing. Its failures count across all of an alias's pools.
+    pub fn retry(&mut self, error: &ApiError, failed: EngineId, patience: Duration, now: Time) -> Next {
+        let fault = fault_of(error);
         self.request.retry(failed, patience, now);
-        self.failures.may_retry(fault, || spend(&self.order.model.pool, now))
+        let Order { model, failures, tenant, .. } = &mut *self.order;
+        let may_retry = failures.may_retry(fault, || spend(&model.pool, tenant.id, now));
+        // Two replicas that die under a request are more likely a dying pool than its doing.
+        let has_outlived_pool = error.code == Code::ReplicaFailed && failures.has_just_broken_out();
+        let is_last_try = !failures.has_attempts_left();
+        if !may_retry {
+            return if has_outlived_pool { Next::OtherPool } else { Next::Nowhere };
+        }
+        let dispatch = &self.order.model.pool.dispatch;
+        let has_sound_engine =
+            || router::has_sound_engine(&dispatch.scheduler, &dispatch.replicas.load().candidates, &self.request, now);
+        let can_move = lack_of(error).is_some_and(|lack| self.order.can_move(lack, now));
+        if can_move && self.resume.is_none() && (is_last_try || !has_sound_engine()) {
+            Next::OtherPool
+        } else {
+            Next::SamePool
+        }
+    }
+
+    /// Where to go from an engine that has lost the request or has stalled, if waiting there is not the best that is left.
+    pub fn escape(&mut self, own: EngineId, is_lost: bool, patience: Duration, now: Time) -> Next {
+        let next = if !self.order.failures.has_attempts_left() {
+            return Next::Nowhere;
+        } else if self.has_other_engine(own, now) {
+            self.request.retry(own, patience, now);
+            Next::SamePool
+        } else if self.resume.is_none() && self.order.can_move(Lack::Down, now) {
+            Next::OtherPool
+        } else if is_lost {
+            self.request.start_again(patience, now);
+            Next::SamePool
+        } else {
+            return Next::Nowhere;
+        };
+        self.request.note_loss();
+        self.order.failures.may_retry(Fault::Lost, || true);
+        next
+    }
+
+    pub fn has_other_engine(&self, own: EngineId, now: Time) -> bool {
+        let dispatch = &self.order.model.pool.dispatch;
+        router::has_other_engine(&dispatch.scheduler, &dispatch.replicas.load().candidates, &self.request, own, now)
     }
 
     /// Whether to go on elsewhere with a stream that broke after `sent_tokens`.
     pub fn resume(&mut self, sent_tokens: u64, broken: EngineId, patience: Duration, now: Time) -> bool {
         let demand = self.resume.as_mut().and_then(|resume| resume.go_on(&self.order, sent_tokens as u32));
-        let Some(demand) = demand.filter(|_| spend(&self.order.model.pool, now)) else { return false };
-        (self.request, self.failures) = (self.order.request(Arc::new(demand), now), Failures::default());
+        let Some(demand) = demand.filter(|_| spend(&self.order.model.pool, self.request.tenant, now)) else {
+            return false;
+        };
+        self.request = self.order.request(Arc::new(demand), now);
+        self.order.failures = Failures::default();
         self.request.retry(broken, patience, now);
         true
     }
@@ -89,6 +169,6 @@ impl Plan {
     }
 }
 
-fn spend(pool: &Pool, now: Time) -> bool {
-    pool.dispatch.retry_budget.spend(pool.retry_policy, now)
+fn spend(pool: &Pool, tenant: TenantId, now: Time) -> bool {
+    pool.dispatch.retry_budget.spend(tenant, pool.retry_policy, now)
 }

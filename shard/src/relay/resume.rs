@@ -137,12 +137,16 @@ impl Resume {
         true
     }
 
+    pub fn can_go_on(&self) -> bool {
+        self.text.is_some() && self.resumes < MAX_RESUMES
+    }
+
     /// Asks for what follows the `sent_tokens` that the client has, and gives the demand of that.
     pub fn go_on(&mut self, order: &Order, sent_tokens: u32) -> Option<Demand> {
         let text = self.text.as_ref().filter(|_| self.resumes < MAX_RESUMES)?;
         let mut demand = Demand::clone(&order.demand);
         demand.prompts[0].tokens = demand.prompts[0].tokens.saturating_add(sent_tokens);
-        demand.output_limit = order.output_limit.map(|limit| limit.saturating_sub(sent_tokens).max(1));
+        demand.output_limit = order.output_limit.tokens.map(|limit| limit.saturating_sub(sent_tokens).max(1));
         self.changes = vec![Change::set("max_completion_tokens", "")];
         self.changes.extend(demand.output_limit.map(|limit| Change::set("max_tokens", limit)));
         let is_chat = order.call.route.form == Some(Form::Chat);

@@ -25,7 +25,7 @@ impl Relay<'_> {
             Admission::Refused(refusal) => self.seat(Err(refusal), now),
             Admission::Wait => {
                 self.account.story.queued_at = Some(now);
-                self.action = Some(Action::Queue(Arc::clone(dispatch), plan.ticket()));
+                self.action = Some(Action::Queue(Arc::clone(dispatch), plan.ticket(now)));
             }
         }
     }
@@ -35,9 +35,12 @@ impl Relay<'_> {
         let Grant { attempt, grounds, second_leg, must_load_adapter, explanation } =
             match admitted.map_err(|refusal| plan.explain(refusal)) {
                 Ok(grant) => grant,
-                Err(error) => return self.give_up(error),
+                Err(error) => return self.give_up(error, now),
             };
         let Account { stats, story, request_id, received, .. } = &mut *self.account;
+        if story.attempts == 0 {
+            plan.note_wait(story.queued, now);
+        }
         if let Some(candidates) = explanation {
             stats.borrow_mut().add_decision(Decision {
                 time: SystemTime::now(),

@@ -11,6 +11,7 @@ use scheduler::router::Grounds;
 
 use super::order::Order;
 use crate::api::call::Change;
+use crate::api::defaults;
 use crate::api::error::ApiError;
 use crate::api::route::{Form, Route};
 use crate::vllm::{PREFILL_ONLY, TRANSFER_FIELD};
@@ -40,6 +41,8 @@ pub fn is_safe(order: &Order) -> bool {
         && demand.output_limit.is_none_or(|limit| limit > 1)
         && order.adapter().is_none()
         && !order.exceeds_context()
+        // The first leg's one token is no tool call, which the engine may take for an error.
+        && !defaults::forces_tool(call.fields())
         && !UNSAFE_FIELDS.iter().any(is_set)
 }
 

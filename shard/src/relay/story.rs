@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use scheduler::Time;
 use scheduler::attempt::{self, Attempt};
+use scheduler::patience::ClientId;
 use scheduler::retry::Fault;
 
 use crate::api::error::{ApiError, Code};
@@ -87,8 +88,17 @@ pub struct Story {
     /// The most tokens that an unstreamed answer may have, which the client has to wait for.
     pub unseen_output: u32,
     pub is_replica_silent: bool,
-    /// The client has held its stream up, so the pace is not the replica's.
-    pub is_client_slow: bool,
+    /// How long its last replica had sent nothing, when that attempt ended.
+    pub last_silence: Duration,
+    /// Its last attempt took far longer than its replica's work explains.
+    pub was_slow: bool,
+    /// Whether its lateness has been put down to a slow replica.
+    pub has_blamed: bool,
+    /// Whether it has been counted as unserved.
+    pub is_let_down: bool,
+    /// The time for which the client has held its stream up.
+    pub client_delay: Duration,
+    pub client: ClientId,
     /// Whether the client has been given a stream's status line, and when its first output.
     pub has_begun: bool,
     pub committed: Option<Time>,
@@ -196,7 +206,7 @@ impl Story {
 #[derive(Debug, PartialEq)]
 pub enum Verdict {
     Completed(Option<Usage>),
-    Failed,
+    Failed(Fault),
     /// The replica had been sent the request and had shown no output, when its client left or its answer proved too large.
     Abandoned,
     Nothing,
@@ -207,7 +217,7 @@ impl Verdict {
     pub fn on(end: &Result<Option<Usage>, Stop>, uses_engine: bool, is_owed: bool) -> Self {
         match end {
             Ok(usage) if uses_engine => Self::Completed(*usage),
-            Err(Stop::Error(error)) if fault_of(error) != Fault::Request => Self::Failed,
+            Err(Stop::Error(error)) if fault_of(error) != Fault::Request => Self::Failed(fault_of(error)),
             Err(Stop::Left) if is_owed => Self::Abandoned,
             Err(Stop::Error(error)) if is_owed && error.code == Code::AnswerTooLarge => Self::Abandoned,
             _ => Self::Nothing,
@@ -219,12 +229,16 @@ impl Verdict {
         let counts = |Usage { output_tokens, cached_tokens, .. }| attempt::Usage { output_tokens, cached_tokens };
         match self {
             Self::Completed(usage) => attempt.complete(usage.map(counts), now),
-            Self::Failed => attempt.fail(),
+            Self::Failed(fault) => attempt.fail(fault, now),
             Self::Abandoned => return attempt.abandon(now),
             Self::Nothing => {}
         }
         None
     }
+}
+
+pub fn silent_for(time: Duration) -> ApiError {
+    ApiError::new(Code::ReplicaTimeout, format!("The replica was silent for {time:.1?}."))
 }
 
 /// What the pool lacked, if another might serve the request.

@@ -184,7 +184,7 @@ fn drive(mut relay: Relay, random: &mut Rng, now: &mut Time) -> (Last, Seen) {
                 }
                 Action::Bind(mut moving) => {
                     let Moving { order, caller, holdings } = &mut *moving;
-                    finish(order.bind(&Table::default(), None)).unwrap();
+                    finish(order.bind(&Table::default(), None, Time::ZERO)).unwrap();
                     finish(caller.tenant.allowance.reserve(order.cost(), 1.0, holdings)).unwrap();
                     Event::Bound(moving)
                 }
@@ -216,11 +216,16 @@ fn drive(mut relay: Relay, random: &mut Rng, now: &mut Time) -> (Last, Seen) {
 }
 
 fn order(call: Call, models: &[Arc<Model>], tenant: Arc<Tenant>, budget: &Budget) -> Box<Order> {
-    let alias =
-        Alias { sides: vec![(Arc::clone(&models[0]), 1.0)], fallback: models[1..].to_vec(), defaults: Vec::new() };
+    let alias = Alias {
+        sides: vec![(Arc::clone(&models[0]), 1.0)],
+        fallback: models[1..].to_vec(),
+        defaults: Default::default(),
+    };
     let table = Table { aliases: [("m".to_owned(), alias)].into(), ..Table::default() };
-    let mut order = Order::new(call, &table, tenant, Share::new(budget, None, usize::MAX)).unwrap();
-    finish(order.bind(&table, None)).map(|()| order).unwrap()
+    let mut order =
+        Order::new(call, &table, &Caller::new(&tenant, None), Share::new(budget, None, usize::MAX), Time::ZERO)
+            .unwrap();
+    finish(order.bind(&table, None, Time::ZERO)).map(|()| order).unwrap()
 }
 
 fn run(seed: u64) -> (Arc<Record>, Seen) {

@@ -51,7 +51,7 @@ pub async fn drive(shard: &Rc<Shard>, exchange: &mut Exchange<'_, '_>, relay: Re
                 continue;
             }
             Action::Queue(pool, request) => {
-                let admitted = driver.wait(Box::pin(pool.waiting_room.wait(*request))).await;
+                let admitted = driver.wait(Box::pin(pool.waiting_room.wait(request))).await;
                 admitted.map(|admitted| driver.tell(Event::Admitted(admitted.map(Box::new))))
             }
             Action::LoadAdapter(endpoint, source) => {
@@ -91,7 +91,7 @@ pub async fn drive(shard: &Rc<Shard>, exchange: &mut Exchange<'_, '_>, relay: Re
 async fn bind(shard: &Shard, mut moving: Box<Moving>) -> Result<Box<Moving>, ApiError> {
     let table = shard.gateway.table.load_full();
     let tenant = moving.caller.tenant.id;
-    let counting = async move { moving.order.bind(&table, None).await.map(|()| moving) };
+    let counting = async move { moving.order.bind(&table, None, clock::now()).await.map(|()| moving) };
     let mut moving = shard.gateway.workers.run(tenant, counting).await.map_err(|_| ApiError::worker_failed())??;
     limits::reserve(&moving.caller, &moving.order, &mut moving.holdings).await?;
     Ok(moving)

@@ -208,9 +208,9 @@ async fn prepare(
     let work = async move {
         let hurry = (!is_read_here && asked.elapsed() > MAX_TOKENIZING_WAIT).then_some(Fallback::WorkersBusy);
         let call = body.read(route, &table.limits, &share).await?;
-        let mut order = Order::new(call, &table, Arc::clone(&caller.tenant), share)?;
+        let mut order = Order::new(call, &table, &caller, share, clock::now())?;
         let bound = match limits::check_model(&caller, &order.model, route) {
-            Ok(()) => order.bind(&table, hurry).await,
+            Ok(()) => order.bind(&table, hurry, clock::now()).await,
             Err(refusal) => Err(refusal),
         };
         Ok::<_, ApiError>((order, bound))

@@ -2,17 +2,18 @@
 
 use std::sync::Arc;
 
+use scheduler::Time;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::pool::Model;
 use super::tenant::Tenant;
+use crate::api::defaults::Defaults;
 
 pub struct Alias {
     /// Each with its weight, which is above zero.
     pub sides: Vec<(Arc<Model>, f64)>,
     pub fallback: Vec<Arc<Model>>,
-    /// Fields and their JSON.
-    pub defaults: Vec<(String, String)>,
+    pub defaults: Defaults,
 }
 
 /// Why a pool cannot serve a request.
@@ -57,20 +58,29 @@ impl Alias {
 }
 
 impl Spares {
-    /// The first that has a replica in rotation, and that makes up for what `own` lacks.
-    pub fn find(&self, own: &Model, lack: Lack) -> Option<&Arc<Model>> {
-        let sides = self.sides.iter().filter(|_| lack == Lack::Down);
-        self.fallback.iter().chain(sides).find(|model| {
-            model.pool.is_up() && (lack != Lack::Context || model.pool.max_model_len() > own.pool.max_model_len())
-        })
+    /// Leaves out the pools that could not serve the request.
+    pub fn retain(&mut self, can_serve: impl Fn(&Model) -> bool) {
+        self.fallback.retain(|model| can_serve(model));
+        self.sides.retain(|model| can_serve(model));
+    }
+
+    /// Those that make up for what `own` lacks, whether or not they are up.
+    pub fn for_lack<'a>(&'a self, own: &Model, lack: Lack) -> impl Iterator<Item = &'a Arc<Model>> + use<'a> {
+        let sides = self.sides.iter().filter(move |_| lack == Lack::Down);
+        let own_context = (lack == Lack::Context).then(|| own.pool.max_model_len());
+        // A pool with no replica has no known context, and may have a longer one.
+        let is_long_enough = move |model: &&Arc<Model>| {
+            own_context.is_none_or(|own| model.pool.max_model_len().is_none_or(|context| Some(context) > own))
+        };
+        self.fallback.iter().chain(sides).filter(is_long_enough)
+    }
+
+    pub fn find(&self, own: &Model, lack: Lack, now: Time) -> Option<&Arc<Model>> {
+        self.for_lack(own, lack).find(|model| model.pool.is_up(now))
     }
 
     /// No pool is tried twice.
-    pub fn take(&mut self, own: &Model, lack: Lack) -> Option<Arc<Model>> {
-        let next = Arc::clone(self.find(own, lack)?);
-        [&mut self.fallback, &mut self.sides]
-            .into_iter()
-            .for_each(|list| list.retain(|it| it.pool.name != next.pool.name));
-        Some(next)
+    pub fn remove(&mut self, tried: &Model) {
+        self.retain(|model| model.pool.name != tried.pool.name);
     }
 }

@@ -9,6 +9,7 @@ use std::time::SystemTime;
 use ahash::AHashMap;
 use arc_swap::ArcSwap;
 use futures_channel::{mpsc, oneshot};
+use scheduler::Time;
 use scheduler::adapters::Source;
 use scheduler::candidate::Candidate;
 use scheduler::engine::EngineId;
@@ -75,8 +76,8 @@ impl Pool {
         self.dispatch.replicas.load().max_model_len
     }
 
-    pub fn is_up(&self) -> bool {
-        self.dispatch.replicas.load().candidates.iter().any(Candidate::can_answer)
+    pub fn is_up(&self, now: Time) -> bool {
+        self.dispatch.replicas.load().candidates.iter().any(|candidate| candidate.is_live(now))
     }
 }
 

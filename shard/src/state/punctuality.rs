@@ -42,14 +42,23 @@ pub enum Holdup {
     Others,
     /// On a replica that failed it or fell silent.
     Failure,
+    /// On a replica whose steps were far slower than they should be.
+    SlowReplica,
     OwnPrefill,
     /// On its replica, beyond what the work there explains.
     Unexplained,
 }
 
 impl Holdup {
-    pub const ALL: [Self; 6] =
-        [Self::Upload, Self::Gateway, Self::Others, Self::Failure, Self::OwnPrefill, Self::Unexplained];
+    pub const ALL: [Self; 7] = [
+        Self::Upload,
+        Self::Gateway,
+        Self::Others,
+        Self::Failure,
+        Self::SlowReplica,
+        Self::OwnPrefill,
+        Self::Unexplained,
+    ];
 }
 
 /// Each request counts once, as soon as its result is sure.

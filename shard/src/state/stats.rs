@@ -70,7 +70,7 @@ pub struct PoolStats {
     /// By the tier's name.
     pub tiers: BTreeMap<Option<Arc<str>>, TierStats>,
     /// Requests that failed, were turned away or were given up on through no fault of their own, by their error's
-    /// code or as `abandoned`.
+    /// code, or as `hung` or `abandoned`.
     pub unserved: BTreeMap<(&'static str, Holdup), u64>,
     /// Requests that a limit of their tenant's refused.
     pub limited: u64,
@@ -86,6 +86,9 @@ pub struct TierStats {
     /// As clients saw them. For one that gave up, the time that it had waited.
     pub times: [Durations; 2],
     pub tallies: [Tally; 2],
+    /// Those that have ended, and those that are in the pool's `unserved`.
+    pub requests: u64,
+    pub unserved: u64,
 }
 
 impl Stats {
@@ -131,6 +134,8 @@ impl Stats {
             for (name, other) in &other.tiers {
                 let own = pool.tiers.entry(name.clone()).or_default();
                 own.tier = other.tier;
+                own.requests += other.requests;
+                own.unserved += other.unserved;
                 own.times.iter_mut().zip(&other.times).for_each(|(own, other)| own.add(other));
                 own.tallies = [0, 1].map(|index| own.tallies[index].combine(other.tallies[index], u64::saturating_add));
             }

@@ -16,7 +16,7 @@ pub type Reply = oneshot::Sender<Result<Grant, Refusal>>;
 pub enum Message {
     Ticket {
         number: u64,
-        request: Request,
+        request: Box<Request>,
         reply: Reply,
     },
     Cancel {
@@ -39,7 +39,7 @@ impl WaitingRoom {
     }
 
     /// The queue answers by the request's deadline. Dropping the future gives the ticket up.
-    pub async fn wait(&self, request: Request) -> Result<Grant, Refusal> {
+    pub async fn wait(&self, request: Box<Request>) -> Result<Grant, Refusal> {
         let (number, (reply, outcome)) = (self.next_number.fetch_add(1, Relaxed), oneshot::channel());
         self.send(Message::Ticket { number, request, reply });
         let ticket = scopeguard::guard((), |()| self.send(Message::Cancel { number }));

@@ -59,9 +59,9 @@ function load({ load_ratio: ratio, replicas_wanted: wanted }, label) {
  * @returns {[subject: string, cause: string][]}
  */
 function problems({ replicas, tokenizer }) {
-  const troubled = replicas.filter((replica) => replica.problems.length > 0);
+  const troubled = replicas.filter(isTroubled);
   /** @type {[string, string][]} */
-  const lines = troubled.slice(0, MAX_NAMED_PROBLEMS).map(({ name, problems }) => [short(name), problems[0] ?? ""]);
+  const lines = troubled.slice(0, MAX_NAMED_PROBLEMS).map((replica) => [short(replica.name), condition(replica)]);
   if (troubled.length > lines.length) lines.push([`${troubled.length - lines.length} more`, "see the table below"]);
   if (tokenizer.cause) lines.push(["No tokenizer", `prompts are estimated from their bytes (${tokenizer.cause})`]);
   return lines;
@@ -101,9 +101,20 @@ function legend({ replicas }) {
 }
 
 /** @param {Replica} replica */
-function condition({ problems, rotation, ramp, role }) {
+function failures({ recent }) {
+  const kinds = Object.entries(recent.failures).map(([kind, times]) => `${count(times)} ${kind}`);
+  return kinds.length > 0 ? el("span.trouble", kinds.join(", ")) : "0";
+}
+
+/** @param {Replica} replica */
+function isTroubled({ problems, rotation }) {
+  return problems.length > 0 || rotation === "trial";
+}
+
+/** @param {Replica} replica */
+function condition({ problems, rotation, ramp, role, last_failure }) {
   if (problems.length > 0) return problems.join("; ");
-  if (rotation === "trial") return "on trial";
+  if (rotation === "trial") return last_failure ? `on trial, because it ${last_failure}` : "on trial";
   return ramp < 1 ? `warming up, at ${percent(ramp)}` : role === "prefill" ? "serving prefills" : "serving";
 }
 
@@ -112,8 +123,8 @@ function replicaTable(replicas) {
   return table(replicas, [
     ["Replica", ({ name }) => short(name), "text"],
     ["Zone", ({ zone }) => zone ?? "–", "text"],
-    ["State", (replica) => el(replica.problems.length > 0 ? "span.trouble" : "span", condition(replica)), "text"],
-    ["Failures lately", ({ failures }) => count(failures)],
+    ["State", (replica) => el(isTroubled(replica) ? "span.trouble" : "span", condition(replica)), "text"],
+    ["Failures lately", failures, "text"],
     ["Against peers", ({ slowness }) => `${slowness.toFixed(1)} × as slow`],
     ["KV in use", ({ reported }) => meter(percent(reported?.kv_usage), reported?.kv_usage ?? null)],
     ["Sequences", ({ ledger }) => count(ledger.sequences)],

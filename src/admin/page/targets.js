@@ -44,10 +44,13 @@ function tiers(pool) {
       el("span.state", STATES[state]),
       ` ${millis(value)}, target ${millis(target)}; ${count(late)} of ${count(judged)} late`,
     );
+  const share = (/** @type {Verdict} */ { state, late, judged }) =>
+    el(`span.${state}`, el("span.state", STATES[state]), ` ${count(late)} of ${count(judged)}`);
   return table(pool.tiers, [
     ["Tier", ({ name }) => name ?? "no tier", "text"],
     ["TTFT p99", ({ ttft }) => cell(ttft), "text"],
     ["TPOT p95", ({ tpot }) => cell(tpot), "text"],
+    ["Unserved", ({ unserved }) => share(unserved), "text"],
   ]);
 }
 
@@ -60,7 +63,7 @@ function reasons(pool) {
     const verdicts = name === "ttft" || name === "tpot" ? pool.tiers.map((tier) => tier[name]) : [pool.targets[name]];
     return verdicts
       .filter(({ state }) => state === "missed")
-      .map(({ tier, why }) => el("p.why.missed", el("b", tier ? `${label}, ${tier}: ` : `${label}: `), why.join(" ")));
+      .map(({ tier, why }) => el(`p.why.missed.${name}`, el("b", tier ? `${label}, ${tier}: ` : `${label}: `), why.join(" ")));
   });
 }
 

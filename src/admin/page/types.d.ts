@@ -33,7 +33,8 @@ interface Replica {
   reported: { kv_usage: Figure; waiting: Figure } | null;
   prefill_us_per_token: number;
   adapters: string[];
-  recent: { cache_hit_share: Figure };
+  last_failure: string | null;
+  recent: { cache_hit_share: Figure; failures: Record<string, number> };
 }
 
 interface Need {
@@ -43,7 +44,7 @@ interface Need {
 
 interface Pool extends Need {
   prefill: Need | null;
-  tiers: { name: string | null; ttft: Verdict; tpot: Verdict }[];
+  tiers: { name: string | null; ttft: Verdict; tpot: Verdict; unserved: Verdict }[];
   model: string;
   tokenizer: { state: string; cause?: string };
   waiting: number;

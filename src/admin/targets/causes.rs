@@ -57,7 +57,9 @@ fn behind(holdup: Holdup, facts: &Facts, Miss { ttft, is_out_of_reach }: Miss) -
         _ if facts.replicas == 0 => Cause::NoReplica,
         Holdup::Failure => Cause::SickReplica,
         _ if ttft.is_some_and(is_stalled) => Cause::Gateway,
-        _ if !gauges.slow.is_empty() => Cause::SlowReplica,
+        Holdup::SlowReplica => Cause::SlowReplica,
+        // A request that was held back has no replica of its own to tell by.
+        Holdup::Others if !facts.slow.is_empty() && 2 * facts.slow_replicas >= facts.replicas => Cause::SlowReplica,
         Holdup::OwnPrefill if facts.cache_hit_share.is_none_or(|share| share < 0.5) || !is_out_of_reach => {
             Cause::ColdCache
         }
@@ -89,9 +91,7 @@ impl Cause {
                 list(facts.sick.iter().cloned())
             ),
             Self::SlowReplica => {
-                let slow =
-                    gauges.slow.iter().map(|(name, slowness)| format!("{name} takes {slowness:.1} times as long"));
-                format!("Replicas are slower than they were, or than their peers.{}", list(slow))
+                format!("Replicas are slower than they were, or than their peers.{}", list(facts.slow.iter().cloned()))
             }
             Self::Delay => {
                 "First tokens take longer than the replicas' work explains, as when an API process or a proxy is slow."

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use scheduler::engine::Role;
+use scheduler::failings::Failing;
 use scheduler::request::Tier;
 use scheduler::router::is_out_of_reach;
 use scheduler::sizing::Need;
@@ -32,9 +33,12 @@ pub struct Facts {
     pub out_of_reach: Vec<(Option<Arc<str>>, Latency)>,
     pub waiting: usize,
     pub need: Need,
-    /// Those that are not drained and can answer, and the names of any that are out of rotation or have failed lately.
+    /// Those that are not drained and can answer, and how many of them are slow.
     pub replicas: usize,
+    pub slow_replicas: usize,
+    /// Each that is out of rotation or has failed its own requests, and each that was slow with them, worst first.
     pub sick: Vec<String>,
+    pub slow: Vec<String>,
     /// That share the pool, as far as Redis tells.
     pub gateways: u64,
 }
@@ -52,8 +56,22 @@ impl Facts {
         }
         let listed = || inner.replicas.iter().filter(|replica| !replica.is_removed && !replica.is_drained);
         let engines = || listed().flat_map(|replica| replica.engines.iter().map(move |engine| (replica, engine)));
-        let sick =
-            engines().filter(|(replica, engine)| replica.problem_of(engine).is_some() || engine.candidate.failures > 0);
+        let mut sick = Vec::new();
+        let mut slow = Vec::new();
+        for (replica, engine) in engines() {
+            let name = &engine.engine().name;
+            let mut failings = window.failings(engine.engine());
+            if let Some((_, late)) = failings.pop_if(|(failing, _)| *failing == Failing::Slow) {
+                slow.push((late, format!("{name} ({late} slow)")));
+            }
+            let failures = failings.iter().map(|(_, count)| count).sum::<u64>();
+            let mut signs =
+                Vec::from_iter(failings.iter().map(|(failing, count)| format!("{count} {}", failing.name())));
+            signs.extend(replica.problem_of(engine));
+            if !signs.is_empty() {
+                sick.push((failures, format!("{name} ({})", signs.join(", "))));
+            }
+        }
         let limited = tenants.iter().filter(|_| traffic.limited > 0).filter_map(|tenant| {
             let (count, limit) = window.tenant(&tenant.name).refusals.into_iter().zip(LIMITS).max()?;
             (count > 0).then(|| (Arc::clone(&tenant.name), limit, count))
@@ -74,9 +92,16 @@ impl Facts {
                 ..inner.review.sizing.need(Role::Decode)
             },
             replicas: engines().filter(|(_, engine)| engine.candidate.role == Role::Decode).count(),
-            sick: sick.map(|(_, engine)| engine.engine().name.clone()).collect(),
+            slow_replicas: engines().filter(|(_, engine)| engine.engine().failings.is_slow()).count(),
+            sick: worst_first(sick),
+            slow: worst_first(slow),
             gateways: running.tenants.quotas.status().map_or(1, |redis| redis.gateways),
             traffic,
         }
     }
+}
+
+fn worst_first(mut replicas: Vec<(u64, String)>) -> Vec<String> {
+    replicas.sort_by_key(|(count, _)| std::cmp::Reverse(*count));
+    replicas.into_iter().map(|(_, description)| description).collect()
 }

@@ -48,6 +48,7 @@ pub struct TierVerdicts {
     name: Option<Arc<str>>,
     pub ttft: Verdict,
     pub tpot: Verdict,
+    pub unserved: Verdict,
 }
 
 impl Targets<Verdict> {
@@ -83,7 +84,7 @@ pub struct Verdict {
     is_reference: bool,
     percentile: Option<u8>,
     tier: Option<Arc<str>>,
-    /// For a latency: the requests that were judged, and those of them that were late, ended or not.
+    /// For a tier: the requests that were judged, and those of them that were late or unserved, ended or not.
     judged: u64,
     late: u64,
     causes: Vec<Cause>,
@@ -137,13 +138,26 @@ pub fn judge(facts: &Facts) -> Targets<Verdict> {
 /// Each tier that has had requests lately.
 pub fn judge_tiers(facts: &Facts) -> Vec<TierVerdicts> {
     let is_in_use = |stats: &TierStats| {
-        stats.times[0].count() > 0 || stats.tallies.iter().any(|tally| tally.met + tally.missed > 0)
+        stats.requests + stats.unserved > 0
+            || stats.times[0].count() > 0
+            || stats.tallies.iter().any(|tally| tally.met + tally.missed > 0)
     };
     let verdicts = |(name, stats): (&Option<Arc<str>>, &TierStats)| {
         let [ttft, tpot] = Latency::ALL.map(|latency| self::latency(facts, latency, name, stats));
-        TierVerdicts { name: name.clone(), ttft, tpot }
+        TierVerdicts { name: name.clone(), ttft, tpot, unserved: unserved_of_tier(name, stats) }
     };
     facts.traffic.tiers.iter().filter(|(_, stats)| is_in_use(stats)).map(verdicts).collect()
+}
+
+fn unserved_of_tier(tier: &Option<Arc<str>>, stats: &TierStats) -> Verdict {
+    let share = share_of(stats.unserved, stats.requests);
+    let verdict = Verdict::at_most(share, Some(REFERENCE_UNSERVED_SHARE), true);
+    Verdict { tier: tier.clone(), judged: stats.requests.max(stats.unserved), late: stats.unserved, ..verdict }
+}
+
+/// A request that hangs is counted before it has ended.
+fn share_of(count: u64, ended: u64) -> Option<f64> {
+    (count + ended > 0).then(|| count as f64 / ended.max(count) as f64)
 }
 
 /// By counts, as the metrics and the alerts are, since each request has a target of its own.
@@ -245,7 +259,7 @@ fn cost(facts: &Facts) -> Verdict {
 /// A pool that turns requests away can meet every other target.
 fn unserved(facts: &Facts) -> Verdict {
     let Traffic { requests, unserved, left_early, .. } = &facts.traffic;
-    let share = |count: u64| (*requests > 0).then(|| count as f64 / *requests as f64);
+    let share = |count: u64| share_of(count, *requests);
     let verdict = Verdict::at_most(share(unserved.values().sum()), Some(REFERENCE_UNSERVED_SHARE), true);
     // A pool that was scaled to nothing lets nobody down until it is asked for something.
     if facts.need.serving == 0 && (facts.replicas > 0 || *requests > 0 || facts.waiting > 0) {
@@ -259,7 +273,11 @@ fn unserved(facts: &Facts) -> Verdict {
         let ttft = facts.traffic.tiers.values().filter_map(|stats| Latency::Ttft.target(stats.tier)).min();
         let holdups = unserved.iter().map(|((_, holdup), count)| (*holdup, *count));
         let causes = causes::find(facts, Miss { ttft, is_out_of_reach: false }, holdups);
-        return verdict.caused_by(format!("Of {requests} requests: {codes}."), causes, facts);
+        return verdict.caused_by(
+            format!("Of {} requests: {codes}.", unserved.values().sum::<u64>().max(*requests)),
+            causes,
+            facts,
+        );
     }
     match share(*left_early).filter(|share| *share > MAX_LEFT_EARLY && *left_early > 2) {
         Some(share) => Verdict { state: State::Missed, value: Some(share), ..verdict }.because(format!(

@@ -75,7 +75,8 @@ fn a_wait_behind_others_is_put_down_to_what_the_pool_shows() {
     );
     assert_eq!(cause(|facts| facts.need = Need { engines: 1.8, serving: 1 }), [Cause::SickReplica]);
     assert_eq!(cause(|facts| facts.need = Need { engines: 5.0, serving: 1 }), [Cause::Overload]);
-    assert_eq!(cause(|facts| facts.gauges.slow = [("r".to_owned(), 2.0)].into()), [Cause::SlowReplica]);
+    assert_eq!(cause(|facts| (facts.slow, facts.slow_replicas) = (vec!["r".to_owned()], 1)), [Cause::SlowReplica]);
+    assert_eq!(cause(|facts| facts.slow_replicas = 1), [Cause::Overload]);
     assert_eq!(cause(|facts| facts.gauges.delay = 0.6), [Cause::Delay]);
     assert_eq!(cause(|facts| facts.loop_delay.record(Duration::from_secs(1))), [Cause::Gateway]);
 }

@@ -134,7 +134,7 @@ impl ReplicaState {
     }
 
     pub fn problem_of(&self, engine: &EngineState) -> Option<String> {
-        self.problem().or_else(|| engine.problem().map(str::to_owned))
+        self.problem().or_else(|| engine.problem())
     }
 
     /// Carries what is known of the server over to its engines' candidates.
@@ -237,9 +237,12 @@ impl ReplicaState {
 
     pub fn handle_metrics(&mut self, result: Result<MetricsPage, ProbeError>, now: Time) {
         self.metrics_problem = result.as_ref().err().map(|error| format!("/metrics: {error}"));
-        let Ok(scrape) = result else { return };
+        let Ok(mut scrape) = result else { return };
         if scrape.engines.is_empty() {
             return self.metrics_problem = Some("/metrics: the page has none of vLLM's series".to_owned());
+        }
+        if !self.identity.heeds_rank() {
+            scrape.merge_engines();
         }
         self.set_ranks(&Vec::from_iter(scrape.engines.keys().copied()));
         let has_new_process = std::mem::replace(&mut self.start_time, scrape.start_time)

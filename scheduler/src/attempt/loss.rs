@@ -1,0 +1,74 @@
+//! Whether an engine that goes on serving others has lost a request that has had no event.
+//!
+//! An engine starts requests in order, so a stream that later ones have overtaken is lost. An answer that
+//! shows nothing until its end is lost only if the engine's gauges lack one, and it may be that one.
+
+use std::time::Duration;
+
+use super::silence::GRACE;
+use super::{Attempt, Outlook};
+use crate::vitals::Work;
+use crate::{Time, seconds};
+
+/// A request shows in the engine's gauges after a step, and so within its TTFT or a long step, and this much more.
+const TRANSIT: Duration = Duration::from_millis(100);
+const LONG_STEP: Duration = Duration::from_millis(400);
+/// Two first tokens of one step may reach us in either order, so an overtaken request looks once more.
+const SECOND_LOOK: Duration = Duration::from_millis(500);
+/// Gauges that showed all our requests and no others vouch for each of them for this long.
+const MATCH_VOUCHES_FOR: Duration = Duration::from_secs(2);
+/// A request that was not sent just before the gauges fell short gives the likelier ones this long to leave first.
+const LIKELIER_FIRST: Duration = Duration::from_secs(5);
+/// An answer may take this many times its forecast, if the load rises meanwhile.
+const SLOWEST: f64 = 10.0;
+
+impl Outlook {
+    pub(super) fn time_to_arrive(&self) -> Duration {
+        self.preparation + TRANSIT + seconds(self.ttft).min(LONG_STEP)
+    }
+}
+
+impl Attempt {
+    /// The earliest that it can be taken for lost.
+    pub(super) fn loss_due(&self) -> Time {
+        self.witness.sent + self.outlook.preparation + seconds(self.outlook.ttft) + GRACE
+    }
+
+    /// `is_kept_alive` if its stream has comments, from a replica whose engine is at work.
+    pub(super) fn is_lost(&mut self, work: Work, is_kept_alive: bool, now: Time) -> bool {
+        if self.heard_at > self.witness.sent || now < self.loss_due() {
+            return false;
+        }
+        if self.is_overtaken(work, now) {
+            self.next_look = now + SECOND_LOOK;
+            return std::mem::replace(&mut self.was_overtaken, true);
+        }
+        !is_kept_alive && self.may_be_missing(work, now) && self.engine().vitals.claim_missing()
+    }
+
+    fn is_overtaken(&self, work: Work, now: Time) -> bool {
+        let outlook = &self.outlook;
+        let shows_by = if outlook.is_streamed && !outlook.hides_start {
+            self.loss_due()
+        } else if outlook.foreign_weight > 0.0 {
+            // Others' requests hide a shortfall, so only time can tell.
+            self.loss_due() + seconds(SLOWEST * outlook.tpot * f64::from(outlook.output_limit))
+        } else {
+            return false;
+        };
+        let is_vouched = work.matched_at > self.witness.sent && now < work.matched_at + MATCH_VOUCHES_FOR;
+        now >= shows_by && !is_vouched && self.engine().ledger.has_started_after(self.witness.attempt)
+    }
+
+    /// Most of those that the engine does have are over by the time that this says so.
+    fn may_be_missing(&self, work: Work, now: Time) -> bool {
+        let outlook = &self.outlook;
+        let hidden_tokens = if outlook.is_streamed { 0 } else { outlook.expected_output };
+        let answer = seconds(outlook.tpot * f64::from(hidden_tokens));
+        if self.engine().vitals.fell_short_at(self.witness.sent) {
+            now >= self.loss_due() + answer
+        } else {
+            now >= work.covered_at.max(self.loss_due()) + 2 * answer + LIKELIER_FIRST
+        }
+    }
+}

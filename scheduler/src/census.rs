@@ -1,0 +1,84 @@
+//! Holds an engine's gauges against the attempts that we have there.
+//!
+//! Fewer than we sent means that it has lost some. A queue of its own means that it needs no more.
+
+use crate::Time;
+use crate::ledger::Ledger;
+
+/// A gauge lags by a step, and a busy API process holds requests up, so only a shortfall that stays the same is telling.
+/// A large one is more likely a jam, so it must be seen again once for each attempt, up to this, and once more.
+const MAX_DOUBT: u64 = 10;
+/// An engine's own queue may hold this many, and twice what it finishes between two scrapes, so that it never idles.
+const LEAST_QUEUE: u64 = 16;
+pub(crate) const RISES: usize = 4;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Gauges {
+    pub running: u64,
+    pub waiting: u64,
+    pub has_counters: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Span {
+    pub start: Time,
+    pub end: Time,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Census {
+    /// The attempts that it lacks, as seen while none was on its way there, and how often that has been seen again.
+    shortfall: u64,
+    confirmations: u32,
+    /// When the shortfall was last seen to be no larger.
+    steady_at: Time,
+    /// The latest spans in which it grew, newest first. What the engine lacks was probably sent in them.
+    pub rises: [Span; RISES],
+    /// When the gauges last covered all our attempts, and when they last showed ours and no others.
+    pub covered_at: Time,
+    pub matched_at: Time,
+    ended_attempts: u64,
+    /// The open attempts beyond which more would only wait in the engine.
+    pub max_attempts: Option<u64>,
+}
+
+impl Census {
+    pub fn after(mut self, gauges: Gauges, ledger: &Ledger, now: Time) -> Self {
+        let present = gauges.running.saturating_add(gauges.waiting);
+        let open = ledger.open_attempts();
+        // Whatever lacks vLLM's counters may have made its gauges up.
+        let shortfall = if gauges.has_counters { open.saturating_sub(present) } else { 0 };
+        let have_all_arrived = ledger.have_all_arrived(now);
+        if have_all_arrived && shortfall > self.shortfall {
+            self.rises.rotate_right(1);
+            self.rises[0] = Span { start: self.steady_at, end: now };
+        }
+        if have_all_arrived || shortfall <= self.shortfall {
+            let confirmed = self.confirmations.saturating_add(have_all_arrived.into());
+            self.confirmations = if shortfall == self.shortfall { confirmed } else { 0 };
+            self.shortfall = shortfall;
+            self.steady_at = now;
+        }
+        if shortfall == 0 {
+            self.covered_at = now;
+            self.rises = Default::default();
+        }
+        if present == ledger.load().sequences {
+            self.matched_at = now;
+        }
+
+        let ended_before = std::mem::replace(&mut self.ended_attempts, ledger.ended_attempts());
+        let queue = LEAST_QUEUE + 2 * (self.ended_attempts - ended_before);
+        self.max_attempts = if gauges.waiting > 0 {
+            Some(open.saturating_sub(gauges.waiting) + queue)
+        } else {
+            self.max_attempts.filter(|most| *most <= 2 * open).map(|most| 2 * most)
+        };
+        self
+    }
+
+    /// How many of our attempts the engine surely lacks.
+    pub fn missing(&self) -> u64 {
+        if u64::from(self.confirmations) > self.shortfall.min(MAX_DOUBT) { self.shortfall } else { 0 }
+    }
+}

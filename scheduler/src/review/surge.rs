@@ -1,0 +1,65 @@
+//! Notices an overload from what is asked of a pool, before any request is late.
+//!
+//! A burst is over within a period or two, and a stall changes nothing that is asked.
+
+use std::time::Duration;
+
+use crate::Time;
+use crate::candidate::Candidate;
+use crate::request::Tier;
+use crate::scheduler::Scheduler;
+use crate::speed::Speed;
+
+const PERIOD: Duration = Duration::from_secs(1);
+/// The pool must be asked for more than it can serve in each of this many periods in a row.
+const PERIODS: u32 = 4;
+/// Speeds that were learned under a light load flatter an engine, so this share of its capacity counts as all.
+const FULL: f64 = 0.9;
+/// That must also be this many times what is usual, since speeds are known too roughly to judge a steady load.
+const RISE: f64 = 1.6;
+/// In periods.
+const MEMORY: f64 = 30.0;
+/// Fewer requests than this, over those periods, may have come together by chance.
+const TELLING_REQUESTS: u64 = 40;
+
+#[derive(Default)]
+pub(super) struct Surge {
+    period_start: Time,
+    high_periods: u32,
+    requests: u64,
+    /// What is asked of the pool, as a share of what it can serve.
+    usual_load: f64,
+}
+
+impl Surge {
+    /// Gives the priority for which the pool is overloaded, if it is. `speed` is that of its typical engine.
+    pub fn handle_tick(
+        &mut self,
+        pool: &Scheduler,
+        candidates: &[&mut Candidate],
+        speed: Speed,
+        now: Time,
+    ) -> Option<i32> {
+        if now < self.period_start + PERIOD {
+            return None;
+        }
+        let seconds = (now - std::mem::replace(&mut self.period_start, now)).as_secs_f64();
+        let offered = pool.take_offers();
+        let asked = offered.prefill_tokens * speed.prefill_per_token + offered.step_weight * speed.step_per_weight;
+        // The stricter the target, the more steps an engine must make, and each reads the weights once.
+        let (_, tpot) = pool.strictest_targets(&Tier::default(), now);
+        let reading = tpot.map_or(0.0, |target| speed.step_base / target.as_secs_f64());
+        let engines = candidates.iter().filter(|candidate| candidate.is_serving()).count();
+        let capacity = seconds * engines as f64 * (1.0 - reading);
+        let load = if capacity > 0.0 { asked / capacity } else { 0.0 };
+        if load < FULL || load < RISE * self.usual_load {
+            self.usual_load += (load - self.usual_load) / MEMORY;
+            self.high_periods = 0;
+            self.requests = 0;
+            return None;
+        }
+        self.high_periods += 1;
+        self.requests += offered.requests;
+        (self.high_periods >= PERIODS && self.requests >= TELLING_REQUESTS).then_some(offered.lowest_priority)
+    }
+}

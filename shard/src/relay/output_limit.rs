@@ -1,0 +1,82 @@
+//! The output limit that a replica is given: the client's or its alias's, under the pool's `max_output_tokens`.
+
+use serde_json::json;
+
+use crate::api::call::{Call, Change};
+use crate::api::route::Form;
+use crate::state::pool::Pool;
+
+/// The Messages API takes no smaller budget.
+const LEAST_THINKING_TOKENS: u64 = 1024;
+
+#[derive(Default)]
+pub struct OutputLimit {
+    /// Without one, a request runs to the end of the context.
+    pub tokens: Option<u32>,
+    /// The same, unless it is only the pool's ceiling, which says nothing of how long the answer will be.
+    pub asked: Option<u32>,
+    /// The client gave none.
+    pub is_added: bool,
+    pub changes: Vec<Change>,
+}
+
+impl OutputLimit {
+    /// `default` is the alias's, for a request that came through one.
+    pub fn of(call: &Call, default: Option<u32>, pool: &Pool, longest_prompt: u32) -> Self {
+        let fields = call.fields();
+        let mut limit = Self { tokens: call.output_limit, asked: call.output_limit, ..Self::default() };
+        let Some(usual_field) = call.route.limit_fields.last() else { return limit };
+        let given = Vec::from_iter(call.route.limit_fields.iter().filter(|field| fields.has(field)));
+        let rest_of_context = pool.max_model_len().unwrap_or(u32::MAX).saturating_sub(longest_prompt);
+        let least =
+            fields.integer("min_tokens").ok().flatten().map_or(0, |tokens| tokens.clamp(0, u32::MAX.into()) as u32);
+
+        if let Some(default) = default.filter(|_| given.is_empty() && call.route.form != Some(Form::Audio)) {
+            limit.asked = Some(default.max(least).min(rest_of_context).max(1));
+            limit.tokens = limit.asked;
+        }
+        if let Some(most) = pool.pricing.max_output_tokens
+            && limit.tokens.unwrap_or(rest_of_context) > most
+        {
+            limit.asked = limit.asked.and(Some(most));
+            limit.tokens = Some(most);
+        }
+        let Some(tokens) = limit.tokens else { return limit };
+        let is_edited = limit.tokens != call.output_limit;
+        if is_edited {
+            limit.is_added = given.is_empty();
+            let edited = if limit.is_added { vec![usual_field] } else { given };
+            limit.changes.extend(edited.into_iter().map(|field| Change::set(field, tokens)));
+        }
+        if is_edited || call.has_defaults {
+            if least > tokens {
+                limit.changes.push(Change::set("min_tokens", tokens));
+            }
+            limit.changes.extend(fit_thinking(call, tokens));
+        }
+        limit
+    }
+
+    /// For an added limit that, by the engine's count, reaches past the context. That then ends the answer sooner.
+    pub fn withdraw(&mut self) -> bool {
+        if self.is_added {
+            self.changes.clear();
+        }
+        std::mem::take(&mut self.is_added)
+    }
+}
+
+/// The budget must be under the limit. It keeps its share of that, so that an answer can still follow the thought.
+fn fit_thinking(call: &Call, limit: u32) -> Option<Change> {
+    let budget: u64 = call.fields().get("thinking").at("budget_tokens").0.parse().ok()?;
+    let limit = u64::from(limit);
+    if call.route.form != Some(Form::Messages) || budget < limit {
+        return None;
+    }
+    if limit <= LEAST_THINKING_TOKENS {
+        return Some(Change::set("thinking", ""));
+    }
+    let asked = call.output_limit.map(u64::from).filter(|asked| *asked > budget);
+    let share = asked.map_or(limit / 2, |asked| limit * budget / asked);
+    Some(Change::set("thinking", json!({"type": "enabled", "budget_tokens": share.max(LEAST_THINKING_TOKENS)})))
+}
