@@ -1,33 +1,15 @@
 //! The program around the shards: the command line, the configuration and the poller core.
 
 mod admin;
-mod check;
 pub mod cli;
 pub mod config;
-mod control;
-mod demo;
-mod explain;
-mod fleet;
-pub mod hub;
-mod key;
-mod load;
-mod logging;
-mod panel;
+pub mod fleet;
 pub mod process;
-pub mod quota;
+mod records;
 pub mod redis;
-pub mod rig;
-mod running;
-mod secret;
 mod serve;
-mod sim;
-mod spans;
-mod tenant;
-mod tenants;
-pub mod tls;
-mod tokenizers;
-mod usage;
-mod verify;
+mod table;
+pub mod tenants;
 
 /// To the microsecond, so that it prints with three decimals at most.
 fn millis(time: std::time::Duration) -> f64 {

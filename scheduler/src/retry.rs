@@ -45,13 +45,13 @@ impl Default for RetryPolicy {
 
 /// One for each pool. It keeps retries from multiplying an outage.
 #[derive(Default)]
-pub struct RetryBudget {
+pub struct RetryCredit {
     /// It may owe two bursts and a tenant only one, so that no tenant's bad requests use up the others' retries.
     pool: Credit,
     tenants: [Credit; TENANT_BUCKETS],
 }
 
-impl RetryBudget {
+impl RetryCredit {
     /// Only reads while nothing is owed.
     pub fn note_request(&self, tenant: TenantId, policy: RetryPolicy) {
         for credit in [&self.pool, self.of(tenant)] {
@@ -123,7 +123,7 @@ mod tests {
 
     #[test]
     fn an_outage_gets_the_burst_and_then_only_what_is_earned() {
-        let (budget, policy) = (RetryBudget::default(), RetryPolicy { ratio: 0.2, burst: 50 });
+        let (budget, policy) = (RetryCredit::default(), RetryPolicy { ratio: 0.2, burst: 50 });
         let retried = |_: &u32| {
             budget.note_request(TenantId(1), policy);
             budget.spend(TenantId(1), policy, Time::ZERO)

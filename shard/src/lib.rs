@@ -4,26 +4,33 @@
 //! |---|---|
 //! | [`serve`] | The loop, connections, and a request's way in one function. All waiting is here |
 //! | [`relay`] | Attempts, commit, resume and the bill, as one state machine with no I/O |
-//! | [`state`] | What shards share: the table, tenants, quotas, the journal's queue, counts |
+//! | [`gateway`], [`workers`] | All that shards share, and the threads that read large bodies |
+//! | [`table`] | Models, pools, tenants and keys, as the poller publishes them |
+//! | [`reporting`] | Records, the journal's queue, counts and spans |
+//! | [`limits`] | Quotas, budgets and what has been used of them |
 //! | [`prompt`] | A conversation, its tokens and its block hashes |
 //! | [`api`] | Routes, dialects and errors, and a request's body |
 //! | [`wire`] | HTTP, server-sent events and JSON, as bytes in and out |
 //! | `io` | monoio, sockets and TLS |
 //!
-//! [`budget`], [`clock`], [`settings`] and [`vllm`] use none of them.
+//! [`buffers`], [`clock`], [`settings`] and [`vllm`] use none of them.
 
 pub mod api;
-pub mod budget;
+pub mod buffers;
 pub mod clock;
+pub mod gateway;
 mod io;
+pub mod limits;
 pub mod prompt;
 pub mod relay;
+pub mod reporting;
 pub mod serve;
 pub mod settings;
-pub mod state;
+pub mod table;
 pub mod vllm;
 pub mod wire;
+pub mod workers;
 
+pub use gateway::{Gateway, Phase, ShardHandle};
 pub use io::runtime::try_io_uring;
 pub use io::socket::is_exhaustion;
-pub use state::gateway::{Gateway, Phase, ShardHandle};

@@ -3,7 +3,7 @@
 use std::fmt::{Display, Write};
 use std::time::Duration;
 
-use shard::state::stats::Durations;
+use shard::reporting::stats::Durations;
 
 pub type Labels<'a> = [(&'a str, &'a str)];
 

@@ -11,20 +11,20 @@ use scheduler::ledger::Load;
 use scheduler::retry::Fault;
 use scheduler::router::is_out_of_reach;
 use shard::api::error::Code;
+use shard::limits::allowance::LIMITS;
 use shard::prompt::Fallback;
-use shard::state::alias::Lack;
-use shard::state::allowance::LIMITS;
-use shard::state::punctuality::Latency;
-use shard::state::record::Outcome;
-use shard::state::stats::Stats;
-use shard::state::tenant::Tenant;
+use shard::reporting::punctuality::Latency;
+use shard::reporting::record::Lack;
+use shard::reporting::record::Outcome;
+use shard::reporting::stats::Stats;
+use shard::table::tenant::Tenant;
 
 use super::exposition::Exposition;
 use super::targets::cost_target;
 use super::{Admin, Failure};
 use crate::config::Config;
 use crate::fleet::{EngineState, PoolState, ReplicaState};
-use crate::running::Running;
+use crate::table::Running;
 
 const TTFT_BOUNDS: &[f64] = &[0.025, 0.05, 0.1, 0.18, 0.25, 0.4, 0.6, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0];
 const QUEUE_BOUNDS: &[f64] = &[0.001, 0.01, 0.05, 0.1, 0.25, 0.5, 1.0, 5.0, 30.0, 120.0, 600.0];

@@ -21,15 +21,15 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::routing::{get, post};
 use futures_util::future::join_all;
+use shard::reporting::stats::Stats;
 use shard::settings::Driver;
-use shard::state::stats::Stats;
 use tracing_appender::non_blocking::ErrorCounter;
 
 pub use self::access::ORDER_HEADER;
 pub use self::control::{Action, Order};
 use self::recent::Recent;
 use crate::process::Task;
-use crate::running::Running;
+use crate::table::Running;
 
 /// A shard that takes longer than this to send its counts is stuck.
 const REPORT_TIMEOUT: Duration = Duration::from_secs(5);

@@ -72,8 +72,8 @@ pub async fn history(State(admin): State<Arc<Admin>>) -> Json<Value> {
 
 #[cfg(test)]
 mod tests {
-    use shard::state::punctuality::Holdup;
-    use shard::state::stats::Stats;
+    use shard::reporting::punctuality::Holdup;
+    use shard::reporting::stats::Stats;
 
     use super::*;
     use crate::admin::window::tests::sample;

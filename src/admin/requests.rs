@@ -7,12 +7,12 @@ use axum::Json;
 use axum::extract::{Query, State};
 use futures_util::future::join_all;
 use serde_json::Value;
-use shard::state::record::Record;
+use shard::reporting::record::Record;
 use tokio::sync::Semaphore;
 
 use super::{Admin, Failure, REPORT_TIMEOUT, unavailable};
-use crate::usage::find::{self, Filter};
-use crate::usage::{line, story};
+use crate::records::find::{self, Filter};
+use crate::records::{line, story};
 
 const SEARCH_TIMEOUT: Duration = Duration::from_secs(60);
 

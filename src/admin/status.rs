@@ -10,11 +10,11 @@ use scheduler::failings::Failing;
 use scheduler::router::Considered;
 use serde_json::{Map, Value, json};
 use shard::clock;
-use shard::state::allowance::LIMITS;
-use shard::state::punctuality::Latency;
-use shard::state::record::Outcome;
-use shard::state::stats::{Decision, Durations, PoolStats};
-use shard::state::tenant::Tenant;
+use shard::limits::allowance::LIMITS;
+use shard::reporting::punctuality::Latency;
+use shard::reporting::record::Outcome;
+use shard::reporting::stats::{Decision, Durations, PoolStats};
+use shard::table::tenant::Tenant;
 
 use super::targets::{self, Facts};
 use super::window::{Sample, Window};

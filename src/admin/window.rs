@@ -9,12 +9,12 @@ use scheduler::engine::{Engine, EngineId};
 use scheduler::failings::{Counts, Failing};
 use shard::api::error::Code;
 use shard::clock;
-use shard::state::allowance::LIMITS;
-use shard::state::punctuality::Holdup;
-use shard::state::stats::{Durations, PoolStats, Stats, TierStats};
+use shard::limits::allowance::LIMITS;
+use shard::reporting::punctuality::Holdup;
+use shard::reporting::stats::{Durations, PoolStats, Stats, TierStats};
 
 use crate::fleet::PoolState;
-use crate::running::Running;
+use crate::table::Running;
 
 /// What was counted within a window.
 #[derive(Default)]

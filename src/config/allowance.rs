@@ -3,7 +3,7 @@
 use std::num::NonZeroU64;
 
 use scheduler::quota::Contract;
-use shard::state::meter::SpendingLimit;
+use shard::limits::meter::SpendingLimit;
 
 use super::mistakes::Mistake;
 
@@ -23,7 +23,7 @@ macro_rules! with_limits {
             burst_tokens: Option<std::num::NonZeroU64>,
             max_in_flight: Option<std::num::NonZeroU64>,
             requests_per_minute: Option<std::num::NonZeroU64>,
-            budget: Option<shard::state::meter::SpendingLimit>,
+            budget: Option<shard::limits::meter::SpendingLimit>,
             $($fields)*
         }
 

@@ -9,13 +9,13 @@ use jiff::civil::Date;
 use jiff::tz::Offset;
 use serde::Deserialize;
 use shard::api::event::Usage;
-use shard::state::journal::OnFailure;
-use shard::state::tenant::Tariff;
+use shard::reporting::journal::OnFailure;
+use shard::table::tenant::Tariff;
 use shard::vllm::TOKENS_PER_AUDIO_SECOND;
 
 use super::redis::RedisConfig;
 use super::values::Retention;
-use shard::state::money::Money;
+use shard::limits::money::Money;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]

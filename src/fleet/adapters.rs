@@ -9,7 +9,7 @@ use futures_util::StreamExt;
 use scheduler::adapters::Source;
 use scheduler::loader::Action;
 use shard::clock;
-use shard::state::pool::AdapterNeed;
+use shard::table::pool::AdapterNeed;
 use tokio::task::JoinSet;
 
 use super::handle::Handle;

@@ -3,6 +3,7 @@
 mod adapters;
 mod engine;
 mod handle;
+pub mod hub;
 pub mod identity;
 pub mod kv_events;
 pub mod listings;
@@ -16,6 +17,7 @@ pub mod scrape;
 mod settling;
 mod subscription;
 mod tokenizer;
+pub mod tokenizer_source;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_channel::mpsc::UnboundedReceiver;
 use shard::clock;
-use shard::state::pool::AdapterNeed;
+use shard::table::pool::AdapterNeed;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::handle::Handle;

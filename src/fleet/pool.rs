@@ -8,10 +8,10 @@ use std::time::Instant;
 use futures_channel::mpsc::UnboundedReceiver;
 use scheduler::candidate::Candidate;
 use scheduler::engine::{Role, Rotation};
-use scheduler::review::{self, Legacy, Review};
+use scheduler::review::{self, Handover, Review};
 use shard::clock;
 use shard::prompt::Tokenizer;
-use shard::state::pool::{AdapterNeed, Dispatch, Replicas};
+use shard::table::pool::{AdapterNeed, Dispatch, Replicas};
 use shard::vllm::OLDEST_VERSION;
 use tokio::sync::Notify;
 
@@ -162,14 +162,14 @@ impl PoolState {
         Some(self.logging_change(find(&mut self.lock().replicas)?, change))
     }
 
-    pub fn bequeath(&self) -> Legacy {
+    pub fn hand_over(&self) -> Handover {
         let PoolInner { review, replicas, .. } = &mut *self.lock();
-        review.bequeath(&self.dispatch.scheduler, &candidates_of(replicas))
+        review.hand_over(&self.dispatch.scheduler, &candidates_of(replicas))
     }
 
-    pub fn inherit(&self, legacy: Legacy) {
+    pub fn inherit(&self, handover: Handover) {
         let inner = &mut *self.lock();
-        inner.review.inherit(legacy, &self.dispatch.scheduler, &mut candidates_of(&mut inner.replicas));
+        inner.review.inherit(handover, &self.dispatch.scheduler, &mut candidates_of(&mut inner.replicas));
         self.publish(inner);
     }
 

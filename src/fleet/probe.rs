@@ -30,7 +30,7 @@ pub struct Access {
 impl Access {
     pub fn to(pool: &PoolConfig) -> anyhow::Result<Self> {
         let needs_tls = pool.members().any(|replica| replica.url.is_https());
-        let tls = needs_tls.then(|| crate::tls::toward_replicas(pool.ca_file.as_deref())).transpose()?;
+        let tls = needs_tls.then(|| crate::process::tls::toward_replicas(pool.ca_file.as_deref())).transpose()?;
         Ok(Self { tls, api_key: pool.api_key.clone() })
     }
 }
@@ -78,7 +78,7 @@ pub struct ModelCard {
 impl Prober {
     /// With `ip`, the URL's host is not looked up.
     pub fn new(url: &ReplicaUrl, ip: Option<IpAddr>, access: &Access, timeout: Duration) -> reqwest::Result<Self> {
-        crate::tls::choose_provider();
+        crate::process::tls::choose_provider();
         // Shards connect directly, so the poller too must ignore any proxy in the environment.
         let mut builder = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
         builder = match &access.tls {

@@ -12,8 +12,8 @@ use crossbeam::channel::{Receiver, unbounded};
 use scheduler::Scheduler;
 use scheduler::queue::Queue;
 use shard::clock;
-use shard::state::pool::{Dispatch, Replicas};
-use shard::state::waiting::{Message, Reply, WaitingRoom};
+use shard::table::pool::{Dispatch, Replicas};
+use shard::table::waiting::{Message, Reply, WaitingRoom};
 
 /// Messages taken between two looks at the queue.
 const MAX_BATCH: usize = 256;
@@ -42,7 +42,7 @@ pub fn start(max_waiting: usize) -> io::Result<(Dispatch, Arc<QueueGauge>)> {
         replicas: Arc::default(),
         scheduler: Scheduler::new(move || drop(waker.send(Message::Wake))),
         waiting_room: WaitingRoom::new(sender),
-        retry_budget: Default::default(),
+        retry_credit: Default::default(),
     };
     let gauge = Arc::new(QueueGauge { waiting: 0.into(), limit: max_waiting.into() });
     let (queue, replicas, own_gauge) =

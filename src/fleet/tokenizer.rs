@@ -7,14 +7,14 @@ use anyhow::Result;
 use tokio::time::{Instant, sleep};
 
 use super::pool::{PoolState, TokenizerState};
-use crate::tokenizers::{load_first, sources};
+use crate::fleet::tokenizer_source::{load_first, sources};
 
 /// After a failure, as when the hub is down.
 const RETRY_INTERVAL: Duration = Duration::from_secs(300);
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
 pub async fn load(source: &str, chat_template: Option<String>) -> Result<TokenizerState> {
-    let tokenizer = crate::tokenizers::load(source, chat_template).await?;
+    let tokenizer = crate::fleet::tokenizer_source::load(source, chat_template).await?;
     Ok(TokenizerState::Loaded { source: source.to_owned(), tokenizer })
 }
 

@@ -63,7 +63,7 @@ impl RedisConfig {
     }
 
     fn client(&self) -> Result<Client> {
-        crate::tls::choose_provider();
+        crate::process::tls::choose_provider();
         let (login, certificates) = (self.login()?, self.certificates()?);
         let node = |url: &ConnectionInfo| url.clone().set_redis_settings(login.clone()).set_tcp_settings(no_delay());
         let client = match (&self.topology, certificates) {

@@ -21,7 +21,7 @@ use crate::admin::{Action, Order};
 use crate::config::{Address, Config, Cpus, PoolConfig, ReplicaUrl};
 use crate::fleet::listings;
 use crate::process::{self, Task};
-use crate::running::discover;
+use crate::table::discover;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -142,7 +142,7 @@ async fn start(
     let silent = discover::add_answering(&server.running, flags.replicas, &template).await?;
     // A pool would have loaded it. Without one, a mistake must still show now.
     if let Some(source) = template.tokenizer.as_ref().filter(|_| server.running.fleet.pools().is_empty()) {
-        crate::tokenizers::load(source, None).await?;
+        crate::fleet::tokenizer_source::load(source, None).await?;
     }
     let [discovering, following, listing, saving] = [(); 4].map(|()| server.running.clone());
     let tasks = [
@@ -154,11 +154,11 @@ async fn start(
     // The old process is serving, so there is no need to start on estimates.
     if let Some(predecessor) = predecessor {
         server.await_ready().await;
-        let legacy = async { server.running.take_legacy(&predecessor.ask_for_legacy().await?).await }.await;
-        if let Err(error) = &legacy {
+        let handover = async { server.running.take_handover(&predecessor.ask_for_handover().await?).await }.await;
+        if let Err(error) = &handover {
             tracing::warn!(error = format!("{error:#}"), "balances and what was learned start afresh");
         }
-        server.running.tenants.check_upgrade(&legacy.unwrap_or_default())?;
+        server.running.tenants.check_upgrade(&handover.unwrap_or_default())?;
     }
     server.start()?;
     // Whoever started the first process may have stopped reading long ago.

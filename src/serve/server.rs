@@ -10,16 +10,16 @@ use host::cpus;
 use listenfd::ListenFd;
 use rustix::process::{Resource, getrlimit};
 use shard::settings::{Driver, ShardSettings};
-use shard::state::workers::Workers;
+use shard::workers::Workers;
 use shard::{Gateway, Phase, ShardHandle};
 
 use super::sockets::Sockets;
 use crate::admin::{Admin, Order};
 use crate::config::Config;
-use crate::logging::{self, Logging};
 use crate::process::Task;
-use crate::running::{Inheritance, Running};
-use crate::spans::Exporter;
+use crate::process::logging::{self, Logging};
+use crate::records::spans::Exporter;
+use crate::table::{Inheritance, Running};
 
 /// A connection that was accepted just before the drain gets this long to send its request.
 const FIRST_REQUEST_GRACE: Duration = Duration::from_secs(1);

@@ -22,7 +22,7 @@ use rustix::process::Signal;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::sockets::Sockets;
-use crate::running::{Inheritance, Running};
+use crate::table::{Inheritance, Running};
 
 /// Marks an upgrade, and holds the drained replicas, which must stay drained.
 const VARIABLE: &str = "EXPEDITER_UPGRADE";
@@ -33,7 +33,7 @@ const TENANTS_VARIABLE: &str = "EXPEDITER_HAD_TENANTS";
 const READY: &[u8] = b"ready";
 /// Long enough to download a tokenizer.
 const START_TIMEOUT: Duration = Duration::from_secs(300);
-const LEGACY_TIMEOUT: Duration = Duration::from_secs(10);
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The process that this one replaces.
 pub struct Predecessor {
@@ -41,7 +41,7 @@ pub struct Predecessor {
     pub inheritance: Inheritance,
     channel: UnixDatagram,
     /// The first release has none.
-    legacy: Option<UnixStream>,
+    handover: Option<UnixStream>,
 }
 
 impl Predecessor {
@@ -53,15 +53,15 @@ impl Predecessor {
         let process = Process(std::env::var(PREDECESSOR_VARIABLE).map_or(Ok(parent_id()), |id| id.parse())?);
         let had_tenants = std::env::var(TENANTS_VARIABLE).is_ok_and(|value| value == "true");
         let inheritance = Inheritance { drained: serde_json::from_str(&drained).unwrap_or_default(), had_tenants };
-        let legacy = inherited.take_custom(3, nix::libc::AF_UNIX, nix::libc::SOCK_STREAM, "a Unix stream")?;
-        Ok(Some(Self { process, inheritance, channel, legacy }))
+        let handover = inherited.take_custom(3, nix::libc::AF_UNIX, nix::libc::SOCK_STREAM, "a Unix stream")?;
+        Ok(Some(Self { process, inheritance, channel, handover }))
     }
 
-    pub async fn ask_for_legacy(&self) -> Result<Vec<u8>> {
-        let stream = self.legacy.as_ref().context("the old process is of a release that hands nothing over")?;
+    pub async fn ask_for_handover(&self) -> Result<Vec<u8>> {
+        let stream = self.handover.as_ref().context("the old process is of a release that hands nothing over")?;
         let (mut stream, mut bytes) = (into_async(stream.try_clone()?)?, Vec::new());
         stream.write_u8(0).await?;
-        tokio::time::timeout(LEGACY_TIMEOUT, stream.read_to_end(&mut bytes)).await??;
+        tokio::time::timeout(HANDOVER_TIMEOUT, stream.read_to_end(&mut bytes)).await??;
         Ok(bytes)
     }
 
@@ -74,9 +74,9 @@ impl Predecessor {
 /// Starts `program` with this process's arguments, and gives its process id once it is serving.
 pub async fn start_successor(program: &Path, sockets: &Sockets, running: &Running, cpus: Vec<usize>) -> Result<u32> {
     let (channel, far_end) = UnixDatagram::pair()?;
-    let (Inheritance { drained, had_tenants }, (legacy, far_legacy)) = (running.bequeath(), UnixStream::pair()?);
+    let (Inheritance { drained, had_tenants }, (handover, far_handover)) = (running.hand_over(), UnixStream::pair()?);
     let descriptors: [OwnedFd; 4] =
-        [sockets.clients.try_clone()?.into(), sockets.admin.try_clone()?.into(), far_end.into(), far_legacy.into()];
+        [sockets.clients.try_clone()?.into(), sockets.admin.try_clone()?.into(), far_end.into(), far_handover.into()];
     let mut command = Command::new(program);
     command.args(std::env::args_os().skip(1)).env("LISTEN_FDS", "4").env_remove("LISTEN_PID");
     command.env(VARIABLE, serde_json::to_string(&drained)?).env(PREDECESSOR_VARIABLE, std::process::id().to_string());
@@ -91,9 +91,9 @@ pub async fn start_successor(program: &Path, sockets: &Sockets, running: &Runnin
         sender.send(outcome)
     });
     let answer = async {
-        let mut stream = into_async(legacy)?;
+        let mut stream = into_async(handover)?;
         stream.read_u8().await?;
-        anyhow::Ok(stream.write_all(&running.pack_legacy()?).await?)
+        anyhow::Ok(stream.write_all(&running.pack_handover()?).await?)
     };
     tokio::select! {
         outcome = outcome => outcome?,

@@ -4,7 +4,7 @@
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use shard::state::keys::key_id;
+use shard::table::keys::key_id;
 use shard::wire::digest::sha256;
 
 use super::database::Disk;
@@ -48,7 +48,7 @@ impl Tenants {
         let (secret, key_sha256) = match key_sha256 {
             Some(digest) => (None, digest),
             None => {
-                let secret = crate::secret::new_key().map_err(Rejection::Failed)?;
+                let secret = crate::tenants::secret::new_key().map_err(Rejection::Failed)?;
                 let digest = Digest(sha256(secret.as_bytes()));
                 (Some(secret), digest)
             }
@@ -253,7 +253,7 @@ fn check_text(field: &str, text: &str) -> Outcome<()> {
 fn read_expiry(text: &str) -> Result<Timestamp, &'static str> {
     let from_now =
         humantime::parse_duration(text.trim()).ok().and_then(|length| Timestamp::now().checked_add(length).ok());
-    let time = from_now.or_else(|| crate::usage::instant(text).ok());
+    let time = from_now.or_else(|| crate::records::instant(text).ok());
     let time =
         time.ok_or("write a length such as 90d, or a UTC date or time such as 2027-01-31 or 2027-01-31T12:00")?;
     Some(time).filter(|time| *time > Timestamp::now()).ok_or("that time has passed")

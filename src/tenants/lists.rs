@@ -1,7 +1,7 @@
 //! The lists of keys and tenants that the admin port gives. They say what a request would find.
 
 use serde_json::{Value, json};
-use shard::state::keys::key_id;
+use shard::table::keys::key_id;
 
 use super::Tenants;
 use super::registry::{Key, Subject};

@@ -9,9 +9,11 @@ mod entries;
 mod fit;
 mod lists;
 mod mirror;
+pub mod quota;
 mod registry;
 mod roster;
 mod saving;
+pub mod secret;
 mod sharing;
 mod spend;
 
@@ -23,7 +25,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use shard::Gateway;
-use shard::state::tenant::Tenant;
+use shard::table::tenant::Tenant;
 use tokio::sync::{Notify, watch};
 
 pub use self::database::Disk;
@@ -36,7 +38,7 @@ use self::spend::Spend;
 use crate::config::Config;
 use crate::config::quota::WhenDown;
 use crate::process;
-use crate::quota::Quotas;
+use crate::tenants::quota::Quotas;
 
 /// How long starting waits for what other gateways changed meanwhile, and stopping for Redis to take the last spend.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use shard::state::keys::key_id;
+use shard::table::keys::key_id;
 
 use super::entries::Entry;
 use crate::config::{AllowanceConfig, Digest};

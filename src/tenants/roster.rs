@@ -6,9 +6,9 @@ use std::time::SystemTime;
 
 use ring::hmac;
 use scheduler::request::TenantId;
-use shard::state::allowance::Allowance;
-use shard::state::keys::{Keys, key_id};
-use shard::state::tenant::{Caller, Tariff, Tenant, TenantState};
+use shard::limits::allowance::Allowance;
+use shard::table::keys::{Keys, key_id};
+use shard::table::tenant::{Caller, Tariff, Tenant, TenantState};
 use shard::wire::digest::{hex, sha256};
 
 use super::entries::Entry;
@@ -16,7 +16,7 @@ use super::fit::{File, Misfits};
 use super::registry::{Key, Registry, Subject};
 use super::spend::Spend;
 use crate::config::{AllowanceConfig, Config, Secret, TenantConfig};
-use crate::quota::Quotas;
+use crate::tenants::quota::Quotas;
 
 /// Whoever calls a gateway that has no tenants.
 const ANONYMOUS: &str = "anonymous";

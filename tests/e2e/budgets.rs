@@ -6,7 +6,7 @@ use std::time::Duration;
 use loadgen::engine::Sickness;
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use shard::state::money::Money;
+use shard::limits::money::Money;
 
 use crate::support::*;
 

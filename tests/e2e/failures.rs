@@ -88,7 +88,7 @@ fn a_replica_that_fails_what_others_serve_is_ejected_and_readmitted_gradually() 
 }
 
 #[test]
-fn an_empty_retry_budget_lets_the_error_through() {
+fn an_empty_retry_credit_lets_the_error_through() {
     let (gateway, mocks) = with_replicas(2, "retry_burst = 0");
     let mut client = gateway.send(CHAT, &streamed());
     mocks[0].next().respond(503, "", &engine_error(503));

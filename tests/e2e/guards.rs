@@ -20,7 +20,7 @@ fn certify(folder: &Path) -> String {
 
 /// Sends `request` over TLS, trusting only the folder's certificate, and reads until the close.
 fn over_tls(address: &str, folder: &Path, request: &str) -> std::io::Result<String> {
-    let config = expediter::tls::toward_replicas(Some(&folder.join("cert.pem"))).unwrap();
+    let config = expediter::process::tls::toward_replicas(Some(&folder.join("cert.pem"))).unwrap();
     let session = rustls::ClientConnection::new(config, "127.0.0.1".try_into().unwrap()).unwrap();
     let mut stream = rustls::StreamOwned::new(session, Connection::open(address).0.into_inner());
     stream.write_all(request.as_bytes())?;
@@ -50,7 +50,7 @@ fn clients_are_served_over_tls_and_a_reload_changes_the_certificate() {
 /// Puts TLS in front of a plain replica, and gives the new URL.
 fn behind_tls(plain_url: &str, folder: &Path) -> String {
     let files = expediter::config::TlsConfig { cert_file: folder.join("cert.pem"), key_file: folder.join("key.pem") };
-    let acceptor = tokio_rustls::TlsAcceptor::from(expediter::tls::toward_clients(&files).unwrap());
+    let acceptor = tokio_rustls::TlsAcceptor::from(expediter::process::tls::toward_clients(&files).unwrap());
     let (listener, plain) = (TcpListener::bind("127.0.0.1:0").unwrap(), plain_url["http://".len()..].to_owned());
     let url = format!("https://{}", listener.local_addr().unwrap());
     let relay = move |stream: TcpStream| {

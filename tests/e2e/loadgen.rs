@@ -152,7 +152,8 @@ fn bad_input_is_refused_with_its_cause() {
 #[test]
 fn prose_has_its_size_exactly_with_a_real_tokenizer_and_nearly_without() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let folder = runtime.block_on(expediter::hub::tokenizer_folder("HuggingFaceTB/SmolLM2-135M-Instruct")).unwrap();
+    let folder =
+        runtime.block_on(expediter::fleet::hub::tokenizer_folder("HuggingFaceTB/SmolLM2-135M-Instruct")).unwrap();
     let tokenizer = Tokenizer::load(&folder, None).unwrap();
     let count = |text: &str| tokenizer.encode(text).len();
     let size = |prose: &Prose, tokens: u32| {

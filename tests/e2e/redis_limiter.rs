@@ -7,9 +7,9 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use expediter::quota::Quotas;
+use expediter::tenants::quota::Quotas;
 use scheduler::quota::{Contract, Cost, Denial};
-use shard::state::quota::{Quota, Reservation};
+use shard::limits::quota::{Quota, Reservation};
 use tokio::runtime::Builder;
 
 use crate::support::{Redis, Security, eventually};

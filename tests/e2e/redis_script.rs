@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use expediter::quota::books::{Books, Reply, Report, TENANT_SCRIPT, Verdict};
+use expediter::tenants::quota::books::{Books, Reply, Report, TENANT_SCRIPT, Verdict};
 use fastrand::Rng;
 use redis::{Commands, RedisResult, Script};
 use scheduler::Time;

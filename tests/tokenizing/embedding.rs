@@ -9,7 +9,8 @@ use crate::toy;
 #[test]
 fn word_pieces_are_counted_exactly() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let folder = runtime.block_on(expediter::hub::tokenizer_folder("sentence-transformers/all-MiniLM-L6-v2")).unwrap();
+    let folder =
+        runtime.block_on(expediter::fleet::hub::tokenizer_folder("sentence-transformers/all-MiniLM-L6-v2")).unwrap();
     let input = ["The river ran", "Héllo, WORLD! unaffable 今日は 🦀 [SEP] naïve\ttokenization's 12345"];
     let ids = [
         vec![101, 1996, 2314, 2743, 102],

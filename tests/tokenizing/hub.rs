@@ -7,7 +7,7 @@ use axum::Router;
 use axum::body::{Body, Bytes};
 use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::response::{IntoResponse, Redirect, Response};
-use expediter::hub::{Hub, tokenizer_folder};
+use expediter::fleet::hub::{Hub, tokenizer_folder};
 use futures_util::{future, stream};
 use tempfile::TempDir;
 use tokio::net::TcpListener;

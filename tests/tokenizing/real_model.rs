@@ -10,7 +10,8 @@ use crate::toy::{self, FIRST_MESSAGE};
 
 fn load(chat_template: Option<&str>) -> Tokenizer {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let folder = runtime.block_on(expediter::hub::tokenizer_folder("HuggingFaceTB/SmolLM2-135M-Instruct")).unwrap();
+    let folder =
+        runtime.block_on(expediter::fleet::hub::tokenizer_folder("HuggingFaceTB/SmolLM2-135M-Instruct")).unwrap();
     Tokenizer::load(&folder, chat_template).unwrap()
 }
 

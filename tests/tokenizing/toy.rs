@@ -2,7 +2,7 @@
 
 use scheduler::blocks::hash_tokens;
 use serde_json::{Map, Value, json};
-use shard::budget::{Budget, Share};
+use shard::buffers::{BufferedBytes, Share};
 use shard::prompt::{self, Form, Measured, Prompt, Settings, Tokenizer};
 use shard::wire::json::Object;
 use tempfile::TempDir;
@@ -71,7 +71,7 @@ pub fn measured(tokenizer: &Tokenizer, form: Form, body: Value) -> Measured {
 }
 
 pub fn measure(tokenizer: &Tokenizer, form: Form, body: &Object) -> Measured {
-    let mut share = Share::new(&Budget::default(), None, usize::MAX);
+    let mut share = Share::new(&BufferedBytes::default(), None, usize::MAX);
     prompt::finish(prompt::measure(Ok(tokenizer), form, body, SETTINGS, &mut share)).unwrap()
 }
 

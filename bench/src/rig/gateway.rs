@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use expediter::rig::{ANY_PORT, Gateway, MODEL};
+use expediter::cli::rig::{ANY_PORT, Gateway, MODEL};
 use host::cpus;
 use shard::wire::digest::{hex, sha256};
 use toml::{Table, toml};

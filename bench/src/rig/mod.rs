@@ -18,7 +18,7 @@ use loadgen::engine::Sickness;
 use loadgen::workload::Prose;
 use shard::prompt::Tokenizer;
 
-pub use expediter::rig::{ANY_PORT, Gateway, MODEL, Replicas};
+pub use expediter::cli::rig::{ANY_PORT, Gateway, MODEL, Replicas};
 
 pub use self::gateway::{check_all_work_was_done, tenant_key, tenant_name};
 pub use self::redis::Redis;
@@ -35,7 +35,7 @@ impl TokenizerArg {
     /// The tokenizer, its folder, and prose whose sizes are exact in its tokens.
     pub fn load(&self) -> Result<(Tokenizer, PathBuf, Prose)> {
         let load = || {
-            let folder = path::absolute(block_on(expediter::hub::tokenizer_folder(&self.tokenizer))?)?;
+            let folder = path::absolute(block_on(expediter::fleet::hub::tokenizer_folder(&self.tokenizer))?)?;
             let tokenizer = Tokenizer::load(&folder, None)?;
             let prose = Prose::new(Some(&|text| tokenizer.encode(text).len()));
             anyhow::Ok((tokenizer, folder, prose))

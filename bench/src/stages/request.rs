@@ -11,7 +11,7 @@ use shard::api::call::{Call, Change};
 use shard::api::dialect::Dialect;
 use shard::api::route::Route;
 use shard::api::stream::{EventStream, ShownUsage};
-use shard::budget::{Budget, Share};
+use shard::buffers::{BufferedBytes, Share};
 use shard::prompt::{self, Form};
 use shard::settings::Limits;
 use shard::wire::http::body::{BodyDecoder, Framing};
@@ -62,7 +62,7 @@ pub fn time_stages(args: &Args) -> Result<()> {
     args.time("JSON splice", nothing, |()| call.pieces([Change::set("model", r#""served""#)].iter(), &[]));
 
     let settings = prompt::Settings { root: blocks::root(MODEL, None), media_tokens: 0, max_tokens: usize::MAX };
-    let mut share = Share::new(&Budget::default(), None, usize::MAX);
+    let mut share = Share::new(&BufferedBytes::default(), None, usize::MAX);
     for (prompts, mix) in [("shared", shared), ("unique", unique)] {
         args.time(&format!("tokenizing {prompts} prompts, with parsing and hashing"), bodies(mix), |body| {
             let fields = Object::parse(body).expect("it is JSON");

@@ -16,7 +16,7 @@ use scheduler::ledger::Load;
 use scheduler::patience::ClientId;
 use scheduler::queue::{Queue, TicketId};
 use scheduler::request::{Request, Splitting, TenantId, Tier};
-use scheduler::retry::{Failures, Fault, RetryBudget, RetryPolicy};
+use scheduler::retry::{Failures, Fault, RetryCredit, RetryPolicy};
 use scheduler::review::{self, Review};
 use scheduler::router::{self, Admission, Grant};
 use scheduler::scrape::Scrape;
@@ -53,7 +53,7 @@ pub struct Gateway {
     is_woken: Arc<AtomicBool>,
     review: Review,
     next_review: Time,
-    retry_budget: RetryBudget,
+    retry_credit: RetryCredit,
     /// By id, which is quicker than a map for something that every token looks up.
     jobs: Vec<Option<Box<Open>>>,
     open: BTreeSet<JobId>,
@@ -94,7 +94,7 @@ impl Gateway {
             is_woken,
             review: Review::default(),
             next_review: Time::ZERO,
-            retry_budget: RetryBudget::default(),
+            retry_credit: RetryCredit::default(),
             jobs: Vec::new(),
             open: BTreeSet::new(),
             decisions: Vec::new(),
@@ -163,7 +163,7 @@ impl Gateway {
         self.decisions.push((job, Decision::Withdraw));
         let was_split = open.second_leg.take().is_some() | open.lease.take().is_some();
         let tenant = open.request.tenant;
-        let spend = || self.retry_budget.spend(tenant, RetryPolicy::default(), now);
+        let spend = || self.retry_credit.spend(tenant, RetryPolicy::default(), now);
         if !open.has_output && (was_split || open.failures.may_retry(fault, spend)) {
             return self.admit(job, now);
         }
@@ -227,7 +227,7 @@ impl Router for Gateway {
             second_leg: None,
             lease: None,
         };
-        self.retry_budget.note_request(open.request.tenant, RetryPolicy::default());
+        self.retry_credit.note_request(open.request.tenant, RetryPolicy::default());
         self.jobs.resize_with(job.id, || None);
         self.jobs.push(Some(Box::new(open)));
         self.open.insert(job.id);

@@ -6,8 +6,8 @@
 
 mod blame;
 mod fit;
+mod handover;
 mod learner;
-mod legacy;
 mod rotation;
 mod splits;
 mod strain;
@@ -19,8 +19,8 @@ use std::time::Duration;
 
 use ahash::{AHashMap, AHashSet};
 use blame::{Outcome, Outcomes};
+pub use handover::Handover;
 use learner::Learner;
-pub use legacy::Legacy;
 use rotation::Sentence;
 use splits::Splits;
 use strain::Strain;

@@ -10,7 +10,7 @@ use super::error::{ApiError, Code};
 use super::route::{Form, Route};
 use super::stream::ShownUsage;
 use super::{audio, fan_out, responses};
-use crate::budget::{Buffer, Share};
+use crate::buffers::{Buffer, Share};
 use crate::io::socket::{Pieces, SMALL_WRITE_BYTES};
 use crate::settings::Limits;
 use crate::vllm;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::budget::Overflow;
+use crate::buffers::Overflow;
 use crate::wire::http::Malformed;
 use crate::wire::http::fields::{MAX_HEADERS, write_field};
 use crate::wire::http::request::HeadError;

@@ -6,7 +6,7 @@ use super::event::{self, Event, Usage};
 use super::running::RunningCounts;
 use super::tally::Tally;
 use super::{messages, responses};
-use crate::budget::Overflow;
+use crate::buffers::Overflow;
 use crate::wire::sse::{EventSplitter, write_joined_event};
 
 /// The counts that a client expects in its stream. The engine is asked for all of them.

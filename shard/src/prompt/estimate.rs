@@ -212,13 +212,13 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::budget::{Budget, Share};
+    use crate::buffers::{BufferedBytes, Share};
     use crate::prompt::{finish, measure};
 
     const SETTINGS: Settings = Settings { root: 7, media_tokens: 800, max_tokens: usize::MAX };
 
     fn estimated(form: Form, body: Value) -> Measured {
-        let (body, mut share) = (body.to_string(), Share::new(&Budget::default(), None, 1));
+        let (body, mut share) = (body.to_string(), Share::new(&BufferedBytes::default(), None, 1));
         finish(measure(Err(Fallback::NoTokenizer), form, &Object::parse(&body).unwrap(), SETTINGS, &mut share)).unwrap()
     }
 

@@ -13,7 +13,7 @@ use super::turns::give_way;
 use super::{chat, estimate, messages, responses};
 use crate::api::fan_out::prompts;
 use crate::api::route::Form;
-use crate::budget::Share;
+use crate::buffers::Share;
 use crate::wire::json::{Json, Object};
 
 /// The most that one request may take to be tokenized: enough for a million tokens of prose.

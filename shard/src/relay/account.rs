@@ -20,12 +20,12 @@ use crate::api::error::{ApiError, Code, clip};
 use crate::api::event::Usage;
 use crate::api::route::Route;
 use crate::clock;
-use crate::state::allowance::{Holdings, LIMITS};
-use crate::state::journal::{Journal, Room};
-use crate::state::record::{Outcome, Record, Sender};
-use crate::state::stats::Stats;
-use crate::state::tenant::Caller;
-use crate::state::trace::Tracer;
+use crate::limits::allowance::{Holdings, LIMITS};
+use crate::reporting::journal::{Journal, Room};
+use crate::reporting::record::{Outcome, Record, Sender};
+use crate::reporting::stats::Stats;
+use crate::reporting::trace::Tracer;
+use crate::table::tenant::Caller;
 
 /// The records that a shard keeps for the page, and for `expediter explain` where there is no journal.
 const MAX_LATEST: usize = 1024;
@@ -124,7 +124,7 @@ impl Account {
             for allowance in caller.allowances() {
                 allowance.meter.add(usage, price);
             }
-            let tokens = model.pool.pricing.charge(usage);
+            let tokens = model.pool.weights.charge(usage);
             caller.tenant.state.charged_tokens.fetch_add(tokens, Relaxed);
             holdings.settle(tokens);
         }

@@ -7,7 +7,7 @@ use crate::api::call::Call;
 use crate::api::error::{ApiError, Code};
 use crate::api::event::Usage;
 use crate::api::stream::EventStream;
-use crate::budget::{Buffer, Share};
+use crate::buffers::{Buffer, Share};
 use crate::settings::Limits;
 use crate::wire::http::response::ResponseHead;
 

@@ -14,8 +14,8 @@ use super::story::{Ending, Stop, Verdict, Work, fault_of, lack_of, silent_for};
 use crate::api::error::{ApiError, Code};
 use crate::api::event::Usage;
 use crate::api::stream::Progress;
-use crate::state::alias::Lack;
-use crate::state::record::Part;
+use crate::reporting::record::Lack;
+use crate::reporting::record::Part;
 
 impl Relay<'_> {
     /// Ends the present attempt, if there is one, and then makes another or ends the request.

@@ -6,8 +6,8 @@ use crate::api::call::{Call, Change, Replacement};
 use crate::api::error::{ApiError, Code};
 use crate::api::route::Form;
 use crate::api::uuids;
-use crate::state::pool::Pool;
-use crate::state::tenant::Tenant;
+use crate::table::pool::Pool;
+use crate::table::tenant::Tenant;
 use crate::vllm::{OLDEST_VERSION, SESSION_FIELD};
 
 /// Far more media than any model takes in one request.

@@ -9,9 +9,9 @@ use scheduler::request::ttft_scale;
 
 use super::account::Account;
 use crate::api::error::Code;
-use crate::state::punctuality::{Holdup, Latency, REFERENCE_MEDIAN_TTFT};
-use crate::state::record::{Leg, Outcome};
-use crate::state::stats::TierStats;
+use crate::reporting::punctuality::{Holdup, Latency, REFERENCE_MEDIAN_TTFT};
+use crate::reporting::record::{Leg, Outcome};
+use crate::reporting::stats::TierStats;
 
 /// Whatever its targets, a client that leaves with nothing after this long has been let down. It allows for a
 /// timeout of ten seconds, which began before we had the request.

@@ -27,14 +27,14 @@ use crate::api::dialect::Dialect;
 use crate::api::error::{ApiError, Code};
 use crate::api::route::Form;
 use crate::api::tally::BYTES_PER_TOKEN;
-use crate::budget::{Overflow, Share};
+use crate::buffers::{Overflow, Share};
 use crate::io::socket::{MAX_TRANSFER_BYTES, Pieces, SMALL_WRITE_BYTES};
+use crate::limits::allowance::Holdings;
+use crate::reporting::punctuality::Holdup;
+use crate::reporting::record::Part;
 use crate::settings::Limits;
-use crate::state::allowance::Holdings;
-use crate::state::pool::{Dispatch, Endpoint, Pool};
-use crate::state::punctuality::Holdup;
-use crate::state::record::Part;
-use crate::state::tenant::Caller;
+use crate::table::pool::{Dispatch, Endpoint, Pool};
+use crate::table::tenant::Caller;
 use crate::wire::http::response::ResponseHead;
 use crate::wire::sse;
 
@@ -135,7 +135,7 @@ impl<'a> Relay<'a> {
         let (pool, share) = (Arc::clone(&order.model.pool), order.share.sibling());
         let patience = limits.begin_stream_after.filter(|_| order.call.is_streamed);
         let begins_at = patience.map_or(Time::MAX, |patience| account.started + patience);
-        let limit = order.demand.output_limit.unwrap_or(pool.pricing.default_output_tokens);
+        let limit = order.demand.output_limit.unwrap_or(pool.weights.default_output_tokens);
         account.story.unseen_output = if order.call.is_streamed { 0 } else { limit };
         let plan = Some(Plan::new(order, account.story.client, account.received));
         let (action, stream_headers, outbox, leg, split, read_bytes, read_room, events_sent, identity) =

@@ -18,14 +18,15 @@ use crate::api::error::{ApiError, Code};
 use crate::api::event::Usage;
 use crate::api::opening;
 use crate::api::route::Form;
-use crate::budget::Share;
+use crate::buffers::Share;
 use crate::io::socket::Pieces;
+use crate::limits::allowance::Limit;
 use crate::prompt::{self, Fallback, Measured, TooLong};
-use crate::state::alias::{Lack, Spares};
-use crate::state::allowance::Limit;
-use crate::state::pool::{Endpoint, Model, Pool};
-use crate::state::table::Table;
-use crate::state::tenant::{Caller, Tenant};
+use crate::reporting::record::Lack;
+use crate::table::Table;
+use crate::table::alias::Spares;
+use crate::table::pool::{Endpoint, Model, Pool};
+use crate::table::tenant::{Caller, Tenant};
 use crate::vllm::{MAX_AUDIO_SECONDS, MAX_CHOICES};
 use crate::wire::http::fields::write_field;
 
@@ -210,13 +211,13 @@ impl Order {
     /// What it reserves from a quota.
     pub fn cost(&self) -> Cost {
         let pool = &self.model.pool;
-        let mut cost = pool.pricing.cost(&self.demand, self.fallback.is_some(), pool.max_model_len());
+        let mut cost = pool.weights.cost(&self.demand, self.fallback.is_some(), pool.max_model_len());
         if !self.call.route.generates() {
             // A batch that generates nothing is over in a few steps, however many inputs it has.
             cost.sequences = 1;
         }
         if self.recording_seconds.is_some() {
-            cost.tokens = pool.pricing.charge(Usage { audio_seconds: self.recording_seconds, ..Usage::default() });
+            cost.tokens = pool.weights.charge(Usage { audio_seconds: self.recording_seconds, ..Usage::default() });
             cost.certain_tokens = 0;
         }
         cost
@@ -229,7 +230,7 @@ impl Order {
             (None, _) => Usage::default(),
             // A file may hide its length from us.
             (_, Some(seconds)) => Usage { audio_seconds: Some(seconds.max(MAX_AUDIO_SECONDS)), ..Usage::default() },
-            (_, None) => pool.pricing.most(&self.demand, self.fallback, pool.max_model_len()),
+            (_, None) => pool.weights.most(&self.demand, self.fallback, pool.max_model_len()),
         }
     }
 
@@ -283,7 +284,7 @@ fn longest_prompt(call: &Call, pool: &Pool, tenant: &Tenant) -> (usize, Code, &'
         .quota
         .contract()
         .burst_tokens
-        .map(|burst| (burst as f64 / pool.pricing.token_weight) as usize)
+        .map(|burst| (burst as f64 / pool.weights.token_weight) as usize)
     {
         Some(burst) if burst < context => {
             (burst, Code::ExceedsQuota, "which is all that the quota ever holds at this model's token_weight")
@@ -309,7 +310,7 @@ fn suits(model: &Model, call: &Call, caller: &Caller) -> bool {
 
 /// Whether a pool's context and the quota at its weight leave room for a prompt of this size.
 fn has_room(pool: &Pool, call: &Call, tenant: &Tenant, prompt_tokens: u32) -> bool {
-    let output = call.output_limit.unwrap_or(1).min(pool.pricing.max_output_tokens.unwrap_or(u32::MAX));
+    let output = call.output_limit.unwrap_or(1).min(pool.weights.max_output_tokens.unwrap_or(u32::MAX));
     let context = pool.max_model_len().filter(|_| call.route.generates()).unwrap_or(u32::MAX);
     let (max_tokens, ..) = longest_prompt(call, pool, tenant);
     prompt_tokens.saturating_add(output) <= context && prompt_tokens as usize <= max_tokens

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::api::call::{Call, Change};
 use crate::api::route::Form;
-use crate::state::pool::Pool;
+use crate::table::pool::Pool;
 
 /// The Messages API takes no smaller budget.
 const LEAST_THINKING_TOKENS: u64 = 1024;
@@ -35,7 +35,7 @@ impl OutputLimit {
             limit.asked = Some(default.max(least).min(rest_of_context).max(1));
             limit.tokens = limit.asked;
         }
-        if let Some(most) = pool.pricing.max_output_tokens
+        if let Some(most) = pool.weights.max_output_tokens
             && limit.tokens.unwrap_or(rest_of_context) > most
         {
             limit.asked = limit.asked.and(Some(most));

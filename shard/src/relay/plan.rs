@@ -15,8 +15,8 @@ use super::resume::Resume;
 use super::split;
 use super::story::{fault_of, lack_of};
 use crate::api::error::{ApiError, Code};
-use crate::state::alias::Lack;
-use crate::state::pool::Pool;
+use crate::reporting::record::Lack;
+use crate::table::pool::Pool;
 
 /// How long a request with no TTFT target waits for its own pool, if it has another.
 const BRIEF_WAIT: Duration = Duration::from_secs(1);
@@ -48,7 +48,7 @@ impl Plan {
         pool.dispatch.scheduler.fit_to_client(&mut request, client, since);
         // A request that has failed earns no credit by moving.
         if order.failures == Failures::default() {
-            pool.dispatch.retry_budget.note_request(request.tenant, pool.retry_policy);
+            pool.dispatch.retry_credit.note_request(request.tenant, pool.retry_policy);
         }
         if order.model.pool.dispatch.replicas.load().has_prefillers && split::is_safe(&order) {
             request.splitting = Splitting::WhereItPays;
@@ -170,5 +170,5 @@ impl Plan {
 }
 
 fn spend(pool: &Pool, tenant: TenantId, now: Time) -> bool {
-    pool.dispatch.retry_budget.spend(tenant, pool.retry_policy, now)
+    pool.dispatch.retry_credit.spend(tenant, pool.retry_policy, now)
 }

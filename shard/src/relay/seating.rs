@@ -11,8 +11,8 @@ use super::account::Account;
 use super::answer::Answer;
 use super::machine::{Action, Leg, Relay};
 use super::split::Split;
-use crate::state::record::{self, Part};
-use crate::state::stats::Decision;
+use crate::reporting::record::{self, Part};
+use crate::reporting::stats::Decision;
 use crate::wire::http::response::ResponseHead;
 
 impl Relay<'_> {

@@ -10,9 +10,9 @@ use scheduler::retry::Fault;
 
 use crate::api::error::{ApiError, Code};
 use crate::api::event::Usage;
-use crate::state::alias::Lack;
-use crate::state::pool::Model;
-use crate::state::record::{Leg, Outcome};
+use crate::reporting::record::Lack;
+use crate::reporting::record::{Leg, Outcome};
+use crate::table::pool::Model;
 use crate::vllm::TOKENS_PER_AUDIO_SECOND;
 
 /// A request may find every replica of a large pool closed.
@@ -83,7 +83,7 @@ pub struct Story {
     pub moves: Vec<(Arc<str>, &'static str)>,
     /// What the prefill replica said of its cache, while the request is split. The other's count includes what it fetched.
     pub prefill_cached: Option<Option<u64>>,
-    /// By [`Latency`](crate::state::punctuality::Latency): whether it has been counted against that target.
+    /// By [`Latency`](crate::reporting::punctuality::Latency): whether it has been counted against that target.
     pub is_judged: [bool; 2],
     /// The most tokens that an unstreamed answer may have, which the client has to wait for.
     pub unseen_output: u32,

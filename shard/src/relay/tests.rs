@@ -22,19 +22,19 @@ use super::*;
 use crate::api::call::Call;
 use crate::api::error::{ApiError, Code};
 use crate::api::route::Route;
-use crate::budget::{Budget, Share};
+use crate::buffers::{BufferedBytes, Share};
+use crate::limits::allowance::{Allowance, Holdings};
+use crate::limits::quota::Quota;
+use crate::limits::weights::Weights;
 use crate::prompt::finish;
+use crate::reporting::journal::{Journal, OnFailure};
+use crate::reporting::record::{Outcome, Record};
 use crate::settings::Limits;
-use crate::state::alias::Alias;
-use crate::state::allowance::{Allowance, Holdings};
-use crate::state::journal::{Journal, OnFailure};
-use crate::state::pool::{Adapter, Dispatch, Endpoint, Model, Peer, Pool, Replicas};
-use crate::state::pricing::Pricing;
-use crate::state::quota::Quota;
-use crate::state::record::{Outcome, Record};
-use crate::state::table::Table;
-use crate::state::tenant::{Caller, Tenant};
-use crate::state::waiting::WaitingRoom;
+use crate::table::Table;
+use crate::table::alias::Alias;
+use crate::table::pool::{Adapter, Dispatch, Endpoint, Model, Peer, Pool, Replicas};
+use crate::table::tenant::{Caller, Tenant};
+use crate::table::waiting::WaitingRoom;
 use crate::wire::http::response;
 
 const BURST: u64 = 100_000;
@@ -59,13 +59,13 @@ fn model(random: &mut Rng, pool: &str) -> Arc<Model> {
         replicas: Arc::new(Arc::new(replicas).into()),
         scheduler: Scheduler::new(|| {}),
         waiting_room: WaitingRoom::new(crossbeam::channel::unbounded().0),
-        retry_budget: Default::default(),
+        retry_credit: Default::default(),
     };
     let pool = Pool {
         name: pool.into(),
         tokenizer: None,
         media_tokens: 0,
-        pricing: Pricing {
+        weights: Weights {
             token_weight: 1.0,
             cached_token_weight: 1.0,
             default_output_tokens: 100,
@@ -215,7 +215,7 @@ fn drive(mut relay: Relay, random: &mut Rng, now: &mut Time) -> (Last, Seen) {
     panic!("the relay never ended");
 }
 
-fn order(call: Call, models: &[Arc<Model>], tenant: Arc<Tenant>, budget: &Budget) -> Box<Order> {
+fn order(call: Call, models: &[Arc<Model>], tenant: Arc<Tenant>, budget: &BufferedBytes) -> Box<Order> {
     let alias = Alias {
         sides: vec![(Arc::clone(&models[0]), 1.0)],
         fallback: models[1..].to_vec(),
@@ -231,7 +231,7 @@ fn order(call: Call, models: &[Arc<Model>], tenant: Arc<Tenant>, budget: &Budget
 fn run(seed: u64) -> (Arc<Record>, Seen) {
     let (random, mut now) = (&mut Rng::with_seed(seed), Time::from_secs(10));
     let models = Vec::from_iter(["own", "spare"][..random.usize(1..=2)].iter().map(|pool| model(random, pool)));
-    let (tenant, budget, journal) = (tenant(), Budget::default(), Journal::new(8, OnFailure::Refuse));
+    let (tenant, budget, journal) = (tenant(), BufferedBytes::default(), Journal::new(8, OnFailure::Refuse));
     let (route, is_streamed) = (Route::at("/v1/chat/completions").unwrap(), random.u8(..4) > 0);
     let body = json!({"model": "m", "messages": [{"role": "user", "content": "Hello"}], "stream": is_streamed, "max_tokens": 9});
     let mut order =
@@ -325,7 +325,7 @@ fn a_prompt_has_other_hashes_under_another_adapter_or_salt() {
         Arc::get_mut(&mut model).unwrap().cache_name = cache_name.to_owned();
         let body = json!({"model": "m", "prompt": Vec::from_iter(0..40), "cache_salt": salt}).to_string();
         let call = Call::read(Route::at("/v1/completions").unwrap(), &[], body.into(), 8).unwrap();
-        order(call, &[model], tenant(), &Budget::default()).demand.prompts[0].hashes.clone()
+        order(call, &[model], tenant(), &BufferedBytes::default()).demand.prompts[0].hashes.clone()
     };
     let all = [hashes("a", None), hashes("a", None), hashes("b", None), hashes("a", Some("salt"))];
     assert_eq!(BTreeSet::from_iter(all.concat()).len(), 3 * 2);

@@ -15,10 +15,10 @@ use std::time::{Duration, Instant};
 use super::request;
 use super::shard::Shard;
 use crate::api::error::Code;
+use crate::gateway::{Gateway, Message, Phase, ShardHandle};
 use crate::io::runtime::{self, Listener, Runtime};
+use crate::reporting::stats::Stats;
 use crate::settings::Driver;
-use crate::state::gateway::{Gateway, Message, Phase, ShardHandle};
-use crate::state::stats::Stats;
 
 /// Connections over the limit that a shard tells so at one time. Any more are just closed.
 const MAX_REFUSING: usize = 256;

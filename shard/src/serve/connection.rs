@@ -11,12 +11,12 @@ use futures_util::future::{Either, select};
 
 use super::shard::Shard;
 use crate::api::error::{ApiError, Code};
+use crate::gateway::Phase;
 use crate::io::runtime::{self, Alarm};
 use crate::io::socket::{self, Input, MAX_TRANSFER_BYTES, Output, Pieces};
 use crate::io::tls::Session;
 use crate::relay::{Left, Stop};
 use crate::settings::Limits;
-use crate::state::gateway::Phase;
 use crate::wire::proxy;
 
 /// Pipelined bytes that we read while answering. The rest wait in the kernel.

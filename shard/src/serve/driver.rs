@@ -16,7 +16,7 @@ use crate::clock;
 use crate::io::runtime::{self, Alarm};
 use crate::io::socket::{MAX_TRANSFER_BYTES, Pieces};
 use crate::relay::{Action, Event, Last, Left, Moving, Relay, Stop};
-use crate::state::pool::{AdapterNeed, Peer};
+use crate::table::pool::{AdapterNeed, Peer};
 
 /// The kernel forgets the setting after a pause.
 const ACK_SETTING_INTERVAL: Duration = Duration::from_secs(1);

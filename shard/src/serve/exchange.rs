@@ -6,11 +6,11 @@ use bytes::Bytes;
 
 use super::connection::Connection;
 use crate::api::error::{ApiError, Code};
-use crate::budget::{Buffer, Share};
+use crate::buffers::{Buffer, Share};
+use crate::gateway::Phase;
 use crate::io::socket::{Pieces, SMALL_WRITE_BYTES};
 use crate::relay::{Left, Stop};
 use crate::settings::Limits;
-use crate::state::gateway::Phase;
 use crate::wire::http::body::{BodyDecoder, Framing};
 use crate::wire::http::fields::write_field;
 use crate::wire::http::reply::{self, write_chunk_size, write_status};

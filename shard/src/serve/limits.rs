@@ -8,13 +8,13 @@ use crate::api::error::{ApiError, Code};
 use crate::api::event::Usage;
 use crate::api::route::{Form, Route};
 use crate::io::runtime;
+use crate::limits::allowance::{Allowance, Holdings};
+use crate::limits::meter::{Pledge, Shortage};
+use crate::limits::money::Money;
 use crate::relay::Order;
-use crate::state::allowance::{Allowance, Holdings};
-use crate::state::meter::{Pledge, Shortage};
-use crate::state::money::Money;
-use crate::state::pool::Model;
-use crate::state::table::Table;
-use crate::state::tenant::Caller;
+use crate::table::Table;
+use crate::table::pool::Model;
+use crate::table::tenant::Caller;
 
 /// Most of what requests reserve of a budget comes back, and the other gateways hear of it within half a second.
 const MAX_BUDGET_WAIT: Duration = Duration::from_secs(3);
@@ -55,7 +55,7 @@ pub async fn reserve(caller: &Caller, order: &Order, holdings: &mut Holdings) ->
     }
     let cost = order.cost();
     for allowance in caller.allowances() {
-        allowance.reserve(cost, order.model.pool.pricing.token_weight, holdings).await?;
+        allowance.reserve(cost, order.model.pool.weights.token_weight, holdings).await?;
     }
     Ok(())
 }

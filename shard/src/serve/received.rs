@@ -5,7 +5,7 @@ use bytes::Bytes;
 use crate::api::call::Call;
 use crate::api::error::{ApiError, Code};
 use crate::api::route::Route;
-use crate::budget::{Buffer, Overflow, Share};
+use crate::buffers::{Buffer, Overflow, Share};
 use crate::prompt::give_way;
 use crate::settings::Limits;
 use crate::wire::http::coding::{Coding, WINDOW_BYTES};

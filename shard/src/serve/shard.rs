@@ -10,9 +10,9 @@ use futures_channel::oneshot;
 
 use super::reading_time::ReadingTime;
 use super::upstream::Upstreams;
-use crate::state::gateway::{Gateway, Phase, ShardHandle};
-use crate::state::record::{self, Record};
-use crate::state::stats::Stats;
+use crate::gateway::{Gateway, Phase, ShardHandle};
+use crate::reporting::record::{self, Record};
+use crate::reporting::stats::Stats;
 
 pub struct Shard {
     pub gateway: Arc<Gateway>,

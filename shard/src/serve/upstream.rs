@@ -14,7 +14,7 @@ use crate::io::runtime::{self, Alarm};
 use crate::io::socket::{self, Input, Output, Pieces, is_exhaustion};
 use crate::io::tls::Session;
 use crate::settings::ShardSettings;
-use crate::state::pool::Peer;
+use crate::table::pool::Peer;
 use crate::vllm::MAX_IDLE;
 use crate::wire::http::Malformed;
 use crate::wire::http::body::{BodyDecoder, Framing};

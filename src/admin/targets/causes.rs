@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::Serialize;
-use shard::state::punctuality::Holdup;
+use shard::reporting::punctuality::Holdup;
 
 use super::facts::Facts;
 

@@ -7,14 +7,14 @@ use scheduler::failings::Failing;
 use scheduler::request::Tier;
 use scheduler::router::is_out_of_reach;
 use scheduler::sizing::Need;
-use shard::state::allowance::LIMITS;
-use shard::state::punctuality::Latency;
-use shard::state::stats::Durations;
+use shard::limits::allowance::LIMITS;
+use shard::reporting::punctuality::Latency;
+use shard::reporting::stats::Durations;
 
 use crate::admin::window::{Gauges, Traffic, Window};
 use crate::config::usage::Cost;
 use crate::fleet::PoolState;
-use crate::running::Running;
+use crate::table::Running;
 
 #[derive(Default)]
 pub struct Facts {

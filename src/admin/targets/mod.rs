@@ -10,9 +10,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
-use shard::state::money::Money;
-use shard::state::punctuality::{Holdup, Latency, REFERENCE_MEDIAN_TTFT};
-use shard::state::stats::TierStats;
+use shard::limits::money::Money;
+use shard::reporting::punctuality::{Holdup, Latency, REFERENCE_MEDIAN_TTFT};
+use shard::reporting::stats::TierStats;
 
 use self::causes::{Cause, Miss};
 pub use self::facts::Facts;

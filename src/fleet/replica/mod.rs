@@ -11,7 +11,7 @@ use scheduler::candidate::Candidate;
 use scheduler::health::{Health, Probe, Verdict};
 use scheduler::loader::Loader;
 use shard::clock;
-use shard::state::pool::{AdapterNeed, Endpoint, Peer, cache_name};
+use shard::table::pool::{AdapterNeed, Endpoint, Peer, cache_name};
 use shard::wire::http::fields::write_field;
 
 use super::engine::EngineState;

@@ -11,8 +11,8 @@ use jiff::ToSpan;
 use jiff::civil::Date;
 use jiff::tz::Offset;
 use serde::{Deserialize, Serialize};
-use shard::state::meter::{Bookkeeping, Books, Meter, Per, Period, Used};
-use shard::state::money::Money;
+use shard::limits::meter::{Bookkeeping, Books, Meter, Per, Period, Used};
+use shard::limits::money::Money;
 
 use crate::tenants::entries::{Entries, Entry, Origin};
 

@@ -2,7 +2,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use jiff::civil::date;
 use shard::api::event::Usage;
-use shard::state::meter::{Pledge, Shortage, SpendingLimit};
+use shard::limits::meter::{Pledge, Shortage, SpendingLimit};
 
 use super::*;
 use crate::tenants::entries::Cursor;

@@ -106,7 +106,7 @@ pub fn set_sickness(url: &str, sickness: Option<loadgen::engine::Sickness>) {
 pub fn tokenizer_folder() -> &'static str {
     static FOLDER: std::sync::LazyLock<String> = std::sync::LazyLock::new(|| {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        runtime.block_on(expediter::hub::tokenizer_folder(TOKENIZER)).unwrap().display().to_string()
+        runtime.block_on(expediter::fleet::hub::tokenizer_folder(TOKENIZER)).unwrap().display().to_string()
     });
     &FOLDER
 }

@@ -1,0 +1,185 @@
+//! The memory that requests may hold together, of which one tenant may take only half.
+//!
+//! A request has room while the others leave any. It may then overshoot, so that any one request fits.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use bytes::Bytes;
+
+/// The bytes in use, by everyone or by one tenant.
+#[derive(Clone, Default)]
+pub struct BufferedBytes(Arc<AtomicUsize>);
+
+impl BufferedBytes {
+    pub fn used(&self) -> usize {
+        self.0.load(Relaxed)
+    }
+}
+
+/// All that one request holds, and the budgets that it counts against.
+struct Claim {
+    whole: BufferedBytes,
+    /// Absent for a tenant that has the gateway to itself.
+    tenant: Option<BufferedBytes>,
+    limit: usize,
+    bytes: AtomicUsize,
+}
+
+/// The bytes of one thing that a request holds, given back when it is dropped.
+pub struct Share {
+    claim: Arc<Claim>,
+    bytes: usize,
+}
+
+impl Share {
+    pub fn new(whole: &BufferedBytes, tenant: Option<&BufferedBytes>, limit: usize) -> Self {
+        Self {
+            claim: Arc::new(Claim { whole: whole.clone(), tenant: tenant.cloned(), limit, bytes: 0.into() }),
+            bytes: 0,
+        }
+    }
+
+    /// An empty share of the same request.
+    pub fn sibling(&self) -> Self {
+        Self { claim: Arc::clone(&self.claim), bytes: 0 }
+    }
+
+    /// Counts `bytes` from now on. False if there was no room for them, and the caller should then let go.
+    pub fn resize(&mut self, bytes: usize) -> bool {
+        let change = bytes.wrapping_sub(std::mem::replace(&mut self.bytes, bytes));
+        if change == 0 && bytes == 0 {
+            return true;
+        }
+        let Claim { whole, tenant, limit, bytes: own } = &*self.claim;
+        let own = own.fetch_add(change, Relaxed);
+        let has_room = |budget: &BufferedBytes, limit| budget.0.fetch_add(change, Relaxed).saturating_sub(own) < limit;
+        has_room(whole, *limit) & tenant.as_ref().is_none_or(|tenant| has_room(tenant, limit / 2))
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.resize(0);
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Overflow {
+    TooLarge,
+    NoRoom,
+}
+
+const MIN_CAPACITY: usize = 4096;
+
+/// A body or an answer on its way in. Its memory is counted until the last view of it is dropped.
+pub struct Buffer {
+    bytes: Vec<u8>,
+    share: Share,
+    /// Its length if that is known, and otherwise its limit.
+    most: usize,
+    growth: usize,
+    /// Up to this size it is counted, but never refused.
+    pub spared: usize,
+    overflow: Option<Overflow>,
+}
+
+impl Buffer {
+    /// Memory follows the bytes that come and not the `length` that was claimed, but in long strides:
+    /// each one copies what is there, and stalls the shard for that long.
+    pub fn new(share: Share, length: Option<u64>, limit: usize) -> Self {
+        let overflow = length.filter(|&length| length > limit as u64).map(|_| Overflow::TooLarge);
+        let (most, growth) = length.map_or((limit, 8), |length| (length as usize, 64));
+        Self { bytes: Vec::new(), share, most, growth, spared: 0, overflow }
+    }
+
+    /// After an overflow, it takes no more.
+    pub fn push(&mut self, data: &[u8]) {
+        let needed = self.bytes.len() + data.len();
+        if needed > self.bytes.capacity() && self.overflow.is_none() {
+            self.overflow = self.grow(needed).err();
+        }
+        if self.overflow.is_none() {
+            self.bytes.extend_from_slice(data);
+        }
+    }
+
+    fn grow(&mut self, needed: usize) -> Result<(), Overflow> {
+        let mut capacity = Some(self.most).filter(|&most| most >= needed).ok_or(Overflow::TooLarge)?;
+        while capacity / self.growth >= needed.max(MIN_CAPACITY) {
+            capacity /= self.growth;
+        }
+        let has_room = self.share.resize(capacity) || capacity <= self.spared;
+        (has_room && self.bytes.try_reserve_exact(capacity - self.bytes.len()).is_ok())
+            .then_some(())
+            .ok_or(Overflow::NoRoom)
+    }
+
+    /// The bytes that fit before it must grow again.
+    pub fn spare(&self) -> Result<usize, Overflow> {
+        self.overflow.map_or(Ok(self.bytes.capacity() - self.bytes.len()), Err)
+    }
+
+    pub fn freeze(self) -> Bytes {
+        Bytes::from_owner(self)
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_tenant_leaves_half_for_the_others() {
+        let [whole, greedy, other] = [(); 3].map(|()| BufferedBytes::default());
+        let take = |tenant| {
+            let mut share = Share::new(&whole, Some(tenant), 100);
+            share.resize(10).then_some(share)
+        };
+        let held: Vec<_> = (0..20).filter_map(|_| take(&greedy)).collect();
+        assert!(held.len() == 5 && take(&other).is_some());
+        drop(held);
+        assert_eq!((whole.used(), greedy.used()), (0, 0));
+    }
+
+    #[test]
+    fn a_request_is_never_in_its_own_way() {
+        let whole = BufferedBytes::default();
+        let mut body = Share::new(&whole, None, 100);
+        assert!(body.resize(500) && body.sibling().resize(500));
+        assert!(!Share::new(&whole, None, 100).resize(1));
+    }
+
+    #[test]
+    fn a_buffer_is_counted_until_its_last_view_is_dropped() {
+        let whole = BufferedBytes::default();
+        let mut buffer = Buffer::new(Share::new(&whole, None, 1), Some(48 << 20), 64 << 20);
+        buffer.push(b"claimed, and not sent");
+        assert_eq!(whole.used(), 12 << 10);
+        let view = buffer.freeze().slice(..7);
+        assert_eq!((&view[..], whole.used()), (&b"claimed"[..], 12 << 10));
+        drop(view);
+        assert_eq!(whole.used(), 0);
+    }
+
+    #[test]
+    fn a_buffer_keeps_to_its_limit_and_to_the_budget() {
+        let whole = BufferedBytes::default();
+        let filled = |length, bytes| {
+            let mut buffer = Buffer::new(Share::new(&whole, None, 100_000), length, 1 << 20);
+            (0..bytes).step_by(1024).for_each(|_| buffer.push(&[0; 1024]));
+            buffer
+        };
+        assert_eq!(filled(Some(1 << 21), 0).spare(), Err(Overflow::TooLarge));
+        assert_eq!(filled(None, 1 << 21).spare(), Err(Overflow::TooLarge));
+        let large = filled(None, 1 << 20);
+        assert_eq!((large.spare(), filled(None, 1 << 20).spare()), (Ok(0), Err(Overflow::NoRoom)));
+        assert!(filled(Some(2048), 2048).spare().is_err());
+    }
+}

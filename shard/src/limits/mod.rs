@@ -1,0 +1,7 @@
+//! What a tenant or a key may use, in requests, tokens and money, and what it has used.
+
+pub mod allowance;
+pub mod meter;
+pub mod money;
+pub mod quota;
+pub mod weights;

@@ -1,0 +1,153 @@
+//! What is kept of a request once it has ended: for its bill, for `expediter explain`, and for its spans.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use scheduler::engine::Engine;
+use scheduler::router::Grounds;
+
+use crate::api::event::Usage;
+
+/// Below an id's time are bits that count from a random start on each shard.
+const COUNT_BITS: u32 = 80;
+
+/// Durations are from the request's first byte. An unbilled request has zero tokens.
+pub struct Record {
+    pub id: u128,
+    pub request_id: String,
+    /// When the request ended.
+    pub time: SystemTime,
+    /// Absent for a request with no valid key, which no journal holds.
+    pub tenant: Option<Arc<str>>,
+    pub key_id: Option<Arc<str>>,
+    pub tier: Option<Arc<str>>,
+    pub sender: Sender,
+    pub route: Option<&'static str>,
+    pub pool: Option<Arc<str>>,
+    pub model: Option<Arc<str>>,
+    pub is_adapter: bool,
+    pub outcome: Outcome,
+    pub status: Option<u16>,
+    pub error_code: Option<&'static str>,
+    pub refused_by: Option<&'static str>,
+    pub usage: Usage,
+    /// The counts are ours, not the engine's.
+    pub estimated: bool,
+    /// Our own count, which a refused request has too.
+    pub prompt_tokens: Option<u64>,
+    pub attempts: u32,
+    /// The first of them, and the last.
+    pub legs: Vec<Leg>,
+    /// Each pool that it left, and why.
+    pub moves: Vec<(Arc<str>, &'static str)>,
+    /// When its body had come, and when it had been counted and had its quota.
+    pub received: Duration,
+    pub prepared: Option<Duration>,
+    /// The sum of its waits for a replica.
+    pub queue: Duration,
+    pub ttft: Option<Duration>,
+    pub duration: Duration,
+}
+
+/// What the client said of itself. Each text is cut to 200 bytes.
+#[derive(Default)]
+pub struct Sender {
+    pub address: Option<IpAddr>,
+    pub agent: Option<Box<str>>,
+    pub user: Option<Box<str>>,
+    /// The route or the model that does not exist.
+    pub asked: Option<Box<str>>,
+    pub body_bytes: usize,
+    pub trace: Option<Trace>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Trace {
+    pub id: u128,
+    pub parent: Option<u64>,
+    /// Ours, if we make spans for the request.
+    pub span: Option<u64>,
+}
+
+impl Trace {
+    /// Attempts count from 1. Each has two ids, of which the first is for the wait before it.
+    pub fn span_of(&self, attempt: u32) -> Option<u64> {
+        Some(self.span? + 2 * u64::from(attempt))
+    }
+}
+
+/// One attempt. Its times are from when it `began`.
+pub struct Leg {
+    pub number: u32,
+    pub replica: Arc<Engine>,
+    pub part: Part,
+    pub grounds: Grounds,
+    /// The wait for a replica that came just before it.
+    pub queue: Duration,
+    pub began: Duration,
+    pub headers: Option<Duration>,
+    pub first_token: Option<Duration>,
+    pub duration: Duration,
+    /// `completed`, `left`, or an error's code. Empty while it lasts.
+    pub end: &'static str,
+    /// The replica's own.
+    pub status: Option<u16>,
+}
+
+/// Why a pool cannot serve a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Lack {
+    Down,
+    Full,
+    Context,
+}
+
+impl Lack {
+    pub const ALL: [Self; 3] = [Self::Down, Self::Full, Self::Context];
+
+    pub fn name(self) -> &'static str {
+        ["down", "full", "context"][self as usize]
+    }
+}
+
+/// What a replica is asked to do of a request.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Deserialize, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Part {
+    #[default]
+    Whole,
+    Prefill,
+    Decode,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Outcome {
+    Completed,
+    Cancelled,
+    Failed,
+    Rejected,
+}
+
+impl Outcome {
+    pub const ALL: [Self; 4] = [Self::Completed, Self::Cancelled, Self::Failed, Self::Rejected];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Completed => "completed",
+            Self::Cancelled => "cancelled",
+            Self::Failed => "failed",
+            Self::Rejected => "rejected",
+        }
+    }
+}
+
+/// Unique across shards and gateways. It starts with the time, which tells where to look for its record.
+pub fn new_id(time: SystemTime, count: u128) -> u128 {
+    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() << COUNT_BITS
+        | count & ((1 << COUNT_BITS) - 1)
+}
+
+pub fn time_in(id: u128) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_millis((id >> COUNT_BITS) as u64)
+}

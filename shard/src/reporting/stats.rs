@@ -1,0 +1,219 @@
+//! What one shard has counted. It is private to that shard, which sends a copy when asked.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use hdrhistogram::Histogram;
+use scheduler::Time;
+use scheduler::request::Tier;
+use scheduler::retry::Fault;
+use scheduler::router::Considered;
+
+use super::punctuality::{Holdup, Latency, Tally};
+use super::record::Lack;
+use super::record::Outcome;
+use crate::api::error::Code;
+
+/// Explaining a decision among many replicas costs more than making it, so a busy shard takes samples.
+const DECISION_INTERVAL: Duration = Duration::from_millis(20);
+const MAX_DECISIONS: usize = 64;
+/// Callers with no valid key get a line this often on each shard, after a burst.
+const STRANGER_INTERVAL: Duration = Duration::from_secs(1);
+const STRANGER_BURST: u32 = 10;
+
+#[derive(Clone, Default)]
+pub struct Stats {
+    pub pools: BTreeMap<Arc<str>, PoolStats>,
+    pub errors: BTreeMap<Code, u64>,
+    /// By the cause's name.
+    pub tokenizer_fallbacks: BTreeMap<&'static str, u64>,
+    pub events: u64,
+    /// From a request's last byte to its dispatch.
+    pub overhead: Durations,
+    /// How late the shard's own timer rings.
+    pub loop_delay: Durations,
+    pub cpu_time: Duration,
+    /// Oldest first.
+    pub decisions: VecDeque<Arc<Decision>>,
+    pub(crate) next_decision: Time,
+    pub(crate) next_stranger: Time,
+    pub(crate) unlogged_strangers: u64,
+}
+
+/// Why a request went where it did.
+pub struct Decision {
+    pub time: SystemTime,
+    pub request_id: String,
+    pub tenant: Arc<str>,
+    pub pool: Arc<str>,
+    pub prompt_tokens: u64,
+    pub queued: Duration,
+    pub candidates: Vec<Considered>,
+}
+
+#[derive(Clone, Default)]
+pub struct PoolStats {
+    pub requests: BTreeMap<Outcome, u64>,
+    pub input_tokens: u64,
+    pub output_tokens: u64,
+    /// The differences between the engine's prompt counts and those that we took to be exact.
+    pub drift_tokens: u64,
+    pub retries: BTreeMap<Fault, u64>,
+    pub resumes: u64,
+    /// Requests that went on to another pool.
+    pub moves: BTreeMap<Lack, u64>,
+    /// Requests whose prefill ran on another replica, and those of them that had to start again without it.
+    pub splits: u64,
+    pub failed_splits: u64,
+    pub queue_time: Durations,
+    /// By the tier's name.
+    pub tiers: BTreeMap<Option<Arc<str>>, TierStats>,
+    /// Requests that failed, were turned away or were given up on through no fault of their own, by their error's
+    /// code, or as `hung` or `abandoned`.
+    pub unserved: BTreeMap<(&'static str, Holdup), u64>,
+    /// Requests that a limit of their tenant's refused.
+    pub limited: u64,
+    /// Requests that were left before their first output was due.
+    pub left_early: u64,
+}
+
+/// The arrays are by [`Latency`].
+#[derive(Clone, Default)]
+pub struct TierStats {
+    /// As of its last request.
+    pub tier: Option<Tier>,
+    /// As clients saw them. For one that gave up, the time that it had waited.
+    pub times: [Durations; 2],
+    pub tallies: [Tally; 2],
+    /// Those that have ended, and those that are in the pool's `unserved`.
+    pub requests: u64,
+    pub unserved: u64,
+}
+
+impl Stats {
+    pub fn pool(&mut self, name: &Arc<str>) -> &mut PoolStats {
+        self.pools.entry(Arc::clone(name)).or_default()
+    }
+
+    /// Allows a burst of [`MAX_DECISIONS`], so that light traffic is explained in full.
+    pub(crate) fn wants_decision(&mut self, now: Time) -> bool {
+        take_turn(&mut self.next_decision, DECISION_INTERVAL, MAX_DECISIONS as u32, now)
+    }
+
+    /// If this one is to be logged, gives how many since the last were not.
+    pub(crate) fn may_log_stranger(&mut self, now: Time) -> Option<u64> {
+        self.unlogged_strangers += 1;
+        let has_turn = take_turn(&mut self.next_stranger, STRANGER_INTERVAL, STRANGER_BURST, now);
+        has_turn.then(|| std::mem::take(&mut self.unlogged_strangers) - 1)
+    }
+
+    pub(crate) fn add_decision(&mut self, decision: Decision) {
+        if self.decisions.len() == MAX_DECISIONS {
+            self.decisions.pop_front();
+        }
+        self.decisions.push_back(Arc::new(decision));
+    }
+
+    /// Adds another shard's counts.
+    pub fn add(&mut self, other: &Self) {
+        for (name, other) in &other.pools {
+            let pool = self.pool(name);
+            add_counts(&mut pool.requests, &other.requests);
+            pool.input_tokens += other.input_tokens;
+            pool.output_tokens += other.output_tokens;
+            pool.drift_tokens += other.drift_tokens;
+            add_counts(&mut pool.retries, &other.retries);
+            pool.resumes += other.resumes;
+            pool.queue_time.add(&other.queue_time);
+            add_counts(&mut pool.moves, &other.moves);
+            pool.splits += other.splits;
+            pool.failed_splits += other.failed_splits;
+            pool.limited += other.limited;
+            pool.left_early += other.left_early;
+            for (name, other) in &other.tiers {
+                let own = pool.tiers.entry(name.clone()).or_default();
+                own.tier = other.tier;
+                own.requests += other.requests;
+                own.unserved += other.unserved;
+                own.times.iter_mut().zip(&other.times).for_each(|(own, other)| own.add(other));
+                own.tallies = [0, 1].map(|index| own.tallies[index].combine(other.tallies[index], u64::saturating_add));
+            }
+            add_counts(&mut pool.unserved, &other.unserved);
+        }
+        add_counts(&mut self.errors, &other.errors);
+        add_counts(&mut self.tokenizer_fallbacks, &other.tokenizer_fallbacks);
+        self.events += other.events;
+        self.overhead.add(&other.overhead);
+        self.loop_delay.add(&other.loop_delay);
+        self.cpu_time += other.cpu_time;
+        self.decisions.extend(other.decisions.iter().cloned());
+    }
+}
+
+impl PoolStats {
+    /// Of every tier.
+    pub fn times(&self, latency: Latency) -> Durations {
+        let mut all = Durations::default();
+        self.tiers.values().for_each(|tier| all.add(&tier.times[latency as usize]));
+        all
+    }
+}
+
+fn take_turn(next: &mut Time, interval: Duration, burst: u32, now: Time) -> bool {
+    let has_turn = *next < now + interval * burst;
+    if has_turn {
+        *next = now.max(*next) + interval;
+    }
+    has_turn
+}
+
+fn add_counts<K: Ord + Clone>(totals: &mut BTreeMap<K, u64>, counts: &BTreeMap<K, u64>) {
+    for (key, count) in counts {
+        *totals.entry(key.clone()).or_default() += count;
+    }
+}
+
+/// Durations from a microsecond to an hour, to within 1%.
+#[derive(Clone)]
+pub struct Durations {
+    microseconds: Histogram<u64>,
+    pub sum: Duration,
+}
+
+impl Default for Durations {
+    fn default() -> Self {
+        Self { microseconds: Histogram::new_with_max(3_600_000_000, 2).expect("valid bounds"), sum: Duration::ZERO }
+    }
+}
+
+impl Durations {
+    pub fn record(&mut self, duration: Duration) {
+        self.microseconds.saturating_record(duration.as_micros() as u64);
+        self.sum += duration;
+    }
+
+    pub fn count(&self) -> u64 {
+        self.microseconds.len()
+    }
+
+    pub fn count_up_to(&self, bound: Duration) -> u64 {
+        self.microseconds.count_between(0, bound.as_micros() as u64)
+    }
+
+    pub fn quantile(&self, quantile: f64) -> Option<Duration> {
+        (self.count() > 0).then(|| Duration::from_micros(self.microseconds.value_at_quantile(quantile)))
+    }
+
+    /// What has been recorded since `earlier`, which is an older copy.
+    pub fn since(&self, earlier: &Self) -> Self {
+        let mut microseconds = self.microseconds.clone();
+        microseconds.subtract(&earlier.microseconds).expect("counts only grow");
+        Self { microseconds, sum: self.sum - earlier.sum }
+    }
+
+    fn add(&mut self, other: &Self) {
+        self.microseconds.add(&other.microseconds).expect("equal bounds");
+        self.sum += other.sum;
+    }
+}

@@ -1,0 +1,101 @@
+//! Who is calling, and what they may use.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::SystemTime;
+
+use arc_swap::ArcSwapOption;
+use scheduler::request::{TenantId, Tier};
+
+use crate::api::event::Usage;
+use crate::buffers::BufferedBytes;
+use crate::limits::allowance::{Allowance, LIMITS};
+use crate::limits::money::Money;
+use crate::wire::digest::{hex, sha256};
+
+/// The configured prices.
+pub trait Tariff: Send + Sync {
+    /// `None` if there is no price at all. A part that a price leaves out costs nothing.
+    fn price(&self, tenant: &str, pool: &str, adapter: Option<&str>, usage: Usage, time: SystemTime) -> Option<Money>;
+}
+
+pub struct Tenant {
+    pub name: Arc<str>,
+    pub id: TenantId,
+    pub tier: Option<Tier>,
+    pub tier_name: Option<Arc<str>>,
+    /// Its tier's: the engine is asked to send a stream's tokens in groups of this many.
+    pub tokens_per_event: Option<u32>,
+    /// Every pool, if absent.
+    pub pools: Option<BTreeSet<String>>,
+    /// Sixty-four hexadecimal digits that follow from its name, and so are the same on every gateway.
+    pub salt: String,
+    /// Whether it shares cached prefixes with the other tenants that do.
+    pub shares_cache: bool,
+    /// It stands for everyone, on a gateway that has no tenants.
+    pub is_anonymous: bool,
+    pub allowance: Allowance,
+    pub tariff: Option<Arc<dyn Tariff>>,
+    pub state: Arc<TenantState>,
+}
+
+/// What outlives a reload.
+#[derive(Default)]
+pub struct TenantState {
+    pub buffered: BufferedBytes,
+    /// By [`Outcome`](crate::reporting::record::Outcome).
+    pub requests: [AtomicU64; 4],
+    /// What requests took from the quota, at their pools' weights.
+    pub charged_tokens: AtomicU64,
+    /// In the order of [`LIMITS`].
+    pub refusals: [AtomicU64; LIMITS.len()],
+    /// A request that is refused from its head names no pool, and counts against this one.
+    pub last_pool: ArcSwapOption<Arc<str>>,
+}
+
+impl TenantState {
+    pub fn note_pool(&self, name: &Arc<str>) {
+        if self.last_pool.load().as_deref() != Some(name) {
+            self.last_pool.store(Some(Arc::new(Arc::clone(name))));
+        }
+    }
+}
+
+impl Tenant {
+    /// The `cache_salt` to send in place of the client's. That one still divides the cache, but never reaches a
+    /// replica as it is, so nobody can name another tenant's salt.
+    pub fn cache_salt(&self, chosen: Option<&str>) -> Option<String> {
+        match (self.shares_cache, chosen) {
+            (false, None) => Some(self.salt.clone()),
+            (false, Some(chosen)) => Some(self.private_id(chosen.as_bytes())),
+            (true, None) => None,
+            (true, Some(chosen)) => Some(hex(&sha256(format!("shared:{chosen}").as_bytes()))),
+        }
+    }
+
+    /// What a replica gets in place of an id that a client chose.
+    pub fn private_id(&self, chosen: &[u8]) -> String {
+        hex(&sha256(&[self.salt.as_bytes(), chosen].concat()))
+    }
+}
+
+#[derive(Clone)]
+pub struct Caller {
+    pub tenant: Arc<Tenant>,
+    /// The start of the key's digest, which tells a tenant's keys apart in its records.
+    pub key_id: Option<Arc<str>>,
+    pub expires: Option<SystemTime>,
+    /// Limits of the key's own, which hold beside its tenant's.
+    pub allowance: Option<Arc<Allowance>>,
+}
+
+impl Caller {
+    pub fn new(tenant: &Arc<Tenant>, key_id: Option<Arc<str>>) -> Self {
+        Self { tenant: Arc::clone(tenant), key_id, expires: None, allowance: None }
+    }
+
+    pub fn allowances(&self) -> impl Iterator<Item = &Allowance> {
+        self.allowance.as_deref().into_iter().chain([&self.tenant.allowance])
+    }
+}

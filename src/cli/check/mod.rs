@@ -1,0 +1,195 @@
+//! `expediter check`: says what is wrong with a file, this host or the replicas, and how to mend it.
+//!
+//! It holds a port only for a moment and writes nothing, so it can run beside the gateway that it checks.
+
+mod host;
+mod prices;
+mod replica;
+mod schema;
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use scheduler::engine::Role;
+
+use crate::config::Config;
+use crate::config::redis::RedisConfig;
+use crate::fleet::probe::Access;
+
+const REDIS_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The configuration file
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+    /// Check the file and this host, and connect to nothing
+    #[arg(long)]
+    offline: bool,
+    /// Do not ask each replica for one token, which is the only way to see whether it reports cache hits
+    #[arg(long)]
+    no_inference: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Level {
+    Fine,
+    /// The gateway will work, but less well.
+    Warning,
+    Problem,
+}
+
+/// What was found about one subject.
+#[derive(Default)]
+struct Findings(Vec<(Level, String)>);
+
+impl Findings {
+    fn fine(&mut self, what: impl Display) {
+        self.0.push((Level::Fine, what.to_string()));
+    }
+
+    fn warning(&mut self, what: impl Display, fix: impl Display) {
+        self.0.push((Level::Warning, format!("{what}\n           fix: {fix}")));
+    }
+
+    fn problem(&mut self, what: impl Display, fix: impl Display) {
+        self.0.push((Level::Problem, format!("{what}\n           fix: {fix}")));
+    }
+}
+
+#[derive(Default)]
+struct Report(Vec<Level>);
+
+impl Report {
+    fn print(&mut self, subject: impl Display, Findings(findings): Findings) {
+        println!("{subject}");
+        for (level, text) in findings {
+            println!("  {:8} {text}", ["ok", "warning", "PROBLEM"][level as usize]);
+            self.0.push(level);
+        }
+    }
+
+    fn count(&self, level: Level) -> usize {
+        self.0.iter().filter(|found| **found == level).count()
+    }
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let config = Config::load(&args.config)?;
+    config.check_door()?;
+    let mut report = Report::default();
+    report.print(args.config.display(), file(&config));
+    if let Some(folder) = &config.server.state {
+        report.print(format_args!("The state in {}", folder.display()), state(&config, folder));
+    }
+    report.print("This host", host::check(&config)?);
+    if !args.offline {
+        crate::process::block_on(async {
+            for (name, pool) in &config.pools {
+                replica::check_pool(&mut report, &config, name, pool, !args.no_inference).await;
+            }
+            let servers = [
+                ("quotas", config.quota.redis.as_ref()),
+                ("shipping usage", config.usage.ship.as_ref().map(|ship| &ship.redis)),
+            ];
+            for (purpose, server) in servers.into_iter().filter_map(|(purpose, server)| Some((purpose, server?))) {
+                report.print(format_args!("Redis, for {purpose}"), redis(server).await);
+            }
+            Ok(())
+        })?;
+    }
+    let (problems, warnings) = (report.count(Level::Problem), report.count(Level::Warning));
+    println!("\nProblems: {problems}. Warnings: {warnings}.");
+    ensure!(problems == 0, "the check found problems");
+    Ok(())
+}
+
+fn file(config: &Config) -> Findings {
+    let mut findings = Findings::default();
+    let replicas: usize = config.pools.values().map(|pool| pool.members().count()).sum();
+    findings.fine(format_args!(
+        "pools: {}, replicas: {replicas}, tenants: {}",
+        config.pools.len(),
+        config.tenants.len()
+    ));
+    match config.server.tls.as_ref().map(crate::process::tls::toward_clients) {
+        Some(Ok(_)) => findings.fine("the certificate and its key go together"),
+        Some(Err(error)) => {
+            findings.problem(format_args!("{error:#}"), "point [server.tls] at a PEM chain and its key")
+        }
+        None => {}
+    }
+    for (name, pool) in &config.pools {
+        if let Err(error) = Access::to(pool) {
+            let fix = "point `ca_file` at the authority's PEM certificate";
+            findings.problem(format_args!("[pools.{name}]: {error:#}"), fix);
+        }
+    }
+    if let Some(Err(error)) = config.usage.ship.as_ref().map(|ship| ship.redis.check()) {
+        findings.problem(format_args!("[usage.ship]: {error:#}"), "correct its `redis` against docs/redis.md");
+    }
+    config.notes.iter().for_each(|[note, fix]| findings.warning(note, fix));
+    for name in config
+        .pools
+        .iter()
+        .filter(|(_, pool)| pool.replicas.is_empty() && pool.replicas_file.is_none())
+        .map(|(name, _)| name)
+    {
+        findings
+            .warning(format_args!("[pools.{name}] has no replicas, so it serves nobody"), "list some in `replicas`");
+    }
+    for (name, pool) in &config.pools {
+        if pool.members().next().is_some() && pool.members().all(|replica| replica.role == Role::Prefill) {
+            findings.problem(
+                format_args!("every replica of [pools.{name}] only prefills, so none can answer"),
+                "leave `role` out for some",
+            );
+        }
+    }
+    prices::check(config, &mut findings);
+    if let Some(warning) = config.poller.warning() {
+        findings.warning(warning, "shorten `interval` in [poller]");
+    }
+    if !config.tenants.is_empty() && config.usage.path.is_none() {
+        findings.warning("there are tenants, but nothing records their usage", "set `path` in [usage]");
+    }
+    findings
+}
+
+fn state(config: &Config, folder: &Path) -> Findings {
+    let mut findings = Findings::default();
+    match crate::tenants::inspect(config, folder) {
+        Ok((0, faults)) if faults.is_empty() && config.tenants.is_empty() && !config.is_open(false) => {
+            let fix = "make one with `expediter tenant set`, or set `allow_anonymous = true` in [server]";
+            findings.warning("there is no tenant, so nobody is let in", fix);
+        }
+        Ok((tenants, faults)) => {
+            findings.fine(format_args!("tenants that were set at run time: {tenants}"));
+            for fault in faults {
+                findings.problem(fault, "mend the file, or change the tenant or revoke the key on a running gateway");
+            }
+        }
+        Err(error) => {
+            findings.problem(format_args!("{error:#}"), "run this as the gateway's user, or restore a backup")
+        }
+    }
+    findings
+}
+
+/// Runs a script, since an ACL may allow connections and forbid those.
+async fn redis(server: &RedisConfig) -> Findings {
+    let mut findings = Findings::default();
+    let try_script = async {
+        let mut connection = server.connect().await?;
+        anyhow::Ok(redis::cmd("EVAL").arg("return 1").arg(0).exec_async(&mut connection).await?)
+    };
+    match tokio::time::timeout(REDIS_TIMEOUT, try_script).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+        Ok(()) => findings.fine("it answers, and runs scripts"),
+        Err(error) => {
+            findings.problem(format_args!("{error:#}"), "check its address, password and ACL against docs/redis.md")
+        }
+    }
+    findings
+}

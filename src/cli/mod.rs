@@ -1,0 +1,110 @@
+//! The command line, with a file or a folder for each command.
+
+mod admin_client;
+mod check;
+mod control;
+mod demo;
+mod explain;
+mod key;
+mod loadgen;
+pub mod rig;
+mod sim;
+mod tenant;
+mod verify;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::Context;
+use clap::{CommandFactory, Parser, Subcommand};
+
+use self::admin_client::Gateways;
+use crate::{records, serve};
+
+/// An OpenAI-compatible gateway that routes to vLLM replicas by GPU cost
+#[derive(Parser)]
+#[command(name = "expediter", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a gateway, a simulated fleet and some traffic
+    Demo(demo::Args),
+    /// Run the gateway
+    Serve(serve::Args),
+    /// Say what is wrong with a file, this host or the replicas
+    Check(check::Args),
+    /// Measure what the gateway adds on this host, and pass or fail
+    Verify(Box<verify::Args>),
+    /// Send load to any OpenAI-compatible server
+    Loadgen(Box<loadgen::Args>),
+    /// Total usage journals into bills and costs
+    Usage(Box<records::report::Args>),
+    /// Make running gateways read their files again
+    Reload(Gateways),
+    /// Replace running gateways by new processes, without refusing a connection
+    Upgrade(Gateways),
+    /// Take a replica out of rotation
+    Drain(control::DrainArgs),
+    /// Put a drained replica back
+    Restore(control::RestoreArgs),
+    /// Make, list and revoke API keys; alone, make one for a file
+    Key(key::Args),
+    /// Make, change, list and remove the tenants of running gateways
+    #[command(subcommand)]
+    Tenant(tenant::Command),
+    /// Say where a request's time went, or why it was refused
+    Explain(explain::Args),
+    /// Run simulated vLLM replicas
+    Sim(Box<sim::Args>),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a folder
+    Man { folder: PathBuf },
+}
+
+pub fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    // Every stream holds two descriptors, and the usual soft limit is 1,024.
+    host::process::raise_descriptor_limit();
+    let result = match command {
+        Command::Demo(args) => demo::run(args),
+        Command::Serve(args) => serve::run(args),
+        Command::Check(args) => check::run(&args),
+        Command::Verify(args) => verify::run(&args),
+        Command::Loadgen(args) => loadgen::run(*args),
+        Command::Usage(args) => records::report::run(*args),
+        Command::Reload(gateways) => control::order("reload", gateways),
+        Command::Upgrade(gateways) => control::order("upgrade", gateways),
+        Command::Drain(args) => control::drain(args),
+        Command::Restore(args) => control::restore(args),
+        Command::Key(args) => key::run(args),
+        Command::Tenant(command) => tenant::run(command),
+        Command::Explain(args) => explain::run(args),
+        Command::Sim(args) => sim::run(*args),
+        Command::Completions { shell } => print_completions(shell),
+        Command::Man { folder } => write_man_pages(&folder),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "expediter", &mut script);
+    Ok(std::io::stdout().write_all(&script)?)
+}
+
+fn write_man_pages(folder: &Path) -> anyhow::Result<()> {
+    let write = std::fs::create_dir_all(folder).and_then(|()| clap_mangen::generate_to(Cli::command(), folder));
+    write.with_context(|| format!("cannot write to {}", folder.display()))
+}

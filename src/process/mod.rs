@@ -1,0 +1,97 @@
+//! The process as a whole: threads and tasks that it cannot do without, and its place in an upgrade.
+
+pub mod logging;
+pub mod tls;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use host::process::Process;
+
+static HAS_PREDECESSOR: AtomicBool = AtomicBool::new(false);
+static LAST_WILL: OnceLock<Box<dyn Fn() + Send + Sync>> = OnceLock::new();
+static IS_HANDING_OVER: AtomicBool = AtomicBool::new(false);
+
+/// Watches the gateway that this one replaces, so that its end is seen before its id can be used again.
+pub fn watch_predecessor(predecessor: Process) {
+    HAS_PREDECESSOR.store(true, Relaxed);
+    tokio::spawn(async move {
+        while predecessor.is_running() {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        HAS_PREDECESSOR.store(false, Relaxed);
+    });
+}
+
+/// Whether the process that this one replaced is still finishing requests, which we cannot count.
+pub fn has_predecessor() -> bool {
+    HAS_PREDECESSOR.load(Relaxed)
+}
+
+pub fn set_handing_over(is_handing_over: bool) {
+    IS_HANDING_OVER.store(is_handing_over, Relaxed);
+}
+
+/// From the moment that a successor is started, a change made here would not reach it.
+pub fn is_handing_over() -> bool {
+    IS_HANDING_OVER.load(Relaxed)
+}
+
+/// If `work` panics, the process ends rather than serve on without it.
+pub fn spawn_vital(name: String, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    let thread = std::thread::Builder::new().name(name.clone());
+    thread
+        .spawn(move || {
+            catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| die(&format!("the thread {name} panicked")))
+        })
+        .map(drop)
+}
+
+/// A background task, which stops when dropped. If it panics the process ends, rather than serve on from a table that
+/// nobody keeps up.
+pub struct Task(tokio::task::AbortHandle);
+
+impl Task {
+    /// An error ends the process too.
+    pub fn spawn_fallible(work: impl Future<Output = anyhow::Result<()>> + Send + 'static) -> Self {
+        Self::spawn(work.map(|result| result.unwrap_or_else(|error| die(&format!("{error:#}")))))
+    }
+
+    pub fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {
+        let guarded = AssertUnwindSafe(work)
+            .catch_unwind()
+            .map(|result| result.unwrap_or_else(|_| die("a background task panicked")));
+        Self(tokio::spawn(guarded).abort_handle())
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+/// What [`die`] does first. It may run on any thread, and must end.
+pub fn set_last_will(will: impl Fn() + Send + Sync + 'static) {
+    let _ = LAST_WILL.set(Box::new(will));
+}
+
+pub fn die(cause: &str) -> ! {
+    tracing::error!(cause, "exiting, because a part of the gateway has died");
+    LAST_WILL.get().inspect(|will| will());
+    // Time for the log to be written.
+    std::thread::sleep(Duration::from_millis(100));
+    std::process::exit(70)
+}
+
+/// Runs a command's asynchronous part on the calling thread.
+pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(work);
+    // A DNS lookup or a download may still be running, and must not hold up the exit.
+    runtime.shutdown_background();
+    result
+}

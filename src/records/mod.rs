@@ -1,0 +1,14 @@
+//! The usage journal: writing it, shipping it and totalling it. `docs/billing.md` is its manual.
+
+mod archive;
+pub mod find;
+pub mod line;
+pub mod report;
+mod segment;
+mod ship;
+pub mod spans;
+pub mod story;
+mod writer;
+
+pub use self::report::instant;
+pub use self::writer::JournalWriter;

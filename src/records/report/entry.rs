@@ -1,0 +1,198 @@
+//! Reads the fields of a record that a report needs.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use serde::Deserialize;
+use serde::de::{self, Deserializer, Visitor};
+use serde_json::value::RawValue;
+
+use crate::records::line::{LINE_START, MAX_LINE_BYTES, VERSION};
+
+#[derive(Deserialize)]
+#[serde(expecting = "a usage record")]
+pub struct Entry<'a> {
+    v: Count,
+    #[serde(borrow)]
+    pub id: Text<'a>,
+    pub time: Timestamp,
+    pub tenant: Text<'a>,
+    pub key_id: Option<Text<'a>>,
+    pub user: Option<Text<'a>>,
+    pub pool: Option<Text<'a>>,
+    pub model: Option<Text<'a>>,
+    pub adapter: Option<Text<'a>>,
+    pub outcome: Outcome,
+    /// The requests that it stands for, if not one.
+    pub count: Option<Count>,
+    pub input_tokens: Count,
+    pub output_tokens: Count,
+    pub cached_tokens: Option<Count>,
+    pub audio_seconds: Option<Count>,
+    #[serde(default)]
+    pub estimated: bool,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Completed,
+    Cancelled,
+    Failed,
+    Rejected,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Flaw {
+    /// The start of a record, as a crash leaves it or as it looks while it is being written.
+    #[error("the record is cut short")]
+    Torn,
+    #[error("{0}")]
+    Damaged(String),
+}
+
+/// Gives the record on a line. Where segments were joined with `cat` after a torn line, there are two.
+pub fn for_each(line: &[u8], mut each: impl FnMut(Result<Entry, Flaw>) -> Result<()>) -> Result<()> {
+    if line.len() > MAX_LINE_BYTES {
+        return each(Err(Flaw::Damaged(format!("the line is longer than {MAX_LINE_BYTES} bytes"))));
+    }
+    if let Ok(entry) = parse(line) {
+        return each(Ok(entry));
+    }
+    // A string cannot hold `LINE_START`, since its quotes would be escaped.
+    let mut start = 0;
+    for end in memchr::memmem::find_iter(line, LINE_START).chain([line.len()]) {
+        let piece = trim(&line[std::mem::replace(&mut start, end)..end]);
+        if !piece.is_empty() {
+            each(parse(piece))?;
+        }
+    }
+    Ok(())
+}
+
+/// Besides white space: a BOM, the zeros that a power cut can leave, and the end-of-file mark of `copy`.
+fn trim(mut piece: &[u8]) -> &[u8] {
+    loop {
+        piece = match piece.trim_ascii() {
+            [0xef, 0xbb, 0xbf, rest @ ..] | [rest @ .., 0xef, 0xbb, 0xbf] | [0, rest @ ..] | [rest @ .., 0 | 0x1a] => {
+                rest
+            }
+            trimmed => return trimmed,
+        }
+    }
+}
+
+fn parse(bytes: &[u8]) -> Result<Entry<'_>, Flaw> {
+    let damaged = |reason: &str| Flaw::Damaged(reason.to_owned());
+    if !bytes.starts_with(b"{") {
+        return Err(damaged("it is not a usage record, which is one JSON object on one line"));
+    }
+    let text = str::from_utf8(bytes)
+        .map_err(|error| if error.error_len().is_none() { Flaw::Torn } else { damaged("it is not UTF-8 text") })?;
+    let entry: Entry = serde_json::from_str(text).map_err(|error| {
+        // A cut just after a number's point is a syntax error to serde_json, not an early end.
+        if error.is_eof() || (error.is_syntax() && error.column() == text.len() && text.ends_with('.')) {
+            return Flaw::Torn;
+        }
+        damaged(&error.to_string().replace(" at line 1 column ", " at column "))
+    })?;
+    if entry.v.0 != u64::from(VERSION) {
+        return Err(damaged(&format!("the record is of version {}, and this program reads {VERSION}", entry.v.0)));
+    }
+    if entry.id.bytes().is_empty() {
+        return Err(damaged("the record's `id` is empty"));
+    }
+    Ok(entry)
+}
+
+/// A JSON string. It is kept as bytes since it may hold a lone surrogate, which a `str` cannot.
+pub struct Text<'a>(Cow<'a, [u8]>);
+
+impl Text<'_> {
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl<'de: 'a, 'a> Deserialize<'de> for Text<'a> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Bytes;
+
+        impl<'de> Visitor<'de> for Bytes {
+            type Value = Text<'de>;
+
+            fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+                formatter.write_str("a string")
+            }
+
+            fn visit_borrowed_bytes<E: de::Error>(self, bytes: &'de [u8]) -> Result<Self::Value, E> {
+                Ok(Text(Cow::Borrowed(bytes)))
+            }
+
+            fn visit_bytes<E: de::Error>(self, bytes: &[u8]) -> Result<Self::Value, E> {
+                Ok(Text(Cow::Owned(bytes.to_vec())))
+            }
+        }
+
+        deserializer.deserialize_bytes(Bytes)
+    }
+}
+
+/// A whole number. Back from a data frame or a warehouse, it may be written `600.0` or `"600"`.
+#[derive(Clone, Copy)]
+pub struct Count(pub u64);
+
+impl<'de> Deserialize<'de> for Count {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = <&RawValue>::deserialize(deserializer)?.get();
+        let count = text.trim_matches('"').trim_end_matches(".0").parse();
+        count.map(Self).map_err(|_| de::Error::custom(format_args!("`{text:.40}` is not a whole number")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::records::line::{append, tests::record};
+
+    fn line(id: u128, tenant: &str) -> Vec<u8> {
+        let mut line = Vec::new();
+        append(&shard::reporting::record::Record { tenant: Some(tenant.into()), ..record(id) }, "gateway", &mut line);
+        line
+    }
+
+    fn tenants(line: &[u8]) -> Vec<Result<String, Flaw>> {
+        let mut found = Vec::new();
+        let keep = |entry: Result<Entry, Flaw>| {
+            found.push(entry.map(|entry| String::from_utf8_lossy(entry.tenant.bytes()).into_owned()));
+            Ok(())
+        };
+        for_each(line, keep).unwrap();
+        found
+    }
+
+    #[test]
+    fn a_line_torn_at_any_byte_costs_no_other_record() {
+        let (first, second) = (line(1, "caf\u{e9} \0\n{\"v\":1} \u{1f600}"), line(2, "next"));
+        for cut in 1..first.len() - 1 {
+            for padding in [&b""[..], b"\0\0\0"] {
+                let found = tenants(&[&first[..cut], padding, &second].concat());
+                assert!(matches!(&found[..], [Err(Flaw::Torn), Ok(next)] if next == "next"), "{cut}: {found:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn any_string_comes_back_as_it_was_written() {
+        let mut random = fastrand::Rng::with_seed(2);
+        for id in 0..500 {
+            let limit = if random.bool() { '\u{7f}' } else { char::MAX };
+            let tenant: String = (0..random.usize(..20)).map(|_| random.char(..=limit)).collect();
+            let line = line(id, &tenant);
+            assert_eq!(line.iter().position(|byte| *byte < b' '), Some(line.len() - 1));
+            assert!(matches!(&tenants(&line)[..], [Ok(found)] if *found == tenant), "{tenant:?}");
+        }
+    }
+}
