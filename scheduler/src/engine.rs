@@ -46,7 +46,7 @@ impl Engine {
         })
     }
 
-    /// Whether it has left a request waiting in vain, and has given none any output since.
+    /// Whether it has left a request waiting in vain or failed many, and has given none any output since.
     pub fn is_stalled(&self, now: Time) -> bool {
         let (_, last_sent) = self.ledger.last_sent();
         self.vitals.stalled_at() > self.vitals.last_output() && now < last_sent + STALL_TRIAL

@@ -2,7 +2,7 @@
 
 use crate::Time;
 use crate::engine::EngineId;
-use crate::request::TenantId;
+use crate::request::{Class, TenantId};
 
 pub(crate) struct Evidence {
     pub witness: Witness,
@@ -49,7 +49,7 @@ pub(crate) enum Finding {
 #[derive(Clone, Copy)]
 pub(crate) struct TpotTarget {
     pub seconds: f64,
-    pub priority: i32,
+    pub class: Class,
 }
 
 /// An engine may fail at one and not the other, so success at one does not make up for the other.

@@ -76,7 +76,7 @@ impl Timeouts {
         for (packed, waited) in [(&slot.for_output, first_output), (&slot.for_answer, whole)] {
             let ballot = Ballot::read(packed, now);
             if ballot.tag == tag && ballot.votes > 0 && waited > ballot.timeout.mul_f64(1.0 + TOLERANCE) {
-                Ballot { votes: ballot.votes - 1, ..ballot }.write(packed);
+                Ballot { votes: ballot.votes / 2, ..ballot }.write(packed);
             }
         }
     }
@@ -123,6 +123,8 @@ impl Ballot {
         let agrees = leader.tag == self.tag && are_alike(leader.timeout, self.timeout);
         let result = match leader.votes {
             0 => self,
+            // A program that is stopped drops all its requests at once, which says no more than one would.
+            _ if agrees && leader.lapses.as_secs() == self.lapses.as_secs() => leader,
             votes if agrees => Self { votes: (votes + 1).min(MAX_VOTES), ..self },
             votes => Self { votes: votes - 1, ..leader },
         };
@@ -138,10 +140,10 @@ mod tests {
     const CLIENT: ClientId = ClientId(7);
     const TIMEOUT: Duration = Duration::from_secs(30);
 
-    fn after_timeouts(count: usize, had_output: bool) -> Timeouts {
+    fn after_timeouts(count: u64, had_output: bool) -> Timeouts {
         let timeouts = Timeouts::default();
-        for _ in 0..count {
-            timeouts.note_departure(CLIENT, TIMEOUT, had_output, ms(0));
+        for second in 0..count {
+            timeouts.note_departure(CLIENT, TIMEOUT, had_output, Time::from_secs(second));
         }
         timeouts
     }
@@ -152,7 +154,7 @@ mod tests {
         let timeouts = after_timeouts(3, true);
         assert_eq!(timeouts.of(CLIENT, ms(0)), Patience { for_output: None, for_answer: Some(TIMEOUT) });
         assert!((8..5_000).all(|other| timeouts.of(ClientId(other), ms(0)) == Patience::default()));
-        assert_eq!(timeouts.of(CLIENT, MEMORY), Patience::default());
+        assert_eq!(timeouts.of(CLIENT, 2 * MEMORY), Patience::default());
     }
 
     #[test]
@@ -169,15 +171,24 @@ mod tests {
         let timeouts = Timeouts::default();
         let mut random = fastrand::Rng::with_seed(1);
         let mut believed = 0;
-        for _ in 0..10_000 {
+        for second in 0..10_000 {
+            let now = Time::from_secs(second);
             let waited = ms(random.u64(..30_000));
             if random.u8(..10) == 0 {
-                timeouts.note_departure(CLIENT, waited, true, ms(0));
+                timeouts.note_departure(CLIENT, waited, true, now);
             } else {
-                timeouts.note_answer(CLIENT, ms(200), waited, ms(0));
+                timeouts.note_answer(CLIENT, ms(200), waited, now);
             }
-            believed += usize::from(timeouts.of(CLIENT, ms(0)).for_answer.is_some());
+            believed += usize::from(timeouts.of(CLIENT, now).for_answer.is_some());
         }
         assert!(believed < 100, "{believed}");
+    }
+
+    #[test]
+    fn a_program_that_is_stopped_teaches_nothing() {
+        let timeouts = Timeouts::default();
+        for millisecond in 980..1_020 {
+            assert!(!timeouts.note_departure(CLIENT, TIMEOUT, false, ms(millisecond)));
+        }
     }
 }

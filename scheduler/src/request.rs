@@ -35,6 +35,21 @@ pub struct Tier {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TenantId(pub u64);
 
+/// Where a request's targets come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Source {
+    Tier,
+    /// Its client's, as far as that has been learned.
+    Timeout,
+}
+
+/// Requests that are found to be in overload together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Class {
+    pub priority: i32,
+    pub source: Source,
+}
+
 /// Whether a request's prefill may run on another engine than its answer.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Splitting {
@@ -107,9 +122,10 @@ impl Request {
         self.start_again(patience, now);
     }
 
-    /// It was taken for lost. In case that was wrong, the next engine gets longer.
-    pub fn note_loss(&mut self) {
-        self.preparation = 2 * self.preparation + Duration::from_secs(1);
+    /// It was taken for lost. In case that was wrong, the next attempt gets longer.
+    pub fn note_loss(&mut self, stays_on_engine: bool) {
+        let factor = if stays_on_engine { 2 } else { 1 };
+        self.preparation = factor * self.preparation + Duration::from_secs(1);
     }
 
     /// Readies it again, with no engine ruled out. What has failed once is not split.
@@ -123,6 +139,11 @@ impl Request {
     pub(crate) fn ttft_target(&self) -> Option<f64> {
         let scale = if self.patience.is_some() { 1.0 } else { ttft_scale(self.demand.prompt_tokens()) };
         Some(self.tier.ttft?.as_secs_f64() * scale)
+    }
+
+    pub(crate) fn class(&self) -> Class {
+        let source = if self.patience.is_some() { Source::Timeout } else { Source::Tier };
+        Class { priority: self.tier.priority, source }
     }
 
     /// Whether its tier's targets decide how long it waits. Lasting overload then refuses it at once.

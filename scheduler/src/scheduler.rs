@@ -15,7 +15,7 @@ use crate::ledger::Load;
 use crate::offers::{Offered, Offers};
 use crate::overload::Overload;
 use crate::patience::{ClientId, Timeouts};
-use crate::request::{Request, Tier};
+use crate::request::{Class, Request, Source, Tier};
 use crate::speed::Transfer;
 use crate::{Time, mix};
 
@@ -34,6 +34,7 @@ const OUTPUT_WEIGHT: u64 = 2;
 /// The shares of a client's patience that its first token and an answer of the usual length may take.
 const FIRST_TOKEN_SHARE: f64 = 0.125;
 const ANSWER_SHARE: f64 = 0.6;
+const PROBE_INTERVAL: u64 = 32;
 const NOBODY: i64 = i64::MIN;
 
 pub struct Scheduler {
@@ -46,7 +47,8 @@ pub struct Scheduler {
     strictest_tpot: Strictest,
     /// By [`OutputClass`].
     answers: Box<[Answers]>,
-    pub(crate) overload: Overload,
+    /// By [`Source`]. What clients' timeouts ask for must not get requests with a tier refused.
+    overloads: [Overload; 2],
     pub timeouts: Timeouts,
     evidence: ArrayQueue<Evidence>,
     /// Each holds KV room, which bounds their number.
@@ -132,7 +134,7 @@ impl Scheduler {
             answers: (0..OUTPUT_CLASSES)
                 .map(|_| Answers { tokens: Estimate::new(USUAL_OUTPUT_TOKENS), tokens_per_event: Estimate::new(1.0) })
                 .collect(),
-            overload: Overload::default(),
+            overloads: Default::default(),
             timeouts: Timeouts::default(),
             evidence: ArrayQueue::new(MAX_EVIDENCE),
             lapsing: SegQueue::new(),
@@ -150,7 +152,9 @@ impl Scheduler {
     /// Gives a request that has no targets those that its client's timeouts call for.
     pub fn fit_to_client(&self, request: &mut Request, client: ClientId, now: Time) {
         let Tier { priority, .. } = request.tier;
-        if request.tier != (Tier { priority, ..Tier::default() }) {
+        // A request that is refused cannot show that its client would now wait longer, so a few are left to try.
+        let is_probe = mix(client.0, now.as_nanos() as u64).is_multiple_of(PROBE_INTERVAL);
+        if is_probe || request.tier != (Tier { priority, ..Tier::default() }) {
             return;
         }
         let patience = self.timeouts.of(client, now);
@@ -253,9 +257,18 @@ impl Scheduler {
         self.answers[class.0].tokens_per_event.get()
     }
 
-    /// Whether requests of this priority are refused at once when no engine can take them.
-    pub fn is_overloaded(&self, priority: i32, now: Time) -> bool {
-        self.overload.reaches(priority, || self.attempts(), now)
+    /// Whether any requests are refused at once when no engine can take them.
+    pub fn is_overloaded(&self, now: Time) -> bool {
+        self.refuses(Class { priority: i32::MIN, source: Source::Timeout }, now)
+    }
+
+    pub(crate) fn refuses(&self, class: Class, now: Time) -> bool {
+        let overloads = &self.overloads[..=class.source as usize];
+        overloads.iter().any(|overload| overload.reaches(class.priority, || self.attempts(), now))
+    }
+
+    pub(crate) fn overload(&self, source: Source) -> &Overload {
+        &self.overloads[source as usize]
     }
 
     pub(crate) fn attempts(&self) -> u64 {

@@ -8,6 +8,8 @@ use crate::census::{RISES, Span};
 
 /// Output is noted no more often than this, so that the cache line stays shared.
 const OUTPUT_INTERVAL: Duration = Duration::from_millis(100);
+/// An engine that fails this many requests in a row is of no more use than one that has stalled.
+const HOPELESS_FAILURES: u64 = 16;
 const NO_COUNTER: u64 = u64::MAX;
 
 /// Times are in milliseconds.
@@ -23,6 +25,8 @@ pub struct Vitals {
     rises: [[AtomicU64; 2]; RISES],
     stalled_at: AtomicU64,
     failed_at: AtomicU64,
+    /// With no output in between.
+    failures_in_a_row: AtomicU64,
     /// The attempts that the engine lacks, less those that have since taken themselves for lost.
     missing: AtomicU64,
     presence: AtomicU8,
@@ -121,7 +125,13 @@ impl Vitals {
     }
 
     pub(crate) fn note_failure(&self, now: Time) {
+        if !self.has_just_failed() {
+            self.failures_in_a_row.store(0, Relaxed);
+        }
         self.failed_at.store(millis(now), Relaxed);
+        if self.failures_in_a_row.fetch_add(1, Relaxed) + 1 >= HOPELESS_FAILURES {
+            self.note_stall(now);
+        }
     }
 
     pub(crate) fn note_stall(&self, now: Time) {

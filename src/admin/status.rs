@@ -103,7 +103,7 @@ fn pool(state: &PoolState, stats: &PoolStats, window: &Window, facts: &Facts) ->
         },
         "requests": by_outcome(|outcome| stats.requests.get(&outcome).copied().unwrap_or(0)),
         "waiting": state.queue.waiting(),
-        "overloaded": state.dispatch.scheduler.is_overloaded(i32::MIN, clock::now()) || has_standing_queue,
+        "overloaded": state.dispatch.scheduler.is_overloaded(clock::now()) || has_standing_queue,
         "queue_ms": quantiles(&stats.queue_time),
         "input_tokens": stats.input_tokens,
         "output_tokens": stats.output_tokens,

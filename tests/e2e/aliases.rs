@@ -198,3 +198,15 @@ fn a_request_passes_over_a_fallback_that_is_too_short_or_has_no_price() {
     assert_eq!(client.reply().status(), 200);
     assert!(short.is_untouched() && unpriced.is_untouched());
 }
+
+#[test]
+fn a_pool_that_fails_everything_is_passed_over_before_its_credit_runs_out() {
+    let fleet = quick(2);
+    let urls = fleet.urls();
+    set_sickness(&urls[0], Some(loadgen::engine::Sickness::Errors));
+    let alias = "[aliases.chat]\npools = { own = 1 }\nfallback = ['spare']\n";
+    let pools =
+        format!("{}retry_burst = 20\nretry_ratio = 0.0\n{}", named("own", &urls[..1]), named("spare", &urls[1..]));
+    let gateway = Gateway::start(&format!("{pools}{alias}"));
+    assert!((0..200).all(|_| gateway.post(CHAT, &talk(&["Hello"])).status() == 200));
+}

@@ -43,6 +43,8 @@ fn defaults_come_in_each_apis_spelling_and_give_way_to_the_client() {
     assert_eq!(sent(&rig, CHAT, chat(json!({"min_tokens": 600})), &["max_tokens", "min_tokens"]), json!([600, 600]));
     let long = completion(0..4_000, json!({"max_tokens": null}));
     assert_eq!(sent(&rig, COMPLETIONS, long, &["max_tokens"]), json!([96]));
+    let overestimated = chat(json!({"messages": [{"role": "user", "content": "internationalization ".repeat(900)}]}));
+    assert_eq!(sent(&rig, CHAT, overestimated, &["max_tokens"]), json!([512]));
 }
 
 #[test]

@@ -161,3 +161,14 @@ fn a_slow_replica_whose_unstreamed_clients_give_up_is_named_and_leaves() {
     let verdict = &pool["targets"]["unserved"];
     assert!(verdict["causes"] == json!(["slow_replica"]) && verdict["why"].to_string().contains(slow), "{verdict}");
 }
+
+#[test]
+fn a_request_does_not_try_every_replica_of_a_large_hung_pool() {
+    let hung = quick(8);
+    let spare = quick(1);
+    hung.urls().iter().for_each(|url| set_sickness(url, Some(Sickness::Silent)));
+    let pools = pool(&hung.urls()) + &pool(&spare.urls()).replace("pools.p", "pools.spare");
+    let gateway = Gateway::start(&format!("{pools}[aliases.m]\npools = {{ p = 1 }}\nfallback = ['spare']\n{JOURNAL}"));
+    assert_eq!(gateway.post(COMPLETIONS, &numbered(0, json!({"stream": true}))).status(), 200);
+    assert_eq!(gateway.records(1)[0]["attempts"], 3);
+}

@@ -180,7 +180,7 @@ impl Gateway {
                 let own = attempt.engine().id;
                 let has_other = router::has_other_engine(&self.pool, &self.candidates, &open.request, own, now);
                 if has_other || silence == Silence::Lost {
-                    open.request.note_loss();
+                    open.request.note_loss(!has_other);
                     self.retry(job, Fault::Lost, !has_other, now);
                 }
             }

@@ -18,7 +18,8 @@ pub(super) struct Lane {
     tickets: usize,
     /// Grants to higher tiers since this one's last.
     pub passed_over: u32,
-    pub growth: Growth,
+    /// By [`Source`](crate::request::Source).
+    pub growth: [Growth; 2],
 }
 
 #[derive(Default)]

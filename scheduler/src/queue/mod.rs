@@ -20,14 +20,14 @@ use std::time::Duration;
 
 use ahash::AHashMap;
 use lane::Lane;
-use lasting::Shedding;
+use lasting::{Growth, Shedding};
 use traffic::{Appetites, Drain};
 
 use crate::Time;
 use crate::attempt::GRACE;
 use crate::candidate::Candidate;
 use crate::ledger::LONG_PREFILL_TOKENS;
-use crate::request::Request;
+use crate::request::{Class, Request};
 use crate::router::{self, Grant, Obstacle, Placement, Refusal, Strictness};
 use crate::scheduler::Scheduler;
 
@@ -58,7 +58,8 @@ pub struct Queue<T> {
     outcomes: Vec<Outcome<T>>,
     drain: Drain,
     appetites: Appetites,
-    shedding: Shedding,
+    /// By [`Source`](crate::request::Source).
+    shedding: [Shedding; 2],
     next_id: u64,
     next_retry: Time,
     /// When a ticket came in that no poll has seen.
@@ -85,7 +86,7 @@ impl<T> Queue<T> {
             outcomes: Vec::new(),
             drain: Drain::default(),
             appetites: Appetites::default(),
-            shedding: Shedding::default(),
+            shedding: Default::default(),
             next_id: 0,
             next_retry: Time::ZERO,
             unseen_since: None,
@@ -121,7 +122,7 @@ impl<T> Queue<T> {
         let least_wait = self.drain.time_for(lane.waiting_tokens_of(request.tenant), now).unwrap_or_default();
         lane.push(request.tenant, id, tokens);
         if waits_by_targets {
-            lane.growth.note_ticket(now);
+            lane.growth[request.class().source as usize].note_ticket(now);
         }
         self.deadlines.insert((deadline, id));
         self.tickets.insert(id, Ticket { request, payload, tokens, deadline, obstacle: None });
@@ -162,12 +163,14 @@ impl<T> Queue<T> {
             let has_last_chance = request.waits_by_targets() && request.patience.is_none();
             match has_last_chance.then(place) {
                 Some(Placement::Granted(grant)) => {
-                    let priority = request.tier.priority;
+                    let class = request.class();
                     let is_stall = grant.attempt.engine().ledger.pending_prefill(now).age > GRACE.as_secs_f64();
                     self.grant(id, grant, now);
                     if !is_stall {
-                        self.lanes.get_mut(&Reverse(priority)).into_iter().for_each(|lane| lane.growth.note_forced());
-                        self.check_growth(priority, now);
+                        if let Some(growth) = self.growth(class) {
+                            growth.note_forced();
+                        }
+                        self.check_growth(class, now);
                     }
                 }
                 None if request.waits_by_targets() => self.shed(id, now),
@@ -194,8 +197,8 @@ impl<T> Queue<T> {
                 && let Some(id) = turns.next(&self.lanes[&key])
             {
                 let request = &self.tickets[&id].request;
-                let is_overloaded =
-                    self.pool.is_overloaded(key.0, now) && !self.appetites.is_light(request.tenant, now);
+                let class = request.class();
+                let is_overloaded = self.pool.refuses(class, now) && !self.appetites.is_light(request.tenant, now);
                 let strictness = if is_overloaded { Strictness::Overload } else { Strictness::Calm };
                 let placement = router::place(&self.pool, candidates, request, &reserved, strictness, now);
                 let Ticket { request, deadline, obstacle: last_obstacle, .. } =
@@ -206,7 +209,7 @@ impl<T> Queue<T> {
                 match placement {
                     Placement::Granted(grant) => {
                         self.grant(id, grant, now);
-                        if self.check_growth(key.0, now) {
+                        if self.check_growth(class, now) {
                             break;
                         }
                     }
@@ -225,20 +228,24 @@ impl<T> Queue<T> {
     }
 
     /// Says whether the queue has shown overload, and so has lost tickets.
-    fn check_growth(&mut self, priority: i32, now: Time) -> bool {
-        let is_lasting = self.lanes.get_mut(&Reverse(priority)).is_some_and(|lane| lane.growth.is_lasting(now));
+    fn check_growth(&mut self, class: Class, now: Time) -> bool {
+        let is_lasting = self.growth(class).is_some_and(|growth| growth.is_lasting(now));
         if is_lasting {
-            self.begin_overload(priority, now);
+            self.begin_overload(class, now);
         }
         is_lasting
     }
 
+    fn growth(&mut self, class: Class) -> Option<&mut Growth> {
+        Some(&mut self.lanes.get_mut(&Reverse(class.priority))?.growth[class.source as usize])
+    }
+
     /// Those who wait are late already, and would make everyone after them late too. Light tenants are
     /// spared, unless they are what is left of the queue in an overload that is already known.
-    fn begin_overload(&mut self, priority: i32, now: Time) {
-        let was_overloaded = self.pool.is_overloaded(priority, now);
+    fn begin_overload(&mut self, class: Class, now: Time) {
+        let was_overloaded = self.pool.refuses(class, now);
         let must_go = |Ticket { request, .. }: &Ticket<T>| {
-            request.tier.priority == priority
+            request.class() == class
                 && request.waits_by_targets()
                 && (was_overloaded || !self.appetites.is_light(request.tenant, now))
         };
@@ -248,10 +255,11 @@ impl<T> Queue<T> {
     }
 
     fn shed(&mut self, id: TicketId, now: Time) {
-        let until = self.shedding.note_refusal(self.pool.attempts(), now);
         let request = &self.tickets[&id].request;
+        let Class { priority, source } = request.class();
+        let until = self.shedding[source as usize].note_refusal(self.pool.attempts(), now);
         let is_short = request.demand.prompt_tokens() <= LONG_PREFILL_TOKENS;
-        self.pool.overload.set(request.tier.priority, until, self.pool.attempts(), is_short, now);
+        self.pool.overload(source).set(priority, until, self.pool.attempts(), is_short, now);
         self.refuse(id, now);
     }
 
@@ -293,7 +301,7 @@ impl<T> Queue<T> {
         let lane = self.lanes.get_mut(&Reverse(ticket.request.tier.priority))?;
         lane.remove(ticket.request.tenant, id);
         if ticket.request.waits_by_targets() {
-            lane.growth.note_leaving();
+            lane.growth[ticket.request.class().source as usize].note_leaving();
         }
         Some(ticket)
     }

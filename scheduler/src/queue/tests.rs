@@ -204,3 +204,13 @@ fn a_hopeless_ticket_is_refused_at_once_and_told_when_the_queue_will_have_draine
     };
     assert_eq!(retry_after.as_secs(), 30);
 }
+
+#[test]
+fn an_impatient_client_gets_nobody_else_refused() {
+    let mut full = Full::new(100);
+    let impatient = Request { tier: INTERACTIVE, patience: Some(ms(2_000)), ..request(0..10) };
+    let [own, others] = [impatient.class(), Request { tier: INTERACTIVE, ..request(0..10) }.class()];
+    full.queue.handle_ticket(impatient, "impatient", ms(0));
+    assert_eq!(full.poll(ms(1_300)), (vec![], vec!["impatient"]));
+    assert_eq!([own, others].map(|class| full.queue.pool.refuses(class, ms(1_400))), [true, false]);
+}

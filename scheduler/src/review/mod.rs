@@ -32,6 +32,7 @@ use crate::candidate::Candidate;
 use crate::engine::{EngineId, Role, Rotation};
 use crate::evidence::{Evidence, Finding, FirstToken, Stage, Steps, TpotTarget, Witness};
 use crate::failings::Failing;
+use crate::request::Source;
 use crate::scheduler::Scheduler;
 use crate::sizing::Sizing;
 use crate::speed::{SLOW, Speed};
@@ -74,12 +75,21 @@ impl Review {
         let mut resumed = AHashSet::new();
         for Evidence { witness, finding } in pool.take_evidence() {
             if let Finding::Prefilled(first) | Finding::Started(Some(first)) = finding {
-                first.is_as_promised.into_iter().for_each(|is_in_time| pool.overload.note_first_token(is_in_time));
+                first
+                    .is_as_promised
+                    .into_iter()
+                    .for_each(|is_in_time| pool.overload(Source::Tier).note_first_token(is_in_time));
             }
             if let Finding::Decoded(steps, Some(target)) = finding
-                && self.strain.note_stretch(target.priority, steps.seconds > steps.count * target.seconds, now)
+                && self.strain.note_stretch(target.class, steps.seconds > steps.count * target.seconds, now)
             {
-                pool.overload.set(target.priority, now + strain::HOLD, pool.attempts(), false, now);
+                pool.overload(target.class.source).set(
+                    target.class.priority,
+                    now + strain::HOLD,
+                    pool.attempts(),
+                    false,
+                    now,
+                );
             }
             match (finding, self.files.get(&witness.engine)) {
                 (Finding::Resumed, _) => drop(resumed.insert(witness.attempt)),
@@ -100,7 +110,7 @@ impl Review {
         if let Some(typical) = self.typical
             && let Some(priority) = self.surge.handle_tick(pool, candidates, typical, now)
         {
-            pool.overload.set(priority, now + strain::HOLD, pool.attempts(), false, now);
+            pool.overload(Source::Tier).set(priority, now + strain::HOLD, pool.attempts(), false, now);
         }
         self.splits.handle_tick(pool, now);
         self.sizing.handle_tick(pool, candidates, now);

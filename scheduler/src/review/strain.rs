@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::Time;
+use crate::request::Class;
 
 /// Most streams must be late in each of this many periods in a row, which no passing stall achieves.
 const PERIOD: Duration = Duration::from_secs(2);
@@ -11,9 +12,9 @@ const PERIODS: u32 = 10;
 /// The overload that this finds lasts so long, unless refusals keep it going.
 pub(super) const HOLD: Duration = Duration::from_secs(10);
 
-/// By the priority of the tier, since each has its own target.
+/// Each class has its own target.
 #[derive(Default)]
-pub(super) struct Strain(BTreeMap<i32, Tally>);
+pub(super) struct Strain(BTreeMap<Class, Tally>);
 
 #[derive(Default)]
 struct Tally {
@@ -25,8 +26,8 @@ struct Tally {
 
 impl Strain {
     /// Says whether the strain has now lasted.
-    pub fn note_stretch(&mut self, priority: i32, is_late: bool, now: Time) -> bool {
-        let tally = self.0.entry(priority).or_default();
+    pub fn note_stretch(&mut self, class: Class, is_late: bool, now: Time) -> bool {
+        let tally = self.0.entry(class).or_default();
         tally.balance += if is_late { 1 } else { -1 };
         if now < tally.period_start + PERIOD {
             return false;

@@ -76,6 +76,7 @@ fn is_saturated(forecast: &Forecast) -> bool {
 impl Gate {
     pub fn new(question: &Question, survey: &Survey, strictness: Strictness) -> Self {
         let Question { pool, request, now, .. } = *question;
+        let overload = pool.overload(request.class().source);
         let is_overload = strictness == Strictness::Overload;
         // One client's timeout must hold nobody else back.
         let is_implied = request.patience.is_some();
@@ -96,9 +97,9 @@ impl Gate {
             is_out_of_reach: tpot.is_some_and(|target| !reaches_tpot(survey.usual_step, target)),
             tpot_limit: protected.map(|target| target * OVERLOAD_LIMIT).or(own_limit),
             brief_wait: strictest_ttft.map_or(f64::INFINITY, |target| BRIEF * target.as_secs_f64()),
-            ttft_margin: if is_overload { pool.overload.ttft_margin() } else { 1.0 },
+            ttft_margin: if is_overload { overload.ttft_margin() } else { 1.0 },
             // Its own target is so loose that it would always pass. So it fares as the last ordinary request did.
-            takes_long_prefill: !(is_overload && pool.overload.has_just_refused(pool.attempts())),
+            takes_long_prefill: !(is_overload && overload.has_just_refused(pool.attempts())),
         }
     }
 

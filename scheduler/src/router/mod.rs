@@ -69,7 +69,7 @@ pub fn admit(pool: &Arc<Scheduler>, candidates: &[Candidate], request: &Request,
             _ => Admission::Wait,
         };
     }
-    let is_overloaded = pool.is_overloaded(request.tier.priority, now);
+    let is_overloaded = pool.refuses(request.class(), now);
     let strictness = if is_overloaded { Strictness::Overload } else { Strictness::Calm };
     match place(pool, candidates, request, &[], strictness, now) {
         Placement::Granted(grant) => Admission::Granted(grant),

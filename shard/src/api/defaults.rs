@@ -140,6 +140,7 @@ fn goes_with(field: &str, defaults: &Map<String, Value>, request: &Object) -> bo
     match field {
         "temperature" if defaults[field].as_f64() == Some(0.0) => !matches!(request.integer("n"), Ok(Some(2..))),
         "n" => request.get("temperature").0.parse() != Ok(0.0),
+        "tool_choice" if has_format => defaults[field] == "auto" || defaults[field] == "none",
         "tool_choice" if request.has("tools") => {
             let name = defaults[field]["function"]["name"].as_str().or(defaults[field]["name"].as_str());
             let is_called = |tool: Json, name| tool.at("function").or(tool).at("name").is(name);
@@ -208,6 +209,7 @@ mod tests {
             (json!({"n": 2}), json!({"temperature": 0})),
             (json!({"tool_choice": "required"}), json!({})),
             (json!({"tool_choice": named}), json!({"tools": [{"function": {"name": "b"}}]})),
+            (json!({"tool_choice": named}), json!({"tools": [named], "structured_outputs": {"regex": "a"}})),
             (json!({"top_logprobs": 2}), json!({"logprobs": false})),
             (json!({"add_generation_prompt": true}), json!({"continue_final_message": true})),
             (json!({"response_format": {"type": "json_object"}}), json!({"structured_outputs": {"regex": "a"}})),

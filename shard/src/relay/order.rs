@@ -193,9 +193,11 @@ impl Order {
         }
         let Measured { prompts, fallback } = measured;
         let longest = prompts.iter().map(|prompt| prompt.tokens).max().unwrap_or(0);
-        self.output_limit = OutputLimit::of(call, self.default_limit, pool, longest);
+        self.output_limit = OutputLimit::of(call, self.default_limit, pool, longest, fallback.is_none());
         let mut demand = Demand { prompts, choices: call.choices, output_limit: self.output_limit.asked };
-        self.spares.retain(|spare| has_room(&spare.pool, call, tenant, longest));
+        // An estimate may be twice the truth.
+        let least_tokens = if fallback.is_some() { longest / 2 } else { longest };
+        self.spares.retain(|spare| has_room(&spare.pool, call, tenant, least_tokens));
         if call.bypasses_cache()? {
             self.prefills = call.choices;
             demand = without_cache(demand)?;

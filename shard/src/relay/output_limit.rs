@@ -22,7 +22,7 @@ pub struct OutputLimit {
 
 impl OutputLimit {
     /// `default` is the alias's, for a request that came through one.
-    pub fn of(call: &Call, default: Option<u32>, pool: &Pool, longest_prompt: u32) -> Self {
+    pub fn of(call: &Call, default: Option<u32>, pool: &Pool, longest_prompt: u32, is_exact: bool) -> Self {
         let fields = call.fields();
         let mut limit = Self { tokens: call.output_limit, asked: call.output_limit, ..Self::default() };
         let Some(usual_field) = call.route.limit_fields.last() else { return limit };
@@ -32,7 +32,9 @@ impl OutputLimit {
             fields.integer("min_tokens").ok().flatten().map_or(0, |tokens| tokens.clamp(0, u32::MAX.into()) as u32);
 
         if let Some(default) = default.filter(|_| given.is_empty() && call.route.form != Some(Form::Audio)) {
-            limit.asked = Some(default.max(least).min(rest_of_context).max(1));
+            // Of an estimate the engine is the judge, and the limit is withdrawn if it objects.
+            let room = if is_exact { rest_of_context } else { u32::MAX };
+            limit.asked = Some(default.max(least).min(room).max(1));
             limit.tokens = limit.asked;
         }
         if let Some(most) = pool.weights.max_output_tokens

@@ -111,20 +111,23 @@ impl Plan {
 
     /// Where to go from an engine that has lost the request or has stalled, if waiting there is not the best that is left.
     pub fn escape(&mut self, own: EngineId, is_lost: bool, patience: Duration, now: Time) -> Next {
-        let next = if !self.order.failures.has_attempts_left() {
-            return Next::Nowhere;
-        } else if self.has_other_engine(own, now) {
+        let can_move = self.resume.is_none() && self.order.can_move(Lack::Down, now);
+        let has_other_engine = self.has_other_engine(own, now);
+        let has_attempts_left = self.order.failures.has_attempts_left();
+        // A second loss is more likely the pool's fault than chance.
+        let is_first_failure = self.order.failures == Failures::default();
+        let next = if can_move && !(has_other_engine && is_first_failure) {
+            Next::OtherPool
+        } else if has_attempts_left && has_other_engine {
             self.request.retry(own, patience, now);
             Next::SamePool
-        } else if self.resume.is_none() && self.order.can_move(Lack::Down, now) {
-            Next::OtherPool
-        } else if is_lost {
+        } else if has_attempts_left && is_lost {
             self.request.start_again(patience, now);
             Next::SamePool
         } else {
             return Next::Nowhere;
         };
-        self.request.note_loss();
+        self.request.note_loss(!has_other_engine);
         self.order.failures.may_retry(Fault::Lost, || true);
         next
     }

@@ -24,6 +24,7 @@ use crate::millis;
 const PERCENTILES: [u8; 2] = [99, 95];
 /// Clients stop an answer now and then, but not this often before it has begun.
 const MAX_LEFT_EARLY: f64 = 0.25;
+const IDLE_LOAD: f64 = 0.1;
 const REFERENCE_OCCUPANCY: f64 = 0.75;
 const REFERENCE_UNSERVED_SHARE: f64 = 0.0005;
 /// Per million output tokens, of an 8B and a 70B model, and the size in billions that parts the two.
@@ -272,7 +273,10 @@ fn unserved(facts: &Facts) -> Verdict {
         let codes = Vec::from_iter(codes.iter().map(|(code, count)| format!("{count} {code}"))).join(", ");
         let ttft = facts.traffic.tiers.values().filter_map(|stats| Latency::Ttft.target(stats.tier)).min();
         let holdups = unserved.iter().map(|((_, holdup), count)| (*holdup, *count));
-        let causes = causes::find(facts, Miss { ttft, is_out_of_reach: false }, holdups);
+        // On a pool with little to do, an answer that outlasts its client's timeout waited for nobody.
+        let is_idle = facts.need.load_ratio() < IDLE_LOAD && unserved.keys().all(|(code, _)| *code == "abandoned");
+        let miss = Miss { ttft: ttft.filter(|_| !is_idle), is_out_of_reach: is_idle };
+        let causes = causes::find(facts, miss, holdups);
         return verdict.caused_by(
             format!("Of {} requests: {codes}.", unserved.values().sum::<u64>().max(*requests)),
             causes,
