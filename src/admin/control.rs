@@ -20,7 +20,7 @@ pub enum Action {
     Upgrade,
 }
 
-pub struct Order {
+pub struct Instruction {
     pub action: Action,
     /// A signal expects no reply.
     pub reply: Option<oneshot::Sender<anyhow::Result<String>>>,
@@ -44,7 +44,7 @@ pub async fn upgrade(State(admin): State<Arc<Admin>>) -> Reply {
 async fn order(admin: &Admin, action: Action) -> Reply {
     let (reply, outcome) = oneshot::channel();
     let busy = || unavailable("the gateway is stopping, or busy with other orders".to_owned());
-    admin.orders.try_send(Order { action, reply: Some(reply) }).map_err(|_| busy())?;
+    admin.orders.try_send(Instruction { action, reply: Some(reply) }).map_err(|_| busy())?;
     match outcome.await.map_err(|_| busy())? {
         Ok(report) => Ok(Json(json!({"report": report}))),
         Err(error) => Err((StatusCode::UNPROCESSABLE_ENTITY, format!("{error:#}\n"))),

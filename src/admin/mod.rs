@@ -26,7 +26,7 @@ use shard::settings::Driver;
 use tracing_appender::non_blocking::ErrorCounter;
 
 pub use self::access::ORDER_HEADER;
-pub use self::control::{Action, Order};
+pub use self::control::{Action, Instruction};
 use self::recent::Recent;
 use crate::process::Task;
 use crate::table::Running;
@@ -42,7 +42,7 @@ pub struct Admin {
     pub running: Arc<Running>,
     /// What each shard really runs on.
     pub drivers: Vec<Driver>,
-    pub orders: tokio::sync::mpsc::Sender<Order>,
+    pub orders: tokio::sync::mpsc::Sender<Instruction>,
     pub dropped_log_lines: ErrorCounter,
     pub recent: Recent,
 }

@@ -17,7 +17,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 pub use self::server::Server;
 use self::systemd::notify;
 use self::upgrade::Predecessor;
-use crate::admin::{Action, Order};
+use crate::admin::{Action, Instruction};
 use crate::config::{Address, Config, Cpus, PoolConfig, ReplicaUrl};
 use crate::fleet::listings;
 use crate::process::{self, Task};
@@ -95,10 +95,10 @@ pub fn run(args: Args) -> Result<()> {
         let (mut server, _tasks) = started?;
         notify("READY=1");
         loop {
-            let Order { action, reply } = tokio::select! {
+            let Instruction { action, reply } = tokio::select! {
                 Some(order) = server.orders.recv() => order,
-                _ = hangups.recv() => Order { action: Action::Reload, reply: None },
-                _ = upgrades.recv() => Order { action: Action::Upgrade, reply: None },
+                _ = hangups.recv() => Instruction { action: Action::Reload, reply: None },
+                _ = upgrades.recv() => Instruction { action: Action::Upgrade, reply: None },
                 () = stops.next() => break,
             };
             // Either may wait for a download, which must not hold up a stop.

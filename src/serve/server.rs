@@ -14,7 +14,7 @@ use shard::workers::Workers;
 use shard::{Gateway, Phase, ShardHandle};
 
 use super::sockets::Sockets;
-use crate::admin::{Admin, Order};
+use crate::admin::{Admin, Instruction};
 use crate::config::Config;
 use crate::process::Task;
 use crate::process::logging::{self, Logging};
@@ -35,8 +35,8 @@ pub struct Server {
     pub admin: SocketAddr,
     pub(super) sockets: Sockets,
     /// What the admin port asks of the process.
-    pub(super) orders: tokio::sync::mpsc::Receiver<Order>,
-    order_sender: tokio::sync::mpsc::Sender<Order>,
+    pub(super) orders: tokio::sync::mpsc::Receiver<Instruction>,
+    order_sender: tokio::sync::mpsc::Sender<Instruction>,
     pub(super) admin_task: Option<Task>,
     logging: Logging,
 }
