@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use scheduler::router::Reason;
 use serde::Serialize;
-use shard::reporting::record::{Leg, Part, Record};
+use shard::reporting::record::{AttemptRecord, Part, Record};
 
 use crate::millis;
 
@@ -105,7 +105,7 @@ pub fn append(record: &Record, gateway: &str, out: &mut Vec<u8>) {
 /// For a record that stands for `count` requests, which may have had other users.
 pub fn append_counted(record: &Record, count: u32, gateway: &str, out: &mut Vec<u8>) {
     let (time, sender) = (jiff::Timestamp::try_from(record.time).unwrap_or_default(), &record.sender);
-    let prefill = record.legs.last_chunk().filter(|[_, last]| last.part == Part::Decode).map(|[first, _]| first);
+    let prefill = record.attempt_log.last_chunk().filter(|[_, last]| last.part == Part::Decode).map(|[first, _]| first);
     let line = Line {
         v: VERSION,
         id: Hex(record.id),
@@ -118,7 +118,7 @@ pub fn append_counted(record: &Record, count: u32, gateway: &str, out: &mut Vec<
         pool: record.pool.as_deref(),
         model: record.model.as_deref().map(clip),
         adapter: record.model.as_deref().filter(|_| record.is_adapter).map(clip),
-        replica: record.legs.last().map(|leg| leg.replica.name.as_str()),
+        replica: record.attempt_log.last().map(|leg| leg.replica.name.as_str()),
         outcome: record.outcome.name(),
         status: record.status,
         error_code: record.error_code,
@@ -145,13 +145,15 @@ pub fn append_counted(record: &Record, count: u32, gateway: &str, out: &mut Vec<
         received_ms: millis(record.received),
         prepared_ms: record.prepared.map(millis),
         moves: record.moves.iter().map(|(pool, cause)| Move { pool, cause }).collect(),
-        tries: record.legs.iter().map(describe).collect(),
+        tries: record.attempt_log.iter().map(describe).collect(),
     };
     serde_json::to_writer(&mut *out, &line).expect("strings and numbers can be written to memory");
     out.push(b'\n');
 }
 
-fn describe(Leg { replica, part, grounds, began, headers, first_token, duration, end, status, .. }: &Leg) -> Try<'_> {
+fn describe(
+    AttemptRecord { replica, part, grounds, began, headers, first_token, duration, end, status, .. }: &AttemptRecord,
+) -> Try<'_> {
     let [ttft_ms, prefill_ms, backlog_ms] =
         [grounds.ttft, grounds.prefill, grounds.backlog].map(|seconds| (seconds * 1e3).round() as u32);
     let [headers_ms, first_token_ms] = [headers, first_token].map(|time: &Option<Duration>| time.map(millis));
@@ -165,7 +167,7 @@ fn describe(Leg { replica, part, grounds, began, headers, first_token, duration,
         first_token_ms,
         duration_ms: millis(*duration),
         status: *status,
-        end,
+        end: end.name(),
     }
 }
 
@@ -187,13 +189,13 @@ pub mod tests {
 
     use scheduler::router::Grounds;
     use shard::api::event::Usage;
-    use shard::reporting::record::{Outcome, Sender};
+    use shard::reporting::record::{AttemptEnd, Outcome, Sender};
 
     use super::*;
 
     pub fn record(id: u128) -> Record {
         let ms = Duration::from_millis;
-        let leg = Leg {
+        let leg = AttemptRecord {
             number: 1,
             replica: scheduler::engine::Engine::new("gpu-1:8000".to_owned()),
             part: Part::Whole,
@@ -210,7 +212,7 @@ pub mod tests {
             headers: Some(ms(5)),
             first_token: Some(ms(118)),
             duration: ms(8_998),
-            end: "completed",
+            end: AttemptEnd::Completed,
             status: Some(200),
         };
         Record {
@@ -233,7 +235,7 @@ pub mod tests {
             estimated: false,
             prompt_tokens: Some(1800),
             attempts: 1,
-            legs: vec![leg],
+            attempt_log: vec![leg],
             moves: Vec::new(),
             received: ms(1),
             prepared: Some(ms(2)),

@@ -13,7 +13,7 @@ use opentelemetry::{InstrumentationScope, KeyValue};
 use opentelemetry_otlp::{SpanExporter, WithExportConfig, WithHttpConfig};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::trace::{SpanData, SpanExporter as _};
-use shard::reporting::record::{Leg, Outcome, Record};
+use shard::reporting::record::{AttemptRecord, Outcome, Record};
 use shard::reporting::trace::Tracer;
 
 use crate::config::TracingConfig;
@@ -136,16 +136,16 @@ fn spans_of(record: &Record) -> Option<Vec<SpanData>> {
             length,
         ))
     };
-    for leg in &record.legs {
+    for leg in &record.attempt_log {
         spans.extend(queue(leg.number, leg.began, leg.queue).filter(|_| leg.number == 1 || !leg.queue.is_zero()));
         let name = format!("{operation} {}", record.model.as_deref().unwrap_or_default());
         spans.push(SpanData {
             attributes: attempt_attributes(record, leg),
-            status: if ["completed", "left"].contains(&leg.end) { Status::Unset } else { Status::error(leg.end) },
+            status: leg.end.error().map_or(Status::Unset, Status::error),
             ..span(trace.span_of(leg.number)?, name, SpanKind::Client, leg.began, leg.duration)
         });
     }
-    let last_wait = record.queue.saturating_sub(record.legs.iter().map(|leg| leg.queue).sum());
+    let last_wait = record.queue.saturating_sub(record.attempt_log.iter().map(|leg| leg.queue).sum());
     spans.extend(queue(record.attempts + 1, record.duration, last_wait).filter(|_| !last_wait.is_zero()));
     Some(spans)
 }
@@ -200,12 +200,12 @@ fn request_attributes(record: &Record) -> Vec<KeyValue> {
     texts.chain(status).chain(model_attributes(record)).chain(usage_attributes(record)).collect()
 }
 
-fn attempt_attributes(record: &Record, leg: &Leg) -> Vec<KeyValue> {
+fn attempt_attributes(record: &Record, leg: &AttemptRecord) -> Vec<KeyValue> {
     let [reason, part] = [serde_json::json!(leg.grounds.reason), serde_json::json!(leg.part)];
     let url = url::Url::parse(&leg.replica.name).ok();
     let texts = texts([
         ("server.address", url.as_ref().and_then(|url| url.host_str())),
-        ("error.type", Some(leg.end).filter(|end| !["completed", "left"].contains(end))),
+        ("error.type", leg.end.error()),
         ("expediter.replica", Some(&leg.replica.name)),
         ("expediter.reason", reason.as_str()),
         ("expediter.part", part.as_str()),

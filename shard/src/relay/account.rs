@@ -203,7 +203,7 @@ impl Drop for Account {
             estimated: is_estimated,
             prompt_tokens: Some(story.prompt_tokens).filter(|tokens| *tokens > 0),
             attempts: story.attempts,
-            legs: std::mem::take(&mut story.legs),
+            attempt_log: std::mem::take(&mut story.attempt_log),
             moves: std::mem::take(&mut story.moves),
             received: since_start(self.received),
             prepared: story.prepared.map(since_start),

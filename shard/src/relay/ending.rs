@@ -14,8 +14,7 @@ use super::story::{Ending, Stop, Verdict, Work, fault_of, lack_of, silent_for};
 use crate::api::error::{ApiError, Code};
 use crate::api::event::Usage;
 use crate::api::stream::Progress;
-use crate::reporting::record::Lack;
-use crate::reporting::record::Part;
+use crate::reporting::record::{AttemptEnd, Lack, Part};
 
 impl Relay<'_> {
     /// Ends the present attempt, if there is one, and then makes another or ends the request.
@@ -139,7 +138,7 @@ impl Relay<'_> {
         if part == Part::Prefill && fault_of(error) != Fault::Request {
             attempt.fail(fault_of(error), now);
         }
-        self.note_leg_end(error.code.name(), now);
+        self.note_leg_end(AttemptEnd::Failed(error.code), now);
         true
     }
 
@@ -168,11 +167,11 @@ impl Relay<'_> {
         }
     }
 
-    pub(super) fn note_leg_end(&mut self, end: &'static str, now: Time) {
+    pub(super) fn note_leg_end(&mut self, end: AttemptEnd, now: Time) {
         let since_start = now - self.account.started;
         self.account
             .story
-            .legs
+            .attempt_log
             .last_mut()
             .into_iter()
             .for_each(|leg| (leg.end, leg.duration) = (end, since_start - leg.began));
@@ -183,9 +182,9 @@ impl Relay<'_> {
         let Some(Leg { attempt, is_sent, answer, heard_at, .. }) = self.leg.take() else { return };
         self.account.story.last_silence = now - heard_at;
         let ending = match end {
-            Ok(_) => "completed",
-            Err(Stop::Left) => "left",
-            Err(Stop::Error(error)) => error.code.name(),
+            Ok(_) => AttemptEnd::Completed,
+            Err(Stop::Left) => AttemptEnd::Left,
+            Err(Stop::Error(error)) => AttemptEnd::Failed(error.code),
         };
         self.note_leg_end(ending, now);
         let Account { story, route, request_id, .. } = &mut *self.account;

@@ -10,7 +10,7 @@ use scheduler::request::ttft_scale;
 use super::account::Account;
 use crate::api::error::Code;
 use crate::reporting::punctuality::{Holdup, Latency, REFERENCE_MEDIAN_TTFT};
-use crate::reporting::record::{Leg, Outcome};
+use crate::reporting::record::{AttemptEnd, AttemptRecord, Outcome};
 use crate::reporting::stats::TierStats;
 
 /// Whatever its targets, a client that leaves with nothing after this long has been let down. It allows for a
@@ -86,7 +86,7 @@ impl Account {
             }
             None if outcome == Outcome::Completed => {
                 // An unstreamed answer shows only when it was sent to its replica, and whether all of it was in time.
-                let sent = self.story.legs.last().map_or(waited, |leg| leg.began);
+                let sent = self.story.attempt_log.last().map_or(waited, |leg| leg.began);
                 self.judge(Latency::Ttft, sent, |account| account.holdup(account.started + sent));
                 let decoding = waited.saturating_sub(self.target(Latency::Ttft).unwrap_or(sent).max(sent));
                 if tokens > 1 {
@@ -133,14 +133,14 @@ impl Account {
     fn blame(&mut self, holdup: Holdup) {
         if holdup == Holdup::SlowReplica
             && !std::mem::replace(&mut self.story.has_blamed, true)
-            && let Some(leg) = self.story.legs.last()
+            && let Some(leg) = self.story.attempt_log.last()
         {
             leg.replica.failings.note(Failing::Slow);
         }
     }
 
     fn is_replica_slow(&self) -> bool {
-        self.story.was_slow || self.story.legs.last().is_some_and(|leg| leg.replica.failings.is_slow())
+        self.story.was_slow || self.story.attempt_log.last().is_some_and(|leg| leg.replica.failings.is_slow())
     }
 
     fn judge(&mut self, latency: Latency, time: Duration, holdup: impl FnOnce(&Self) -> Holdup) {
@@ -180,15 +180,15 @@ impl Account {
         add(Holdup::Upload, (self.received - self.started).as_secs_f32());
         add(Holdup::Gateway, story.prepared.unwrap_or(now).saturating_sub(self.received).as_secs_f32());
         add(Holdup::Others, (story.queued + now.saturating_sub(story.queued_at.unwrap_or(now))).as_secs_f32());
-        for leg in &story.legs {
+        for leg in &story.attempt_log {
             let so_far = now.saturating_sub(self.started + leg.began);
-            let mut left = if leg.end.is_empty() { so_far } else { leg.duration.min(so_far) }.as_secs_f32();
+            let mut left = if leg.end == AttemptEnd::Open { so_far } else { leg.duration.min(so_far) }.as_secs_f32();
             let is_silent = story.is_replica_silent && leg.number == story.attempts;
             let failure = if is_silent || has_failed(leg) { left } else { 0.0 };
             let others = leg.grounds.backlog + leg.grounds.step;
             let slowness = if leg.number == story.attempts && self.is_replica_slow() { left } else { 0.0 };
             // An unstreamed answer spends its time in steps, which others lengthen.
-            let others = if story.unseen_output > 0 && leg.end == "left" { left } else { others };
+            let others = if story.unseen_output > 0 && leg.end == AttemptEnd::Left { left } else { others };
             for (holdup, most) in [
                 (Holdup::Failure, failure),
                 (Holdup::SlowReplica, slowness),
@@ -207,10 +207,10 @@ impl Account {
     }
 
     fn stream_holdup(&self) -> Holdup {
-        let has_broken = self.story.legs.iter().any(|leg| leg.first_token.is_some() && has_failed(leg));
+        let has_broken = self.story.attempt_log.iter().any(|leg| leg.first_token.is_some() && has_failed(leg));
         // An unstreamed answer that was tried again is late for that.
         let story = &self.story;
-        let was_retried = story.committed.is_none() && story.legs.iter().any(has_failed);
+        let was_retried = story.committed.is_none() && story.attempt_log.iter().any(has_failed);
         let has_hung = story.is_replica_silent || (story.committed.is_some() && story.last_silence >= HUNG);
         if has_broken || was_retried || has_hung {
             Holdup::Failure
@@ -222,8 +222,8 @@ impl Account {
     }
 }
 
-fn has_failed(leg: &Leg) -> bool {
-    !["", "completed", "left"].contains(&leg.end)
+fn has_failed(leg: &AttemptRecord) -> bool {
+    leg.end.is_failure()
 }
 
 fn holdup_of(code: Code) -> Holdup {

@@ -224,7 +224,7 @@ impl<'a> Relay<'a> {
             }
             (Event::Sent, Some(leg), _) => leg.is_sent = true,
             (Event::Head(head), Some(leg), Some(plan)) => {
-                if let Some(noted) = self.account.story.legs.last_mut() {
+                if let Some(noted) = self.account.story.attempt_log.last_mut() {
                     (noted.headers, noted.status) = (Some(now - self.account.started - noted.began), Some(head.status));
                 }
                 leg.answer = Answer::begin(head, &plan.order, &self.limits, &self.share);
@@ -318,7 +318,11 @@ impl<'a> Relay<'a> {
         self.begins_at = Time::MAX;
         self.end_split();
         let Account { story, stats, started, .. } = &mut *self.account;
-        story.legs.last_mut().into_iter().for_each(|noted| noted.first_token = Some(now - *started - noted.began));
+        story
+            .attempt_log
+            .last_mut()
+            .into_iter()
+            .for_each(|noted| noted.first_token = Some(now - *started - noted.began));
         if !std::mem::replace(&mut story.has_begun, true) {
             self.stream_headers = Some(headers);
         }

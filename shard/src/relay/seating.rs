@@ -11,7 +11,7 @@ use super::account::Account;
 use super::answer::Answer;
 use super::machine::{Action, Leg, Relay};
 use super::split::Split;
-use crate::reporting::record::{self, Part};
+use crate::reporting::record::{AttemptEnd, AttemptRecord, Part};
 use crate::reporting::stats::Decision;
 use crate::wire::http::response::ResponseHead;
 
@@ -73,7 +73,7 @@ impl Relay<'_> {
         };
         split.lease = self.leg.take().map(|leg| leg.attempt.hand_over(cached_tokens, now));
         let (booking, grounds) = *split.second_leg.take().expect("a prefill has a second leg");
-        self.note_leg_end("completed", now);
+        self.note_leg_end(AttemptEnd::Completed, now);
         self.account.story.prefill_cached = Some(cached_tokens);
         self.begin_leg(booking.begin(now), Part::Decode, grounds, false, now);
     }
@@ -88,17 +88,17 @@ impl Relay<'_> {
             return self.admit(now);
         };
         (story.attempts, story.is_replica_silent) = (story.attempts + 1, false);
-        story.add_leg(record::Leg {
+        story.add_leg(AttemptRecord {
             number: story.attempts,
             replica: Arc::clone(attempt.engine()),
             part,
             grounds,
-            queue: story.queued.saturating_sub(story.legs.iter().map(|leg| leg.queue).sum()),
+            queue: story.queued.saturating_sub(story.attempt_log.iter().map(|leg| leg.queue).sum()),
             began: now - *started,
             headers: None,
             first_token: None,
             duration: Duration::ZERO,
-            end: "",
+            end: AttemptEnd::Open,
             status: None,
         });
         self.leg = Some(Leg {

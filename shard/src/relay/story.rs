@@ -11,7 +11,7 @@ use scheduler::retry::Fault;
 use crate::api::error::{ApiError, Code};
 use crate::api::event::Usage;
 use crate::reporting::record::Lack;
-use crate::reporting::record::{Leg, Outcome};
+use crate::reporting::record::{AttemptRecord, Outcome};
 use crate::table::pool::Model;
 use crate::vllm::TOKENS_PER_AUDIO_SECOND;
 
@@ -79,7 +79,7 @@ pub struct Story {
     pub queued: Duration,
     pub queued_at: Option<Time>,
     pub attempts: u32,
-    pub legs: Vec<Leg>,
+    pub attempt_log: Vec<AttemptRecord>,
     pub moves: Vec<(Arc<str>, &'static str)>,
     /// What the prefill replica said of its cache, while the request is split. The other's count includes what it fetched.
     pub prefill_cached: Option<Option<u64>>,
@@ -158,10 +158,10 @@ impl Story {
     }
 
     /// The latest replaces the one before it once there are many.
-    pub fn add_leg(&mut self, leg: Leg) {
-        self.legs.truncate(MAX_LEGS - 1);
-        self.legs.reserve_exact(1);
-        self.legs.push(leg);
+    pub fn add_leg(&mut self, leg: AttemptRecord) {
+        self.attempt_log.truncate(MAX_LEGS - 1);
+        self.attempt_log.reserve_exact(1);
+        self.attempt_log.push(leg);
     }
 
     fn answered(&self) -> Bill {

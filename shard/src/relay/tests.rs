@@ -28,7 +28,7 @@ use crate::limits::quota::Quota;
 use crate::limits::weights::Weights;
 use crate::prompt::finish;
 use crate::reporting::journal::{Journal, OnFailure};
-use crate::reporting::record::{Outcome, Record};
+use crate::reporting::record::{AttemptEnd, Outcome, Record};
 use crate::settings::Limits;
 use crate::table::Table;
 use crate::table::alias::Alias;
@@ -264,7 +264,10 @@ fn run(seed: u64) -> (Arc<Record>, Seen) {
     assert!(record.usage.output_tokens >= seen.stream.matches("\"word\"").count() as u64, "output was had for free");
     assert!(!seen.stream.contains("prompt_tokens\":"), "counts that were not asked for: {}", seen.stream);
 
-    assert!(record.legs.iter().all(|leg| !leg.end.is_empty()) && record.attempts >= seen.requests_sent.min(1));
+    assert!(
+        record.attempt_log.iter().all(|leg| leg.end != AttemptEnd::Open)
+            && record.attempts >= seen.requests_sent.min(1)
+    );
 
     assert_eq!((budget.used(), quota.in_flight()), (0, 0));
     for dispatch in models.iter().map(|model| &model.pool.dispatch) {
@@ -291,7 +294,7 @@ fn any_order_of_events_leaves_one_true_record_and_holds_nothing() {
             (record.outcome == Outcome::Completed && record.estimated && seen.requests_sent > 1)
                 .then(|| "resumed".into()),
         );
-        let parts = Vec::from_iter(record.legs.iter().map(|leg| leg.part));
+        let parts = Vec::from_iter(record.attempt_log.iter().map(|leg| leg.part));
         endings.extend(
             (record.outcome == Outcome::Completed).then(|| format!("{parts:?} after {} moves", record.moves.len())),
         );

@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 use scheduler::engine::Engine;
 use scheduler::router::Grounds;
 
+use crate::api::error::Code;
 use crate::api::event::Usage;
 
 /// Below an id's time are bits that count from a random start on each shard.
@@ -37,8 +38,8 @@ pub struct Record {
     /// Our own count, which a refused request has too.
     pub prompt_tokens: Option<u64>,
     pub attempts: u32,
-    /// The first of them, and the last.
-    pub legs: Vec<Leg>,
+    /// The first attempts, and the last.
+    pub attempt_log: Vec<AttemptRecord>,
     /// Each pool that it left, and why.
     pub moves: Vec<(Arc<str>, &'static str)>,
     /// When its body had come, and when it had been counted and had its quota.
@@ -78,7 +79,7 @@ impl Trace {
 }
 
 /// One attempt. Its times are from when it `began`.
-pub struct Leg {
+pub struct AttemptRecord {
     pub number: u32,
     pub replica: Arc<Engine>,
     pub part: Part,
@@ -89,10 +90,43 @@ pub struct Leg {
     pub headers: Option<Duration>,
     pub first_token: Option<Duration>,
     pub duration: Duration,
-    /// `completed`, `left`, or an error's code. Empty while it lasts.
-    pub end: &'static str,
+    pub end: AttemptEnd,
     /// The replica's own.
     pub status: Option<u16>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum AttemptEnd {
+    /// The attempt still runs. Only a panic leaves this in a record.
+    Open,
+    Completed,
+    /// The client hung up.
+    Left,
+    Failed(Code),
+}
+
+impl AttemptEnd {
+    /// As the journal has it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Open => "",
+            Self::Completed => "completed",
+            Self::Left => "left",
+            Self::Failed(code) => code.name(),
+        }
+    }
+
+    pub fn is_failure(self) -> bool {
+        matches!(self, Self::Failed(_))
+    }
+
+    /// What a span shows as its error.
+    pub fn error(self) -> Option<&'static str> {
+        match self {
+            Self::Completed | Self::Left => None,
+            Self::Open | Self::Failed(_) => Some(self.name()),
+        }
+    }
 }
 
 /// Why a pool cannot serve a request.
