@@ -204,8 +204,8 @@ mod tests {
     }
 
     #[test]
-    fn older_names_and_odd_labels_are_read() {
-        let page = r#"vllm:gpu_cache_usage_perc{model_name="a,\"}\\",engine="1"} 0.5 1700000000
+    fn odd_labels_and_values_are_read() {
+        let page = r#"vllm:kv_cache_usage_perc{model_name="a,\"}\\",engine="1"} 0.5 1700000000
 vllm:num_requests_running{engine="1"} NaN
 vllm:cache_config_info{engine="0",block_size="16",num_gpu_blocks="200",kv_cache_size_tokens="None"} 1.0"#;
         let scrape = parse(page);

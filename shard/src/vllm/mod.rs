@@ -77,14 +77,14 @@ pub enum Series {
 impl Series {
     pub const PREFIX: &str = "vllm:";
 
-    /// `name` follows the prefix. Those that start with `gpu_` are older versions'.
+    /// `name` follows the prefix.
     pub fn named(name: &str) -> Option<Self> {
         Some(match name {
             "num_requests_running" => Self::Running,
             "num_requests_waiting" => Self::Waiting,
-            "kv_cache_usage_perc" | "gpu_cache_usage_perc" => Self::KvUsage,
-            "prefix_cache_queries_total" | "gpu_prefix_cache_queries_total" => Self::PrefixQueries,
-            "prefix_cache_hits_total" | "gpu_prefix_cache_hits_total" => Self::PrefixHits,
+            "kv_cache_usage_perc" => Self::KvUsage,
+            "prefix_cache_queries_total" => Self::PrefixQueries,
+            "prefix_cache_hits_total" => Self::PrefixHits,
             "external_prefix_cache_hits_total" => Self::ExternalHits,
             "nixl_num_failed_transfers_total" => Self::Nixl,
             "generation_tokens_total" | "prompt_tokens_total" => Self::Tokens,
