@@ -21,7 +21,7 @@ use shard::api::stream::{EventStream, ShownUsage};
 use shard::wire::http::body::{BodyDecoder, Framing};
 use shard::wire::http::multipart;
 use shard::wire::http::{request, response};
-use shard::wire::json::{Json, Object, Reader, is_deeper_than};
+use shard::wire::json::{Json, JsonReader, Object, is_deeper_than};
 
 const LIMIT: usize = 2048;
 
@@ -35,11 +35,9 @@ static PARSER: LazyLock<Parser> = LazyLock::new(|| match std::env::var("FUZZ_PAR
     Ok("events") => events,
     Ok("splice") => splice,
     Ok("depth") => depth,
-    Ok("multipart") => |input, _| drop(multipart::parse(b"multipart/form-data; boundary=b", &input.to_vec().into())),
-    Ok("metrics") => |input, _| drop(scrape::parse(&String::from_utf8_lossy(input))),
-    Ok("kv-events") => |input, _| {
-        drop(kv_events::decode(input, &mut None, |owner| owner.adapter.or(owner.salt).map_or(0, str::len) as u64))
-    },
+    Ok("multipart") => form,
+    Ok("metrics") => metrics,
+    Ok("kv-events") => kv_batch,
     other => panic!("FUZZ_PARSER is {other:?}"),
 });
 
@@ -58,14 +56,28 @@ fn request(input: &[u8], cut: usize) {
     assert!(split == whole || (split == Ok(None) && whole.is_err()), "{split:?} {whole:?}");
 }
 
+fn form(input: &[u8], _cut: usize) {
+    let _ = multipart::parse(b"multipart/form-data; boundary=b", &input.to_vec().into());
+}
+
+fn metrics(input: &[u8], _cut: usize) {
+    let _ = scrape::parse(&String::from_utf8_lossy(input));
+}
+
+fn kv_batch(input: &[u8], _cut: usize) {
+    let _ = kv_events::decode(input, &mut None, |owner| owner.adapter.or(owner.salt).map_or(0, str::len) as u64);
+}
+
 fn response(input: &[u8], cut: usize) {
-    let (early, whole) = (response::parse(&input[..cut]), response::parse(input));
+    let early = response::parse(&input[..cut]);
+    let whole = response::parse(input);
     assert!(early == Ok(None) || early == whole, "{early:?} {whole:?}");
 }
 
 fn chunks(input: &[u8], cut: usize) {
     let decode = |pieces: &[&[u8]]| {
-        let (mut decoder, mut data) = (BodyDecoder::new(Framing::Chunked), Vec::new());
+        let mut decoder = BodyDecoder::new(Framing::Chunked);
+        let mut data = Vec::new();
         let used: Result<usize, _> =
             pieces.iter().map(|piece| decoder.decode(piece, |run| data.extend_from_slice(run))).sum();
         (used, data, decoder.is_done())
@@ -76,8 +88,11 @@ fn chunks(input: &[u8], cut: usize) {
 fn events(input: &[u8], cut: usize) {
     for dialect in [Dialect::Chat, Dialect::Responses, Dialect::Messages] {
         let relay = |pieces: &[&[u8]]| {
-            let (mut stream, mut out) = (EventStream::new(dialect, LIMIT, ShownUsage::None, 2, 2), Vec::new());
-            pieces.iter().for_each(|piece| stream.handle_bytes(piece, &mut out));
+            let mut stream = EventStream::new(dialect, LIMIT, ShownUsage::None, 2, 2);
+            let mut out = Vec::new();
+            for piece in pieces {
+                stream.handle_bytes(piece, &mut out);
+            }
             let ending = stream.progress.ending.map(|ending| ending.map_err(|error| error.code));
             (stream.progress.tally.tokens(|_| None), stream.progress.usage, ending, out)
         };
@@ -100,7 +115,8 @@ fn depth(input: &[u8], _cut: usize) {
         return;
     }
     let Ok(value) = serde_json::from_slice::<Value>(input) else { return };
-    let (levels, rewritten) = (levels(&value), value.to_string());
+    let levels = levels(&value);
+    let rewritten = value.to_string();
     assert!(!is_deeper_than(rewritten.as_bytes(), levels));
     // The input may be deeper than its value, which has lost all but the last of duplicate keys.
     assert!(levels == 0 || [input, rewritten.as_bytes()].iter().all(|json| is_deeper_than(json, levels - 1)));
@@ -108,15 +124,15 @@ fn depth(input: &[u8], _cut: usize) {
 
 fn splice(input: &[u8], _cut: usize) {
     let Ok(text) = str::from_utf8(input) else { return };
-    assert_eq!(
-        Reader::whole(text, usize::MAX, Reader::skip).is_some(),
-        serde_json::from_str::<IgnoredAny>(text).is_ok()
-    );
-    if Reader::whole(text, usize::MAX, Reader::skip).is_some() {
+    let is_valid = JsonReader::whole(text, usize::MAX, JsonReader::skip).is_some();
+    assert_eq!(is_valid, serde_json::from_str::<IgnoredAny>(text).is_ok());
+    if is_valid {
         assert_eq!(Json(text.trim_ascii()).string().map(String::from), serde_json::from_str(text).ok());
     }
     let Ok(object) = Object::parse(text) else { return };
-    let _ = (object.integer("n"), object.boolean("stream"), object.string("model"));
+    let _ = object.integer("n");
+    let _ = object.boolean("stream");
+    let _ = object.string("model");
     let mut spliced = String::new();
     object.splice(&[("priority", &[]), ("model", &["\"m\""])], |piece| spliced.push_str(piece));
     assert!(Object::parse(&spliced).is_ok_and(|object| !object.has("priority")));

@@ -62,7 +62,9 @@ fn conversations(tokenizer: &Tokenizer, seed: u64) {
 fn conversations_that_grow_count_the_same_under_any_template() {
     for template in TEMPLATES {
         let tokenizer = load(template);
-        (0..4).for_each(|seed| conversations(&tokenizer, seed));
+        for seed in 0..4 {
+            conversations(&tokenizer, seed);
+        }
     }
 }
 

@@ -5,14 +5,14 @@ use serde_json::{Map, Value};
 
 use super::error::{ApiError, Code};
 use super::event::Usage;
-use crate::wire::http::multipart::{self, Part};
+use crate::wire::http::multipart::{self, FormPart};
 use crate::wire::json::{Json, Object};
 
 /// All the fields but the recording, together.
 const MAX_TEXT_BYTES: usize = 64 << 10;
 
 /// The parts of a body, and its text fields as a JSON object, which is read like any other request.
-pub fn read(content_type: &[u8], body: &Bytes) -> Result<(Vec<Part>, Bytes), ApiError> {
+pub fn read(content_type: &[u8], body: &Bytes) -> Result<(Vec<FormPart>, Bytes), ApiError> {
     let invalid = |cause: &dyn std::fmt::Display| {
         ApiError::new(Code::InvalidField, format!("The body is not a valid multipart form: {cause}."))
     };
@@ -22,7 +22,10 @@ pub fn read(content_type: &[u8], body: &Bytes) -> Result<(Vec<Part>, Bytes), Api
     if texts().map(|part| part.value.len()).sum::<usize>() > MAX_TEXT_BYTES {
         return Err(invalid(&"its fields other than files are over 64 KiB long"));
     }
-    let fields = Map::from_iter(texts().map(|part| (part.name.clone(), String::from_utf8_lossy(&part.value).into())));
+    let mut fields = Map::new();
+    for part in texts() {
+        fields.insert(part.name.clone(), String::from_utf8_lossy(&part.value).into());
+    }
     Ok((parts, Value::Object(fields).to_string().into()))
 }
 

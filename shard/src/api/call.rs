@@ -14,11 +14,11 @@ use crate::buffers::{Buffer, Share};
 use crate::io::socket::{Pieces, SMALL_WRITE_BYTES};
 use crate::settings::Limits;
 use crate::vllm;
-use crate::wire::http::multipart::{self, Part};
+use crate::wire::http::multipart::{self, FormPart};
 use crate::wire::json::{self, Edit, Json, Object, WrongType};
 
 self_cell::self_cell!(
-    struct Body {
+    struct ParsedBody {
         owner: Bytes,
         #[covariant]
         dependent: Object,
@@ -29,17 +29,23 @@ self_cell::self_cell!(
 pub struct Call {
     pub route: &'static Route,
     /// Of a multipart body, only the text fields.
-    body: Body,
-    /// A multipart body's parts, and the boundary that we send them with.
-    upload: Option<Box<(Vec<Part>, String)>>,
+    body: ParsedBody,
+    upload: Option<Box<Upload>>,
     pub is_streamed: bool,
     pub choices: u32,
     pub output_limit: Option<u32>,
     pub shown_usage: ShownUsage,
-    /// Some of its fields are an alias's.
+    /// Some of the body's fields are an alias's defaults.
     pub has_defaults: bool,
     /// What asks for the engine's counts.
     usage_changes: Vec<Change>,
+}
+
+/// A multipart body.
+struct Upload {
+    parts: Vec<FormPart>,
+    /// Our own, with which the parts are sent on.
+    boundary: String,
 }
 
 /// A new value for one of the body's fields.
@@ -62,50 +68,96 @@ impl Change {
     pub fn append(field: &'static str, json: String) -> Self {
         Self { field, json, is_appended: true }
     }
+
+    fn new_value<'a>(&'a self, fields: &Object<'a>) -> NewValue<'a> {
+        let old = if self.is_appended { fields.get(self.field).0 } else { "" };
+        let (start, closing_mark) = old.split_at(old.len().saturating_sub(1));
+        NewValue { field: self.field, pieces: [start, &self.json, closing_mark] }
+    }
+}
+
+/// A field's JSON after a [`Change`], in pieces, so that an old value is not copied to be appended to.
+struct NewValue<'a> {
+    field: &'static str,
+    pieces: [&'a str; 3],
+}
+
+impl NewValue<'_> {
+    fn as_edit(&self) -> Edit<'_> {
+        let is_removed = self.pieces.iter().all(|piece| piece.is_empty());
+        if is_removed { (self.field, &[]) } else { (self.field, &self.pieces) }
+    }
 }
 
 impl Call {
     /// Reads only the fields that the engine heeds on this route. `multipart_type` is the body's, if it has one.
-    pub fn read(route: &'static Route, multipart_type: &[u8], body: Bytes, max_depth: usize) -> Result<Self, ApiError> {
-        let (upload, body) = match route.form {
-            Some(Form::Audio) => audio::read(multipart_type, &body)
-                .map(|(parts, fields)| (Some(Box::new((parts, multipart::new_boundary()))), fields))?,
-            _ => (None, body),
-        };
-        let body = Body::try_new(body, |bytes| parse(bytes, max_depth))?;
-        let fields = body.borrow_dependent();
-        fan_out::check(route.form, fields)?;
-        let (mut is_streamed, mut choices, mut output_limit) = (false, None, Some(0));
-        let (mut shown_usage, mut usage_changes) = (ShownUsage::Running, Vec::new());
-        if route.generates() {
-            is_streamed = fields.boolean("stream")?.unwrap_or(false);
-            let mut limits = route.limit_fields.iter().filter_map(|field| count(fields, field).transpose());
-            let default_limit = (route.form == Some(Form::Completion)).then_some(vllm::DEFAULT_COMPLETION_TOKENS);
-            output_limit = limits.next().transpose()?.or(default_limit);
-            match route.dialect {
-                Dialect::Chat => choices = count(fields, "n")?,
-                Dialect::Responses => responses::check_stateless(fields)?,
-                Dialect::Messages => {}
-            }
-        } else if fields.string("encoding_format")?.is_some_and(|format| format.starts_with("bytes")) {
-            // The engine's raw formats are not JSON, and have no counts in them.
-            return Err(WrongType { field: "encoding_format", expected: "`float` or `base64`" }.into());
+    pub fn read(
+        route: &'static Route,
+        multipart_type: &[u8],
+        mut body: Bytes,
+        max_depth: usize,
+    ) -> Result<Self, ApiError> {
+        let mut upload = None;
+        if route.form == Some(Form::Audio) {
+            let (parts, text_fields) = audio::read(multipart_type, &body)?;
+            upload = Some(Box::new(Upload { parts, boundary: multipart::new_boundary() }));
+            body = text_fields;
         }
-        if is_streamed && route.dialect == Dialect::Chat {
-            (shown_usage, usage_changes) = ask_for_usage(fields, upload.is_some())?;
-        }
-        let choices = choices.unwrap_or(1).max(1);
-        Ok(Self {
+        let mut call = Self {
             route,
-            body,
+            body: ParsedBody::try_new(body, |bytes| parse(bytes, max_depth))?,
             upload,
-            is_streamed,
-            choices,
-            output_limit,
-            shown_usage,
+            is_streamed: false,
+            choices: 1,
+            output_limit: Some(0),
+            shown_usage: ShownUsage::Running,
             has_defaults: false,
-            usage_changes,
-        })
+            usage_changes: Vec::new(),
+        };
+        fan_out::check(route.form, call.fields())?;
+        if route.generates() {
+            call.read_generation_settings()?;
+        } else {
+            check_encoding_format(call.fields())?;
+        }
+        Ok(call)
+    }
+
+    fn read_generation_settings(&mut self) -> Result<(), ApiError> {
+        let fields = self.body.borrow_dependent();
+        self.is_streamed = fields.boolean("stream")?.unwrap_or(false);
+        self.output_limit = output_limit(self.route, fields)?;
+        match self.route.dialect {
+            Dialect::Chat => {
+                self.choices = count(fields, "n")?.unwrap_or(1).max(1);
+                if self.is_streamed {
+                    self.ask_for_usage()?;
+                }
+            }
+            Dialect::Responses => responses::check_stateless(fields)?,
+            Dialect::Messages => {}
+        }
+        Ok(())
+    }
+
+    /// The engine's counts are the bill, so we ask for all of them. Also notes which the client asked for.
+    fn ask_for_usage(&mut self) -> Result<(), WrongType> {
+        let fields = self.body.borrow_dependent();
+        if self.upload.is_some() {
+            let at_end = "stream_include_usage";
+            let running = "stream_continuous_usage_stats";
+            self.shown_usage = shown_usage(fields, at_end, running)?;
+            self.usage_changes = vec![Change::set(at_end, true), Change::set(running, true)];
+            return Ok(());
+        }
+        let at_end = "include_usage";
+        let running = "continuous_usage_stats";
+        let options = fields.object("stream_options")?.unwrap_or(Object::EMPTY);
+        self.shown_usage = shown_usage(&options, at_end, running)?;
+        let mut json = String::with_capacity(64);
+        options.splice(&[(at_end, &["true"]), (running, &["true"])], |piece| json.push_str(piece));
+        self.usage_changes = vec![Change { field: "stream_options", json, is_appended: false }];
+        Ok(())
     }
 
     /// The same call with each of the `defaults` that it lacks. `share` counts the copy that this takes.
@@ -116,8 +168,12 @@ impl Call {
         }
         let mut body = Buffer::new(share.sibling(), None, limits.max_body);
         defaults::splice(self.fields(), &edits, |piece| body.push(piece.as_bytes()));
-        body.spare().map_err(|why| ApiError::overflow(why, Code::BodyTooLarge, "body", limits.max_body))?;
-        Ok(Self { has_defaults: true, ..Self::read(self.route, &[], body.freeze(), limits.max_json_depth)? })
+        if let Err(overflow) = body.spare() {
+            return Err(ApiError::overflow(overflow, Code::BodyTooLarge, "body", limits.max_body));
+        }
+        let mut call = Self::read(self.route, &[], body.freeze(), limits.max_json_depth)?;
+        call.has_defaults = true;
+        Ok(call)
     }
 
     pub fn fields(&self) -> &Object<'_> {
@@ -126,11 +182,14 @@ impl Call {
 
     /// The file of a multipart body. Of two, the engine takes the last.
     pub fn recording(&self) -> Option<Bytes> {
-        let (parts, _) = self.upload.as_deref()?;
-        Some(parts.iter().rfind(|part| part.name == "file").map(|part| part.value.clone()).unwrap_or_default())
+        let upload = self.upload.as_ref()?;
+        match upload.parts.iter().rfind(|part| part.name == "file") {
+            Some(file) => Some(file.value.clone()),
+            None => Some(Bytes::new()),
+        }
     }
 
-    /// Whether it asks for the prompt's log probabilities, for which the engine reads nothing from its cache.
+    /// Whether the call asks for the prompt's log probabilities, for which the engine reads nothing from its cache.
     pub fn bypasses_cache(&self) -> Result<bool, WrongType> {
         let fields = self.fields();
         let echoes_them = match self.route.form {
@@ -144,15 +203,18 @@ impl Call {
     /// Whether the engine compiles a grammar first, during which later requests overtake it.
     pub fn has_grammar(&self) -> bool {
         let fields = self.fields();
-        ["response_format", "structured_outputs", "output_config", "text"].iter().any(|field| fields.has(field))
-            || defaults::forces_tool(fields)
+        let format_fields = ["response_format", "structured_outputs", "output_config", "text"];
+        format_fields.iter().any(|field| fields.has(field)) || defaults::forces_tool(fields)
     }
 
     /// The person behind the request, as the client names them.
     pub fn user(&self) -> Option<std::borrow::Cow<'_, str>> {
         let fields = self.fields();
-        let user = fields.get("user").or(fields.get("safety_identifier"));
-        (if user.is_null() { fields.get("metadata").at("user_id") } else { user }).word()
+        let mut user = fields.get("user").or(fields.get("safety_identifier"));
+        if user.is_null() {
+            user = fields.get("metadata").at("user_id");
+        }
+        user.word()
     }
 
     /// Where a value of [`Self::fields`] lies in the body.
@@ -161,63 +223,82 @@ impl Call {
         start..start.saturating_add(value.0.len())
     }
 
-    /// The `content-type` of [`Self::pieces`].
+    /// The `content-type` of [`Self::pieces`], as two texts to be written one after the other.
     pub fn content_type(&self) -> [&str; 2] {
-        self.upload.as_ref().map_or(["application/json", ""], |upload| ["multipart/form-data; boundary=", &upload.1])
+        match &self.upload {
+            Some(upload) => ["multipart/form-data; boundary=", &upload.boundary],
+            None => ["application/json", ""],
+        }
     }
 
     /// The body that a replica gets: with the edits that every request needs, and with `changes`, of which
     /// the first for each field counts. `replacements` are in the order of the body.
     pub fn pieces<'a>(&'a self, changes: impl Iterator<Item = &'a Change>, replacements: &'a [Replacement]) -> Pieces {
-        let mut values: Vec<(_, _, _)> = Vec::new();
+        let mut values: Vec<NewValue> = Vec::new();
         for change in changes.chain(&self.usage_changes) {
-            let old = if change.is_appended { self.fields().get(change.field).0 } else { "" };
-            let (start, end) = old.split_at(old.len().saturating_sub(1));
-            let length = if old.is_empty() && change.json.is_empty() { 0 } else { 3 };
-            if values.iter().all(|(field, ..)| *field != change.field) {
-                values.push((change.field, [start, &change.json, end], length));
+            if values.iter().all(|value| value.field != change.field) {
+                values.push(change.new_value(self.fields()));
             }
         }
-        let mut edits: Vec<Edit> = values.iter().map(|(field, value, length)| (*field, &value[..*length])).collect();
+        let mut edits: Vec<Edit> = values.iter().map(NewValue::as_edit).collect();
         edits.extend(vllm::WITHHELD_FIELDS.map(|field| (field, &[][..])));
         if self.route.dialect == Dialect::Responses {
             edits.push(responses::STORE_NOTHING);
         }
         match &self.upload {
-            Some(upload) => edited_form(&upload.0, &upload.1, &edits),
+            Some(upload) => upload.edited(&edits),
             None => self.spliced(&edits, replacements),
         }
     }
 
     fn spliced(&self, edits: &[Edit], replacements: &[Replacement]) -> Pieces {
-        let (body, mut pieces, mut small) = (self.body.borrow_owner(), Pieces::new(), Vec::new());
+        let body = self.body.borrow_owner();
+        let mut pieces = Pieces::new();
+        // Small pieces are copied together. Large ones are sent from where they lie in the body.
+        let mut copied = Vec::new();
         let mut add = |piece: &str| {
-            if piece.len() <= SMALL_WRITE_BYTES || !body.as_ptr_range().contains(&piece.as_ptr()) {
-                return small.extend_from_slice(piece.as_bytes());
+            let is_in_body = body.as_ptr_range().contains(&piece.as_ptr());
+            if is_in_body && piece.len() > SMALL_WRITE_BYTES {
+                pieces.push_back(std::mem::take(&mut copied).into());
+                pieces.push_back(body.slice_ref(piece.as_bytes()));
+            } else {
+                copied.extend_from_slice(piece.as_bytes());
             }
-            pieces.extend([std::mem::take(&mut small).into(), body.slice_ref(piece.as_bytes())]);
         };
         self.fields().splice(edits, |piece| {
-            let (place, mut done) = (self.place_of(Json(piece)), 0);
-            for (bytes, json) in replacements.iter().filter(|(bytes, _)| place.contains(&bytes.start)) {
-                add(&piece[std::mem::replace(&mut done, bytes.end - place.start)..bytes.start - place.start]);
-                add(json);
+            let place = self.place_of(Json(piece));
+            let mut done = 0;
+            for (replaced, json) in replacements {
+                if place.contains(&replaced.start) {
+                    add(&piece[done..replaced.start - place.start]);
+                    add(json);
+                    done = replaced.end - place.start;
+                }
             }
             add(&piece[done..]);
         });
-        pieces.push_back(small.into());
+        pieces.push_back(copied.into());
         pieces
     }
 }
 
-fn edited_form(parts: &[Part], boundary: &str, edits: &[Edit]) -> Pieces {
-    let kept = parts.iter().filter(|part| edits.iter().all(|(field, _)| *field != part.name)).cloned();
-    let added = edits.iter().filter(|(_, value)| !value.is_empty()).map(|(field, value)| {
-        let json = value.concat();
-        let text = Json(&json).string().map_or_else(|| json.clone(), Into::into);
-        Part { name: (*field).to_owned(), file_name: None, value: text.into() }
-    });
-    multipart::write(boundary, kept.chain(added)).collect()
+impl Upload {
+    fn edited(&self, edits: &[Edit]) -> Pieces {
+        let is_edited = |part: &FormPart| edits.iter().any(|(field, _)| *field == part.name);
+        let kept = self.parts.iter().filter(|part| !is_edited(part)).cloned();
+        let not_removed = edits.iter().filter(|(_, pieces)| !pieces.is_empty());
+        let added = not_removed.map(|(field, pieces)| text_part(field, pieces.concat()));
+        multipart::write(&self.boundary, kept.chain(added)).collect()
+    }
+}
+
+/// A form holds a string without its quotes, and any other value as its JSON.
+fn text_part(field: &str, json: String) -> FormPart {
+    let text = match Json(&json).string() {
+        Some(string) => string.into_owned(),
+        None => json,
+    };
+    FormPart { name: field.to_owned(), file_name: None, value: text.into() }
 }
 
 fn parse(body: &[u8], max_depth: usize) -> Result<Object<'_>, ApiError> {
@@ -226,12 +307,33 @@ fn parse(body: &[u8], max_depth: usize) -> Result<Object<'_>, ApiError> {
     };
     let text = simdutf8::compat::from_utf8(body).map_err(|error| invalid(&error))?;
     let text = text.strip_prefix('\u{feff}').unwrap_or(text);
-    match Object::within(text, max_depth) {
-        Some(object) => Ok(object),
-        None if json::is_deeper_than(body, max_depth) => {
-            Err(ApiError::new(Code::JsonTooDeep, format!("The body nests deeper than max_json_depth, {max_depth}.")))
+    if let Some(object) = Object::within(text, max_depth) {
+        return Ok(object);
+    }
+    if json::is_deeper_than(body, max_depth) {
+        let message = format!("The body nests deeper than max_json_depth, {max_depth}.");
+        return Err(ApiError::new(Code::JsonTooDeep, message));
+    }
+    Object::parse(text).map_err(|error| invalid(&error))
+}
+
+/// The engine's raw formats are not JSON, and have no counts in them.
+fn check_encoding_format(fields: &Object) -> Result<(), WrongType> {
+    if fields.string("encoding_format")?.is_some_and(|format| format.starts_with("bytes")) {
+        return Err(WrongType { field: "encoding_format", expected: "`float` or `base64`" });
+    }
+    Ok(())
+}
+
+fn output_limit(route: &Route, fields: &Object) -> Result<Option<u32>, ApiError> {
+    for field in route.limit_fields {
+        if let Some(limit) = count(fields, field)? {
+            return Ok(Some(limit));
         }
-        None => Object::parse(text).map_err(|error| invalid(&error)),
+    }
+    match route.form {
+        Some(Form::Completion) => Ok(Some(vllm::DEFAULT_COMPLETION_TOKENS)),
+        _ => Ok(None),
     }
 }
 
@@ -240,23 +342,13 @@ fn count(fields: &Object, field: &'static str) -> Result<Option<u32>, ApiError> 
     Ok(fields.integer(field)?.map(|value| value.clamp(0, u32::MAX.into()) as u32))
 }
 
-/// The engine's counts are the bill, so we ask for all of them. Also says which the client asked for.
-fn ask_for_usage(fields: &Object, is_form: bool) -> Result<(ShownUsage, Vec<Change>), WrongType> {
-    let shown = |options: &Object, [at_end, running]: [&'static str; 2]| {
-        Ok(match (options.boolean(at_end)?, options.boolean(running)?) {
-            (Some(true), Some(true)) => ShownUsage::Running,
-            (Some(true), _) => ShownUsage::Final,
-            _ => ShownUsage::None,
-        })
-    };
-    if is_form {
-        let names = ["stream_include_usage", "stream_continuous_usage_stats"];
-        return Ok((shown(fields, names)?, names.map(|name| Change::set(name, true)).into()));
-    }
-    let names = ["include_usage", "continuous_usage_stats"];
-    let (options, mut spliced) = (fields.object("stream_options")?.unwrap_or(Object::EMPTY), String::with_capacity(64));
-    options.splice(&names.map(|name| (name, &["true"][..])), |piece| spliced.push_str(piece));
-    Ok((shown(&options, names)?, vec![Change { field: "stream_options", json: spliced, is_appended: false }]))
+/// `at_end` and `running` name the two options by which a client asks for counts.
+fn shown_usage(options: &Object, at_end: &'static str, running: &'static str) -> Result<ShownUsage, WrongType> {
+    Ok(match (options.boolean(at_end)?, options.boolean(running)?) {
+        (Some(true), Some(true)) => ShownUsage::Running,
+        (Some(true), _) => ShownUsage::Final,
+        _ => ShownUsage::None,
+    })
 }
 
 #[cfg(test)]

@@ -14,16 +14,16 @@ pub fn write_headers(origins: &[String], head: &RequestHead, out: &mut Vec<u8>) 
         write_field(out, "vary", "origin");
     }
     let Some(origin) = &head.origin else { return Ok(false) };
+    let is_preflight = head.method == Method::Options;
     let Some(allowed) = origins.iter().find(|listed| *listed == "*" || listed.as_bytes() == origin) else {
-        let message = || format!("The origin {} is not in `cors_origins`.", quote(&String::from_utf8_lossy(origin)));
-        return if head.method == Method::Options {
-            Err(ApiError::new(Code::OriginNotAllowed, message()))
-        } else {
-            Ok(false)
-        };
+        if is_preflight {
+            let message = format!("The origin {} is not in `cors_origins`.", quote(&String::from_utf8_lossy(origin)));
+            return Err(ApiError::new(Code::OriginNotAllowed, message));
+        }
+        return Ok(false);
     };
     write_field(out, "access-control-allow-origin", allowed);
-    if head.method != Method::Options {
+    if !is_preflight {
         write_field(out, "access-control-expose-headers", "*");
         return Ok(false);
     }

@@ -14,10 +14,11 @@ const FORMATS: [&str; 2] = ["response_format", "structured_outputs"];
 
 #[derive(Default)]
 pub struct Defaults {
-    /// It is applied beside the pool's own limit, once the size of the prompt is known.
+    /// This limit is applied beside the pool's own limit, once the size of the prompt is known.
     pub output_limit: Option<u32>,
-    /// By [`Dialect`].
-    fields: [Map<String, Value>; 3],
+    chat: Map<String, Value>,
+    responses: Map<String, Value>,
+    messages: Map<String, Value>,
 }
 
 impl Defaults {
@@ -25,13 +26,19 @@ impl Defaults {
         let limit = LIMITS.iter().find_map(|field| given.get(*field)?.as_u64());
         Self {
             output_limit: limit.map(|tokens| tokens.try_into().unwrap_or(u32::MAX)),
-            fields: [Dialect::Chat, Dialect::Responses, Dialect::Messages].map(|dialect| respell(given, dialect)),
+            chat: respell(given, Dialect::Chat),
+            responses: respell(given, Dialect::Responses),
+            messages: respell(given, Dialect::Messages),
         }
     }
 
     /// The fields that the request needs, with their new JSON.
     pub fn fill<'a>(&'a self, dialect: Dialect, request: &Object) -> Vec<(&'a str, String)> {
-        let defaults = &self.fields[dialect as usize];
+        let defaults = match dialect {
+            Dialect::Chat => &self.chat,
+            Dialect::Responses => &self.responses,
+            Dialect::Messages => &self.messages,
+        };
         let mut edits = merge(defaults, request);
         edits.retain(|(field, _)| goes_with(field, defaults, request));
         edits
@@ -40,36 +47,42 @@ impl Defaults {
 
 fn respell(given: &Map<String, Value>, dialect: Dialect) -> Map<String, Value> {
     let mut fields = Value::Object(given.clone());
-    let effort = EFFORTS.iter().find_map(|place| fields.pointer(place)).cloned();
-    let stop = given.get("stop").or(given.get("stop_sequences"));
-    let format = given.get("response_format").filter(|_| dialect != Dialect::Chat);
-    if let Some(effort) = effort {
-        match (dialect, effort.as_str()) {
-            (Dialect::Chat, _) => fields["reasoning_effort"] = effort,
-            (Dialect::Responses, _) => set_within(&mut fields["reasoning"], "effort", effort),
-            (Dialect::Messages, Some("none")) => fields["thinking"] = json!({"type": "disabled"}),
-            (Dialect::Messages, Some("minimal")) => set_within(&mut fields["output_config"], "effort", "low".into()),
-            (Dialect::Messages, _) => set_within(&mut fields["output_config"], "effort", effort),
-        }
+    if let Some(effort) = EFFORTS.iter().find_map(|place| fields.pointer(place)).cloned() {
+        set_effort(&mut fields, dialect, effort);
     }
-    if let Some(stop) = stop {
+    if let Some(stop) = given.get("stop").or(given.get("stop_sequences")) {
         let field = if dialect == Dialect::Messages { "stop_sequences" } else { "stop" };
         fields[field] = if stop.is_string() { json!([stop]) } else { stop.clone() };
     }
-    if let Some(format) = format {
-        let mut flat = format["json_schema"].as_object().cloned().unwrap_or_default();
-        flat.insert("type".to_owned(), format["type"].clone());
-        match dialect {
-            Dialect::Messages if flat.contains_key("schema") => {
-                set_within(&mut fields["output_config"], "format", flat.into());
-            }
-            Dialect::Responses => set_within(&mut fields["text"], "format", flat.into()),
-            Dialect::Chat | Dialect::Messages => {}
-        }
+    if let Some(format) = given.get("response_format") {
+        set_format(&mut fields, dialect, format);
     }
     let Value::Object(mut fields) = fields else { return Map::new() };
     fields.retain(|field, value| !LIMITS.contains(&field.as_str()) && is_known_to(dialect, field, value));
     fields
+}
+
+fn set_effort(fields: &mut Value, dialect: Dialect, effort: Value) {
+    match (dialect, effort.as_str()) {
+        (Dialect::Chat, _) => fields["reasoning_effort"] = effort,
+        (Dialect::Responses, _) => set_within(&mut fields["reasoning"], "effort", effort),
+        (Dialect::Messages, Some("none")) => fields["thinking"] = json!({"type": "disabled"}),
+        (Dialect::Messages, Some("minimal")) => set_within(&mut fields["output_config"], "effort", "low".into()),
+        (Dialect::Messages, _) => set_within(&mut fields["output_config"], "effort", effort),
+    }
+}
+
+/// `format` is a chat's `response_format`. The other APIs keep its schema beside its type.
+fn set_format(fields: &mut Value, dialect: Dialect, format: &Value) {
+    let mut flat = format["json_schema"].as_object().cloned().unwrap_or_default();
+    flat.insert("type".to_owned(), format["type"].clone());
+    match dialect {
+        Dialect::Messages if flat.contains_key("schema") => {
+            set_within(&mut fields["output_config"], "format", flat.into());
+        }
+        Dialect::Responses => set_within(&mut fields["text"], "format", flat.into()),
+        Dialect::Chat | Dialect::Messages => {}
+    }
 }
 
 fn set_within(object: &mut Value, key: &str, value: Value) {
@@ -104,11 +117,11 @@ fn merge<'a>(defaults: &'a Map<String, Value>, given: &Object) -> Vec<(&'a str, 
         let own = given.get(field);
         if own.is_null() {
             edits.push((field.as_str(), default.to_string()));
-        } else if let Value::Object(inner) = default
-            && !inner.contains_key("type")
-            && !FORMATS.contains(&field.as_str())
-            && let Some(merged) = merge_object(inner, own)
-        {
+            continue;
+        }
+        let Value::Object(inner) = default else { continue };
+        let is_single_choice = inner.contains_key("type") || FORMATS.contains(&field.as_str());
+        if !is_single_choice && let Some(merged) = merge_object(inner, own) {
             edits.push((field.as_str(), merged));
         }
     }
@@ -141,11 +154,7 @@ fn goes_with(field: &str, defaults: &Map<String, Value>, request: &Object) -> bo
         "temperature" if defaults[field].as_f64() == Some(0.0) => !matches!(request.integer("n"), Ok(Some(2..))),
         "n" => request.get("temperature").0.parse() != Ok(0.0),
         "tool_choice" if has_format => defaults[field] == "auto" || defaults[field] == "none",
-        "tool_choice" if request.has("tools") => {
-            let name = defaults[field]["function"]["name"].as_str().or(defaults[field]["name"].as_str());
-            let is_called = |tool: Json, name| tool.at("function").or(tool).at("name").is(name);
-            request.get("tools").items().any(|tool| name.is_none_or(|name| is_called(tool, name)))
-        }
+        "tool_choice" if request.has("tools") => has_chosen_tool(request.get("tools"), &defaults[field]),
         "tool_choice" => defaults.contains_key("tools"),
         "top_logprobs" if request.has("logprobs") => is_true("logprobs"),
         "top_logprobs" => defaults.contains_key("logprobs"),
@@ -155,6 +164,14 @@ fn goes_with(field: &str, defaults: &Map<String, Value>, request: &Object) -> bo
         "response_format" | "structured_outputs" => !has_format && !forces_tool(request),
         "text" => !request.has("structured_outputs"),
         _ => true,
+    }
+}
+
+/// Whether `tools` has the tool that `choice` names, or any tool if it names none.
+fn has_chosen_tool(tools: Json, choice: &Value) -> bool {
+    match choice["function"]["name"].as_str().or(choice["name"].as_str()) {
+        Some(name) => tools.items().any(|tool| tool.at("function").or(tool).at("name").is(name)),
+        None => tools.items().next().is_some(),
     }
 }
 

@@ -57,11 +57,14 @@ impl Dialect {
 
     /// Ends a broken stream, of which the client has had `events_sent`. `identity` is a response's.
     pub fn write_failure(self, out: &mut Vec<u8>, error: &ApiError, events_sent: u64, identity: Option<&str>) {
-        if self != Self::Responses {
-            return self.write_event(out, b"error", self.error_body(error).as_bytes());
+        match self {
+            Self::Chat | Self::Messages => self.write_event(out, b"error", self.error_body(error).as_bytes()),
+            Self::Responses => {
+                let error_event = responses::error_event(error, events_sent);
+                self.write_event(out, b"error", error_event.to_string().as_bytes());
+                let failed_event = responses::failed_event(error, events_sent + 1, identity);
+                self.write_event(out, b"response.failed", failed_event.to_string().as_bytes());
+            }
         }
-        self.write_event(out, b"error", responses::error_event(error, events_sent).to_string().as_bytes());
-        let failed = responses::failed_event(error, events_sent + 1, identity);
-        self.write_event(out, b"response.failed", failed.to_string().as_bytes());
     }
 }

@@ -17,6 +17,13 @@ enum Retry {
     Never,
 }
 
+/// One line of the table of codes.
+struct CodeRow {
+    name: &'static str,
+    status: u16,
+    retry: Retry,
+}
+
 macro_rules! codes {
     ($($code:ident = $name:literal, $status:literal, $retry:ident;)*) => {
         /// The stable `code` of an error, which is also its label in metrics and usage records.
@@ -26,8 +33,8 @@ macro_rules! codes {
         impl Code {
             pub const ALL: &[Code] = &[$(Code::$code),*];
 
-            fn row(self) -> (&'static str, u16, Retry) {
-                match self { $(Code::$code => ($name, $status, Retry::$retry)),* }
+            fn row(self) -> CodeRow {
+                match self { $(Code::$code => CodeRow { name: $name, status: $status, retry: Retry::$retry }),* }
             }
         }
     };
@@ -79,16 +86,17 @@ codes! {
 impl Code {
     /// Whether the fault is the fleet's and not the request's. An engine's own 4xx keeps its status.
     pub fn is_unserved(self, sent_status: Option<u16>) -> bool {
-        self == Self::Overloaded || (self.row().1 >= 500 && !matches!(sent_status, Some(400..500)))
+        let is_server_error = self.row().status >= 500 && !matches!(sent_status, Some(400..500));
+        is_server_error || self == Self::Overloaded
     }
 
     pub fn name(self) -> &'static str {
-        self.row().0
+        self.row().name
     }
 }
 
 /// The Messages API's error types, each with the status that vLLM gives it.
-pub(super) const ERROR_TYPES: [(u16, &str); 8] = [
+const ERROR_TYPES: [(u16, &str); 8] = [
     (400, "invalid_request_error"),
     (401, "authentication_error"),
     (403, "permission_error"),
@@ -101,7 +109,13 @@ pub(super) const ERROR_TYPES: [(u16, &str); 8] = [
 
 /// An error event of that API has no status, so only its type says whose fault it was.
 pub(super) fn status_of(error_type: &str) -> Option<u16> {
-    ERROR_TYPES.into_iter().find(|row| row.1 == error_type).map(|row| row.0)
+    let (status, _) = ERROR_TYPES.into_iter().find(|(_, name)| *name == error_type)?;
+    Some(status)
+}
+
+pub(super) fn error_type_of(status: u16) -> Option<&'static str> {
+    let (_, name) = ERROR_TYPES.into_iter().find(|(listed, _)| *listed == status)?;
+    Some(name)
 }
 
 /// An engine's error may repeat the request, at any length. More than this is not parsed.
@@ -123,7 +137,7 @@ pub struct ApiError {
 
 impl ApiError {
     pub fn new(code: Code, message: impl Into<String>) -> Self {
-        let (name, status, retry) = code.row();
+        let CodeRow { name, status, retry } = code.row();
         let error = Self {
             code,
             status,
@@ -139,15 +153,13 @@ impl ApiError {
     pub fn from_engine(status: Option<u16>, body: &[u8]) -> Self {
         let body = &body[..body.len().min(MAX_ENGINE_ERROR_BYTES)];
         let mut parsed: Value = serde_json::from_slice(body).unwrap_or_default();
-        let own_status = parsed["error"]["code"].as_u64().or(parsed["code"].as_u64());
-        let own_status = own_status.filter(|code| (400..600).contains(code)).map(|code| code as u16);
-        let status = status.or(own_status).or_else(|| status_of(parsed["error"]["type"].as_str()?)).unwrap_or(502);
+        let status = status.or_else(|| status_in(&parsed)).unwrap_or(502);
         if !parsed["error"].is_object() {
-            let message = ["/error", "/message", "/detail", "/response/error/message"]
-                .into_iter()
-                .find_map(|place| parsed.pointer(place)?.as_str());
-            let fallback = || format!("The replica answered {status}: {}", quote(&String::from_utf8_lossy(body)));
-            parsed = *nested(status, &message.map_or_else(fallback, str::to_owned), Code::EngineError.name());
+            let message = match message_in(&parsed) {
+                Some(message) => message.to_owned(),
+                None => format!("The replica answered {status}: {}", quote(&String::from_utf8_lossy(body))),
+            };
+            parsed = *nested(status, &message, Code::EngineError.name());
         }
         Self { code: Code::EngineError, status, headers: Vec::new(), body: Box::new(parsed), check: None, asked: None }
     }
@@ -165,20 +177,25 @@ impl ApiError {
     }
 
     pub fn bad_head(error: HeadError, max_head: usize) -> Self {
-        let (code, message) = match error {
-            HeadError::Malformed(cause) => return Self::bad_http(cause),
-            HeadError::TooLarge => (Code::HeadTooLarge, &*format!("The head is over max_head, {max_head} bytes.")),
+        match error {
+            HeadError::Malformed(cause) => Self::bad_http(cause),
+            HeadError::TooLarge => {
+                Self::new(Code::HeadTooLarge, format!("The head is over max_head, {max_head} bytes."))
+            }
             HeadError::TooManyHeaders => {
-                (Code::HeadTooLarge, &*format!("The request has more than {MAX_HEADERS} headers."))
+                Self::new(Code::HeadTooLarge, format!("The request has more than {MAX_HEADERS} headers."))
             }
-            HeadError::TargetTooLong => (Code::TargetTooLong, "The request's target is too long."),
-            HeadError::UnsupportedCoding => (Code::UnsupportedTransferCoding, "The only transfer coding is chunked."),
+            HeadError::TargetTooLong => Self::new(Code::TargetTooLong, "The request's target is too long."),
+            HeadError::UnsupportedCoding => {
+                Self::new(Code::UnsupportedTransferCoding, "The only transfer coding is chunked.")
+            }
             HeadError::UnknownCompression => {
-                (Code::UnsupportedContentEncoding, "Content-Encoding may be gzip or zstd.")
+                Self::new(Code::UnsupportedContentEncoding, "Content-Encoding may be gzip or zstd.")
             }
-            HeadError::UnknownExpectation => (Code::ExpectationFailed, "The only expectation is 100-continue."),
-        };
-        Self::new(code, message)
+            HeadError::UnknownExpectation => {
+                Self::new(Code::ExpectationFailed, "The only expectation is 100-continue.")
+            }
+        }
     }
 
     pub fn too_slow(part: &str, timeout: Duration) -> Self {
@@ -187,14 +204,13 @@ impl ApiError {
 
     /// `code` and `setting` are for what is over its own `limit`.
     pub fn overflow(overflow: Overflow, code: Code, setting: &str, limit: usize) -> Self {
-        if overflow == Overflow::TooLarge {
-            return Self::new(code, format!("The {setting} is over max_{setting}, {limit} bytes."));
+        match overflow {
+            Overflow::TooLarge => Self::new(code, format!("The {setting} is over max_{setting}, {limit} bytes.")),
+            Overflow::NoRoom => {
+                let message = "Too much is buffered already: max_buffered, or half of it for one tenant, is used up.";
+                Self::new(Code::BuffersFull, message).with_retry_after(Duration::from_secs(1))
+            }
         }
-        Self::new(
-            Code::BuffersFull,
-            "Too much is buffered already: max_buffered, or half of it for one tenant, is used up.",
-        )
-        .with_retry_after(Duration::from_secs(1))
     }
 
     pub fn with_param(mut self, param: &str) -> Self {
@@ -222,7 +238,8 @@ impl ApiError {
 
     /// The SDKs wait exactly as long as they are told, so the jitter is added here, and only upward.
     pub fn with_retry_after(self, wait: Duration) -> Self {
-        let milliseconds = ((wait.as_secs_f64() * (1000.0 + 200.0 * fastrand::f64())).ceil() as u64).clamp(1, 60_000);
+        let jittered_milliseconds = wait.as_secs_f64() * (1000.0 + 200.0 * fastrand::f64());
+        let milliseconds = (jittered_milliseconds.ceil() as u64).clamp(1, 60_000);
         self.with_header("retry-after", &milliseconds.div_ceil(1000).to_string())
             .with_header("retry-after-ms", &milliseconds.to_string())
     }
@@ -243,6 +260,20 @@ impl From<WrongType> for ApiError {
     }
 }
 
+/// The status that an engine's error gives itself, by its code or else by its type.
+fn status_in(error: &Value) -> Option<u16> {
+    match error["error"]["code"].as_u64().or(error["code"].as_u64()) {
+        Some(code @ 400..600) => Some(code as u16),
+        _ => status_of(error["error"]["type"].as_str()?),
+    }
+}
+
+/// The message of an engine's error that is not in OpenAI's form.
+fn message_in(error: &Value) -> Option<&str> {
+    let places = ["/error", "/message", "/detail", "/response/error/message"];
+    places.into_iter().find_map(|place| error.pointer(place)?.as_str())
+}
+
 fn nested(status: u16, message: &str, code: &str) -> Box<Value> {
     let kind = match status {
         401 => "authentication_error",
@@ -261,7 +292,8 @@ pub fn clip(text: &str) -> &str {
 
 pub fn quote(text: &str) -> String {
     let shown = clip(text);
-    format!("`{shown}{}`", if shown.len() < text.len() { "…" } else { "" })
+    let ellipsis = if shown.len() < text.len() { "…" } else { "" };
+    format!("`{shown}{ellipsis}`")
 }
 
 #[cfg(test)]
@@ -289,7 +321,7 @@ mod tests {
     #[test]
     fn the_manual_lists_every_code_with_its_status() {
         for code in Code::ALL {
-            let (name, status, _) = code.row();
+            let CodeRow { name, status, .. } = code.row();
             assert!(include_str!("../../../docs/routes.md").contains(&format!("| `{name}` | {status} |")), "{name}");
         }
     }

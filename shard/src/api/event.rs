@@ -5,13 +5,13 @@ use std::sync::LazyLock;
 
 use serde::Deserialize;
 
-use super::scan::{self, Key};
+use super::scan::{self, KeyFinder};
 use crate::wire::json::split_string;
 
-pub(super) static DELTA: LazyLock<Key> = LazyLock::new(|| Key::new("\"delta\""));
-static TEXT: LazyLock<Key> = LazyLock::new(|| Key::new("\"text\""));
-static FINISH_REASON: LazyLock<Key> = LazyLock::new(|| Key::new("\"finish_reason\""));
-pub(super) static USAGE: LazyLock<Key> = LazyLock::new(|| Key::new("\"usage\""));
+pub(super) static DELTA: LazyLock<KeyFinder> = LazyLock::new(|| KeyFinder::new("\"delta\""));
+static TEXT: LazyLock<KeyFinder> = LazyLock::new(|| KeyFinder::new("\"text\""));
+static FINISH_REASON: LazyLock<KeyFinder> = LazyLock::new(|| KeyFinder::new("\"finish_reason\""));
+pub(super) static USAGE: LazyLock<KeyFinder> = LazyLock::new(|| KeyFinder::new("\"usage\""));
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Usage {
@@ -39,8 +39,14 @@ pub enum Event {
     Done(Option<Usage>),
 }
 
+impl Event {
+    pub(super) fn is_failure(&self) -> bool {
+        matches!(self, Self::Error | Self::Fault(_))
+    }
+}
+
 #[derive(Deserialize)]
-pub(super) struct Details {
+pub(super) struct PromptDetails {
     pub cached_tokens: Option<u32>,
 }
 
@@ -55,21 +61,10 @@ pub fn read(data: &[u8], mut on_text: impl FnMut(&[u8])) -> Event {
         return Event::Fault(ABORTED);
     }
     if let Some(delta) = DELTA.first(data, b'{') {
-        let (mut has_role, mut last_text) = (false, &data[..0]);
-        scan::strings_in(delta, |key, text| match key {
-            b"role" => has_role = true,
-            b"id" | b"type" => {}
-            // Some versions send reasoning twice, under two names.
-            _ if text.is_empty() || text == last_text => {}
-            _ => {
-                on_text(text);
-                last_text = text;
-            }
-        });
-        return if has_role && last_text.is_empty() { Event::Opening } else { Event::Output };
+        return read_delta(delta, on_text);
     }
     if data.starts_with(DIARIZED) {
-        // Its other events repeat what the deltas said.
+        // A transcription's other events repeat what the deltas said.
         if let Some((text, _)) = DELTA.first(data, b'"').and_then(split_string) {
             on_text(text);
         }
@@ -92,6 +87,23 @@ pub fn read(data: &[u8], mut on_text: impl FnMut(&[u8])) -> Event {
     }
 }
 
+fn read_delta(delta: &[u8], mut on_text: impl FnMut(&[u8])) -> Event {
+    let mut has_role = false;
+    let mut last_text: &[u8] = &[];
+    scan::strings_in(delta, |key, text| match key {
+        b"role" => has_role = true,
+        b"id" | b"type" => {}
+        _ => {
+            // Some versions send reasoning twice, under two names.
+            if !text.is_empty() && text != last_text {
+                on_text(text);
+                last_text = text;
+            }
+        }
+    });
+    if has_role && last_text.is_empty() { Event::Opening } else { Event::Output }
+}
+
 /// vLLM ends an answer so when it is paused or put to sleep, and still calls the request a success.
 pub fn is_aborted(json: &[u8]) -> bool {
     FINISH_REASON.all(json, b'"').any(|reason| reason.starts_with(b"\"abort\""))
@@ -108,12 +120,12 @@ pub fn first_usage_in(json: &[u8]) -> Option<Usage> {
 
 fn counts_at(json: &[u8]) -> Option<Usage> {
     #[derive(Deserialize)]
-    struct Counts {
+    struct ChatUsage {
         prompt_tokens: u32,
         completion_tokens: Option<u32>,
-        prompt_tokens_details: Option<Details>,
+        prompt_tokens_details: Option<PromptDetails>,
     }
-    let counts = Counts::deserialize(&mut serde_json::Deserializer::from_slice(json)).ok()?;
+    let counts = ChatUsage::deserialize(&mut serde_json::Deserializer::from_slice(json)).ok()?;
     Some(Usage {
         input_tokens: counts.prompt_tokens.into(),
         output_tokens: counts.completion_tokens.unwrap_or(0).into(),

@@ -10,9 +10,9 @@ const PROMPT_FIELDS: [&str; 4] = ["prompt", "prompt_embeds", "input", "messages"
 /// OpenAI's ceiling for embeddings. vLLM takes half as many prompts.
 const MAX_PROMPTS: usize = 2048;
 
-/// The names that the two sides of a pair may have.
-pub const PAIR_FIELDS: [[&str; 4]; 2] =
-    [["query", "queries", "text_1", "data_1"], ["documents", "items", "text_2", "data_2"]];
+/// The names that each side of a pair may have.
+pub const QUERY_FIELDS: [&str; 4] = ["query", "queries", "text_1", "data_1"];
+pub const DOCUMENT_FIELDS: [&str; 4] = ["documents", "items", "text_2", "data_2"];
 /// Above the 10,000 documents of Cohere's API.
 const MAX_PAIRS: usize = 16_384;
 
@@ -21,26 +21,28 @@ pub fn check(form: Option<Form>, fields: &Object) -> Result<(), ApiError> {
     if fields.integer("n")?.is_some_and(|choices| choices > MAX_CHOICES) {
         return refuse("n", format!("`n` must be at most {MAX_CHOICES}."));
     }
-    let has_too_many = |field: &&str| match form {
-        Some(Form::Pairs) => fields.get(field).items().nth(MAX_PAIRS).is_some(),
-        _ => prompts(fields.get(field)).nth(MAX_PROMPTS).is_some(),
-    };
-    let (lists, most) = if form == Some(Form::Pairs) {
-        (PAIR_FIELDS.as_flattened(), MAX_PAIRS)
+    if form == Some(Form::Pairs) {
+        for field in QUERY_FIELDS.into_iter().chain(DOCUMENT_FIELDS) {
+            if fields.get(field).items().nth(MAX_PAIRS).is_some() {
+                return refuse(field, format!("`{field}` must list at most {MAX_PAIRS} prompts."));
+            }
+        }
     } else {
-        (&PROMPT_FIELDS[..], MAX_PROMPTS)
-    };
-    match lists.iter().copied().find(has_too_many) {
-        Some(field) => refuse(field, format!("`{field}` must list at most {most} prompts.")),
-        None => Ok(()),
+        for field in PROMPT_FIELDS {
+            if prompts(fields.get(field)).nth(MAX_PROMPTS).is_some() {
+                return refuse(field, format!("`{field}` must list at most {MAX_PROMPTS} prompts."));
+            }
+        }
     }
+    Ok(())
 }
 
 /// The prompts in a field, which holds one or a list. A list of numbers is one, and so is a list of messages.
 pub fn prompts(field: Json) -> impl Iterator<Item = Json> {
     let is_list = field.0.strip_prefix('[').is_some_and(|items| items.trim_start().starts_with(['"', '[']));
-    let (list, one) = if is_list { (field, Json::NULL) } else { (Json::NULL, field) };
-    list.items().chain(Some(one).filter(|one| !one.is_null()))
+    let list = if is_list { field } else { Json::NULL };
+    let single = if is_list || field.is_null() { None } else { Some(field) };
+    list.items().chain(single)
 }
 
 #[cfg(test)]

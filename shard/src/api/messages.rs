@@ -3,25 +3,29 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::error::{ApiError, ERROR_TYPES};
+use super::error::{ApiError, error_type_of};
 use super::event::{ABORTED, DELTA, Event, Usage};
 use super::scan;
-use crate::wire::json::Object;
+use crate::wire::json::{Json, Object};
 
 pub fn read_event(name: &[u8], data: &[u8], mut on_text: impl FnMut(&[u8])) -> Event {
     match name {
         b"content_block_delta" => {
-            scan::strings_in(DELTA.first(data, b'{').unwrap_or_default(), |key, text| {
+            let delta = DELTA.first(data, b'{').unwrap_or_default();
+            scan::strings_in(delta, |key, text| {
                 if matches!(key, b"text" | b"thinking" | b"partial_json") {
                     on_text(text);
                 }
             });
             Event::Output
         }
-        b"message_delta" if object_in(data).is_some_and(|event| event.get("delta").at("stop_reason").is_null()) => {
-            Event::Fault(ABORTED)
+        b"message_delta" => {
+            let lacks_stop_reason = object_in(data).is_some_and(|event| event.get("delta").at("stop_reason").is_null());
+            if lacks_stop_reason {
+                return Event::Fault(ABORTED);
+            }
+            usage_in(data).map_or(Event::Framing, Event::Usage)
         }
-        b"message_delta" => usage_in(data).map_or(Event::Framing, Event::Usage),
         b"message_start" => Event::Opening,
         b"message_stop" => Event::Done(None),
         b"error" => Event::Error,
@@ -40,26 +44,28 @@ fn object_in(json: &[u8]) -> Option<Object<'_>> {
 
 /// The prompt's counts, which a stream's first event gives.
 pub fn usage_at_start(start: &[u8]) -> Option<Usage> {
-    usage_in(object_in(start)?.get("message").0.as_bytes()).filter(|usage| usage.input_tokens > 0)
+    let Json(message) = object_in(start)?.get("message");
+    usage_in(message.as_bytes()).filter(|usage| usage.input_tokens > 0)
 }
 
 /// This API's `input_tokens` leaves out what was read from the cache or written to it. Ours is the whole prompt.
 pub fn usage_in(json: &[u8]) -> Option<Usage> {
     #[derive(Deserialize)]
-    struct Counted {
-        usage: Counts,
+    struct WithUsage {
+        usage: MessagesUsage,
     }
     #[derive(Deserialize)]
-    struct Counts {
+    struct MessagesUsage {
         input_tokens: u32,
         output_tokens: u32,
         cache_read_input_tokens: Option<u32>,
         cache_creation_input_tokens: Option<u32>,
     }
-    let Counted { usage } = serde_json::from_slice(json).ok()?;
-    let parts = [Some(usage.input_tokens), usage.cache_read_input_tokens, usage.cache_creation_input_tokens];
+    let WithUsage { usage } = serde_json::from_slice(json).ok()?;
+    let read_from_cache = u64::from(usage.cache_read_input_tokens.unwrap_or(0));
+    let written_to_cache = u64::from(usage.cache_creation_input_tokens.unwrap_or(0));
     Some(Usage {
-        input_tokens: parts.into_iter().flatten().map(u64::from).sum(),
+        input_tokens: u64::from(usage.input_tokens) + read_from_cache + written_to_cache,
         output_tokens: usage.output_tokens.into(),
         cached_tokens: usage.cache_read_input_tokens.map(u64::from),
         audio_seconds: None,
@@ -68,8 +74,8 @@ pub fn usage_in(json: &[u8]) -> Option<Usage> {
 
 /// Serves for a reply and for an event. `code` is our addition.
 pub fn error_body(error: &ApiError) -> Value {
-    let type_of = |status| ERROR_TYPES.into_iter().find(|row| row.0 == status).map(|row| row.1);
-    let kind = type_of(error.status).or(type_of(error.status / 100 * 100));
+    let general_status = error.status / 100 * 100;
+    let kind = error_type_of(error.status).or(error_type_of(general_status));
     json!({"type": "error", "error": {"type": kind, "message": error.message(), "code": error.code.name()}})
 }
 

@@ -28,21 +28,25 @@ pub fn hash(call: &Call, seed: u64) -> u64 {
         }
         _ => return fastrand::u64(..),
     };
-    let turns = turns.items().map(|turn| turn.pick(["role", "content"]));
-    let opening = turns.take_while(|[role, _]| ["system", "developer", "user"].iter().any(|name| role.is(name)));
     let mut hash = seed;
-    for [_, content] in opening.filter(|[role, _]| role.is("user")) {
-        if content.is_array() {
-            hash = content.items().map(substance).fold(hash, add);
-        } else {
-            hash = add(hash, content);
+    for turn in turns.items() {
+        let [role, content] = turn.pick(["role", "content"]);
+        match role.word().as_deref() {
+            Some("system" | "developer") => {}
+            Some("user") if content.is_array() => {
+                for part in content.items() {
+                    hash = add(hash, text_or_source(part));
+                }
+            }
+            Some("user") => hash = add(hash, content),
+            _ => break,
         }
     }
     hash
 }
 
 /// A client may send a text alone in one turn, and as a part with a cache mark in the next.
-fn substance(part: Json) -> Json {
+fn text_or_source(part: Json) -> Json {
     let [text, source] = part.pick(["text", "source"]);
     text.or(source).or(part)
 }
@@ -60,9 +64,11 @@ mod tests {
 
     #[test]
     fn later_turns_marks_and_system_prompts_change_nothing() {
-        let [user, other] = ["Hello", "Goodbye"].map(|text| json!({"role": "user", "content": text}));
+        let user = json!({"role": "user", "content": "Hello"});
+        let other = json!({"role": "user", "content": "Goodbye"});
         let marked = json!({"role": "user", "content": [{"type": "text", "text": "Hello", "cache_control": {}}]});
-        let [system, answer] = ["system", "assistant"].map(|role| json!({"role": role, "content": "At noon"}));
+        let system = json!({"role": "system", "content": "At noon"});
+        let answer = json!({"role": "assistant", "content": "At noon"});
         let first = of("/v1/chat/completions", json!({"messages": [user]}));
         assert_eq!(first, of("/v1/messages", json!({"messages": [system, marked, answer, other]})));
         assert_eq!(first, of("/v1/responses", json!({"input": "Hello"})));

@@ -4,8 +4,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::error::{ApiError, Code};
-use super::event::{ABORTED, DELTA, Details, Event, Usage};
-use crate::wire::json::{Edit, Object, split_string};
+use super::event::{ABORTED, DELTA, Event, PromptDetails, Usage};
+use crate::wire::json::{Edit, Json, Object, split_string};
 
 pub const NOTHING_IS_STORED: &str = "This gateway stores no responses: send the whole conversation as `input`.";
 
@@ -29,15 +29,18 @@ pub fn check_stateless(fields: &Object) -> Result<(), ApiError> {
 }
 
 pub fn read_event(name: &[u8], data: &[u8], mut on_text: impl FnMut(&[u8])) -> Event {
-    match name {
-        _ if name.ends_with(b".delta") => {
-            DELTA.first(data, b'"').and_then(split_string).inspect(|(text, _)| on_text(text));
-            Event::Output
+    if name.ends_with(b".delta") {
+        if let Some((text, _)) = DELTA.first(data, b'"').and_then(split_string) {
+            on_text(text);
         }
+        return Event::Output;
+    }
+    match name {
         // An answer that reaches its limit is incomplete, and no failure.
         b"response.completed" | b"response.incomplete" => match serde_json::from_slice(data) {
-            Ok(Ending { response }) if response.is_aborted() => Event::Fault(ABORTED),
-            ending => Event::Done(ending.ok().map(|Ending { response }| response.usage.into())),
+            Ok(FinalEvent { response }) if response.is_aborted() => Event::Fault(ABORTED),
+            Ok(FinalEvent { response }) => Event::Done(Some(response.usage.into())),
+            Err(_) => Event::Done(None),
         },
         b"response.failed" | b"error" => Event::Error,
         _ => Event::Framing,
@@ -46,12 +49,14 @@ pub fn read_event(name: &[u8], data: &[u8], mut on_text: impl FnMut(&[u8])) -> E
 
 /// A response repeats the client's tool schemas, whose keys could pass for counts. So it is parsed, not scanned.
 pub fn usage_in(answer: &[u8]) -> Option<Usage> {
-    serde_json::from_slice(answer).ok().map(|Response { usage, .. }| usage.into())
+    let response: Response = serde_json::from_slice(answer).ok()?;
+    Some(response.usage.into())
 }
 
 /// An event that ends a response badly may still have its counts.
 pub fn usage_in_event(data: &[u8]) -> Option<Usage> {
-    let usage: Usage = serde_json::from_slice(data).ok().map(|Ending { response }| response.usage.into())?;
+    let FinalEvent { response } = serde_json::from_slice(data).ok()?;
+    let usage = Usage::from(response.usage);
     (usage.input_tokens > 0).then_some(usage)
 }
 
@@ -75,12 +80,12 @@ pub fn error_event(error: &ApiError, sequence_number: u64) -> Value {
 /// The response that `response.created` announces, with none of what it repeats of the request.
 pub fn identity_in(created: &[u8]) -> Option<Box<str>> {
     let created = Object::parse(str::from_utf8(created).ok()?).ok()?;
-    let [id, time, model] = created.get("response").pick(["id", "created_at", "model"]).map(|value| value.0);
+    let [Json(id), Json(time), Json(model)] = created.get("response").pick(["id", "created_at", "model"]);
     let identity = format!(r#"{{"id":{id},"created_at":{time},"model":{model}}}"#);
     (identity.len() <= MAX_IDENTITY_BYTES).then(|| identity.into())
 }
 
-/// Clients such as Codex wait for this, and pass over an `error` event.
+/// Clients such as Codex wait for this event, and pass over an `error` event.
 pub fn failed_event(error: &ApiError, sequence_number: u64, identity: Option<&str>) -> Value {
     let identity: Map<_, _> = identity.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
     let mut event = json!({
@@ -94,18 +99,20 @@ pub fn failed_event(error: &ApiError, sequence_number: u64, identity: Option<&st
             "output": [],
         },
     });
-    identity.into_iter().for_each(|(field, value)| event["response"][field] = value);
+    for (field, value) in identity {
+        event["response"][field] = value;
+    }
     event
 }
 
 #[derive(Deserialize)]
-struct Ending {
+struct FinalEvent {
     response: Response,
 }
 
 #[derive(Deserialize)]
 struct Response {
-    usage: Counts,
+    usage: ResponsesUsage,
     status: Option<String>,
 }
 
@@ -116,14 +123,14 @@ impl Response {
 }
 
 #[derive(Deserialize)]
-struct Counts {
+struct ResponsesUsage {
     input_tokens: u32,
     output_tokens: u32,
-    input_tokens_details: Option<Details>,
+    input_tokens_details: Option<PromptDetails>,
 }
 
-impl From<Counts> for Usage {
-    fn from(counts: Counts) -> Self {
+impl From<ResponsesUsage> for Usage {
+    fn from(counts: ResponsesUsage) -> Self {
         Self {
             input_tokens: counts.input_tokens.into(),
             output_tokens: counts.output_tokens.into(),

@@ -16,7 +16,7 @@ const MAX_CHECKED_BYTES: usize = 64 << 10;
 pub struct Route {
     pub path: &'static str,
     pub dialect: Dialect,
-    /// Without one, only the replica's tokenizer runs, so there is nothing to reserve or bill.
+    /// Without a form, only the replica's tokenizer runs, so there is nothing to reserve or bill.
     pub form: Option<Form>,
     /// The fields that limit the output, the strongest first. A route with none generates nothing.
     pub limit_fields: &'static [&'static str],
@@ -77,22 +77,31 @@ impl Route {
     /// The counts in an unstreamed answer, or what makes it no answer.
     pub fn read_answer(&self, body: &[u8]) -> Result<Option<Usage>, &'static str> {
         let json = body.trim_ascii();
-        let has_answer = if json.len() <= MAX_CHECKED_BYTES {
-            str::from_utf8(json).ok().and_then(|text| Object::parse(text).ok()).map(|object| object.has(self.answer))
-        } else {
-            let is_object = json.starts_with(b"{") && json.ends_with(b"}");
-            is_object.then(|| memchr::memmem::find(json, format!("\"{}\"", self.answer).as_bytes()).is_some())
-        };
-        match (has_answer, self.form) {
-            (None, _) => Err("it is not a JSON object"),
-            (Some(false), _) => Err("it holds no answer"),
-            (_, None) => Ok(Some(Usage::default())),
-            (_, Some(Form::Audio)) => Ok(audio::usage_in(json)),
+        if !self.has_answer(json)? {
+            return Err("it holds no answer");
+        }
+        let Some(form) = self.form else { return Ok(Some(Usage::default())) };
+        match form {
+            Form::Audio => Ok(audio::usage_in(json)),
             // The client's documents are repeated after the counts, and could pass for them.
-            (_, Some(Form::Pairs)) => Ok(event::first_usage_in(json)),
+            Form::Pairs => Ok(event::first_usage_in(json)),
             _ if self.generates() && self.dialect.is_aborted(json) => Err(ABORTED),
             _ => Ok(self.dialect.usage_in(json)),
         }
+    }
+
+    fn has_answer(&self, json: &[u8]) -> Result<bool, &'static str> {
+        const NO_OBJECT: &str = "it is not a JSON object";
+        if json.len() <= MAX_CHECKED_BYTES {
+            let text = str::from_utf8(json).map_err(|_| NO_OBJECT)?;
+            let object = Object::parse(text).map_err(|_| NO_OBJECT)?;
+            return Ok(object.has(self.answer));
+        }
+        if !json.starts_with(b"{") || !json.ends_with(b"}") {
+            return Err(NO_OBJECT);
+        }
+        let key = format!("\"{}\"", self.answer);
+        Ok(memchr::memmem::find(json, key.as_bytes()).is_some())
     }
 }
 
@@ -128,13 +137,18 @@ fn target_at(path: &str) -> Result<Target, ApiError> {
     if let Some(name) = path.strip_prefix("/v1/models/") {
         return Ok(Target::Models(Some(percent_decode_str(name).decode_utf8_lossy().into_owned())));
     }
-    let unknown = || format!("There is no route {}.", quote(path));
     match path {
         "/v1/models" => Ok(Target::Models(None)),
         "/v1/usage" => Ok(Target::Usage),
-        _ if path.starts_with("/v1/responses/") || path.starts_with("/v1/conversations") => {
-            Err(ApiError::new(Code::RouteNotFound, format!("{} {}", unknown(), responses::NOTHING_IS_STORED)))
-        }
-        _ => Err(ApiError::new(Code::RouteNotFound, unknown())),
+        _ => Err(unknown_route(path)),
     }
+}
+
+fn unknown_route(path: &str) -> ApiError {
+    let mut message = format!("There is no route {}.", quote(path));
+    if path.starts_with("/v1/responses/") || path.starts_with("/v1/conversations") {
+        message.push(' ');
+        message.push_str(responses::NOTHING_IS_STORED);
+    }
+    ApiError::new(Code::RouteNotFound, message)
 }

@@ -1,86 +1,124 @@
 //! The counts that the engine adds to each event of a chat or completion, which bill a stream that ends early.
 //!
-//! They are those of the event's own choice. This runs for every token, so it only scans.
+//! The counts are those of the event's own choice. This runs for every token, so it only scans.
 
 use std::ops::Range;
 use std::sync::LazyLock;
 
 use super::event::USAGE;
-use super::scan::{Key, after_colon};
+use super::scan::{KeyFinder, after_colon};
 use crate::wire::json::split_string;
 
-static INDEX: LazyLock<Key> = LazyLock::new(|| Key::new("\"index\""));
+static INDEX: LazyLock<KeyFinder> = LazyLock::new(|| KeyFinder::new("\"index\""));
 
 /// A request with more has its output counted by us.
 const MAX_CHOICES: usize = 4096;
 
 pub struct RunningCounts {
-    /// The prompt and the output of each choice, once any event has had counts.
-    choices: Box<[[u32; 2]]>,
+    /// Empty until any event has had counts.
+    choices: Box<[ChoiceCounts]>,
     prompts: u32,
     /// The request's `n`.
-    each: u32,
+    choices_per_prompt: u32,
     output_tokens: u64,
 }
 
+#[derive(Clone, Copy, Default)]
+struct ChoiceCounts {
+    input_tokens: u32,
+    output_tokens: u32,
+}
+
 impl RunningCounts {
-    pub fn new(prompts: u32, each: u32) -> Self {
-        Self { choices: Box::default(), prompts, each, output_tokens: 0 }
+    pub fn new(prompts: u32, choices_per_prompt: u32) -> Self {
+        Self { choices: Box::default(), prompts, choices_per_prompt, output_tokens: 0 }
     }
 
     /// Notes the event's counts, and gives the bytes to leave out for a client that did not ask for them.
     pub fn handle_event(&mut self, data: &[u8]) -> Option<Range<usize>> {
-        let object = USAGE.last(data, b'{')?;
-        let (counts, length) = read_counts(object)?;
-        let total = self.prompts as usize * self.each as usize;
+        let from_usage = USAGE.last(data, b'{')?;
+        let (counts, length) = read_counts(from_usage)?;
+        self.note(data, counts);
+        let value_start = data.len() - from_usage.len();
+        let member_start = comma_before_usage(&data[..value_start])?;
+        Some(member_start..value_start + length)
+    }
+
+    fn note(&mut self, data: &[u8], counts: ChoiceCounts) {
+        let total = self.prompts as usize * self.choices_per_prompt as usize;
         if self.choices.is_empty() && total <= MAX_CHOICES {
-            self.choices = vec![[0; 2]; total].into();
+            self.choices = vec![ChoiceCounts::default(); total].into();
         }
         let index = if total == 1 { Some(0) } else { INDEX.values(data).next().and_then(number) };
-        if let Some(choice) = index.and_then(|index| self.choices.get_mut(index as usize)) {
-            self.output_tokens += u64::from(counts[1].saturating_sub(choice[1]));
-            *choice = [counts[0], counts[1].max(choice[1])];
+        let Some(index) = index else { return };
+        let Some(choice) = self.choices.get_mut(index as usize) else { return };
+        choice.input_tokens = counts.input_tokens;
+        if counts.output_tokens > choice.output_tokens {
+            self.output_tokens += u64::from(counts.output_tokens - choice.output_tokens);
+            choice.output_tokens = counts.output_tokens;
         }
-        let start = data.len() - object.len();
-        let before = data[..start].trim_ascii_end().strip_suffix(b":")?.trim_ascii_end().strip_suffix(b"\"usage\"")?;
-        Some(before.trim_ascii_end().strip_suffix(b",")?.len()..start + length)
     }
 
     pub fn output_tokens(&self) -> Option<u64> {
-        (!self.choices.is_empty()).then_some(self.output_tokens)
+        if self.choices.is_empty() { None } else { Some(self.output_tokens) }
     }
 
     /// Known once every prompt has had an event.
     pub fn input_tokens(&self) -> Option<u64> {
-        let prompts = self.choices.chunks(self.each as usize);
-        let sizes = prompts.map(|choices| choices.iter().map(|choice| u64::from(choice[0])).find(|&size| size > 0));
-        sizes.sum::<Option<u64>>().filter(|&tokens| tokens > 0)
+        if self.choices.is_empty() {
+            return None;
+        }
+        let mut tokens = 0;
+        for choices in self.choices.chunks(self.choices_per_prompt as usize) {
+            let counted = choices.iter().find(|choice| choice.input_tokens > 0)?;
+            tokens += u64::from(counted.input_tokens);
+        }
+        Some(tokens)
     }
 }
 
-/// The prompt's and the output's tokens in the object at the start of `json`, and that object's length.
-fn read_counts(json: &[u8]) -> Option<([u32; 2], usize)> {
-    let (mut counts, mut rest, mut depth) = ([None; 2], json, 0);
+/// The place of the comma in JSON that ends with `,"usage":`, however that is spaced.
+fn comma_before_usage(json: &[u8]) -> Option<usize> {
+    let before_colon = json.trim_ascii_end().strip_suffix(b":")?;
+    let before_key = before_colon.trim_ascii_end().strip_suffix(b"\"usage\"")?;
+    let before_comma = before_key.trim_ascii_end().strip_suffix(b",")?;
+    Some(before_comma.len())
+}
+
+/// The counts in the object at the start of `json`, and that object's length.
+fn read_counts(json: &[u8]) -> Option<(ChoiceCounts, usize)> {
+    let mut input_tokens = None;
+    let mut output_tokens = None;
+    let mut rest = json;
+    let mut depth = 0;
     loop {
         let mark = *rest.first()?;
-        rest = if mark == b'"' {
+        if mark == b'"' {
             let (key, after) = split_string(rest)?;
-            let wanted = [&b"prompt_tokens"[..], b"completion_tokens"].iter().position(|name| *name == key);
-            wanted.filter(|_| depth == 1).into_iter().for_each(|at| counts[at] = after_colon(after).and_then(number));
-            after
+            if depth == 1 && key == b"prompt_tokens" {
+                input_tokens = after_colon(after).and_then(number);
+            } else if depth == 1 && key == b"completion_tokens" {
+                output_tokens = after_colon(after).and_then(number);
+            }
+            rest = after;
         } else {
-            depth += i32::from(mark == b'{') - i32::from(mark == b'}');
-            &rest[1..]
-        };
+            match mark {
+                b'{' => depth += 1,
+                b'}' => depth -= 1,
+                _ => {}
+            }
+            rest = &rest[1..];
+        }
         if depth == 0 {
-            return Some(([counts[0]?, counts[1]?], json.len() - rest.len()));
+            let counts = ChoiceCounts { input_tokens: input_tokens?, output_tokens: output_tokens? };
+            return Some((counts, json.len() - rest.len()));
         }
     }
 }
 
 fn number(json: &[u8]) -> Option<u32> {
-    let digits = &json[..json.iter().take_while(|byte| byte.is_ascii_digit()).count()];
-    str::from_utf8(digits).ok()?.parse().ok()
+    let digits = json.iter().take_while(|byte| byte.is_ascii_digit()).count();
+    str::from_utf8(&json[..digits]).ok()?.parse().ok()
 }
 
 #[cfg(test)]
@@ -116,8 +154,9 @@ mod tests {
                 serde_json::from_str::<Value>(&[&text[..cut.start], &text[cut.end..]].concat()).unwrap(),
                 expected
             );
-            (0..cut.end)
-                .for_each(|end| assert_eq!(RunningCounts::new(1, 1).handle_event(&text.as_bytes()[..end]), None));
+            for end in 0..cut.end {
+                assert_eq!(RunningCounts::new(1, 1).handle_event(&text.as_bytes()[..end]), None);
+            }
         }
     }
 }

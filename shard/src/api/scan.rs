@@ -6,12 +6,12 @@ use memchr::memmem::{Finder, FinderRev};
 
 use crate::wire::json::split_string;
 
-pub struct Key {
+pub struct KeyFinder {
     forward: Finder<'static>,
     backward: FinderRev<'static>,
 }
 
-impl Key {
+impl KeyFinder {
     /// `quoted` includes the quotes.
     pub fn new(quoted: &'static str) -> Self {
         Self { forward: Finder::new(quoted), backward: FinderRev::new(quoted) }
@@ -36,7 +36,11 @@ impl Key {
     }
 
     fn value_at<'a>(&self, json: &'a [u8], at: usize) -> Option<&'a [u8]> {
-        after_colon(&json[at + self.forward.needle().len()..]).filter(|_| !json[..at].ends_with(b"\\"))
+        let is_inside_string = json[..at].ends_with(b"\\");
+        if is_inside_string {
+            return None;
+        }
+        after_colon(&json[at + self.forward.needle().len()..])
     }
 }
 
@@ -48,19 +52,21 @@ pub fn after_colon(json: &[u8]) -> Option<&[u8]> {
 pub fn strings_in<'a>(mut json: &'a [u8], mut visit: impl FnMut(&'a [u8], &'a [u8])) {
     let mut depth = 0usize;
     while let Some((&byte, rest)) = json.split_first() {
-        json = match byte {
-            b'"' => {
-                let Some((key, rest)) = split_string(json) else { return };
-                after_colon(rest).and_then(split_string).map_or(rest, |(value, rest)| {
-                    visit(key, value);
-                    rest
-                })
+        if byte == b'"' {
+            let Some((key, after_key)) = split_string(json) else { return };
+            json = after_key;
+            if let Some((value, after_value)) = after_colon(after_key).and_then(split_string) {
+                visit(key, value);
+                json = after_value;
             }
+            continue;
+        }
+        match byte {
+            b'{' => depth += 1,
             b'}' if depth <= 1 => return,
-            _ => {
-                depth = depth + usize::from(byte == b'{') - usize::from(byte == b'}');
-                rest
-            }
-        };
+            b'}' => depth -= 1,
+            _ => {}
+        }
+        json = rest;
     }
 }

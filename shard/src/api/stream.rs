@@ -1,10 +1,12 @@
 //! Turns the engine's event stream into the client's.
 
+use std::ops::Range;
+
 use super::dialect::Dialect;
 use super::error::{ApiError, Code};
 use super::event::{self, Event, Usage};
 use super::running::RunningCounts;
-use super::tally::Tally;
+use super::tally::OutputTally;
 use super::{messages, responses};
 use crate::buffers::Overflow;
 use crate::wire::sse::{EventSplitter, write_joined_event};
@@ -26,12 +28,14 @@ pub struct EventStream {
 }
 
 pub struct Progress {
-    pub tally: Tally,
-    /// The engine's counts: at the end, along the way, and of a Messages prompt at the start.
+    pub tally: OutputTally,
+    /// The engine's counts at the end.
     pub usage: Option<Usage>,
+    /// The engine's counts along the way.
     pub running: RunningCounts,
+    /// The engine's count of a Messages prompt, which comes at the start.
     announced_input: Option<u64>,
-    /// From vLLM 0.35 on, the first event of a chat or a message has this.
+    /// From vLLM 0.35 on, the first event of a chat or a message has this count.
     pub cached_tokens: Option<u64>,
     /// Of a Responses stream, for the event that says that it has failed.
     pub identity: Option<Box<str>>,
@@ -49,13 +53,63 @@ impl Progress {
     pub fn input_tokens(&self) -> Option<u64> {
         self.announced_input.or_else(|| self.running.input_tokens())
     }
+
+    /// Notes the counts and the identity that an event has beside its meaning, and gives the place of any
+    /// running counts.
+    fn note_details(&mut self, dialect: Dialect, name: &[u8], data: &[u8], event: &Event) -> Option<Range<usize>> {
+        match dialect {
+            Dialect::Chat => {
+                if !matches!(event, Event::Usage(_)) {
+                    if self.events_seen == 1 {
+                        self.cached_tokens = event::usage_in(data).and_then(|usage| usage.cached_tokens);
+                    }
+                    return self.running.handle_event(data);
+                }
+            }
+            Dialect::Messages => {
+                if name == b"message_start" {
+                    let usage = messages::usage_at_start(data);
+                    self.announced_input = usage.map(|usage| usage.input_tokens);
+                    self.cached_tokens = usage.and_then(|usage| usage.cached_tokens);
+                }
+            }
+            Dialect::Responses => {
+                if name == b"response.created" {
+                    self.identity = responses::identity_in(data);
+                } else if event.is_failure() {
+                    self.usage = responses::usage_in_event(data);
+                }
+            }
+        }
+        None
+    }
+
+    /// An error is the failure that the event shows, which ends the stream.
+    fn advance(&mut self, event: &Event, data: &[u8]) -> Result<(), ApiError> {
+        match *event {
+            Event::Framing => {}
+            Event::Opening => self.has_opened = true,
+            Event::Output => self.tally.events += 1,
+            Event::Usage(usage) => self.usage = Some(usage),
+            Event::Error => return Err(ApiError::from_engine(None, data)),
+            Event::Fault(cause) => return Err(ApiError::replica_failed(cause)),
+            Event::Done(usage) => {
+                self.usage = usage.or(self.usage);
+                if self.tally.events == 0 && self.usage.is_none() {
+                    return Err(ApiError::replica_failed("its stream held no answer"));
+                }
+                self.ending = Some(Ok(()));
+            }
+        }
+        Ok(())
+    }
 }
 
 impl EventStream {
     /// The request has `prompts`, and `choices` for each.
     pub fn new(dialect: Dialect, max_event: usize, shown_usage: ShownUsage, prompts: u32, choices: u32) -> Self {
         let progress = Progress {
-            tally: Tally::default(),
+            tally: OutputTally::default(),
             usage: None,
             running: RunningCounts::new(prompts, choices),
             announced_input: None,
@@ -79,46 +133,22 @@ impl EventStream {
             }
             let event = self.dialect.read_event(name, data, |text| progress.tally.add_text(text));
             progress.has_comments = false;
-            progress.events_seen += u64::from(!matches!(event, Event::Error | Event::Fault(_)));
-            let mut counts = None;
-            match (self.dialect, name) {
-                (Dialect::Chat, _) if !matches!(event, Event::Usage(_)) => {
-                    counts = progress.running.handle_event(data);
-                    if progress.events_seen == 1 {
-                        progress.cached_tokens = event::usage_in(data).and_then(|usage| usage.cached_tokens);
-                    }
-                }
-                (Dialect::Messages, b"message_start") => {
-                    let usage = messages::usage_at_start(data);
-                    progress.announced_input = usage.map(|usage| usage.input_tokens);
-                    progress.cached_tokens = usage.and_then(|usage| usage.cached_tokens);
-                }
-                (Dialect::Responses, b"response.created") => progress.identity = responses::identity_in(data),
-                (Dialect::Responses, _) if matches!(event, Event::Fault(_) | Event::Error) => {
-                    progress.usage = responses::usage_in_event(data);
-                }
-                _ => {}
+            if !event.is_failure() {
+                progress.events_seen += 1;
             }
-            match event {
-                Event::Framing => {}
-                Event::Opening => progress.has_opened = true,
-                Event::Fault(cause) => return progress.ending = Some(Err(ApiError::replica_failed(cause))),
-                Event::Done(usage) if progress.tally.events == 0 && usage.or(progress.usage).is_none() => {
-                    return progress.ending = Some(Err(ApiError::replica_failed("its stream held no answer")));
-                }
-                Event::Output => progress.tally.events += 1,
-                Event::Usage(usage) => {
-                    progress.usage = Some(usage);
-                    if self.shown_usage == ShownUsage::None {
-                        return;
-                    }
-                }
-                Event::Error => return progress.ending = Some(Err(ApiError::from_engine(None, data))),
-                Event::Done(usage) => (progress.usage, progress.ending) = (usage.or(progress.usage), Some(Ok(()))),
+            let running_counts = progress.note_details(self.dialect, name, data, &event);
+            if let Err(error) = progress.advance(&event, data) {
+                progress.ending = Some(Err(error));
+                return;
             }
-            match counts.filter(|_| self.shown_usage < ShownUsage::Running) {
-                Some(counts) => write_joined_event(out, [&data[..counts.start], &data[counts.end..]]),
-                None => self.dialect.write_event(out, name, data),
+            if matches!(event, Event::Usage(_)) && self.shown_usage == ShownUsage::None {
+                return;
+            }
+            match running_counts {
+                Some(counts) if self.shown_usage != ShownUsage::Running => {
+                    write_joined_event(out, &data[..counts.start], &data[counts.end..]);
+                }
+                _ => self.dialect.write_event(out, name, data),
             }
         });
         if split.is_err() {
@@ -131,7 +161,9 @@ impl EventStream {
     }
 
     pub fn fail(&mut self, error: ApiError) {
-        self.progress.ending.get_or_insert(Err(error));
+        if self.progress.ending.is_none() {
+            self.progress.ending = Some(Err(error));
+        }
     }
 
     /// The memory that an unfinished event takes.
@@ -157,8 +189,11 @@ mod tests {
 
     fn fed(shows_usage: bool, pieces: &[&[u8]]) -> (EventStream, String) {
         let shown = if shows_usage { ShownUsage::Final } else { ShownUsage::None };
-        let (mut stream, mut out) = (EventStream::new(Dialect::Chat, 1024, shown, 1, 1), Vec::new());
-        pieces.iter().for_each(|piece| stream.handle_bytes(piece, &mut out));
+        let mut stream = EventStream::new(Dialect::Chat, 1024, shown, 1, 1);
+        let mut out = Vec::new();
+        for piece in pieces {
+            stream.handle_bytes(piece, &mut out);
+        }
         (stream, String::from_utf8(out).unwrap())
     }
 

@@ -9,15 +9,15 @@ pub const BYTES_PER_TOKEN: usize = 4;
 const SAMPLE_BYTES: usize = 2048;
 
 #[derive(Default)]
-pub struct Tally {
+pub struct OutputTally {
     /// The start of the text, still escaped as JSON.
     sample: Vec<u8>,
     text_bytes: usize,
-    /// Those that held output.
+    /// The events that held output.
     pub events: u64,
 }
 
-impl Tally {
+impl OutputTally {
     pub fn add_text(&mut self, escaped: &[u8]) {
         self.text_bytes += escaped.len();
         if self.sample.len() + escaped.len() <= SAMPLE_BYTES {
@@ -28,9 +28,12 @@ impl Tally {
     /// An event holds at least one token, and may hold several. `count` tokenizes a text, if it can.
     pub fn tokens(&self, count: impl FnOnce(&str) -> Option<usize>) -> u64 {
         let quoted = format!("\"{}\"", String::from_utf8_lossy(&self.sample));
-        let sampled = Json(&quoted).string().and_then(|text| count(&text));
-        let scaled = sampled.and_then(|tokens| (tokens * self.text_bytes).checked_div(self.sample.len()));
-        self.events.max(scaled.unwrap_or(self.text_bytes.div_ceil(BYTES_PER_TOKEN)) as u64)
+        let sample_tokens = Json(&quoted).string().and_then(|text| count(&text));
+        let text_tokens = match sample_tokens {
+            Some(tokens) if !self.sample.is_empty() => tokens * self.text_bytes / self.sample.len(),
+            _ => self.text_bytes.div_ceil(BYTES_PER_TOKEN),
+        };
+        self.events.max(text_tokens as u64)
     }
 }
 
@@ -40,8 +43,10 @@ mod tests {
 
     #[test]
     fn a_long_answer_is_counted_from_its_start() {
-        let mut tally = Tally { events: 1_000, ..Tally::default() };
-        (0..1_000).for_each(|_| tally.add_text(br"one\ntwo three "));
+        let mut tally = OutputTally { events: 1_000, ..OutputTally::default() };
+        for _ in 0..1_000 {
+            tally.add_text(br"one\ntwo three ");
+        }
         assert_eq!(tally.tokens(|text| Some(text.split_whitespace().count())), 3_000);
         assert_eq!((tally.tokens(|_| None), tally.tokens(|_| Some(1))), (3_750, 1_000));
     }

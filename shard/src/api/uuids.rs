@@ -21,7 +21,7 @@ const FIELDS: [&str; 11] = [
     "data_2",
 ];
 
-/// Passes on the value of each, which lies in the body.
+/// Passes on the value of each `uuid`, which lies in the body.
 pub fn find<'a>(body: &Object<'a>, found: &mut impl FnMut(Json<'a>)) {
     if !may_have_uuid(body.text().as_bytes()) {
         return;
@@ -42,12 +42,18 @@ fn may_have_uuid(text: &[u8]) -> bool {
 /// `holder` is something with parts, or up to `lists` levels of lists of such things.
 fn find_in<'a>(holder: Json<'a>, lists: u32, found: &mut impl FnMut(Json<'a>)) {
     if lists > 0 {
-        holder.items().for_each(|item| find_in(item, lists - 1, found));
+        for item in holder.items() {
+            find_in(item, lists - 1, found);
+        }
     }
-    let parts =
-        holder.members().filter(|(key, _)| key == "content" || key == "output").flat_map(|(_, list)| list.items());
-    parts
-        .flat_map(Json::members)
-        .filter(|(key, value)| key == "uuid" && !value.is_null())
-        .for_each(|(_, uuid)| found(uuid));
+    for (key, parts) in holder.members() {
+        if key != "content" && key != "output" {
+            continue;
+        }
+        for (key, value) in parts.items().flat_map(Json::members) {
+            if key == "uuid" && !value.is_null() {
+                found(value);
+            }
+        }
+    }
 }

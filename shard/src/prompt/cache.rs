@@ -15,24 +15,24 @@ const IDS_PER_ENTRY: usize = 32;
 /// No entry takes more than this part of the ring.
 const MAX_SHARE: usize = 8;
 
-pub struct Cache {
+pub struct TokenCache {
     ring: Box<[u32]>,
     /// The ids appended since the start. Positions count like this, and never wrap.
     head: usize,
-    index: Box<[[Entry; WAYS]]>,
+    index: Box<[[IndexEntry; WAYS]]>,
     secret: [u8; 192],
 }
 
 #[derive(Clone, Copy, Default)]
-struct Entry {
+struct IndexEntry {
     key: u128,
     position: usize,
     length: usize,
 }
 
-impl Cache {
+impl TokenCache {
     pub fn new(ids: usize) -> Self {
-        let index = vec![[Entry::default(); WAYS]; ids.div_ceil(IDS_PER_ENTRY * WAYS)].into();
+        let index = vec![[IndexEntry::default(); WAYS]; ids.div_ceil(IDS_PER_ENTRY * WAYS)].into();
         let mut secret = [0; _];
         SystemRandom::new().fill(&mut secret).expect("the kernel gives random bytes");
         // Starting two laps in makes the empty entries, at position 0, count as overwritten.
@@ -47,11 +47,14 @@ impl Cache {
         ids: &mut Vec<u32>,
         encode: impl FnOnce(&mut Vec<u32>) -> Option<()>,
     ) -> Option<()> {
-        let (key, start) = (self.key_of(scope, text), ids.len());
-        match self.get(key) {
-            Some(stored) => ids.extend_from_slice(stored),
-            None => encode(ids).map(|()| self.insert(key, &ids[start..]))?,
+        let key = self.key_of(scope, text);
+        if let Some(stored) = self.get(key) {
+            ids.extend_from_slice(stored);
+            return Some(());
         }
+        let start = ids.len();
+        encode(ids)?;
+        self.insert(key, &ids[start..]);
         Some(())
     }
 
@@ -60,23 +63,38 @@ impl Cache {
     }
 
     pub fn get(&mut self, key: u128) -> Option<&[u32]> {
-        if let (stored, age) = self.find(key)?
-            && age > self.ring.len() / 2
-        {
-            self.insert(key, &Vec::from(stored));
+        let entry = self.find(key)?;
+        if self.age_of(entry) <= self.ring.len() / 2 {
+            return Some(self.ids_of(entry));
         }
-        self.find(key).map(|(stored, _)| stored)
+        let ids = self.ids_of(entry).to_vec();
+        self.insert(key, &ids);
+        let renewed = self.find(key)?;
+        Some(self.ids_of(renewed))
     }
 
-    /// The stored ids, and how many have been appended since.
-    fn find(&self, key: u128) -> Option<(&[u32], usize)> {
-        let entry = self.index[self.set_of(key)].iter().find(|entry| entry.key == key)?;
-        let age = self.head - entry.position;
-        (age <= self.ring.len()).then(|| (&self.ring[entry.position % self.ring.len()..][..entry.length], age))
+    /// The key's entry, unless the ring has come round to its ids.
+    fn find(&self, key: u128) -> Option<IndexEntry> {
+        let entry = *self.index[self.set_of(key)].iter().find(|entry| entry.key == key)?;
+        if self.age_of(entry) > self.ring.len() {
+            return None;
+        }
+        Some(entry)
+    }
+
+    /// How many ids have been appended since the entry's first.
+    fn age_of(&self, entry: IndexEntry) -> usize {
+        self.head - entry.position
+    }
+
+    fn ids_of(&self, entry: IndexEntry) -> &[u32] {
+        let start = entry.position % self.ring.len();
+        &self.ring[start..start + entry.length]
     }
 
     pub fn insert(&mut self, key: u128, ids: &[u32]) {
-        let (capacity, length) = (self.ring.len(), ids.len());
+        let capacity = self.ring.len();
+        let length = ids.len();
         if length > capacity / MAX_SHARE {
             return;
         }
@@ -87,7 +105,7 @@ impl Cache {
         let set = &mut self.index[self.set_of(key)];
         // This key's own entry if it has one, or else the oldest.
         if let Some(entry) = set.iter_mut().min_by_key(|entry| (entry.key != key, entry.position)) {
-            *entry = Entry { key, position: self.head, length };
+            *entry = IndexEntry { key, position: self.head, length };
         }
         self.head += length;
     }
@@ -102,9 +120,10 @@ mod tests {
     use super::*;
 
     /// Checks the ids that the cache gives for a text, and tells whether it had them.
-    fn is_hit(cache: &mut Cache, encoder: u64, text: &str) -> bool {
+    fn is_hit(cache: &mut TokenCache, encoder: u64, text: &str) -> bool {
         let expected: Vec<u32> = text.bytes().step_by(3).map(|byte| u32::from(byte) << encoder).collect();
-        let (mut ids, mut hit) = (vec![9], true);
+        let mut ids = vec![9];
+        let mut hit = true;
         cache.append_ids(encoder, text, &mut ids, |ids| {
             hit = false;
             ids.extend(&expected);
@@ -119,7 +138,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let texts: Vec<String> =
             (0..40).map(|_| (0..random.usize(..600)).map(|_| random.char('a'..='b')).collect()).collect();
-        let mut cache = Cache::new(2048);
+        let mut cache = TokenCache::new(2048);
         let hits = (0..10_000).filter(|_| is_hit(&mut cache, random.u64(..2), &texts[random.usize(..40)])).count();
         assert!((500..5000).contains(&hits), "{hits}");
     }
@@ -127,8 +146,9 @@ mod tests {
     #[test]
     fn a_text_in_use_outlives_a_stream_of_others() {
         let mut random = fastrand::Rng::with_seed(1);
-        let mut cache = Cache { secret: std::array::from_fn(|_| random.u8(..)), ..Cache::new(1 << 18) };
-        let (busy, idle) = ("busy ".repeat(100), "idle ".repeat(100));
+        let mut cache = TokenCache { secret: std::array::from_fn(|_| random.u8(..)), ..TokenCache::new(1 << 18) };
+        let busy = "busy ".repeat(100);
+        let idle = "idle ".repeat(100);
         assert!(!is_hit(&mut cache, 0, &busy) && !is_hit(&mut cache, 0, &idle));
         for number in 0..200 {
             assert!(!is_hit(&mut cache, 0, &format!("{number:8000}")));
@@ -139,6 +159,6 @@ mod tests {
 
     #[test]
     fn every_cache_has_its_own_secret() {
-        assert_ne!(Cache::new(8192).key_of(1, "text"), Cache::new(8192).key_of(1, "text"));
+        assert_ne!(TokenCache::new(8192).key_of(1, "text"), TokenCache::new(8192).key_of(1, "text"));
     }
 }

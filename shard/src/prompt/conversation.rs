@@ -1,6 +1,6 @@
-//! The chat that vLLM makes of a request in any dialect. It only points into the body.
+//! The chat that vLLM makes of a request in any dialect. A conversation only points into the body.
 //!
-//! It leaves out what changes from turn to turn without changing the prompt, such as item ids and
+//! A conversation leaves out what changes from turn to turn without changing the prompt, such as item ids and
 //! `cache_control` marks, so even hashes of its bytes hold from one turn to the next.
 
 use std::borrow::Cow;
@@ -12,7 +12,7 @@ const FRAME: Part = Part::Text(Json(r#"{"role":,"content":}"#));
 
 #[derive(Default)]
 pub struct Conversation<'a> {
-    pub messages: Vec<Message<'a>>,
+    pub messages: Vec<ChatMessage<'a>>,
     pub tools: Option<Vec<Tool<'a>>>,
     /// The field that `tools` was read from, if there was just one.
     pub tools_json: Json<'a>,
@@ -26,14 +26,14 @@ pub struct Conversation<'a> {
 }
 
 #[derive(Default)]
-pub struct Message<'a> {
+pub struct ChatMessage<'a> {
     pub role: Cow<'a, str>,
     pub parts: Vec<Part<'a>>,
-    /// With this, the parts are one text before the template sees them.
+    /// With this, the parts are joined into one text before the template sees them.
     pub joint: Option<&'static str>,
     pub calls: Vec<ToolCall<'a>>,
     pub reasoning: Option<Vec<Json<'a>>>,
-    /// Others that reach the template as they are.
+    /// Other fields, which reach the template as they are.
     pub fields: Vec<(&'static str, Json<'a>)>,
 }
 
@@ -48,20 +48,22 @@ pub enum Part<'a> {
 
 #[derive(Default)]
 pub struct Tool<'a> {
-    pub name: Name<'a>,
+    pub name: ToolName<'a>,
     pub description: Json<'a>,
     pub parameters: Json<'a>,
     /// Parameters with no `type` get the type `object`.
     pub takes_object: bool,
     pub strict: Json<'a>,
-    /// `defer_loading`, on the function and on the tool round it.
-    pub deferred: [Json<'a>; 2],
+    /// `defer_loading` on the function.
+    pub function_deferred: Json<'a>,
+    /// `defer_loading` on the tool round the function.
+    pub tool_deferred: Json<'a>,
 }
 
 #[derive(Default)]
 pub struct ToolCall<'a> {
     pub id: Json<'a>,
-    pub name: Name<'a>,
+    pub name: ToolName<'a>,
     /// An object, or a string that holds one.
     pub arguments: Json<'a>,
     /// `arguments` is instead the value of the one argument, `input`.
@@ -69,14 +71,30 @@ pub struct ToolCall<'a> {
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Name<'a> {
+pub struct ToolName<'a> {
     pub namespace: Json<'a>,
     pub own: Json<'a>,
 }
 
-impl<'a> From<Json<'a>> for Name<'a> {
+impl<'a> From<Json<'a>> for ToolName<'a> {
     fn from(own: Json<'a>) -> Self {
         Self { namespace: Json::NULL, own }
+    }
+}
+
+impl<'a> Part<'a> {
+    pub fn text(self) -> Option<Json<'a>> {
+        match self {
+            Self::Text(text) => Some(text),
+            Self::Unknown(_) | Self::File(_) => None,
+        }
+    }
+
+    pub fn file(self) -> Option<Json<'a>> {
+        match self {
+            Self::File(file) => Some(file),
+            Self::Text(_) | Self::Unknown(_) => None,
+        }
     }
 }
 
@@ -91,12 +109,18 @@ impl<'a> Tool<'a> {
             parameters,
             takes_object: false,
             strict,
-            deferred: [deferred, Json::NULL],
+            function_deferred: deferred,
+            tool_deferred: Json::NULL,
         }
+    }
+
+    fn contents(&self) -> impl Iterator<Item = Part<'_>> {
+        let texts = [self.name.namespace, self.name.own, self.description, self.parameters];
+        [FRAME].into_iter().chain(texts.map(Part::Text))
     }
 }
 
-impl<'a> Message<'a> {
+impl<'a> ChatMessage<'a> {
     pub fn new(role: impl Into<Cow<'a, str>>, parts: impl Into<Vec<Part<'a>>>) -> Self {
         Self { role: role.into(), parts: parts.into(), ..Self::default() }
     }
@@ -104,37 +128,47 @@ impl<'a> Message<'a> {
     pub fn tool_result(call_id: Json<'a>, parts: Vec<Part<'a>>) -> Self {
         Self { fields: vec![("tool_call_id", call_id)], ..Self::new("tool", parts) }
     }
+
+    fn contents(&self) -> impl Iterator<Item = Part<'_>> {
+        let opening = [FRAME, Part::Text(Json(&self.role))];
+        let reasoning = self.reasoning.iter().flatten().copied();
+        let calls = self.calls.iter().flat_map(|call| [call.id, call.name.namespace, call.name.own, call.arguments]);
+        let fields = self.fields.iter().map(|(_, value)| *value);
+        let others = reasoning.chain(calls).chain(fields).map(Part::Text);
+        opening.into_iter().chain(self.parts.iter().copied()).chain(others)
+    }
 }
 
-impl Conversation<'_> {
-    pub fn parts(&self) -> impl Iterator<Item = Part<'_>> {
+impl<'a> Conversation<'a> {
+    pub fn parts(&self) -> impl Iterator<Item = Part<'a>> {
         self.messages.iter().flat_map(|message| &message.parts).copied()
     }
 
     /// All that can reach the prompt, in about the order that templates give it.
     pub fn contents(&self) -> impl Iterator<Item = Part<'_>> {
-        let tools = self.tools.iter().flatten().flat_map(|Tool { name, description, parameters, .. }| {
-            [FRAME].into_iter().chain([name.namespace, name.own, *description, *parameters].map(Part::Text))
-        });
-        let messages = self.messages.iter().flat_map(|Message { role, parts, calls, reasoning, fields, .. }| {
-            let calls = calls.iter().flat_map(|call| [call.id, call.name.namespace, call.name.own, call.arguments]);
-            let others = reasoning.iter().flatten().copied().chain(calls).chain(fields.iter().map(|field| field.1));
-            [FRAME, Part::Text(Json(role))].into_iter().chain(parts.iter().copied()).chain(others.map(Part::Text))
-        });
         let options = [self.template_options, self.reasoning_effort, self.documents].map(Part::Text);
-        options.into_iter().chain(tools).chain(messages).filter(|part| !matches!(part, Part::Text(Json::NULL)))
+        let tools = self.tools.iter().flatten().flat_map(Tool::contents);
+        let messages = self.messages.iter().flat_map(ChatMessage::contents);
+        let all = options.into_iter().chain(tools).chain(messages);
+        all.filter(|part| !matches!(part, Part::Text(Json::NULL)))
     }
 
     pub fn text_bytes(&self) -> usize {
-        self.contents()
-            .map(|part| if let Part::Text(json) | Part::Unknown(json) = part { json.0.len() } else { 0 })
-            .sum()
+        let bytes_of = |part| match part {
+            Part::Text(Json(text)) | Part::Unknown(Json(text)) => text.len(),
+            Part::File(_) => 0,
+        };
+        self.contents().map(bytes_of).sum()
     }
 
     /// About how many JSON values are written inside the strings of past calls.
     pub fn values_in_arguments(&self) -> usize {
-        let arguments =
-            self.messages.iter().flat_map(|message| &message.calls).filter_map(|call| call.arguments.escaped());
-        arguments.map(|text| text.bytes().filter(|byte| b"[{,".contains(byte)).count()).sum()
+        let mut values = 0;
+        for call in self.messages.iter().flat_map(|message| &message.calls) {
+            if let Some(text) = call.arguments.escaped() {
+                values += text.bytes().filter(|byte| b"[{,".contains(byte)).count();
+            }
+        }
+        values
     }
 }

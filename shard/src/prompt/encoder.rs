@@ -10,7 +10,7 @@ use tokenizers::pipeline::{
 };
 use tokenizers::utils::byte_level::BYTES_CHAR_LOOKUP;
 
-use super::cache::Cache;
+use super::cache::TokenCache;
 use super::patterns::RegexEncoder;
 use super::size::{Fallback, Halt};
 use super::turns::give_way;
@@ -37,7 +37,7 @@ const TEXT_ONLY: EncodeOptions = EncodeOptions {
 };
 
 thread_local! {
-    static CACHE: RefCell<Cache> = RefCell::new(Cache::new(CACHE_TOKENS));
+    static CACHE: RefCell<TokenCache> = RefCell::new(TokenCache::new(CACHE_TOKENS));
 }
 
 pub struct Encoder {
@@ -50,7 +50,7 @@ pub struct Encoder {
     can_split: bool,
     /// Ids from here up stand for bytes that the vocabulary lacks.
     first_filler_id: Option<u32>,
-    /// Whether it puts a space before every text, so that a text must be cut after one and not before.
+    /// Whether the tokenizer puts a space before every text, so that a text must be cut after one and not before.
     adds_space: bool,
     /// The most text that one token can stand for.
     pub longest_token_bytes: usize,
@@ -65,7 +65,7 @@ pub struct CachedEncoder<'a> {
 }
 
 impl CachedEncoder<'_> {
-    /// Appends the text's ids, segment by segment and through this thread's cache. Between two turns it
+    /// Appends the text's ids, segment by segment and through this thread's cache. Between two turns the work
     /// stops if there are over `max_tokens`. A segment with a stand-in can only be looked up.
     pub async fn encode(
         &self,
@@ -76,13 +76,13 @@ impl CachedEncoder<'_> {
         ids: &mut Vec<u32>,
     ) -> Result<(), Halt> {
         let frame = &self.encoder.pipeline.get_post_processor().single;
-        let specials = |run: &'_ [(PipelineToken, u8)], ids: &mut Vec<u32>| {
-            ids.extend(run.iter().filter(|_| adds_special_tokens).map(|(token, _)| token.id()));
-        };
-        // Growing would copy them, and what is not used is never touched.
+        // Growing would copy the ids, and what is not used is never touched.
         ids.reserve(text.len() + 2);
-        specials(&frame.prefix, ids);
-        let (mut scratch, mut turn_bytes) = (Vec::new(), 0);
+        if adds_special_tokens {
+            ids.extend(frame.prefix.iter().map(|(token, _)| token.id()));
+        }
+        let mut scratch = Vec::new();
+        let mut turn_bytes = 0;
         for piece in self.encoder.segments(text).flat_map(|segment| self.encoder.pieces(segment)) {
             turn_bytes += piece.len();
             if turn_bytes > TURN_BYTES {
@@ -93,19 +93,32 @@ impl CachedEncoder<'_> {
                 give_way().await;
             }
             if has_stand_ins && piece.contains(STAND_IN_MARK) {
-                let known = CACHE.with_borrow_mut(|cache| cache.append_ids(self.scope, piece, ids, |_| None));
-                known.ok_or_else(|| Halt::Forgotten(piece.to_owned()))?;
-                continue;
+                self.look_up(piece, ids)?;
+            } else {
+                self.encode_piece(piece, &mut scratch, ids).ok_or(Fallback::Unrenderable)?;
             }
-            let mut encode = |ids: &mut Vec<u32>| self.encoder.append_ids(piece, &mut scratch, ids);
-            let encoded = match piece.len() {
-                ..MIN_CACHED_BYTES => encode(ids),
-                _ => CACHE.with_borrow_mut(|cache| cache.append_ids(self.scope, piece, ids, encode)),
-            };
-            encoded.ok_or(Fallback::Unrenderable)?;
         }
-        specials(&frame.suffix, ids);
+        if adds_special_tokens {
+            ids.extend(frame.suffix.iter().map(|(token, _)| token.id()));
+        }
         Ok(())
+    }
+
+    fn look_up(&self, piece: &str, ids: &mut Vec<u32>) -> Result<(), Halt> {
+        CACHE.with_borrow_mut(|cache| {
+            let key = cache.key_of(self.scope, piece);
+            let Some(stored) = cache.get(key) else { return Err(Halt::Forgotten(piece.to_owned())) };
+            ids.extend_from_slice(stored);
+            Ok(())
+        })
+    }
+
+    fn encode_piece(&self, piece: &str, scratch: &mut Vec<PipelineToken>, ids: &mut Vec<u32>) -> Option<()> {
+        let mut encode = |ids: &mut Vec<u32>| self.encoder.append_ids(piece, scratch, ids);
+        if piece.len() < MIN_CACHED_BYTES {
+            return encode(ids);
+        }
+        CACHE.with_borrow_mut(|cache| cache.append_ids(self.scope, piece, ids, encode))
     }
 
     /// What this thread's cache knows a text by.
@@ -130,23 +143,21 @@ impl Encoder {
         tokenizers::canonicalize_value(&mut file)?;
         let first_filler_id = fill_missing_bytes(&mut file);
         let can_split = !added_tokens(&file).any(|token| token["single_word"] == true);
-        // WordPiece and Unigram make one token of a word of any length that they do not know.
-        let tokens = file["model"]["vocab"].as_object().filter(|_| file["model"]["merges"].is_array());
-        let is_byte_level = file["model"]["byte_level"] == true;
-        let length = |token: &String| if is_byte_level { token.chars().count() } else { token.len() };
-        let longest_token_bytes =
-            tokens.and_then(|tokens| tokens.keys().map(length).max()).unwrap_or(usize::MAX).max(1);
+        let longest_token_bytes = longest_token_bytes(&file["model"]);
         let json = file.to_string();
         drop(file);
         let pipeline = tokenizers::from_json(&json)?;
         let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
         let can_split_words = pipeline.encode_into(SAMPLE, &TEXT_ONLY, &mut Vec::new()).is_ok();
         let regex = if can_split_words { None } else { Some(RegexEncoder::new(&pipeline)?) };
-        let encoder =
+        let mut encoder =
             Self { pipeline, regex, serial, can_split, first_filler_id, adds_space: false, longest_token_bytes };
-        encoder.encode_whole(SAMPLE).filter(|ids| !ids.is_empty()).ok_or("it makes no tokens of a sample text")?;
-        let [a, b, whole] = ["a", "b", "a b"].map(|text| encoder.encode_whole(text).unwrap_or_default());
-        Ok(Self { adds_space: [a, b].concat() == whole, ..encoder })
+        if encoder.encode_whole(SAMPLE).is_none_or(|ids| ids.is_empty()) {
+            return Err("it makes no tokens of a sample text".into());
+        }
+        let ids_of = |text| encoder.encode_whole(text).unwrap_or_default();
+        encoder.adds_space = [ids_of("a"), ids_of("b")].concat() == ids_of("a b");
+        Ok(encoder)
     }
 
     /// Tokenizes the text in one piece, without the cache.
@@ -167,24 +178,33 @@ impl Encoder {
         pieces.all(|piece| matches!(piece, Segment::Text { .. }))
     }
 
-    /// Cuts a long segment between two words, or else between two lines, where no token spans the cut.
-    /// A text with neither is cut anywhere, which may add a token.
+    /// Cuts a long segment into pieces of at most one turn.
     fn pieces<'a>(&self, mut rest: &'a str) -> impl Iterator<Item = &'a str> {
         std::iter::from_fn(move || {
-            if rest.len() <= TURN_BYTES {
-                return Some(std::mem::take(&mut rest)).filter(|last| !last.is_empty());
+            if rest.is_empty() {
+                return None;
             }
-            let last = |middle, is_side: fn(&u8) -> bool| {
-                let mut places = rest.as_bytes()[..TURN_BYTES].windows(3);
-                places.rposition(|bytes| bytes[1] == middle && is_side(&bytes[0]) && is_side(&bytes[2]))
-            };
-            let words = last(b' ', u8::is_ascii_alphabetic).map(|at| (at + 1, usize::from(self.adds_space)));
-            let lines = || last(b'\n', |byte| !byte.is_ascii_whitespace()).map(|at| (at + 2, 0));
-            let (end, gap) = words.or_else(lines).unwrap_or((rest.floor_char_boundary(TURN_BYTES), 0));
-            let piece = &rest[..end];
-            rest = &rest[end + gap..];
+            let (piece, after) = self.split_first_piece(rest);
+            rest = after;
             Some(piece)
         })
+    }
+
+    /// Cuts between two words, or else between two lines, where no token spans the cut.
+    /// A text with neither is cut anywhere, which may add a token.
+    fn split_first_piece<'a>(&self, text: &'a str) -> (&'a str, &'a str) {
+        if text.len() <= TURN_BYTES {
+            return (text, "");
+        }
+        let turn = &text.as_bytes()[..TURN_BYTES];
+        if let Some(space) = last_between(turn, b' ', u8::is_ascii_alphabetic) {
+            let next_start = if self.adds_space { space + 1 } else { space };
+            return (&text[..space], &text[next_start..]);
+        }
+        if let Some(newline) = last_between(turn, b'\n', |byte| !byte.is_ascii_whitespace()) {
+            return text.split_at(newline + 1);
+        }
+        text.split_at(text.floor_char_boundary(TURN_BYTES))
     }
 
     /// Cuts the text before each run of special tokens, where the pipeline's own first step cuts it.
@@ -198,7 +218,12 @@ impl Encoder {
             Segment::Text { text, input_offset } => Some(input_offset + text.len()),
             Segment::SpecialToken(_) => None,
         });
-        let segments = ends.chain([text.len()]).scan(0, |start, end| Some(&text[std::mem::replace(start, end)..end]));
+        let mut start = 0;
+        let segments = ends.chain([text.len()]).map(move |end| {
+            let segment = &text[start..end];
+            start = end;
+            segment
+        });
         segments.filter(|segment| !segment.is_empty())
     }
 
@@ -214,6 +239,23 @@ impl Encoder {
         ids.extend_from_slice(PipelineToken::cast_slice(scratch));
         Some(())
     }
+}
+
+/// The place of the last `separator` that has a neighbour on each side.
+fn last_between(bytes: &[u8], separator: u8, is_neighbour: fn(&u8) -> bool) -> Option<usize> {
+    let is_cut = |three: &[u8]| three[1] == separator && is_neighbour(&three[0]) && is_neighbour(&three[2]);
+    Some(bytes.windows(3).rposition(is_cut)? + 1)
+}
+
+fn longest_token_bytes(model: &Value) -> usize {
+    // WordPiece and Unigram make one token of a word of any length that they do not know.
+    if !model["merges"].is_array() {
+        return usize::MAX;
+    }
+    let Some(vocabulary) = model["vocab"].as_object() else { return usize::MAX };
+    let is_byte_level = model["byte_level"] == true;
+    let length = |token: &String| if is_byte_level { token.chars().count() } else { token.len() };
+    vocabulary.keys().map(length).max().unwrap_or(usize::MAX).max(1)
 }
 
 fn added_tokens(file: &Value) -> impl Iterator<Item = &Value> {
@@ -240,6 +282,8 @@ fn fill_missing_bytes(file: &mut Value) -> Option<u32> {
     // Added tokens outside the vocabulary are numbered from its end, which is about to move.
     vocabulary.extend(added);
     let first = vocabulary.values().filter_map(Value::as_u64).max().map_or(0, |last| last.saturating_add(1));
-    vocabulary.extend(missing.into_iter().zip((first..=u64::MAX).map(Value::from)));
+    for (atom, id) in missing.into_iter().zip(first..=u64::MAX) {
+        vocabulary.insert(atom, id.into());
+    }
     first.try_into().ok()
 }

@@ -9,9 +9,9 @@ use scheduler::demand::Prompt;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::conversation::{Conversation, Part};
-use super::media::{self, Kind};
+use super::media::{self, MediaKind};
 use super::size::{Fallback, Measured, Settings, Truncation};
-use crate::api::fan_out::{PAIR_FIELDS, prompts};
+use crate::api::fan_out::{DOCUMENT_FIELDS, QUERY_FIELDS, prompts};
 use crate::api::route::Form;
 use crate::api::tally::BYTES_PER_TOKEN;
 use crate::wire::json::{Json, Object};
@@ -37,15 +37,19 @@ const EXTRAS: [&str; 8] = [
 
 /// Takes time linear in the size of the body, and no memory but the hashes.
 pub fn of_body(form: Form, body: &Object, settings: Settings, why: Fallback) -> Measured {
-    let (field, truncation) = match form {
-        Form::Completion => return lists(body, &["prompt"], settings, why),
-        Form::Embedding => return lists(body, &["input", "messages", "data"], settings, why),
-        Form::Pairs => return pairs(body, settings, why),
-        Form::Audio => return recording(body, settings, why),
-        Form::Chat => ("messages", Truncation::of(body)),
-        Form::Responses => ("input", Truncation::NONE),
-        Form::Messages => ("messages", Truncation::NONE),
-    };
+    match form {
+        Form::Completion => lists(body, &["prompt"], settings, why),
+        Form::Embedding => lists(body, &["input", "messages", "data"], settings, why),
+        Form::Pairs => pairs(body, settings, why),
+        Form::Audio => recording(body, settings, why),
+        Form::Chat => chat(body, "messages", Truncation::of(body), settings, why),
+        Form::Responses => chat(body, "input", Truncation::NONE, settings, why),
+        Form::Messages => chat(body, "messages", Truncation::NONE, settings, why),
+    }
+}
+
+/// For requests in which `field` holds the messages of one conversation.
+fn chat(body: &Object, field: &str, truncation: Truncation, settings: Settings, why: Fallback) -> Measured {
     let mut estimator = Estimator::new(settings, truncation);
     for extra in EXTRAS.into_iter().filter(|field| body.has(field)) {
         estimator.add_text(body.get(extra).0.as_bytes());
@@ -57,10 +61,12 @@ pub fn of_body(form: Form, body: &Object, settings: Settings, why: Fallback) -> 
 
 pub fn of_conversation(conversation: &Conversation, settings: Settings, why: Fallback) -> Measured {
     let mut estimator = Estimator::new(settings, Truncation::NONE);
-    conversation.contents().for_each(|part| match part {
-        Part::Text(json) | Part::Unknown(json) => estimator.add_text(json.0.as_bytes()),
-        Part::File(file) => estimator.add_media(Kind::File, file.0.as_bytes()),
-    });
+    for part in conversation.contents() {
+        match part {
+            Part::Text(json) | Part::Unknown(json) => estimator.add_text(json.0.as_bytes()),
+            Part::File(file) => estimator.add_media(MediaKind::File, file.0.as_bytes()),
+        }
+    }
     let prompts = vec![estimator.finish()];
     estimator.measured(prompts, why)
 }
@@ -83,18 +89,20 @@ fn lists(body: &Object, fields: &[&str], settings: Settings, why: Fallback) -> M
     let estimator = &mut Estimator::new(settings, Truncation::of(body));
     let mut sizes = Vec::new();
     for tensor in prompts(body.get("prompt_embeds")) {
-        estimator.add_media(Kind::Embeddings, tensor.0.as_bytes());
+        estimator.add_media(MediaKind::Embeddings, tensor.0.as_bytes());
         sizes.push(estimator.finish());
     }
     for prompt in fields.iter().flat_map(|field| prompts(body.get(field))) {
-        if prompt.first().0.starts_with('{') {
+        let is_conversation = prompt.first().0.starts_with('{');
+        if is_conversation {
             sizes.push(conversation(prompt.0, estimator));
             continue;
         }
         estimator.add_text(prompt.escaped().unwrap_or(prompt.0).as_bytes());
         if prompt.is_array() {
             // The engine also takes ids written as `1.0` or `"1"`, and an id can be two bytes long.
-            estimator.bytes = (memchr::memchr_iter(b',', prompt.0.as_bytes()).count() + 1) * BYTES_PER_TOKEN;
+            let ids = memchr::memchr_iter(b',', prompt.0.as_bytes()).count() + 1;
+            estimator.bytes = ids * BYTES_PER_TOKEN;
         }
         estimator.add_text(body.get("suffix").escaped().unwrap_or_default().as_bytes());
         sizes.push(estimator.finish());
@@ -107,31 +115,40 @@ fn lists(body: &Object, fields: &[&str], settings: Settings, why: Fallback) -> M
 
 /// Each document is read with its own query, or with the only one.
 fn pairs(body: &Object, settings: Settings, why: Fallback) -> Measured {
-    let [queries, documents] = PAIR_FIELDS.map(|names| {
-        let side = names.into_iter().fold(Json::NULL, |side, name| side.or(body.get(name)));
-        Some(Vec::from_iter(side.items())).filter(|list| !list.is_empty()).unwrap_or(vec![side])
-    });
-    let estimator = &mut Estimator::new(settings, Truncation::of(body));
-    let pair = |(query, document): (&Json, &Json)| {
-        for part in [body.get("instruction"), *query, *document] {
-            match part.0.as_bytes() {
-                // Only its start is hashed, since a query is repeated for each document.
-                media @ [b'{', ..] => {
-                    estimator.add_media(Kind::File, &media[..media.len().min(EMBEDDING_BYTES_PER_TOKEN)])
-                }
-                text => estimator.add_text(text),
+    let queries = side_of_pairs(body, QUERY_FIELDS);
+    let documents = side_of_pairs(body, DOCUMENT_FIELDS);
+    let mut estimator = Estimator::new(settings, Truncation::of(body));
+    let mut prompts = Vec::with_capacity(documents.len());
+    for (&query, &document) in queries.iter().cycle().zip(&documents) {
+        for Json(part) in [body.get("instruction"), query, document] {
+            let bytes = part.as_bytes();
+            if part.starts_with('{') {
+                // Only the start of media is hashed, since a query is repeated for each document.
+                estimator.add_media(MediaKind::File, &bytes[..bytes.len().min(EMBEDDING_BYTES_PER_TOKEN)]);
+            } else {
+                estimator.add_text(bytes);
             }
         }
-        estimator.finish()
-    };
-    let prompts = queries.iter().cycle().zip(&documents).map(pair).collect();
+        prompts.push(estimator.finish());
+    }
     estimator.measured(prompts, why)
+}
+
+/// The queries or the documents, from the first of `fields` that is given. Never empty.
+fn side_of_pairs<'a>(body: &Object<'a>, fields: [&str; 4]) -> Vec<Json<'a>> {
+    let side = fields.into_iter().map(|field| body.get(field)).find(|value| !value.is_null()).unwrap_or_default();
+    let mut items = Vec::from_iter(side.items());
+    if items.is_empty() {
+        items.push(side);
+    }
+    items
 }
 
 /// A recording counts as one media part. Its size says little, and it shares no prefix.
 fn recording(body: &Object, settings: Settings, why: Fallback) -> Measured {
-    let text: usize = ["prompt", "hotwords"].map(|field| body.get(field).escaped().map_or(0, str::len)).iter().sum();
-    let tokens = settings.media_tokens.saturating_add(text.div_ceil(BYTES_PER_TOKEN) as u32);
+    let bytes_of = |field| body.get(field).escaped().map_or(0, str::len);
+    let text_tokens = (bytes_of("prompt") + bytes_of("hotwords")).div_ceil(BYTES_PER_TOKEN);
+    let tokens = settings.media_tokens.saturating_add(text_tokens as u32);
     Measured { prompts: vec![Prompt { tokens, hashes: Vec::new() }], fallback: Some(why) }
 }
 
@@ -164,11 +181,11 @@ impl Estimator {
     }
 
     /// Adds as many bytes as the media's tokens would take, all made from its digest.
-    fn add_media(&mut self, kind: Kind, media: &[u8]) {
+    fn add_media(&mut self, kind: MediaKind, media: &[u8]) {
         self.has_media = true;
         let tokens = match kind {
-            Kind::File => self.settings.media_tokens as usize,
-            Kind::Embeddings => (self.settings.media_tokens as usize).max(media.len() / EMBEDDING_BYTES_PER_TOKEN),
+            MediaKind::File => self.settings.media_tokens as usize,
+            MediaKind::Embeddings => (self.settings.media_tokens as usize).max(media.len() / EMBEDDING_BYTES_PER_TOKEN),
         };
         let mut bytes = tokens * BYTES_PER_TOKEN;
         self.bytes = self.bytes.saturating_add(bytes);
@@ -187,17 +204,20 @@ impl Estimator {
             return;
         }
         for run in [&self.partial, rest] {
-            let (parent, before) = (self.hashes.last().copied().unwrap_or(self.settings.root), self.hashes.len());
+            let parent = self.hashes.last().copied().unwrap_or(self.settings.root);
+            let before = self.hashes.len();
             self.hashes.extend(blocks::hash_bytes(parent, run, BLOCK_BYTES).take(self.hashes_left));
             self.hashes_left -= self.hashes.len() - before;
         }
         self.partial.clear();
-        self.partial.extend_from_slice(rest.as_chunks::<BLOCK_BYTES>().1);
+        let (_blocks, remainder) = rest.as_chunks::<BLOCK_BYTES>();
+        self.partial.extend_from_slice(remainder);
     }
 
     /// Ends one prompt and starts the next.
     fn finish(&mut self) -> Prompt {
-        let kept = self.truncation.kept(std::mem::take(&mut self.bytes).div_ceil(BYTES_PER_TOKEN));
+        let kept = self.truncation.kept(self.bytes.div_ceil(BYTES_PER_TOKEN));
+        self.bytes = 0;
         let mut hashes = std::mem::take(&mut self.hashes);
         self.partial.clear();
         // A kept tail has the hashes of its place in the whole, so it matches only a repeat of itself.
@@ -218,7 +238,8 @@ mod tests {
     const SETTINGS: Settings = Settings { root: 7, media_tokens: 800, max_tokens: usize::MAX };
 
     fn estimated(form: Form, body: Value) -> Measured {
-        let (body, mut share) = (body.to_string(), Share::new(&BufferedBytes::default(), None, 1));
+        let body = body.to_string();
+        let mut share = Share::new(&BufferedBytes::default(), None, 1);
         finish(measure(Err(Fallback::NoTokenizer), form, &Object::parse(&body).unwrap(), SETTINGS, &mut share)).unwrap()
     }
 
@@ -252,7 +273,8 @@ mod tests {
 
     #[test]
     fn an_image_has_a_fixed_count_and_hashes_of_its_own() {
-        let [small, large] = ["a".to_owned(), "a".repeat(100_000)].map(|url| of_chat(with_image(&url, "")));
+        let small = of_chat(with_image("a", ""));
+        let large = of_chat(with_image(&"a".repeat(100_000), ""));
         assert_eq!(small.tokens, large.tokens);
         assert!((800..840).contains(&small.tokens));
         assert_ne!(small.hashes.last(), large.hashes.last());

@@ -16,13 +16,16 @@ const QWEN2_WORDS: &str =
 
 /// `config` is the model's `tokenizer_config.json`, and `model_type` comes from its `config.json`.
 pub fn rebuild(file: &mut Value, config: &Value, model_type: &str) {
-    if !file["model"]["merges"].is_array() || USE_THE_FILE.split(' ').any(|prefix| model_type.starts_with(prefix)) {
+    let uses_the_file = USE_THE_FILE.split(' ').any(|prefix| model_type.starts_with(prefix));
+    if uses_the_file || !file["model"]["merges"].is_array() {
+        return;
+    }
+    // These models' own class has the pattern that their file has.
+    if model_type.starts_with("qwen3_5") {
         return;
     }
     let class = match model_type {
         "qwen2" => "Qwen2Tokenizer",
-        // Their own class has the pattern that their file has.
-        _ if model_type.starts_with("qwen3_5") => return,
         _ => config["tokenizer_class"].as_str().unwrap_or_default().trim_end_matches("Fast"),
     };
     let add_prefix_space = config["add_prefix_space"].as_bool();
@@ -30,12 +33,16 @@ pub fn rebuild(file: &mut Value, config: &Value, model_type: &str) {
         let add_prefix_space = add_prefix_space.unwrap_or(false);
         json!({"type": "ByteLevel", "add_prefix_space": add_prefix_space, "use_regex": use_regex})
     };
-    let (normalizer, pre_tokenizer) = match class {
-        "GPT2Tokenizer" => (Value::Null, byte_level(true)),
+    match class {
+        "GPT2Tokenizer" => {
+            file["normalizer"] = Value::Null;
+            file["pre_tokenizer"] = byte_level(true);
+        }
         "Qwen2Tokenizer" => {
             let words =
                 json!({"type": "Split", "pattern": {"Regex": QWEN2_WORDS}, "behavior": "Isolated", "invert": false});
-            (json!({"type": "NFC"}), json!({"type": "Sequence", "pretokenizers": [words, byte_level(false)]}))
+            file["normalizer"] = json!({"type": "NFC"});
+            file["pre_tokenizer"] = json!({"type": "Sequence", "pretokenizers": [words, byte_level(false)]});
         }
         // Some byte-level models name this class by mistake, and Transformers exempts them by name.
         "LlamaTokenizer" if file["model"]["byte_fallback"] == true => {
@@ -44,11 +51,11 @@ pub fn rebuild(file: &mut Value, config: &Value, model_type: &str) {
                 (_, Some(true)) => "always",
                 _ => "first",
             };
-            (Value::Null, json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false}))
+            file["normalizer"] = Value::Null;
+            file["pre_tokenizer"] =
+                json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false});
         }
         _ => return,
-    };
-    file["normalizer"] = normalizer;
-    file["pre_tokenizer"] = pre_tokenizer;
+    }
     file["model"]["ignore_merges"] = false.into();
 }

@@ -25,7 +25,7 @@ const SCRATCH_PER_VALUE: usize = 400;
 /// A thread is done with a smaller body in one turn, so its memory is not worth counting.
 const UNCOUNTED_BODY_BYTES: usize = 16 << 10;
 
-/// Is exact where that is possible. `share` counts the memory that this takes, and afterwards the hashes.
+/// The count is exact where that is possible. `share` counts the memory that this takes, and afterwards the hashes.
 pub async fn measure(
     tokenizer: Result<&Tokenizer, Fallback>,
     form: Form,
@@ -36,20 +36,21 @@ pub async fn measure(
     if asks_for_truncation(body) {
         settings.max_tokens = usize::MAX;
     }
-    let mut job = Job { tokenizer, body, settings, share, scratch_bytes: 0 };
+    let mut measuring = Measuring { tokenizer, body, settings, share, scratch_bytes: 0 };
     // Two libraries run here on a client's text and a model's template. A bug in either should cost
     // the request its exact count and no more.
-    let measured = match AssertUnwindSafe(job.measure(form)).catch_unwind().await {
+    let measured = match AssertUnwindSafe(measuring.measure(form)).catch_unwind().await {
         Ok(Ok(measured)) => measured,
         Ok(Err(Halt::TooLong)) => return Err(TooLong),
         Ok(Err(Halt::Estimate(why))) => estimate::of_body(form, body, settings, why),
         Ok(Err(Halt::Forgotten(_))) | Err(_) => estimate::of_body(form, body, settings, Fallback::Unrenderable),
     };
-    share.resize(measured.prompts.iter().map(|prompt| size_of_val(prompt) + size_of_val(&prompt.hashes[..])).sum());
+    let kept_bytes = measured.prompts.iter().map(|prompt| size_of_val(prompt) + size_of_val(&prompt.hashes[..])).sum();
+    share.resize(kept_bytes);
     Ok(measured)
 }
 
-struct Job<'a> {
+struct Measuring<'a> {
     tokenizer: Result<&'a Tokenizer, Fallback>,
     body: &'a Object<'a>,
     settings: Settings,
@@ -57,9 +58,9 @@ struct Job<'a> {
     scratch_bytes: usize,
 }
 
-impl Job<'_> {
+impl Measuring<'_> {
     async fn measure(&mut self, form: Form) -> Result<Measured, Halt> {
-        let (body, tokenizer) = (self.body, self.tokenizer);
+        let body = self.body;
         match form {
             Form::Completion if body.has("prompt_embeds") => return Err(Fallback::Media.into()),
             // Only some models are shown the suffix, each in a frame of its own.
@@ -69,17 +70,19 @@ impl Job<'_> {
             Form::Embedding => return self.list(body.get("input")).await,
             Form::Pairs => return Err(Fallback::Pairs.into()),
             Form::Audio => return Err(Fallback::Media.into()),
-            Form::Chat => drop(tokenizer?),
+            // Without a tokenizer, a chat is estimated from its body and need not be read.
+            Form::Chat => {
+                self.tokenizer?;
+            }
             Form::Responses | Form::Messages => {}
         }
-        self.take(|| SCRATCH_PER_VALUE * body.values)?;
-        let (conversation, truncation) = match form {
-            Form::Responses => (responses::read(body)?, Truncation::NONE),
-            Form::Messages => {
-                (messages::read(body, tokenizer.is_ok_and(Tokenizer::needs_system_first))?, Truncation::NONE)
-            }
-            _ => (chat::read(body)?, Truncation::of(body)),
+        self.reserve_scratch(|| SCRATCH_PER_VALUE * body.values)?;
+        let conversation = match form {
+            Form::Responses => responses::read(body)?,
+            Form::Messages => messages::read(body, self.tokenizer.is_ok_and(Tokenizer::needs_system_first))?,
+            _ => chat::read(body)?,
         };
+        let truncation = if form == Form::Chat { Truncation::of(body) } else { Truncation::NONE };
         match self.conversation(&conversation, form, truncation).await {
             Err(Halt::Estimate(why)) if form != Form::Chat => {
                 Ok(estimate::of_conversation(&conversation, self.settings, why))
@@ -95,49 +98,56 @@ impl Job<'_> {
         truncation: Truncation,
     ) -> Result<Measured, Halt> {
         let tokenizer = self.tokenizer?;
-        let doubts = conversation.parts().filter_map(|part| match part {
-            Part::Text(_) => None,
-            Part::Unknown(_) => Some(Fallback::Unrenderable),
-            Part::File(_) => Some(Fallback::Media),
-        });
-        let fallback = doubts.max_by_key(|why| *why == Fallback::Media);
-        let settings =
-            Settings { max_tokens: fallback.map_or(self.settings.max_tokens, |_| usize::MAX), ..self.settings };
-        let scratch = || {
+        let fallback = why_inexact(conversation);
+        let mut settings = self.settings;
+        if fallback.is_some() {
+            // An estimate cannot show that a prompt is too long.
+            settings.max_tokens = usize::MAX;
+        }
+        let scratch_bytes = || {
             SCRATCH_PER_TEXT_BYTE * conversation.text_bytes() + SCRATCH_PER_VALUE * conversation.values_in_arguments()
         };
-        let texts = conversation.parts().filter_map(|part| if let Part::Text(text) = part { Some(text) } else { None });
-        self.take(scratch).map_err(|why| tokenizer.judge_unread(texts.map(Json::least_bytes).sum(), settings, why))?;
+        if let Err(why) = self.reserve_scratch(scratch_bytes) {
+            let least_bytes = conversation.parts().filter_map(Part::text).map(Json::least_bytes).sum();
+            return Err(tokenizer.judge_unread(least_bytes, settings, why));
+        }
         let template = tokenizer.template_for(conversation)?;
         let encoder = tokenizer.encoder.cached_under(settings.root);
         let render = |stand_ins: &StandIns| render(template, conversation, stand_ins);
-        let mut stand_ins =
-            fallback.map_or_else(|| StandIns::find(encoder, conversation, form as u8), |_| StandIns::default());
+        let mut stand_ins = match fallback {
+            None => StandIns::find(encoder, conversation, form),
+            Some(_) => StandIns::default(),
+        };
         // The second time round, there are no stand-ins.
         let (text, ids) = loop {
-            let is_in_use = stand_ins.are_in_use();
+            let has_stand_ins = stand_ins.are_in_use();
             let Some(text) = render(&stand_ins) else {
-                is_in_use.then(|| stand_ins.forget(encoder, "")).ok_or(Fallback::Unrenderable)?;
+                if !has_stand_ins {
+                    return Err(Fallback::Unrenderable.into());
+                }
+                stand_ins.forget(encoder, "");
                 continue;
             };
             // A template may have written several times what it was given.
-            self.take(|| SCRATCH_PER_TEXT_BYTE * text.len().saturating_sub(conversation.text_bytes()))?;
-            match tokenizer.conversation_ids(conversation, &text, is_in_use, settings).await {
+            self.reserve_scratch(|| SCRATCH_PER_TEXT_BYTE * text.len().saturating_sub(conversation.text_bytes()))?;
+            match tokenizer.conversation_ids(conversation, &text, has_stand_ins, settings).await {
                 Err(Halt::Forgotten(segment)) => stand_ins.forget(encoder, &segment),
-                ids => break (text, ids?),
+                Err(halt) => return Err(halt),
+                Ok(ids) => break (text, ids),
             }
         };
         let messages = conversation.messages.len();
-        // It fails only if the cache has moved on meanwhile, which the next request will find.
-        let _ = stand_ins.learn(encoder, (&text, messages), &render, |text| template.is_blind_to(text)).await;
+        // Learning fails only if the cache has moved on meanwhile, which the next request will find.
+        let _ = stand_ins.learn(encoder, &text, messages, &render, |text| template.is_blind_to(text)).await;
         Ok(Measured { prompts: vec![truncation.prompt(&ids, settings.root)], fallback })
     }
 
     /// A text, token ids, or a list of either. Ids need no tokenizer.
     async fn list(&mut self, field: Json<'_>) -> Result<Measured, Halt> {
-        let (settings, truncation) = (self.settings, Truncation::of(self.body));
+        let settings = self.settings;
+        let truncation = Truncation::of(self.body);
         let adds_special_tokens = flag(self.body, "add_special_tokens", true)?;
-        if let Err(why) = self.take(|| SCRATCH_PER_TEXT_BYTE * field.0.len()) {
+        if let Err(why) = self.reserve_scratch(|| SCRATCH_PER_TEXT_BYTE * field.0.len()) {
             let longest = prompts(field).filter(|prompt| prompt.is_string()).map(Json::least_bytes).max();
             return Err(self.tokenizer?.judge_unread(longest.unwrap_or(0), settings, why));
         }
@@ -145,10 +155,11 @@ impl Job<'_> {
         for prompt in prompts(field) {
             let mut ids = Vec::new();
             if prompt.is_array() {
-                ids = serde_json::from_str(prompt.0)
-                    .map_err(|_| self.tokenizer.err().unwrap_or(Fallback::Unrenderable))?;
+                let why = self.tokenizer.err().unwrap_or(Fallback::Unrenderable);
+                ids = serde_json::from_str(prompt.0).map_err(|_| why)?;
             } else {
-                let (tokenizer, text) = (self.tokenizer?, prompt.string().ok_or(Fallback::Unrenderable)?);
+                let tokenizer = self.tokenizer?;
+                let text = prompt.string().ok_or(Fallback::Unrenderable)?;
                 let encoder = tokenizer.encoder.cached_under(settings.root);
                 encoder.encode(&text, false, adds_special_tokens, settings.max_tokens, &mut ids).await?;
             }
@@ -158,15 +169,29 @@ impl Job<'_> {
         if measured.prompts.is_empty() { Err(Fallback::Unrenderable.into()) } else { Ok(measured) }
     }
 
-    /// Asks the budget for more.
-    fn take(&mut self, bytes: impl FnOnce() -> usize) -> Result<(), Fallback> {
+    /// Counts more scratch memory against the buffer limit. `bytes` is not worked out for a small body.
+    fn reserve_scratch(&mut self, bytes: impl FnOnce() -> usize) -> Result<(), Fallback> {
         if self.body.text().len() <= UNCOUNTED_BODY_BYTES {
             return Ok(());
         }
         self.scratch_bytes += bytes();
-        match self.scratch_bytes {
-            MAX_SCRATCH_BYTES.. => Err(Fallback::TooLarge),
-            bytes => self.share.resize(bytes).then_some(()).ok_or(Fallback::WorkersBusy),
+        if self.scratch_bytes >= MAX_SCRATCH_BYTES {
+            return Err(Fallback::TooLarge);
+        }
+        let has_room = self.share.resize(self.scratch_bytes);
+        if has_room { Ok(()) } else { Err(Fallback::WorkersBusy) }
+    }
+}
+
+/// Why the conversation's ids can only be close to the engine's, if so. Media outranks any other cause.
+fn why_inexact(conversation: &Conversation) -> Option<Fallback> {
+    let mut why = None;
+    for part in conversation.parts() {
+        match part {
+            Part::Text(_) => {}
+            Part::Unknown(_) => why = Some(Fallback::Unrenderable),
+            Part::File(_) => return Some(Fallback::Media),
         }
     }
+    why
 }

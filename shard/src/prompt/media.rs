@@ -1,6 +1,6 @@
 //! Finds the images, sounds, videos and embeddings in the JSON text of a chat's messages.
 //!
-//! This runs over bodies of many megabytes, so it is one pass that allocates nothing per
+//! The search runs over bodies of many megabytes, so it is one pass that allocates nothing per
 //! message and skips strings at the speed of `memchr`. The text is known to be valid JSON.
 
 use std::ops::Range;
@@ -12,14 +12,14 @@ const MESSAGE_DEPTH: usize = 2;
 const PART_DEPTH: usize = 4;
 
 #[derive(Clone, Copy, PartialEq, Debug)]
-pub enum Kind {
+pub enum MediaKind {
     /// A file or its address, whose size says little about its tokens.
     File,
     /// A tensor with one row for each token.
     Embeddings,
 }
 
-impl Kind {
+impl MediaKind {
     /// What a content part holds under this key.
     pub fn of_key(key: &str) -> Option<Self> {
         match key {
@@ -34,12 +34,17 @@ impl Kind {
 
 /// Calls `found` with the place of each media value. Only the value is reported, never its whole
 /// part, so text cannot hide from a quota beside an image.
-pub fn find(messages: &str, mut found: impl FnMut(Kind, Range<usize>)) {
-    let (mut depth, mut after_mark, mut in_content, mut open_value) = (0, 0, false, None);
+pub fn find(messages: &str, mut found: impl FnMut(MediaKind, Range<usize>)) {
+    let mut depth = 0;
+    let mut after_mark = 0;
+    let mut in_content = false;
+    // The kind and the start of a media value whose end has not come yet.
+    let mut open_value = None;
     for (position, mark) in marks(messages.as_bytes()) {
-        let before = Json(messages[std::mem::replace(&mut after_mark, position + 1)..position].trim_ascii());
-        if depth == PART_DEPTH
-            && matches!(mark, b',' | b'}')
+        let before = Json(messages[after_mark..position].trim_ascii());
+        after_mark = position + 1;
+        let ends_field_of_part = depth == PART_DEPTH && matches!(mark, b',' | b'}');
+        if ends_field_of_part
             && let Some((kind, start)) = open_value.take()
             && !before.is_null()
         {
@@ -50,7 +55,8 @@ pub fn find(messages: &str, mut found: impl FnMut(Kind, Range<usize>)) {
             b']' | b'}' => depth -= 1,
             b':' if depth == MESSAGE_DEPTH => in_content = before.is("content"),
             b':' if depth == PART_DEPTH && in_content => {
-                open_value = before.word().and_then(|key| Kind::of_key(&key)).map(|kind| (kind, position + 1));
+                let kind = before.word().and_then(|key| MediaKind::of_key(&key));
+                open_value = kind.map(|kind| (kind, after_mark));
             }
             _ => {}
         }

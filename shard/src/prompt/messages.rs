@@ -1,6 +1,6 @@
 //! Reads a Messages request as vLLM does (`entrypoints/anthropic/serving.py`).
 
-use super::conversation::{Conversation, Message, Part, Tool, ToolCall};
+use super::conversation::{ChatMessage, Conversation, Part, Tool, ToolCall};
 use super::size::Fallback;
 use crate::vllm::BILLING_LINE;
 use crate::wire::json::{Json, Object};
@@ -9,28 +9,36 @@ const EMPTY: Json = Json("\"\"");
 
 /// With `merges_system`, later system messages join the first, for a template that refuses them.
 pub fn read<'a>(body: &Object<'a>, merges_system: bool) -> Result<Conversation<'a>, Fallback> {
-    let system = |parts| Message { joint: Some(""), ..Message::new("system", parts) };
-    let mut first = match body.get("system") {
-        text if text.is_string() && text != EMPTY => vec![Part::Text(text)],
-        blocks => system_parts(blocks),
-    };
+    let turns = body.get("messages");
+    if !turns.is_array() {
+        return Err(Fallback::Unrenderable);
+    }
+    let system = body.get("system");
+    let mut first_system =
+        if system.is_string() && system != EMPTY { vec![Part::Text(system)] } else { system_parts(system) };
     let mut messages = Vec::new();
-    let turns = Some(body.get("messages")).filter(|turns| turns.is_array()).ok_or(Fallback::Unrenderable)?;
     for (_, [role, content]) in turns.pick_each(["role", "content"]) {
-        match role.word().ok_or(Fallback::Unrenderable)? {
-            role if role != "system" => add_turn(&mut messages, Message::new(role, []), content),
-            _ if merges_system => first.extend(system_parts(content)),
-            _ => messages.extend(Some(system_parts(content)).filter(|parts| !parts.is_empty()).map(system)),
+        let role = role.word().ok_or(Fallback::Unrenderable)?;
+        if role != "system" {
+            add_turn(&mut messages, ChatMessage::new(role, []), content);
+            continue;
+        }
+        let parts = system_parts(content);
+        if merges_system {
+            first_system.extend(parts);
+        } else if !parts.is_empty() {
+            messages.push(system_message(parts));
         }
     }
-    if !first.is_empty() {
-        messages.insert(0, system(first));
+    if !first_system.is_empty() {
+        messages.insert(0, system_message(first_system));
     }
-    let (tools, is_thinking_off) = (body.get("tools"), body.get("thinking").at("type").is("disabled"));
+    let tools = body.get("tools");
+    let is_thinking_off = body.get("thinking").at("type").is("disabled");
     let tool = |given| Tool { takes_object: true, ..Tool::read(given, "input_schema") };
     Ok(Conversation {
         messages,
-        tools: tools.is_array().then(|| tools.items().map(tool).collect()),
+        tools: if tools.is_array() { Some(tools.items().map(tool).collect()) } else { None },
         tools_json: tools,
         template_options: body.get("chat_template_kwargs"),
         reasoning_effort: if is_thinking_off { Json("\"none\"") } else { body.get("output_config").at("effort") },
@@ -39,30 +47,39 @@ pub fn read<'a>(body: &Object<'a>, merges_system: bool) -> Result<Conversation<'
     })
 }
 
-/// Each block with its type, and as a part. Clients write the same text as a string in one turn and as a block in another.
-fn blocks(content: Json) -> impl Iterator<Item = (Json, Json, Part)> {
-    let plain = content.is_string().then_some((content, [Json::NULL; 3]));
-    content.pick_each(["type", "text", "source"]).chain(plain).map(|(block, [kind, text, source])| {
+/// One item of a message's content.
+struct ContentBlock<'a> {
+    json: Json<'a>,
+    kind: Json<'a>,
+    part: Part<'a>,
+}
+
+/// A string is one block, since clients write the same text as a string in one turn and as a block in another.
+fn blocks(content: Json) -> impl Iterator<Item = ContentBlock> {
+    let listed = content.pick_each(["type", "text", "source"]).map(|(json, [kind, text, source])| {
         let part = match kind.word().as_deref() {
-            _ if block.is_string() => Part::Text(block),
             Some("text") => Part::Text(text),
             Some("image") => Part::File(source),
-            _ => Part::Unknown(block),
+            _ if json.is_string() => Part::Text(json),
+            _ => Part::Unknown(json),
         };
-        (block, kind, part)
-    })
+        ContentBlock { json, kind, part }
+    });
+    let whole = ContentBlock { json: content, kind: Json::NULL, part: Part::Text(content) };
+    listed.chain(content.is_string().then_some(whole))
+}
+
+fn system_message(parts: Vec<Part>) -> ChatMessage {
+    ChatMessage { joint: Some(""), ..ChatMessage::new("system", parts) }
 }
 
 fn system_parts(content: Json) -> Vec<Part> {
     let is_dropped = |text: Json| text.escaped().is_none_or(|text| text.is_empty() || text.starts_with(BILLING_LINE));
-    blocks(content)
-        .map(|(.., part)| part)
-        .filter(|part| !matches!(*part, Part::Text(text) if is_dropped(text)))
-        .collect()
+    blocks(content).map(|block| block.part).filter(|part| !part.text().is_some_and(is_dropped)).collect()
 }
 
-fn add_turn<'a>(messages: &mut Vec<Message<'a>>, mut turn: Message<'a>, content: Json<'a>) {
-    for (block, kind, part) in blocks(content) {
+fn add_turn<'a>(messages: &mut Vec<ChatMessage<'a>>, mut turn: ChatMessage<'a>, content: Json<'a>) {
+    for ContentBlock { json: block, kind, part } in blocks(content) {
         match (kind.word().as_deref(), part) {
             (Some("redacted_thinking"), _) | (_, Part::Text(EMPTY)) => {}
             (Some("thinking"), _) => turn.reasoning.get_or_insert_default().push(block.at("thinking")),
@@ -75,7 +92,8 @@ fn add_turn<'a>(messages: &mut Vec<Message<'a>>, mut turn: Message<'a>, content:
         }
     }
     if turn.role != "assistant" {
-        (turn.calls, turn.reasoning) = (Vec::new(), None);
+        turn.calls = Vec::new();
+        turn.reasoning = None;
     }
     if turn.role != "user" || !turn.parts.is_empty() {
         messages.push(turn);
@@ -83,12 +101,20 @@ fn add_turn<'a>(messages: &mut Vec<Message<'a>>, mut turn: Message<'a>, content:
 }
 
 /// A result goes before the turn that holds it, and its images follow it as a user's message.
-fn add_tool_result<'a>(messages: &mut Vec<Message<'a>>, result: Json<'a>) {
+fn add_tool_result<'a>(messages: &mut Vec<ChatMessage<'a>>, result: Json<'a>) {
     let [call_id, content] = result.pick(["tool_use_id", "content"]);
-    let kept = blocks(content).filter(|(_, kind, part)| !matches!(part, Part::Unknown(_)) || kind.is("tool_reference"));
-    let (images, texts): (Vec<_>, _) = kept.map(|(.., part)| part).partition(|part| matches!(part, Part::File(_)));
-    messages.push(Message { joint: Some("\n"), ..Message::tool_result(call_id, texts) });
+    let mut texts = Vec::new();
+    let mut images = Vec::new();
+    for ContentBlock { kind, part, .. } in blocks(content) {
+        match part {
+            Part::Text(_) => texts.push(part),
+            Part::File(_) => images.push(part),
+            Part::Unknown(_) if kind.is("tool_reference") => texts.push(part),
+            Part::Unknown(_) => {}
+        }
+    }
+    messages.push(ChatMessage { joint: Some("\n"), ..ChatMessage::tool_result(call_id, texts) });
     if !images.is_empty() {
-        messages.push(Message::new("user", images));
+        messages.push(ChatMessage::new("user", images));
     }
 }

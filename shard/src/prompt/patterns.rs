@@ -1,7 +1,7 @@
 //! Tokenizes with a split pattern that the `tokenizers` crate has no scanner for, such as Qwen 3.5's.
 //!
-//! The crate loads such a file without a regex engine, and then fails on every text. This repeats its
-//! steps with one.
+//! The crate loads such a file without a regex engine, and then fails on every text. This module repeats
+//! its steps with one.
 
 use crossbeam::queue::SegQueue;
 use tokenizers::pipeline::{
@@ -18,7 +18,12 @@ pub struct RegexEncoder {
     unmarked: PipelinePreTokenizer,
     mark: SysRegex,
     /// One for each thread that is at work.
-    scratches: SegQueue<(PipelineModelScratch, PreTokenizerScratch)>,
+    scratches: SegQueue<Scratch>,
+}
+
+struct Scratch {
+    model: PipelineModelScratch,
+    pre_tokenizer: PreTokenizerScratch,
 }
 
 impl RegexEncoder {
@@ -38,9 +43,13 @@ impl RegexEncoder {
         text: &str,
         out: &mut Vec<PipelineToken>,
     ) -> tokenizers::Result<()> {
-        let (model, added) = (pipeline.get_model(), pipeline.get_added_vocabulary());
-        let (mut scratch, mut spans) =
-            (self.scratches.pop().unwrap_or_else(|| (model.init_scratch(), Default::default())), Vec::new());
+        let model = pipeline.get_model();
+        let added = pipeline.get_added_vocabulary();
+        let mut scratch = match self.scratches.pop() {
+            Some(scratch) => scratch,
+            None => Scratch { model: model.init_scratch(), pre_tokenizer: PreTokenizerScratch::default() },
+        };
+        let mut spans = Vec::new();
         for segment in SpecialSegmentIterator::new(text, added, false, false) {
             let normalized = match segment {
                 Segment::Text { text, input_offset } => normalize_all(pipeline.get_normalizers(), text, input_offset)?,
@@ -54,13 +63,10 @@ impl RegexEncoder {
                     Segment::SpecialToken(id) => out.push(id.into()),
                     Segment::Text { text, .. } => {
                         let has_mark = !text.is_ascii() && self.mark.find_iter(text).next().is_some();
+                        let pre_tokenizer = if has_mark { &self.exact } else { &self.unmarked };
                         spans.clear();
-                        if has_mark { &self.exact } else { &self.unmarked }.pre_tokenize(
-                            text,
-                            &mut scratch.1,
-                            &mut spans,
-                        )?;
-                        model.tokenize_spans(text, &spans, &mut scratch.0, out)?;
+                        pre_tokenizer.pre_tokenize(text, &mut scratch.pre_tokenizer, &mut spans)?;
+                        model.tokenize_spans(text, &spans, &mut scratch.model, out)?;
                     }
                 }
             }

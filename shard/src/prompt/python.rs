@@ -61,14 +61,23 @@ impl Write for BoundedBuffer {
 
 /// Python's `json.dumps`, with the arguments and defaults that Transformers gives it.
 fn tojson(value: &Value, ensure_ascii: Option<Value>, options: Kwargs) -> Result<String, Error> {
-    let option = |name| options.get::<Option<Value>>(name).map(|value| value.filter(|value| !value.is_none()));
+    let option = |name| -> Result<Option<Value>, Error> {
+        let value: Option<Value> = options.get(name)?;
+        Ok(value.filter(|value| !value.is_none()))
+    };
     let indent = option("indent")?.map(|indent| match indent.as_usize() {
         Some(spaces) => " ".repeat(spaces.min(MAX_JSON_BYTES)),
         None => indent.to_string(),
     });
-    let (comma, colon) = match option("separators")? {
-        Some(pair) => (pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string()),
-        None => (if indent.is_some() { "," } else { ", " }.to_owned(), ": ".to_owned()),
+    let separators = option("separators")?;
+    let comma = match &separators {
+        Some(pair) => pair.get_item_by_index(0)?.to_string(),
+        None if indent.is_some() => ",".to_owned(),
+        None => ", ".to_owned(),
+    };
+    let colon = match &separators {
+        Some(pair) => pair.get_item_by_index(1)?.to_string(),
+        None => ": ".to_owned(),
     };
     let ensure_ascii = option("ensure_ascii")?.or(ensure_ascii).is_some_and(|value| value.is_true());
     let sort_keys = option("sort_keys")?.is_some_and(|value| value.is_true());
@@ -133,27 +142,35 @@ impl JsonWriter {
     fn new_line(&mut self, depth: usize) -> io::Result<()> {
         let Some(indent) = &self.indent else { return Ok(()) };
         self.out.write_all(b"\n")?;
-        (0..depth).try_for_each(|_| self.out.write_all(indent.as_bytes()))
+        for _ in 0..depth {
+            self.out.write_all(indent.as_bytes())?;
+        }
+        Ok(())
     }
 
     fn string(&mut self, text: &str) -> io::Result<()> {
         if !self.ensure_ascii {
             return Ok(serde_json::to_writer(&mut self.out, text)?);
         }
-        serde_json::to_string(text)?.encode_utf16().try_for_each(|unit| match unit {
-            ..0x7F => self.out.write_all(&[unit as u8]),
-            _ => write!(self.out, "\\u{unit:04x}"),
-        })
+        for unit in serde_json::to_string(text)?.encode_utf16() {
+            match unit {
+                ..0x7F => self.out.write_all(&[unit as u8])?,
+                _ => write!(self.out, "\\u{unit:04x}")?,
+            }
+        }
+        Ok(())
     }
 
     /// Rust and Python choose the same digits and switch to exponents at the same sizes, but Python
     /// gives an exponent a sign and two digits.
     fn float(&mut self, number: f64) -> io::Result<()> {
         let text = format!("{number:?}");
-        match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
-            Some((digits, exponent)) => write!(self.out, "{digits}e{exponent:+03}"),
-            None => self.out.write_all(text.as_bytes()),
+        if let Some((digits, exponent)) = text.split_once('e')
+            && let Ok(exponent) = exponent.parse::<i32>()
+        {
+            return write!(self.out, "{digits}e{exponent:+03}");
         }
+        self.out.write_all(text.as_bytes())
     }
 }
 

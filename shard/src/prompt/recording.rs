@@ -21,7 +21,8 @@ const WAV_HEADER_BYTES: usize = 256;
 const PACKETS_PER_TURN: usize = 4096;
 
 pub async fn recording_seconds(file: Bytes) -> u32 {
-    let by_size = file.len().div_ceil(wav_bytes_per_second(&file).unwrap_or(USUAL_BYTES_PER_SECOND));
+    let bytes_per_second = wav_bytes_per_second(&file).unwrap_or(USUAL_BYTES_PER_SECOND);
+    let by_size = file.len().div_ceil(bytes_per_second);
     let believable = f64::MIN_POSITIVE..=file.len() as f64 / LEAST_BYTES_PER_SECOND;
     match AssertUnwindSafe(walk_packets(file)).catch_unwind().await {
         Ok(Some(seconds)) if believable.contains(&seconds) => seconds.ceil() as u32,
@@ -34,7 +35,7 @@ fn wav_bytes_per_second(file: &[u8]) -> Option<usize> {
     let header = file.get(8..file.len().min(WAV_HEADER_BYTES))?.strip_prefix(b"WAVE")?;
     let format = &header[memchr::memmem::find(header, b"fmt ")?..];
     let rate = u32::from_le_bytes(format.get(16..20)?.try_into().ok()?);
-    Some(rate as usize).filter(|rate| *rate > 0)
+    if rate == 0 { None } else { Some(rate as usize) }
 }
 
 /// A header may lie about the length, and a browser's recordings have none, so the packets are counted.

@@ -2,10 +2,12 @@
 //!
 //! Template values share their strings, so a text is copied once on its way from the body to the template.
 
+use std::borrow::Cow;
+
 use minijinja::value::ValueKind;
 use minijinja::{Value, context};
 
-use super::conversation::{Conversation, Message, Name, Part, Tool, ToolCall};
+use super::conversation::{ChatMessage, Conversation, Part, Tool, ToolCall, ToolName};
 use super::stand_ins::StandIns;
 use super::template::{InputSize, Template};
 use crate::vllm::BILLING_LINE;
@@ -31,37 +33,64 @@ pub fn render(template: &Template, conversation: &Conversation, stand_ins: &Stan
     let size = InputSize { bytes: conversation.text_bytes(), messages: conversation.messages.len() };
     let mut text = template.render(variables(conversation, messages, stand_ins)?, size)?;
     if conversation.continues {
-        let end = text.rfind(CONTINUE_HERE.trim_end())?;
-        // A template that trimmed the mark's space would have trimmed the message's too.
-        let is_trimmed = !text[end..].starts_with(CONTINUE_HERE);
-        text.truncate(if is_trimmed { text[..end].trim_end().len() } else { end });
+        cut_where_continued(&mut text)?;
     }
     Some(text)
 }
 
+/// Ends the text where the message that the model continues ends.
+fn cut_where_continued(text: &mut String) -> Option<()> {
+    let mut end = text.rfind(CONTINUE_HERE.trim_end())?;
+    // A template that trimmed the mark's space would have trimmed the message's too.
+    if !text[end..].starts_with(CONTINUE_HERE) {
+        end = text[..end].trim_end().len();
+    }
+    text.truncate(end);
+    Some(())
+}
+
 /// Of two variables with one name, the later wins.
 fn variables(conversation: &Conversation, messages: Value, stand_ins: &StandIns) -> Option<Value> {
-    let Conversation { tools, documents, template_options, reasoning_effort: effort, .. } = conversation;
-    let tools = match (tools, stand_ins.of(conversation.tools_json)) {
-        (None, _) => ().into(),
-        (Some(tools), Some(name)) if !tools.is_empty() => {
-            let (name, parameters) = (format!("\"{name}\""), Json(r#"{"type":"object","properties":{}}"#));
-            let tool = Tool { name: Json(&name).into(), description: Json("\"\""), parameters, ..Tool::default() };
-            Value::from(vec![declared_tool(&tool)?])
+    let effort = conversation.reasoning_effort;
+    let mut variables: Vec<(Cow<str>, Value)> = Vec::with_capacity(8);
+    variables.push(("tools".into(), declared_tools(conversation, stand_ins)?));
+    variables.push(("documents".into(), ().into()));
+    if effort.is_string() {
+        variables.push(("enable_thinking".into(), Value::from(!effort.is("none"))));
+    }
+    for (name, option) in conversation.template_options.members() {
+        // vLLM takes these two values for unset, so they hide no tools.
+        if !option.is_null() && !option.is("auto") {
+            variables.push((name, value(option)?));
         }
-        (Some(tools), _) => tools.iter().map(declared_tool).collect::<Option<_>>()?,
-    };
-    let mut defaults = vec![("tools", tools), ("documents", ().into())];
-    defaults.extend(effort.is_string().then(|| ("enable_thinking", (!effort.is("none")).into())));
-    // vLLM takes these two values for unset, so they hide no tools.
-    let options = template_options.members().filter(|(_, option)| !option.is_null() && !option.is("auto"));
-    let options = options.map(|(name, option)| Some((name, value(option)?)));
-    let mut own = given(&[("reasoning_effort", *effort), ("documents", *documents)])?;
-    own.extend([("add_generation_prompt", conversation.adds_generation_prompt.into()), ("messages", messages)]);
-    let named = |(name, value): (&'static str, Value)| (name.into(), value);
-    let variables =
-        defaults.into_iter().map(named).chain(options.collect::<Option<Vec<_>>>()?).chain(own.into_iter().map(named));
+    }
+    if !effort.is_null() {
+        variables.push(("reasoning_effort".into(), value(effort)?));
+    }
+    if !conversation.documents.is_null() {
+        variables.push(("documents".into(), value(conversation.documents)?));
+    }
+    variables.push(("add_generation_prompt".into(), conversation.adds_generation_prompt.into()));
+    variables.push(("messages".into(), messages));
     Some(Value::from_pairs(variables))
+}
+
+/// A stand-in for the tools is one tool, with the stand-in for its name.
+fn declared_tools(conversation: &Conversation, stand_ins: &StandIns) -> Option<Value> {
+    let Some(tools) = &conversation.tools else { return Some(().into()) };
+    if !tools.is_empty()
+        && let Some(stand_in) = stand_ins.of(conversation.tools_json)
+    {
+        let name = format!("\"{stand_in}\"");
+        let tool = Tool {
+            name: Json(&name).into(),
+            description: Json("\"\""),
+            parameters: Json(r#"{"type":"object","properties":{}}"#),
+            ..Tool::default()
+        };
+        return Some(Value::from(vec![declared_tool(&tool)?]));
+    }
+    tools.iter().map(declared_tool).collect()
 }
 
 /// A message, unescaped.
@@ -72,16 +101,9 @@ struct Turn<'a> {
 }
 
 impl<'a> Turn<'a> {
-    fn of(
-        Message { role, parts, joint, calls, reasoning, fields: others }: &'a Message,
-        stand_ins: &StandIns,
-    ) -> Option<Self> {
-        let texts = parts.iter().map(|part| match *part {
-            Part::Text(text) => stand_ins.of(text).map(Value::from).or_else(|| text.string().map(Value::from)),
-            Part::Unknown(json) => Some(json.0.into()),
-            Part::File(_) => Some(MEDIA_MARK.into()),
-        });
-        let mut texts: Vec<Value> = texts.collect::<Option<_>>()?;
+    fn of(message: &'a ChatMessage, stand_ins: &StandIns) -> Option<Self> {
+        let ChatMessage { role, parts, joint, calls, reasoning, fields: others } = message;
+        let mut texts: Vec<Value> = parts.iter().map(|part| text_of(*part, stand_ins)).collect::<Option<_>>()?;
         if let Some(joint) = joint {
             texts = vec![joined(&texts, joint, |_| true)];
         }
@@ -94,7 +116,8 @@ impl<'a> Turn<'a> {
         }
         if let Some(reasoning) = reasoning {
             let reasoning = Value::from(String::from_iter(reasoning.iter().filter_map(|text| text.string())));
-            fields.extend([("reasoning", reasoning.clone()), ("reasoning_content", reasoning)]);
+            fields.push(("reasoning", reasoning.clone()));
+            fields.push(("reasoning_content", reasoning));
         }
         for &(name, other) in others {
             fields.push((name, value(other)?));
@@ -112,9 +135,21 @@ impl<'a> Turn<'a> {
     }
 }
 
+fn text_of(part: Part, stand_ins: &StandIns) -> Option<Value> {
+    match part {
+        Part::Text(text) => match stand_ins.of(text) {
+            Some(stand_in) => Some(stand_in.into()),
+            None => text.string().map(Value::from),
+        },
+        Part::Unknown(Json(json)) => Some(json.into()),
+        Part::File(_) => Some(MEDIA_MARK.into()),
+    }
+}
+
 fn without_billing_line(text: Value) -> Option<Value> {
     let Some(line) = text.as_str().and_then(|text| text.strip_prefix(BILLING_LINE)) else { return Some(text) };
-    line.split_once('\n').map(|(_, rest)| rest).filter(has_text).map(Value::from)
+    let (_, rest) = line.split_once('\n')?;
+    if rest.is_empty() { None } else { Some(rest.into()) }
 }
 
 /// For a template without the `developer` role: those messages and the system's become the first.
@@ -122,15 +157,16 @@ fn with_one_system_message(turns: Vec<Turn>) -> Vec<Turn> {
     let is_system = |turn: &Turn| matches!(turn.role, "system" | "developer");
     let only_the_first = !turns.iter().skip(1).any(is_system);
     let (mut systems, others): (Vec<_>, Vec<_>) = turns.into_iter().partition(is_system);
-    let (texts, mut fields) = match systems.as_mut_slice() {
-        [first] if only_the_first => (std::mem::take(&mut first.texts), std::mem::take(&mut first.fields)),
-        all => {
-            let texts: Vec<Value> = all.iter().map(|turn| joined(&turn.texts, "\n", has_text)).collect();
-            (vec![joined(&texts, "\n\n", has_text)], Vec::new())
-        }
-    };
-    fields.retain(|(name, _)| *name != "tools");
-    std::iter::once(Turn { role: "system", texts, fields }).chain(others).collect()
+    let mut system = Turn { role: "system", texts: Vec::new(), fields: Vec::new() };
+    if only_the_first && let Some(first) = systems.pop() {
+        system.texts = first.texts;
+        system.fields = first.fields;
+        system.fields.retain(|(name, _)| *name != "tools");
+    } else {
+        let texts: Vec<Value> = systems.iter().map(|turn| joined(&turn.texts, "\n", has_text)).collect();
+        system.texts = vec![joined(&texts, "\n\n", has_text)];
+    }
+    std::iter::once(system).chain(others).collect()
 }
 
 fn has_text(text: &&str) -> bool {
@@ -145,41 +181,60 @@ fn joined(texts: &[Value], joint: &str, is_kept: fn(&&str) -> bool) -> Value {
 }
 
 /// A tool with the fields that vLLM knows, in its order.
-fn declared_tool(&Tool { name, description, parameters, takes_object, strict, deferred }: &Tool) -> Option<Value> {
-    let mut schema = value(parameters)?;
-    if takes_object && schema.kind() == ValueKind::Map && schema.get_attr("type").ok()?.is_undefined() {
-        schema = Value::from_pairs(schema.as_object()?.try_iter_pairs()?.chain([("type".into(), "object".into())]));
+fn declared_tool(tool: &Tool) -> Option<Value> {
+    let mut function = Vec::with_capacity(5);
+    function.push(("name", full_name(tool.name)?));
+    function.push(("description", value(tool.description)?));
+    function.push(("parameters", schema_of(tool)?));
+    if !tool.strict.is_null() {
+        function.push(("strict", value(tool.strict)?));
     }
-    let mut function = vec![("name", full_name(name)?), ("description", value(description)?), ("parameters", schema)];
-    function.extend(given(&[("strict", strict), ("defer_loading", deferred[0])])?);
-    let tool = [("type", "function".into()), ("function", Value::from_pairs(function))];
-    Some(Value::from_pairs(tool.into_iter().chain(given(&[("defer_loading", deferred[1])])?)))
+    if !tool.function_deferred.is_null() {
+        function.push(("defer_loading", value(tool.function_deferred)?));
+    }
+    let fields = [("type", "function".into()), ("function", Value::from_pairs(function))];
+    if tool.tool_deferred.is_null() {
+        return Some(Value::from_pairs(fields));
+    }
+    let deferred = ("defer_loading", value(tool.tool_deferred)?);
+    Some(Value::from_pairs(fields.into_iter().chain([deferred])))
+}
+
+fn schema_of(tool: &Tool) -> Option<Value> {
+    let schema = value(tool.parameters)?;
+    let needs_type =
+        tool.takes_object && schema.kind() == ValueKind::Map && schema.get_attr("type").ok()?.is_undefined();
+    if !needs_type {
+        return Some(schema);
+    }
+    let members = schema.as_object()?.try_iter_pairs()?;
+    Some(Value::from_pairs(members.chain([("type".into(), "object".into())])))
 }
 
 /// A call whose `arguments` are an object, and an empty one if they were anything else.
-fn past_tool_call(&ToolCall { id, name, arguments, is_freeform }: &ToolCall) -> Option<Value> {
-    let arguments = match arguments.string() {
-        _ if is_freeform => Some(context! { input => value(arguments)? }),
-        Some(text) => serde_json::from_str(&text).ok(),
-        None => value(arguments),
+fn past_tool_call(call: &ToolCall) -> Option<Value> {
+    let given = if call.is_freeform {
+        Some(context! { input => value(call.arguments)? })
+    } else if let Some(text) = call.arguments.string() {
+        serde_json::from_str(&text).ok()
+    } else {
+        value(call.arguments)
     };
-    let arguments = arguments.filter(|arguments| arguments.kind() == ValueKind::Map).unwrap_or_else(|| context! {});
-    Some(
-        context! { id => value(id)?, function => context! { arguments, name => full_name(name)? }, type => "function" },
-    )
+    let arguments = match given {
+        Some(arguments) if arguments.kind() == ValueKind::Map => arguments,
+        _ => context! {},
+    };
+    let function = context! { arguments, name => full_name(call.name)? };
+    Some(context! { id => value(call.id)?, function, type => "function" })
 }
 
-fn full_name(Name { namespace, own }: Name) -> Option<Value> {
-    namespace
-        .string()
-        .zip(own.string())
-        .map(|(namespace, own)| format!("{namespace}__{own}").into())
-        .or_else(|| value(own))
-}
-
-/// The fields that are not `null`.
-fn given(fields: &[(&'static str, Json)]) -> Option<Vec<(&'static str, Value)>> {
-    fields.iter().filter(|(_, json)| !json.is_null()).map(|&(name, json)| Some((name, value(json)?))).collect()
+fn full_name(name: ToolName) -> Option<Value> {
+    if let Some(namespace) = name.namespace.string()
+        && let Some(own) = name.own.string()
+    {
+        return Some(format!("{namespace}__{own}").into());
+    }
+    value(name.own)
 }
 
 fn value(json: Json) -> Option<Value> {

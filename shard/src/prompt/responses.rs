@@ -3,7 +3,7 @@
 use ahash::AHashMap;
 
 use super::chat;
-use super::conversation::{Conversation, Message, Name, Part, Tool, ToolCall};
+use super::conversation::{ChatMessage, Conversation, Part, Tool, ToolCall, ToolName};
 use super::size::Fallback;
 use crate::wire::json::{Json, Object};
 
@@ -15,19 +15,23 @@ const FREEFORM_PARAMETERS: Json = Json(
 );
 
 pub fn read<'a>(body: &Object<'a>) -> Result<Conversation<'a>, Fallback> {
-    let (input, instructions, tools) = (body.get("input"), body.get("instructions"), body.get("tools"));
+    let input = body.get("input");
+    let instructions = body.get("instructions");
+    let tools = body.get("tools");
     let mut messages = Vec::new();
     if instructions.escaped().is_some_and(|text| !text.is_empty()) {
-        messages.push(Message::new("system", [Part::Text(instructions)]));
+        messages.push(ChatMessage::new("system", [Part::Text(instructions)]));
     }
     // Only gpt-oss reads these, in a format of its own.
-    messages
-        .extend(body.get("previous_input_messages").items().map(|item| Message::new("user", [Part::Unknown(item)])));
-    if !input.is_array() {
-        messages.push(Message::new("user", [Part::Text(input)]));
+    for item in body.get("previous_input_messages").items() {
+        messages.push(ChatMessage::new("user", [Part::Unknown(item)]));
     }
-    let (mut declared, mut continues) = (Vec::from_iter(tools.items()), false);
+    if !input.is_array() {
+        messages.push(ChatMessage::new("user", [Part::Text(input)]));
+    }
+    let mut declared = Vec::from_iter(tools.items());
     let own_tools = declared.len();
+    let mut continues = false;
     for (item, [kind, added]) in input.pick_each(["type", "tools"]) {
         // vLLM moves these into `tools`, where a later definition replaces an earlier one.
         if kind.is("additional_tools") || kind.is("tool_search_output") {
@@ -37,14 +41,14 @@ pub fn read<'a>(body: &Object<'a>) -> Result<Conversation<'a>, Fallback> {
             continues = add_item(&mut messages, item)?;
         }
     }
-    let tools_json = if declared.len() > own_tools { Json::NULL } else { tools };
-    if declared.len() > own_tools {
+    let has_added_tools = declared.len() > own_tools;
+    if has_added_tools {
         declared = latest(declared);
     }
     Ok(Conversation {
         messages,
-        tools: (!declared.is_empty()).then(|| declared.into_iter().flat_map(functions).collect()),
-        tools_json,
+        tools: if declared.is_empty() { None } else { Some(declared.into_iter().flat_map(functions).collect()) },
+        tools_json: if has_added_tools { Json::NULL } else { tools },
         template_options: body.get("chat_template_kwargs"),
         reasoning_effort: body.get("reasoning").at("effort"),
         continues,
@@ -55,12 +59,16 @@ pub fn read<'a>(body: &Object<'a>) -> Result<Conversation<'a>, Fallback> {
 
 /// One definition for each name, in the place of its first.
 fn latest(declared: Vec<Json>) -> Vec<Json> {
-    let (mut kept, mut places) = (Vec::new(), AHashMap::new());
+    let mut kept = Vec::new();
+    let mut places = AHashMap::new();
     for tool in declared {
         let [kind, name] = tool.pick(["type", "name"]);
         // A namespace keeps the members that it had.
-        let place =
-            if kind.is("namespace") { kept.len() } else { *places.entry((kind.0, name.0)).or_insert(kept.len()) };
+        if kind.is("namespace") {
+            kept.push(tool);
+            continue;
+        }
+        let place = *places.entry((kind.0, name.0)).or_insert(kept.len());
         match kept.get_mut(place) {
             Some(earlier) => *earlier = tool,
             None => kept.push(tool),
@@ -70,56 +78,74 @@ fn latest(declared: Vec<Json>) -> Vec<Json> {
 }
 
 /// Says whether the item is unfinished.
-fn add_item<'a>(messages: &mut Vec<Message<'a>>, item: Json<'a>) -> Result<bool, Fallback> {
+fn add_item<'a>(messages: &mut Vec<ChatMessage<'a>>, item: Json<'a>) -> Result<bool, Fallback> {
     let [kind, role, status, content, id, name] = item.pick(["type", "role", "status", "content", "call_id", "name"]);
-    // vLLM reads only the first part of an assistant's message.
-    let first_text = || {
-        Some(content).filter(|text| text.is_string()).unwrap_or_else(|| {
-            let [text, refusal] = content.first().pick(["text", "refusal"]);
-            text.or(refusal)
-        })
-    };
     let kind = kind.word();
     match (kind.as_deref(), role.word()) {
         (Some(kind @ ("function_call" | "custom_tool_call")), _) => {
             let is_freeform = kind == "custom_tool_call";
-            let [namespace, arguments] = item.pick(["namespace", if is_freeform { "input" } else { "arguments" }]);
+            let arguments_field = if is_freeform { "input" } else { "arguments" };
+            let [namespace, arguments] = item.pick(["namespace", arguments_field]);
             let name = if is_freeform { name.into() } else { within(namespace, name) };
             assistant(messages, |_| true).calls.push(ToolCall { id, name, arguments, is_freeform });
         }
         (Some("function_call_output" | "custom_tool_call_output"), _) => {
-            messages.push(Message::tool_result(id, chat::parts(item.at("output"))?));
+            messages.push(ChatMessage::tool_result(id, chat::parts(item.at("output"))?));
         }
         (Some("reasoning"), _) => {
             let text = content.first().at("text").or(item.at("summary").first().at("text"));
             assistant(messages, |last| last.reasoning.is_none()).reasoning = Some(vec![text]);
         }
-        (_, Some(role)) if role == "assistant" && first_text().is_string() => {
-            assistant(messages, |last| last.parts.is_empty()).parts.push(Part::Text(first_text()));
+        (_, Some(role)) => {
+            if role == "assistant"
+                && let Some(text) = first_text(content)
+            {
+                assistant(messages, |last| last.parts.is_empty()).parts.push(Part::Text(text));
+            } else {
+                messages.push(ChatMessage::new(role, chat::parts(content)?));
+            }
         }
-        (_, Some(role)) => messages.push(Message::new(role, chat::parts(content)?)),
-        _ => messages.push(Message::new("user", [Part::Unknown(item)])),
+        _ => messages.push(ChatMessage::new("user", [Part::Unknown(item)])),
     }
-    Ok(matches!(kind.as_deref(), None | Some("message" | "reasoning"))
-        && (status.is("in_progress") || status.is("incomplete")))
+    let can_continue = matches!(kind.as_deref(), None | Some("message" | "reasoning"));
+    Ok(can_continue && (status.is("in_progress") || status.is("incomplete")))
+}
+
+/// vLLM reads only the first part of an assistant's message.
+fn first_text(content: Json) -> Option<Json> {
+    if content.is_string() {
+        return Some(content);
+    }
+    let [text, refusal] = content.first().pick(["text", "refusal"]);
+    let text = text.or(refusal);
+    text.is_string().then_some(text)
 }
 
 /// A run of an assistant's items is one message, until an item finds its place taken.
-fn assistant<'a, 'b>(messages: &'b mut Vec<Message<'a>>, has_room: fn(&Message) -> bool) -> &'b mut Message<'a> {
-    let last = messages.pop_if(|last| last.role == "assistant" && has_room(last));
-    messages.push_mut(last.unwrap_or_else(|| Message::new("assistant", [])))
+fn assistant<'a, 'b>(
+    messages: &'b mut Vec<ChatMessage<'a>>,
+    has_room: fn(&ChatMessage) -> bool,
+) -> &'b mut ChatMessage<'a> {
+    let joins_last = messages.last().is_some_and(|last| last.role == "assistant" && has_room(last));
+    if !joins_last {
+        messages.push(ChatMessage::new("assistant", []));
+    }
+    messages.last_mut().expect("there is a message by now")
 }
 
 /// The functions that the model is shown for a tool. Built-in tools have none.
 fn functions(given: Json) -> Vec<Tool> {
     let tool = Tool::read(given, "parameters");
-    let member = |given| {
+    let read_member = |given| {
         let member = Tool::read(given, "parameters");
         Tool { name: within(tool.name.own, member.name.own), ..member }
     };
     match given.at("type").word().as_deref() {
         Some("function") => vec![tool],
-        Some("namespace") => given.at("tools").items().filter(|it| it.at("type").is("function")).map(member).collect(),
+        Some("namespace") => {
+            let members = given.at("tools").items();
+            members.filter(|member| member.at("type").is("function")).map(read_member).collect()
+        }
         Some("custom") => {
             vec![Tool {
                 name: tool.name,
@@ -132,7 +158,7 @@ fn functions(given: Json) -> Vec<Tool> {
     }
 }
 
-fn within<'a>(namespace: Json<'a>, own: Json<'a>) -> Name<'a> {
+fn within<'a>(namespace: Json<'a>, own: Json<'a>) -> ToolName<'a> {
     let is_usable = namespace.escaped().is_some_and(|name| (1..=MAX_NAMESPACE_BYTES).contains(&name.len()));
-    if is_usable { Name { namespace, own } } else { own.into() }
+    if is_usable { ToolName { namespace, own } } else { own.into() }
 }

@@ -28,12 +28,15 @@ pub struct Measured {
 impl Measured {
     /// Applies the settings that cut or pad each prompt to the model's context.
     pub fn fit_to_context(&mut self, body: &Object, context: u32) {
-        let (is_cut, is_padded) = (asks_for_truncation(body), body.get("padding").is("max_length"));
+        let is_cut = asks_for_truncation(body);
+        let is_padded = body.get("padding").is("max_length");
         for prompt in &mut self.prompts {
             if is_cut && prompt.tokens > context {
                 *prompt = Prompt { tokens: context, hashes: Vec::new() };
             }
-            prompt.tokens = prompt.tokens.max(if is_padded { context } else { 0 });
+            if is_padded {
+                prompt.tokens = prompt.tokens.max(context);
+            }
         }
     }
 }
@@ -54,7 +57,7 @@ pub enum Fallback {
     Unrenderable,
     /// The prompt holds images, sound, video or embeddings, which only the engine can count.
     Media,
-    /// It waited too long for a worker, or the budget had no room for the work.
+    /// The request waited too long for a worker, or the buffer limit left no room for the work.
     WorkersBusy,
     /// The work would take more memory than any one prompt may have.
     TooLarge,
@@ -106,8 +109,11 @@ impl Truncation {
 
     pub fn of(body: &Object) -> Self {
         // -1 stands for the model's context length, which [`Measured::fit_to_context`] applies.
-        let limit = body.integer("truncate_prompt_tokens").ok().flatten().and_then(|limit| limit.try_into().ok());
-        Self { max_tokens: limit.unwrap_or(usize::MAX), keeps_head: body.get("truncation_side").is("right") }
+        let max_tokens = match body.integer("truncate_prompt_tokens") {
+            Ok(Some(limit)) => limit.try_into().unwrap_or(usize::MAX),
+            Ok(None) | Err(_) => usize::MAX,
+        };
+        Self { max_tokens, keeps_head: body.get("truncation_side").is("right") }
     }
 
     /// The positions that remain of a prompt of `tokens`.
@@ -124,5 +130,6 @@ impl Truncation {
 
 /// A boolean field. The engine refuses a request in which it is unreadable.
 pub fn flag(body: &Object, field: &'static str, default: bool) -> Result<bool, Fallback> {
-    body.boolean(field).map(|value| value.unwrap_or(default)).map_err(|_| Fallback::Unrenderable)
+    let given = body.boolean(field).map_err(|_| Fallback::Unrenderable)?;
+    Ok(given.unwrap_or(default))
 }

@@ -31,9 +31,9 @@ pub struct Template {
     /// Whether a message's content must be a list of parts, and not a string.
     pub takes_parts: bool,
     pub knows_developer_role: bool,
-    /// Whether it refuses a system message that is not the first.
+    /// Whether the template refuses a system message that is not the first.
     pub needs_system_first: bool,
-    /// What it may look for inside a message, such as `</think`.
+    /// What the template may look for inside a message, such as `</think`.
     tags: Vec<String>,
 }
 
@@ -51,18 +51,16 @@ impl Template {
         let source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
         environment.add_template_owned(NAME, without_generation_tags(&source))?;
         let knows_developer_role = source.contains("'developer'") || source.contains("\"developer\"");
-        let template = Self {
+        let mut template = Self {
             environment,
             takes_parts: false,
             needs_system_first: false,
             knows_developer_role,
             tags: tags_in(&source),
         };
-        Ok(Self {
-            takes_parts: template.unpacks_parts(),
-            needs_system_first: template.refuses_late_system(),
-            ..template
-        })
+        template.takes_parts = template.unpacks_parts();
+        template.needs_system_first = template.refuses_late_system();
+        Ok(template)
     }
 
     pub fn render(&self, variables: Value, InputSize { bytes, messages }: InputSize) -> Option<String> {
@@ -70,7 +68,8 @@ impl Template {
         let mut environment = self.environment.clone();
         let fuel = BASE_FUEL + FUEL_PER_BYTE * bytes as u64 + FUEL_PER_PAIR_OF_MESSAGES * (messages as u64).pow(2);
         environment.set_fuel(Some(fuel.min(MAX_FUEL)));
-        let mut output = BoundedBuffer::new(bytes + bytes / 8 + 256, bytes * MAX_GROWTH + MAX_OWN_BYTES);
+        let likely_bytes = bytes + bytes / 8 + 256;
+        let mut output = BoundedBuffer::new(likely_bytes, bytes * MAX_GROWTH + MAX_OWN_BYTES);
         environment.get_template(NAME).ok()?.render_captured_to(variables, &mut output).ok()?;
         output.into_string()
     }
@@ -93,19 +92,28 @@ impl Template {
         let messages = Value::from([context! { role => "user", content }]);
         let output =
             self.render(context! { messages, tools => (), documents => () }, InputSize::default()).unwrap_or_default();
-        texts.iter().all(|text| output.contains(text)) && !output.contains("'text'") && !output.contains("\"text\"")
+        let shows_texts = texts.iter().all(|text| output.contains(text));
+        let shows_structure = output.contains("'text'") || output.contains("\"text\"");
+        shows_texts && !shows_structure
     }
 }
 
 /// Words that start with `<`, and quoted ones that start with `[` or `/`.
 fn tags_in(source: &str) -> Vec<String> {
-    let starts =
-        source.match_indices(['<', '[', '/']).filter(|&(at, mark)| mark == "<" || source[..at].ends_with(['\'', '"']));
-    let words = starts.map(|(at, mark)| {
-        mark.chars()
-            .chain(source[at + 1..].chars().take_while(|&letter| letter.is_alphanumeric() || "_/|".contains(letter)))
-    });
-    Vec::from_iter(words.map(String::from_iter).filter(|tag| tag.len() > 3).collect::<BTreeSet<_>>())
+    let is_in_tag = |letter: &char| letter.is_alphanumeric() || "_/|".contains(*letter);
+    let mut tags = BTreeSet::new();
+    for (at, mark) in source.match_indices(['<', '[', '/']) {
+        let is_quoted = source[..at].ends_with(['\'', '"']);
+        if mark != "<" && !is_quoted {
+            continue;
+        }
+        let mut tag = mark.to_owned();
+        tag.extend(source[at + 1..].chars().take_while(is_in_tag));
+        if tag.len() > 3 {
+            tags.insert(tag);
+        }
+    }
+    Vec::from_iter(tags)
 }
 
 /// `{% generation %}` blocks mark the assistant's words for training, and render as their body.

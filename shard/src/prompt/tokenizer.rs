@@ -45,7 +45,7 @@ pub enum LoadError {
 
 pub struct Tokenizer {
     pub(super) encoder: Encoder,
-    /// Or why there are none.
+    /// The templates, or why there are none.
     templates: Result<Templates, String>,
 }
 
@@ -53,6 +53,41 @@ struct Templates {
     default: Template,
     /// A few models have another template for requests with tools.
     tool_use: Option<Template>,
+}
+
+/// The sources of a model's own [`Templates`].
+struct TemplateSources {
+    default: Option<String>,
+    tool_use: Option<String>,
+}
+
+impl TemplateSources {
+    /// Files win over the configuration.
+    fn read(folder: &Path, config: &Value) -> Result<Self, LoadError> {
+        let text = |value: &Value| value.as_str().map(str::to_owned);
+        let configured = &config["chat_template"];
+        let named = |name: &str| {
+            let entry = configured.as_array()?.iter().find(|entry| entry["name"] == name)?;
+            text(&entry["template"])
+        };
+        let default = read(folder, TEMPLATE)?
+            .or(text(&read_json(folder, PROCESSOR_TEMPLATE)?["chat_template"]))
+            .or_else(|| text(configured))
+            .or_else(|| named("default"));
+        let tool_use = read(folder, TOOL_TEMPLATE)?.or_else(|| named("tool_use"));
+        Ok(Self { default, tool_use })
+    }
+
+    fn compile(&self, special_tokens: &[(String, String)]) -> Result<Templates, String> {
+        let compile = |source: &str| {
+            Template::compile(source, special_tokens)
+                .map_err(|cause| format!("the model's chat template does not compile: {cause}"))
+        };
+        let Some(default) = &self.default else { return Err("the model has no chat template".to_owned()) };
+        let default = compile(default)?;
+        let tool_use = self.tool_use.as_deref().map(compile).transpose()?;
+        Ok(Templates { default, tool_use })
+    }
 }
 
 impl Tokenizer {
@@ -65,23 +100,15 @@ impl Tokenizer {
         }
         let config = read_json(folder, TOKENIZER_CONFIG)?;
         let special_tokens = special_tokens(&config, &read_json(folder, SPECIAL_TOKENS)?);
-        let compile = |source: &str| Template::compile(source, &special_tokens).map_err(|error| error.to_string());
         let templates = match chat_template {
-            Some(source) => Ok(Templates { default: compile(source).map_err(LoadError::Template)?, tool_use: None }),
-            None => match template_sources(folder, &config)? {
-                (None, _) => Err("the model has no chat template".to_owned()),
-                (Some(default), tool_use) => compile(&default)
-                    .and_then(|default| {
-                        Ok(Templates { default, tool_use: tool_use.as_deref().map(compile).transpose()? })
-                    })
-                    .map_err(|cause| format!("the model's chat template does not compile: {cause}")),
+            Some(source) => match Template::compile(source, &special_tokens) {
+                Ok(default) => Ok(Templates { default, tool_use: None }),
+                Err(cause) => return Err(LoadError::Template(cause.to_string())),
             },
+            None => TemplateSources::read(folder, &config)?.compile(&special_tokens),
         };
-        family::rebuild(
-            &mut file,
-            &config,
-            read_json(folder, MODEL_CONFIG)?["model_type"].as_str().unwrap_or_default(),
-        );
+        let model_config = read_json(folder, MODEL_CONFIG)?;
+        family::rebuild(&mut file, &config, model_config["model_type"].as_str().unwrap_or_default());
         let invalid = |cause| LoadError::Invalid { path: folder.join(TOKENIZER), cause };
         let encoder = Encoder::new(file).map_err(|error| invalid(error.to_string()))?;
         Ok(Self { encoder, templates })
@@ -96,10 +123,13 @@ impl Tokenizer {
     /// The ids that the engine makes of a chat request, after any truncation that it asks for.
     /// `None` if we cannot know them.
     pub fn encode_chat(&self, body: &Object) -> Option<Vec<u32>> {
-        let conversation =
-            chat::read(body).ok().filter(|chat| chat.parts().all(|part| matches!(part, Part::Text(_))))?;
+        let conversation = chat::read(body).ok()?;
+        if !conversation.parts().all(|part| matches!(part, Part::Text(_))) {
+            return None;
+        }
         let settings = Settings { root: 0, media_tokens: 0, max_tokens: usize::MAX };
-        let text = render(self.template_for(&conversation).ok()?, &conversation, &StandIns::default())?;
+        let template = self.template_for(&conversation).ok()?;
+        let text = render(template, &conversation, &StandIns::default())?;
         let ids = finish(self.conversation_ids(&conversation, &text, false, settings)).ok()?;
         Some(ids[Truncation::of(body).kept(ids.len())].to_vec())
     }
@@ -111,17 +141,21 @@ impl Tokenizer {
 
     /// What becomes of a text of `bytes` that cannot be tokenized: its size alone may show that it is too long.
     pub(super) fn judge_unread(&self, bytes: usize, settings: Settings, why: Fallback) -> Halt {
-        if bytes / self.encoder.longest_token_bytes > settings.max_tokens { Halt::TooLong } else { why.into() }
+        let least_tokens = bytes / self.encoder.longest_token_bytes;
+        if least_tokens > settings.max_tokens { Halt::TooLong } else { why.into() }
     }
 
     pub(super) fn needs_system_first(&self) -> bool {
-        let needs = |template: &Template| template.needs_system_first;
-        self.templates.as_ref().is_ok_and(|all| needs(&all.default) || all.tool_use.as_ref().is_some_and(needs))
+        let Ok(Templates { default, tool_use }) = &self.templates else { return false };
+        default.needs_system_first || tool_use.as_ref().is_some_and(|template| template.needs_system_first)
     }
 
     pub(super) fn template_for(&self, conversation: &Conversation) -> Result<&Template, Fallback> {
         let templates = self.templates.as_ref().map_err(|_| Fallback::Unrenderable)?;
-        Ok(templates.tool_use.as_ref().filter(|_| conversation.tools.is_some()).unwrap_or(&templates.default))
+        match &templates.tool_use {
+            Some(tool_use) if conversation.tools.is_some() => Ok(tool_use),
+            _ => Ok(&templates.default),
+        }
     }
 
     /// `text` is the rendered conversation. Each file becomes `media_tokens` ids made from its digest, so
@@ -133,9 +167,8 @@ impl Tokenizer {
         has_stand_ins: bool,
         Settings { root, media_tokens, max_tokens }: Settings,
     ) -> Result<Vec<u32>, Halt> {
-        let files =
-            conversation.parts().filter_map(|part| if let Part::File(file) = part { Some(file.0) } else { None });
-        let digests = Vec::from_iter(files.map(|file| xxh3_64(file.as_bytes())));
+        let digests =
+            Vec::from_iter(conversation.parts().filter_map(Part::file).map(|file| xxh3_64(file.0.as_bytes())));
         let texts = if digests.is_empty() { vec![text] } else { text.splitn(digests.len() + 2, MEDIA_MARK).collect() };
         let media_ids = digests.len() * media_tokens as usize;
         if texts.len() != digests.len() + 1 || media_ids > MAX_MEDIA_TOKENS {
@@ -154,25 +187,17 @@ impl Tokenizer {
     }
 }
 
-/// The model's default template, and its template for tools. Files win over the configuration.
-fn template_sources(folder: &Path, config: &Value) -> Result<(Option<String>, Option<String>), LoadError> {
-    let text = |value: &Value| value.as_str().map(str::to_owned);
-    let configured = &config["chat_template"];
-    let named = |name: &str| text(&configured.as_array()?.iter().find(|entry| entry["name"] == name)?["template"]);
-    let default = read(folder, TEMPLATE)?
-        .or(text(&read_json(folder, PROCESSOR_TEMPLATE)?["chat_template"]))
-        .or_else(|| text(configured))
-        .or_else(|| named("default"));
-    Ok((default, read(folder, TOOL_TEMPLATE)?.or_else(|| named("tool_use"))))
-}
-
 /// The variables such as `bos_token` that every template can use.
 fn special_tokens(config: &Value, older_map: &Value) -> Vec<(String, String)> {
-    let fields = [older_map, config].into_iter().filter_map(Value::as_object).flatten();
-    fields
-        .filter(|(name, _)| name.ends_with("_token"))
-        .filter_map(|(name, token)| Some((name.clone(), token.as_str().or(token["content"].as_str())?.to_owned())))
-        .collect()
+    let mut tokens = Vec::new();
+    for (name, token) in [older_map, config].into_iter().filter_map(Value::as_object).flatten() {
+        if name.ends_with("_token")
+            && let Some(text) = token.as_str().or(token["content"].as_str())
+        {
+            tokens.push((name.clone(), text.to_owned()));
+        }
+    }
+    tokens
 }
 
 fn read(folder: &Path, name: &str) -> Result<Option<String>, LoadError> {

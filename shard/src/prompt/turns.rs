@@ -1,13 +1,19 @@
 //! Long work that stops now and then, so that a worker can turn to another tenant's.
 //!
-//! It waits for nothing and wakes nobody: whoever polls it simply polls it again.
+//! Such work waits for nothing and wakes nobody: whoever polls it simply polls it again.
 
 use std::task::{Context, Poll, Waker};
 
 pub async fn give_way() {
     let mut has_stopped = false;
-    std::future::poll_fn(|_| if std::mem::replace(&mut has_stopped, true) { Poll::Ready(()) } else { Poll::Pending })
-        .await
+    std::future::poll_fn(|_| {
+        if has_stopped {
+            return Poll::Ready(());
+        }
+        has_stopped = true;
+        Poll::Pending
+    })
+    .await
 }
 
 /// Does such work in one go.

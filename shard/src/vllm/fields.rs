@@ -13,10 +13,10 @@ pub const WITHHELD_FIELDS: [&str; 7] = [
     "return_mm_kwargs",
 ];
 
-/// Removed on the Responses API, or refused there.
+/// These fields are removed on the Responses API, or refused there.
 const STATEFUL: &str = "background conversation previous_response_id store";
 
-/// They reach the model, or decide how much of it runs or whose cache it uses.
+/// These fields reach the model, or decide how much of it runs or whose cache it uses.
 const COUNTED: &str = "add_generation_prompt add_special_tokens cache_salt chat_template chat_template_kwargs \
     continue_final_message data data_1 data_2 documents echo encoding_format file hotwords input instruction instructions items logprobs \
     max_completion_tokens max_output_tokens max_tokens messages model n output_config padding previous_input_messages \
@@ -26,7 +26,7 @@ const COUNTED: &str = "add_generation_prompt add_special_tokens cache_salt chat_
     messages.content messages.name messages.reasoning messages.refusal messages.role messages.task \
     messages.tool_call_id messages.tool_calls messages.tools";
 
-/// They shape the sampling or the reply, can only make a prompt smaller, or are never read. The few that
+/// These fields shape the sampling or the reply, can only make a prompt smaller, or are never read. The few that
 /// can change what a media part costs do so within the model's context, and the engine's count is billed.
 const HARMLESS: &str = "allowed_token_ids bad_words dimensions embed_dtype enable_response_messages endianness \
     frequency_penalty ignore_eos include include_reasoning include_stop_str_in_output language length_penalty logit_bias \
@@ -48,7 +48,14 @@ pub enum Class {
 }
 
 pub fn class_of(field: &str) -> Option<Class> {
-    let lists = [(COUNTED, Class::Counted), (STATEFUL, Class::Dropped), (HARMLESS, Class::Harmless)];
-    let listed = lists.into_iter().find(|(list, _)| list.split(' ').any(|name| name == field));
-    listed.map(|(_, class)| class).or(WITHHELD_FIELDS.contains(&field).then_some(Class::Dropped))
+    let is_in = |list: &str| list.split(' ').any(|name| name == field);
+    if is_in(COUNTED) {
+        Some(Class::Counted)
+    } else if is_in(STATEFUL) || WITHHELD_FIELDS.contains(&field) {
+        Some(Class::Dropped)
+    } else if is_in(HARMLESS) {
+        Some(Class::Harmless)
+    } else {
+        None
+    }
 }

@@ -10,7 +10,7 @@ pub use self::fields::{Class, WITHHELD_FIELDS, class_of};
 pub const WITHHELD_HEADERS: [&str; 4] = ["x-vllm-", RANK_HEADER, SESSION_HEADER, "endpoint-load-metrics-format"];
 /// Chooses one engine of a data-parallel server.
 pub const RANK_HEADER: &str = "x-data-parallel-rank";
-/// Either names the session for which an engine keeps KV in another store.
+/// This header and this field each name the session for which an engine keeps KV in another store.
 pub const SESSION_HEADER: &str = "x-session-id";
 pub const SESSION_FIELD: &str = "session_id";
 
@@ -66,7 +66,7 @@ pub enum Series {
     PrefixHits,
     /// Tokens that came from another engine or store.
     ExternalHits,
-    /// One that only a replica with `NixlConnector` has.
+    /// A series that only a replica with `NixlConnector` has.
     Nixl,
     Tokens,
     SleepState,

@@ -7,6 +7,9 @@ use ppp::{HeaderResult, PartialResult, v1, v2};
 
 use super::http::Malformed;
 
+/// The longest header of version 1, which is a line of text.
+const MAX_TEXT_HEADER_BYTES: usize = 107;
+
 #[derive(Clone, Default)]
 pub struct Proxies {
     pub trusted: Vec<IpNet>,
@@ -22,17 +25,24 @@ impl Proxies {
     /// Each proxy appends its own peer to `X-Forwarded-For`. So the list is read from its end, and only
     /// as far as trusted proxies wrote it: whatever comes before is the client's own claim.
     pub fn client(&self, peer: IpAddr, forwarded_for: &[u8]) -> IpAddr {
-        let read = |member: &[u8]| {
-            let text = str::from_utf8(member.trim_ascii()).ok()?;
-            text.parse().or_else(|_| text.parse().map(|address: SocketAddr| address.ip())).ok()
-        };
-        let (mut client, mut members) = (peer, forwarded_for.rsplit(|byte| *byte == b',').map_while(read));
-        while self.trust(client)
-            && let Some(earlier) = members.next()
-        {
-            client = IpAddr::to_canonical(&earlier);
+        let mut client = peer;
+        for member in forwarded_for.rsplit(|byte| *byte == b',') {
+            if !self.trust(client) {
+                break;
+            }
+            let Some(earlier) = read_address(member) else { break };
+            client = earlier.to_canonical();
         }
         client
+    }
+}
+
+/// A member of `X-Forwarded-For`, with or without a port.
+fn read_address(member: &[u8]) -> Option<IpAddr> {
+    let text = str::from_utf8(member.trim_ascii()).ok()?;
+    match text.parse() {
+        Ok(address) => Some(address),
+        Err(_) => Some(text.parse::<SocketAddr>().ok()?.ip()),
     }
 }
 
@@ -40,7 +50,7 @@ impl Proxies {
 /// A proxy's own health check names no source.
 pub fn read_header(bytes: &[u8]) -> Result<Option<(Option<IpAddr>, usize)>, Malformed> {
     // The library takes a text header that is cut short for a wrong one.
-    if bytes.len() < 108 && !bytes.contains(&b'\n') {
+    if bytes.len() <= MAX_TEXT_HEADER_BYTES && !bytes.contains(&b'\n') {
         return Ok(None);
     }
     let (source, length) = match HeaderResult::parse(bytes) {
@@ -83,7 +93,9 @@ mod tests {
     fn a_header_may_arrive_in_any_pieces() {
         let binary = b"\r\n\r\n\0\r\nQUIT\n\x21\x11\0\x0c\xc0\0\x02\x01\x0a\0\0\x01\x01\x01\0\x50";
         for header in [&b"PROXY TCP4 192.0.2.1 10.0.0.1 257 80\r\n"[..], binary] {
-            (0..header.len()).for_each(|cut| assert_eq!(read_header(&header[..cut]), Ok(None), "{cut}"));
+            for cut in 0..header.len() {
+                assert_eq!(read_header(&header[..cut]), Ok(None), "{cut}");
+            }
             let with_more = [header, b"\x16\x03\xff"].concat();
             assert_eq!(read_header(&with_more), Ok(Some(("192.0.2.1".parse().ok(), header.len()))));
         }

@@ -20,6 +20,7 @@ pub struct EventSplitter {
     name: Vec<u8>,
     /// The data lines of an unfinished event, each with its LF.
     data: Vec<u8>,
+    /// The last line ended in CR, so an LF that comes next belongs to it.
     after_cr: bool,
     is_first_line: bool,
 }
@@ -38,9 +39,12 @@ impl EventSplitter {
 
     pub fn split(&mut self, mut input: &[u8], mut on_event: impl FnMut(&[u8], &[u8])) -> Result<(), EventTooLarge> {
         while !input.is_empty() {
-            if std::mem::take(&mut self.after_cr) && input[0] == b'\n' {
-                input = &input[1..];
-                continue;
+            if self.after_cr {
+                self.after_cr = false;
+                if input[0] == b'\n' {
+                    input = &input[1..];
+                    continue;
+                }
             }
             let end = memchr2(b'\n', b'\r', input);
             let (line, rest) = input.split_at(end.unwrap_or(input.len()));
@@ -80,16 +84,23 @@ impl EventSplitter {
         self.line.capacity() + self.data.capacity() + self.name.capacity()
     }
 
-    fn end_line(&mut self, whole: &[u8], on_event: &mut impl FnMut(&[u8], &[u8])) {
-        let line = whole.strip_prefix(BOM).filter(|_| self.is_first_line).unwrap_or(whole);
-        self.is_first_line = false;
+    fn end_line(&mut self, mut line: &[u8], on_event: &mut impl FnMut(&[u8], &[u8])) {
+        if self.is_first_line {
+            self.is_first_line = false;
+            line = line.strip_prefix(BOM).unwrap_or(line);
+        }
         if line.is_empty() {
-            if let Some((_newline, data)) = std::mem::take(&mut self.data).split_last() {
+            let data_lines = std::mem::take(&mut self.data);
+            if let Some((_newline, data)) = data_lines.split_last() {
                 on_event(&self.name, data);
             }
-            return self.name.clear();
+            self.name.clear();
+            return;
         }
-        let (field, value) = memchr(b':', line).map_or((line, &[][..]), |colon| (&line[..colon], &line[colon + 1..]));
+        let (field, value) = match memchr(b':', line) {
+            Some(colon) => (&line[..colon], &line[colon + 1..]),
+            None => (line, &[][..]),
+        };
         let value = value.strip_prefix(b" ").unwrap_or(value);
         match field {
             b"data" => {
@@ -104,13 +115,14 @@ impl EventSplitter {
 
 /// Writes only `data` lines with LF, the one form that every SDK reads.
 pub fn write_event(out: &mut Vec<u8>, data: &[u8]) {
-    write_joined_event(out, [data, &[]]);
+    write_joined_event(out, data, &[]);
 }
 
-pub fn write_joined_event(out: &mut Vec<u8>, data: [&[u8]; 2]) {
-    out.reserve(data[0].len() + data[1].len() + 8);
+/// Writes one event whose data is `start` followed by `end`.
+pub fn write_joined_event(out: &mut Vec<u8>, start: &[u8], end: &[u8]) {
+    out.reserve(start.len() + end.len() + "data: \n\n".len());
     out.extend_from_slice(b"data: ");
-    for mut rest in data {
+    for mut rest in [start, end] {
         while let Some(end) = memchr(b'\n', rest) {
             out.extend_from_slice(&rest[..end]);
             out.extend_from_slice(b"\ndata: ");
@@ -123,9 +135,9 @@ pub fn write_joined_event(out: &mut Vec<u8>, data: [&[u8]; 2]) {
 
 pub fn write_named_event(out: &mut Vec<u8>, name: &[u8], data: &[u8]) {
     if !name.is_empty() {
-        for part in [b"event: ", name, b"\n"] {
-            out.extend_from_slice(part);
-        }
+        out.extend_from_slice(b"event: ");
+        out.extend_from_slice(name);
+        out.push(b'\n');
     }
     write_event(out, data);
 }
@@ -135,7 +147,8 @@ mod tests {
     use super::*;
 
     fn split_pieces<'a>(pieces: impl IntoIterator<Item = &'a [u8]>) -> (Vec<String>, Result<(), EventTooLarge>) {
-        let (mut splitter, mut events) = (EventSplitter::new(24), Vec::new());
+        let mut splitter = EventSplitter::new(24);
+        let mut events = Vec::new();
         let mut keep =
             |name: &[u8], data: &[u8]| events.push(String::from_utf8_lossy(&[name, data].concat()).into_owned());
         let result = pieces.into_iter().try_for_each(|piece| splitter.split(piece, &mut keep));
@@ -150,7 +163,9 @@ mod tests {
             assert_eq!(split_pieces([&wire[..at], &wire[at..]]), whole, "cut at {at}");
         }
         assert_eq!(split_pieces(wire.chunks(1)), whole);
-        whole.1.map(|()| whole.0)
+        let (events, result) = whole;
+        result?;
+        Ok(events)
     }
 
     #[test]

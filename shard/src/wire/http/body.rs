@@ -14,12 +14,15 @@ pub enum Framing {
 
 impl Framing {
     pub fn length(self) -> Option<u64> {
-        if let Self::Length(length) = self { Some(length) } else { None }
+        match self {
+            Self::Length(length) => Some(length),
+            Self::Chunked | Self::UntilClose => None,
+        }
     }
 }
 
 pub struct BodyDecoder {
-    state: State,
+    state: BodyState,
     /// Data bytes left in the body or chunk, or the chunk size read so far.
     remaining: u64,
     /// Framing bytes since the last data.
@@ -28,7 +31,7 @@ pub struct BodyDecoder {
 
 /// The states from `SizeStart` on follow the chunked grammar of 9112 §7.1.
 #[derive(Clone, Copy, PartialEq)]
-enum State {
+enum BodyState {
     Sized,
     UntilClose,
     SizeStart,
@@ -48,22 +51,22 @@ enum State {
 
 impl BodyDecoder {
     pub fn new(framing: Framing) -> Self {
-        let (state, remaining) = match framing {
-            Framing::Length(0) => (State::Done, 0),
-            Framing::Length(length) => (State::Sized, length),
-            Framing::Chunked => (State::SizeStart, 0),
-            Framing::UntilClose => (State::UntilClose, 0),
+        let state = match framing {
+            Framing::Length(0) => BodyState::Done,
+            Framing::Length(_) => BodyState::Sized,
+            Framing::Chunked => BodyState::SizeStart,
+            Framing::UntilClose => BodyState::UntilClose,
         };
-        Self { state, remaining, overhead: 0 }
+        Self { state, remaining: framing.length().unwrap_or(0), overhead: 0 }
     }
 
     pub fn is_done(&self) -> bool {
-        self.state == State::Done
+        self.state == BodyState::Done
     }
 
     /// Whether the end of the connection is the end of the body, and not a truncation.
     pub fn ends_at_close(&self) -> bool {
-        self.state == State::UntilClose
+        self.state == BodyState::UntilClose
     }
 
     /// Passes each run of data to `sink`, and returns the bytes used: all, unless the body ended.
@@ -71,16 +74,20 @@ impl BodyDecoder {
         let mut rest = input;
         while let Some(&byte) = rest.first() {
             match self.state {
-                State::Done => break,
-                State::UntilClose => sink(std::mem::take(&mut rest)),
-                State::Sized | State::Data => {
-                    let (data, after) = rest.split_at(self.remaining.min(rest.len() as u64) as usize);
+                BodyState::Done => break,
+                BodyState::UntilClose => {
+                    sink(rest);
+                    rest = &[];
+                }
+                BodyState::Sized | BodyState::Data => {
+                    let length = self.remaining.min(rest.len() as u64) as usize;
+                    let (data, after) = rest.split_at(length);
                     sink(data);
                     rest = after;
                     self.overhead = 0;
                     self.remaining -= data.len() as u64;
                     if self.remaining == 0 {
-                        self.state = if self.state == State::Sized { State::Done } else { State::DataCr };
+                        self.state = if self.state == BodyState::Sized { BodyState::Done } else { BodyState::DataCr };
                     }
                 }
                 _ => {
@@ -92,33 +99,35 @@ impl BodyDecoder {
         Ok(input.len() - rest.len())
     }
 
-    fn step(&mut self, byte: u8) -> Result<State, Malformed> {
+    fn step(&mut self, byte: u8) -> Result<BodyState, Malformed> {
         self.overhead += 1;
         if self.overhead > MAX_OVERHEAD_BYTES {
             return Err(Malformed("chunk extensions or trailers are longer than 8 KiB"));
         }
-        if let (State::SizeStart | State::Size, Some(digit)) = (self.state, char::from(byte).to_digit(16)) {
+        if matches!(self.state, BodyState::SizeStart | BodyState::Size)
+            && let Some(digit) = char::from(byte).to_digit(16)
+        {
             let shifted = self.remaining.checked_mul(16).ok_or(Malformed("a chunk size overflows"))?;
             self.remaining = shifted + u64::from(digit);
-            return Ok(State::Size);
+            return Ok(BodyState::Size);
         }
         Ok(match (self.state, byte) {
-            (State::Size | State::AfterSize, b' ' | b'\t') => State::AfterSize,
-            (State::Size | State::AfterSize, b';') => State::Extension,
-            (State::Size | State::AfterSize | State::Extension, b'\r') => State::SizeLf,
-            (State::SizeStart | State::Size | State::AfterSize, _) => {
+            (BodyState::Size | BodyState::AfterSize, b' ' | b'\t') => BodyState::AfterSize,
+            (BodyState::Size | BodyState::AfterSize, b';') => BodyState::Extension,
+            (BodyState::Size | BodyState::AfterSize | BodyState::Extension, b'\r') => BodyState::SizeLf,
+            (BodyState::SizeStart | BodyState::Size | BodyState::AfterSize, _) => {
                 return Err(Malformed("a chunk size is not hexadecimal digits and CRLF"));
             }
-            (State::SizeLf, b'\n') if self.remaining == 0 => State::TrailerStart,
-            (State::SizeLf, b'\n') => State::Data,
-            (State::DataCr, b'\r') => State::DataLf,
-            (State::DataLf, b'\n') => State::SizeStart,
-            (State::TrailerStart, b'\r') => State::FinalLf,
-            (State::Trailer, b'\r') => State::TrailerLf,
-            (State::TrailerLf, b'\n') => State::TrailerStart,
-            (State::FinalLf, b'\n') => State::Done,
-            (State::Extension, _) if byte != b'\n' => State::Extension,
-            (State::TrailerStart | State::Trailer, _) if byte != b'\n' => State::Trailer,
+            (BodyState::SizeLf, b'\n') if self.remaining == 0 => BodyState::TrailerStart,
+            (BodyState::SizeLf, b'\n') => BodyState::Data,
+            (BodyState::DataCr, b'\r') => BodyState::DataLf,
+            (BodyState::DataLf, b'\n') => BodyState::SizeStart,
+            (BodyState::TrailerStart, b'\r') => BodyState::FinalLf,
+            (BodyState::Trailer, b'\r') => BodyState::TrailerLf,
+            (BodyState::TrailerLf, b'\n') => BodyState::TrailerStart,
+            (BodyState::FinalLf, b'\n') => BodyState::Done,
+            (BodyState::Extension, _) if byte != b'\n' => BodyState::Extension,
+            (BodyState::TrailerStart | BodyState::Trailer, _) if byte != b'\n' => BodyState::Trailer,
             _ => return Err(Malformed("a line of the chunked body does not end in CRLF")),
         })
     }
@@ -132,7 +141,9 @@ mod tests {
     type Decoded = Result<(Vec<u8>, usize, bool), Malformed>;
 
     fn decode_pieces<'a>(framing: Framing, pieces: impl IntoIterator<Item = &'a [u8]>) -> Decoded {
-        let (mut decoder, mut data, mut used) = (BodyDecoder::new(framing), Vec::new(), 0);
+        let mut decoder = BodyDecoder::new(framing);
+        let mut data = Vec::new();
+        let mut used = 0;
         for piece in pieces {
             used += decoder.decode(piece, |run| data.extend_from_slice(run))?;
         }

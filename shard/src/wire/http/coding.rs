@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 
-/// RFC 9659 allows HTTP no larger zstd window. It is most of what decoding takes.
+/// RFC 9659 allows HTTP no larger zstd window. The window is most of what decoding takes.
 pub const WINDOW_BYTES: usize = 8 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -13,8 +13,13 @@ pub enum Coding {
 
 impl Coding {
     pub fn named(name: &[u8]) -> Option<Self> {
-        let known = [("gzip", Self::Gzip), ("x-gzip", Self::Gzip), ("zstd", Self::Zstd)];
-        known.into_iter().find(|(own, _)| name.eq_ignore_ascii_case(own.as_bytes())).map(|(_, coding)| coding)
+        if name.eq_ignore_ascii_case(b"gzip") || name.eq_ignore_ascii_case(b"x-gzip") {
+            Some(Self::Gzip)
+        } else if name.eq_ignore_ascii_case(b"zstd") {
+            Some(Self::Zstd)
+        } else {
+            None
+        }
     }
 
     pub fn decoder<'a>(self, compressed: &'a [u8]) -> io::Result<Box<dyn Read + Send + 'a>> {

@@ -22,7 +22,7 @@ const HOP_BY_HOP: [&str; 9] = [
 ];
 
 #[derive(Clone, Copy)]
-pub struct Fields<'h, 'b>(pub &'h [Header<'b>]);
+pub struct HeaderFields<'h, 'b>(pub &'h [Header<'b>]);
 
 #[derive(Debug, PartialEq)]
 pub enum FramingError {
@@ -30,7 +30,7 @@ pub enum FramingError {
     UnsupportedCoding,
 }
 
-impl<'b> Fields<'_, 'b> {
+impl<'b> HeaderFields<'_, 'b> {
     pub fn values(self, name: &'static str) -> impl Iterator<Item = &'b [u8]> {
         self.0.iter().filter(move |header| header.name.eq_ignore_ascii_case(name)).map(|header| header.value)
     }
@@ -51,7 +51,10 @@ impl<'b> Fields<'_, 'b> {
 
     /// 9112 §9.3.
     pub fn keeps_alive(self, is_http_10: bool) -> bool {
-        !self.has_connection_option("close") && (!is_http_10 || self.has_connection_option("keep-alive"))
+        if self.has_connection_option("close") {
+            return false;
+        }
+        !is_http_10 || self.has_connection_option("keep-alive")
     }
 
     /// 9112 §6.3. Whatever two parsers could read differently is refused.
@@ -60,22 +63,28 @@ impl<'b> Fields<'_, 'b> {
         let mut lengths = self.values("content-length");
         let length = lengths.next();
         if self.first("transfer-encoding").is_some() {
-            let is_chunked = |coding: &[u8]| coding.eq_ignore_ascii_case(b"chunked");
-            return match () {
-                () if length.is_some() => malformed("both Content-Length and Transfer-Encoding are present"),
-                () if is_http_10 => malformed("HTTP/1.0 has no Transfer-Encoding"),
-                () if !self.list("transfer-encoding").last().is_some_and(is_chunked) => {
-                    malformed("the last transfer coding is not chunked")
-                }
-                () if self.list("transfer-encoding").count() > 1 => Err(FramingError::UnsupportedCoding),
-                () => Ok(Some(Framing::Chunked)),
-            };
+            if length.is_some() {
+                return malformed("both Content-Length and Transfer-Encoding are present");
+            }
+            if is_http_10 {
+                return malformed("HTTP/1.0 has no Transfer-Encoding");
+            }
+            let last_coding = self.list("transfer-encoding").last().unwrap_or_default();
+            if !last_coding.eq_ignore_ascii_case(b"chunked") {
+                return malformed("the last transfer coding is not chunked");
+            }
+            if self.list("transfer-encoding").count() > 1 {
+                return Err(FramingError::UnsupportedCoding);
+            }
+            return Ok(Some(Framing::Chunked));
         }
-        match length.map(decimal) {
-            None => Ok(None),
-            Some(_) if lengths.next().is_some() => malformed("Content-Length is repeated"),
-            Some(None) => malformed("Content-Length is not a decimal number"),
-            Some(Some(length)) => Ok(Some(Framing::Length(length))),
+        let Some(length) = length else { return Ok(None) };
+        if lengths.next().is_some() {
+            return malformed("Content-Length is repeated");
+        }
+        match decimal(length) {
+            Some(length) => Ok(Some(Framing::Length(length))),
+            None => malformed("Content-Length is not a decimal number"),
         }
     }
 
@@ -86,12 +95,11 @@ impl<'b> Fields<'_, 'b> {
         let mut lines = Vec::with_capacity(256);
         let options: Vec<&[u8]> = self.list("connection").take(MAX_HEADERS).collect();
         for Header { name, value } in self.0 {
-            let matches = |pattern: &&str| match pattern.ends_with('-') {
-                true => name.get(..pattern.len()).is_some_and(|start| start.eq_ignore_ascii_case(pattern)),
-                false => name.eq_ignore_ascii_case(pattern),
-            };
-            let is_option = options.iter().any(|option| option.eq_ignore_ascii_case(name.as_bytes()));
-            if !is_option && !HOP_BY_HOP.iter().chain(withheld.iter().copied().flatten()).any(matches) {
+            if options.iter().any(|option| option.eq_ignore_ascii_case(name.as_bytes())) {
+                continue;
+            }
+            let mut dropped = HOP_BY_HOP.iter().chain(withheld.iter().copied().flatten());
+            if !dropped.any(|pattern| name_matches(name, pattern)) {
                 write_field(&mut lines, name, value);
             }
         }
@@ -99,10 +107,19 @@ impl<'b> Fields<'_, 'b> {
     }
 }
 
-pub fn write_field(out: &mut Vec<u8>, name: &str, value: impl AsRef<[u8]>) {
-    for part in [name.as_bytes(), b": ", value.as_ref(), b"\r\n"] {
-        out.extend_from_slice(part);
+fn name_matches(name: &str, pattern: &str) -> bool {
+    if pattern.ends_with('-') {
+        name.get(..pattern.len()).is_some_and(|start| start.eq_ignore_ascii_case(pattern))
+    } else {
+        name.eq_ignore_ascii_case(pattern)
     }
+}
+
+pub fn write_field(out: &mut Vec<u8>, name: &str, value: impl AsRef<[u8]>) {
+    out.extend_from_slice(name.as_bytes());
+    out.extend_from_slice(b": ");
+    out.extend_from_slice(value.as_ref());
+    out.extend_from_slice(b"\r\n");
 }
 
 /// Whether a blank line ends after `from`. httparse starts over on each call, so a head that
@@ -115,5 +132,8 @@ pub fn has_blank_line(bytes: &[u8], from: usize) -> bool {
 /// Stricter than `str::parse`, which takes a sign.
 fn decimal(digits: &[u8]) -> Option<u64> {
     let digits = digits.trim_ascii();
-    digits.iter().all(u8::is_ascii_digit).then(|| str::from_utf8(digits).ok()?.parse().ok())?
+    if !digits.iter().all(u8::is_ascii_digit) {
+        return None;
+    }
+    str::from_utf8(digits).ok()?.parse().ok()
 }

@@ -8,7 +8,7 @@ use memchr::memmem;
 use ring::rand::{SecureRandom, SystemRandom};
 
 use super::Malformed;
-use super::fields::Fields;
+use super::fields::HeaderFields;
 use crate::wire::digest::hex;
 
 /// The engine's forms have about thirty fields.
@@ -16,40 +16,50 @@ const MAX_PARTS: usize = 128;
 const MAX_NAME_BYTES: usize = 256;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Part {
+pub struct FormPart {
     pub name: String,
     /// Present for a file.
     pub file_name: Option<String>,
     pub value: Bytes,
 }
 
-pub fn parse(content_type: &[u8], body: &Bytes) -> Result<Vec<Part>, Malformed> {
+pub fn parse(content_type: &[u8], body: &Bytes) -> Result<Vec<FormPart>, Malformed> {
     let boundary = parameter(content_type, "boundary").filter(|boundary| !boundary.is_empty());
     let boundary = boundary.ok_or(Malformed("Content-Type must be multipart/form-data, with a boundary"))?;
     let delimiter = [b"\r\n--", boundary].concat();
-    let after = |rest: &[u8]| memmem::find(rest, &delimiter).ok_or(Malformed("its closing boundary is missing"));
+    let find_delimiter =
+        |rest: &[u8]| memmem::find(rest, &delimiter).ok_or(Malformed("its closing boundary is missing"));
     // The first delimiter needs no line break before it.
-    let start = if body.starts_with(&delimiter[2..]) { delimiter.len() - 2 } else { after(body)? + delimiter.len() };
-    let (mut rest, mut parts) = (&body[start..], Vec::new());
+    let mut rest = match body.strip_prefix(&delimiter[2..]) {
+        Some(rest) => rest,
+        None => &body[find_delimiter(body)? + delimiter.len()..],
+    };
+    let mut parts = Vec::new();
     while !rest.starts_with(b"--") {
-        let (part, mut headers) = (&rest[..after(rest)?], [httparse::EMPTY_HEADER; 8]);
-        rest = &rest[part.len() + delimiter.len()..];
-        let part = part.strip_prefix(b"\r\n").ok_or(Malformed("a boundary is not on a line of its own"))?;
-        let Ok(httparse::Status::Complete((length, headers))) = httparse::parse_headers(part, &mut headers) else {
-            return Err(Malformed("a part's headers are invalid"));
-        };
-        let disposition = Fields(headers).first("content-disposition").unwrap_or_default();
-        let name = parameter(disposition, "name").map(plain).ok_or(Malformed("a part has no name"))?;
-        let file_name = parameter(disposition, "filename").or(parameter(disposition, "filename*")).map(plain);
-        parts.push(Part { name, file_name, value: body.slice_ref(&part[length..]) });
+        let end = find_delimiter(rest)?;
+        parts.push(parse_part(body, &rest[..end])?);
         if parts.len() > MAX_PARTS {
             return Err(Malformed("it has more than 128 parts"));
         }
+        rest = &rest[end + delimiter.len()..];
     }
     Ok(parts)
 }
 
-/// One that no client can guess, and so none can put in a value.
+/// `part` is what lies between two delimiters of `body`.
+fn parse_part(body: &Bytes, part: &[u8]) -> Result<FormPart, Malformed> {
+    let part = part.strip_prefix(b"\r\n").ok_or(Malformed("a boundary is not on a line of its own"))?;
+    let mut headers = [httparse::EMPTY_HEADER; 8];
+    let Ok(httparse::Status::Complete((length, headers))) = httparse::parse_headers(part, &mut headers) else {
+        return Err(Malformed("a part's headers are invalid"));
+    };
+    let disposition = HeaderFields(headers).first("content-disposition").unwrap_or_default();
+    let name = parameter(disposition, "name").ok_or(Malformed("a part has no name"))?;
+    let file_name = parameter(disposition, "filename").or(parameter(disposition, "filename*"));
+    Ok(FormPart { name: safe_name(name), file_name: file_name.map(safe_name), value: body.slice_ref(&part[length..]) })
+}
+
+/// A boundary that no client can guess, and so none can put in a value.
 pub fn new_boundary() -> String {
     let mut random = [0; 16];
     SystemRandom::new().fill(&mut random).expect("the kernel gives random bytes");
@@ -57,29 +67,39 @@ pub fn new_boundary() -> String {
 }
 
 /// The pieces of a form.
-pub fn write(boundary: &str, parts: impl Iterator<Item = Part>) -> impl Iterator<Item = Bytes> {
-    let pieces = parts.flat_map(move |Part { name, file_name, value }| {
-        let file_name = file_name.map(|name| format!("; filename=\"{name}\"")).unwrap_or_default();
+pub fn write(boundary: &str, parts: impl Iterator<Item = FormPart>) -> impl Iterator<Item = Bytes> {
+    let pieces = parts.flat_map(move |FormPart { name, file_name, value }| {
+        let file_name = match file_name {
+            Some(name) => format!("; filename=\"{name}\""),
+            None => String::new(),
+        };
         let head = format!("--{boundary}\r\nContent-Disposition: form-data; name=\"{name}\"{file_name}\r\n\r\n");
         [head.into(), value, "\r\n".into()]
     });
     pieces.chain([format!("--{boundary}--\r\n").into()])
 }
 
+/// The value of a header's parameter, without its quotes.
 fn parameter<'a>(header: &'a [u8], wanted: &str) -> Option<&'a [u8]> {
-    header.split(|&byte| byte == b';').skip(1).find_map(|parameter| {
-        let (name, value) = parameter.split_at(memchr::memchr(b'=', parameter)?);
-        let value = value[1..].trim_ascii();
-        let unquoted = value.strip_prefix(b"\"").map(|inside| inside.strip_suffix(b"\"").unwrap_or(inside));
-        name.trim_ascii().eq_ignore_ascii_case(wanted.as_bytes()).then(|| unquoted.unwrap_or(value))
-    })
+    for parameter in header.split(|&byte| byte == b';').skip(1) {
+        let Some(equals) = memchr::memchr(b'=', parameter) else { continue };
+        let name = parameter[..equals].trim_ascii();
+        if !name.eq_ignore_ascii_case(wanted.as_bytes()) {
+            continue;
+        }
+        let value = parameter[equals + 1..].trim_ascii();
+        return match value.strip_prefix(b"\"") {
+            Some(inside) => Some(inside.strip_suffix(b"\"").unwrap_or(inside)),
+            None => Some(value),
+        };
+    }
+    None
 }
 
-/// With nothing that any parser would give a meaning.
-fn plain(name: &[u8]) -> String {
-    let kept =
-        |byte: &u8| if byte.is_ascii_alphanumeric() || b"-_.[] ".contains(byte) { char::from(*byte) } else { '_' };
-    name.iter().take(MAX_NAME_BYTES).map(kept).collect()
+/// The name, with nothing in it that any parser would give a meaning.
+fn safe_name(name: &[u8]) -> String {
+    let is_safe = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.[] ".contains(&byte);
+    name.iter().take(MAX_NAME_BYTES).map(|&byte| if is_safe(byte) { char::from(byte) } else { '_' }).collect()
 }
 
 #[cfg(test)]
@@ -93,8 +113,8 @@ mod tests {
     #[test]
     fn a_form_that_is_written_again_reads_the_same() {
         let parts = parse(TYPE, &FORM.into()).unwrap();
-        let file = Part { name: "file".into(), file_name: Some("a".into()), value: "RIFF\r\n--b 2\r\n".into() };
-        assert_eq!(parts, [file, Part { name: "model".into(), file_name: None, value: "m".into() }]);
+        let file = FormPart { name: "file".into(), file_name: Some("a".into()), value: "RIFF\r\n--b 2\r\n".into() };
+        assert_eq!(parts, [file, FormPart { name: "model".into(), file_name: None, value: "m".into() }]);
         let written = Vec::from_iter(write("c", parts.iter().cloned())).concat();
         assert_eq!(parse(b"multipart/form-data;boundary=c", &written.into()), Ok(parts));
     }

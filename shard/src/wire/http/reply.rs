@@ -7,30 +7,43 @@ use super::fields::write_field;
 
 pub const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
 
+/// The value of `Date`, which is formatted once a second.
+struct CachedDate {
+    unix_second: Option<u64>,
+    text: String,
+}
+
+thread_local! {
+    static DATE: RefCell<CachedDate> = const { RefCell::new(CachedDate { unix_second: None, text: String::new() }) };
+}
+
 /// The status line and `Date` (9110 §6.6.1).
 pub fn write_status(out: &mut Vec<u8>, status: u16, now: SystemTime) {
-    thread_local! {
-        static DATE: RefCell<(u64, String)> = const { RefCell::new((u64::MAX, String::new())) };
-    }
     for part in ["HTTP/1.1 ", itoa::Buffer::new().format(status), " ", reason(status), "\r\n"] {
         out.extend_from_slice(part.as_bytes());
     }
-    let second = now.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+    let unix_second = now.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
     DATE.with_borrow_mut(|date| {
-        if date.0 != second {
-            *date = (second, httpdate::fmt_http_date(now.max(UNIX_EPOCH)));
+        if date.unix_second != Some(unix_second) {
+            date.unix_second = Some(unix_second);
+            date.text = httpdate::fmt_http_date(now.max(UNIX_EPOCH));
         }
-        write_field(out, "date", &date.1);
+        write_field(out, "date", &date.text);
     });
 }
 
 /// Starts a chunk, and gives what must follow its data. No data is no chunk, since an empty one ends the body.
 pub fn write_chunk_size(out: &mut Vec<u8>, size: usize, is_last: bool) -> &'static [u8] {
-    let end = if is_last { "\r\n0\r\n\r\n" } else { "\r\n" }.as_bytes();
-    let Some(highest_bit) = size.checked_ilog2() else { return &end[2..] };
-    out.extend((0..=highest_bit / 4).rev().map(|digit| b"0123456789abcdef"[size >> (4 * digit) & 15]));
+    if size == 0 {
+        return if is_last { b"0\r\n\r\n" } else { b"" };
+    }
+    let digits = size.ilog2() / 4 + 1;
+    for place in (0..digits).rev() {
+        let digit = (size >> (4 * place)) & 15;
+        out.push(b"0123456789abcdef"[digit]);
+    }
     out.extend_from_slice(b"\r\n");
-    end
+    if is_last { b"\r\n0\r\n\r\n" } else { b"\r\n" }
 }
 
 fn reason(status: u16) -> &'static str {

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use super::Malformed;
 use super::body::Framing;
 use super::coding::Coding;
-use super::fields::{Fields, FramingError, MAX_HEADERS, has_blank_line};
+use super::fields::{FramingError, HeaderFields, MAX_HEADERS, has_blank_line};
 use crate::vllm;
 use crate::wire::digest::{KeyDigest, sha256};
 
@@ -104,7 +104,7 @@ pub fn parse(bytes: &[u8], seen: usize, max_bytes: usize) -> Result<Option<(Requ
 }
 
 fn check(request: &httparse::Request) -> Result<RequestHead, HeadError> {
-    let fields = Fields(request.headers);
+    let fields = HeaderFields(request.headers);
     let is_http_10 = request.version == Some(0);
     let path = path_of(request.path.unwrap_or_default())?;
     check_host(fields, is_http_10)?;
@@ -112,16 +112,12 @@ fn check(request: &httparse::Request) -> Result<RequestHead, HeadError> {
         FramingError::Malformed(cause) => HeadError::Malformed(cause),
         FramingError::UnsupportedCoding => HeadError::UnsupportedCoding,
     })?;
-    let mut codings = fields.list("content-encoding").filter(|coding| !coding.eq_ignore_ascii_case(b"identity"));
-    let coding = codings.next().map(|name| Coding::named(name).filter(|_| codings.next().is_none()));
-    let coding = coding.map(|known| known.ok_or(HeadError::UnknownCompression)).transpose()?;
-    let is_multipart = |value: &&[u8]| value.get(..10).is_some_and(|start| start.eq_ignore_ascii_case(b"multipart/"));
+    let coding = content_coding(fields)?;
     // 9110 §10.1.1: HTTP/1.0 has no expectations.
-    let expectation = fields.first("expect").filter(|_| !is_http_10);
+    let expectation = if is_http_10 { None } else { fields.first("expect") };
     if expectation.is_some_and(|value| !value.eq_ignore_ascii_case(b"100-continue")) {
         return Err(HeadError::UnknownExpectation);
     }
-    let is_usable = |id: &&[u8]| (1..=MAX_REQUEST_ID_BYTES).contains(&id.len()) && id.iter().all(u8::is_ascii_graphic);
     Ok(RequestHead {
         method: match request.method {
             Some("GET") => Method::Get,
@@ -135,13 +131,11 @@ fn check(request: &httparse::Request) -> Result<RequestHead, HeadError> {
         keep_alive: fields.keeps_alive(is_http_10),
         framing: framing.unwrap_or(Framing::Length(0)),
         coding,
-        multipart_type: fields.first("content-type").filter(is_multipart).unwrap_or_default().to_vec(),
+        multipart_type: multipart_type(fields).unwrap_or_default().to_vec(),
         wants_websocket: fields.list("upgrade").any(|protocol| protocol.eq_ignore_ascii_case(b"websocket")),
         expects_continue: expectation.is_some(),
-        request_id: fields.first("x-request-id").filter(is_usable).map(|id| String::from_utf8_lossy(id).into_owned()),
-        agent: fields
-            .first("user-agent")
-            .map(|agent| String::from_utf8_lossy(&agent[..agent.len().min(MAX_AGENT_BYTES)]).into()),
+        request_id: request_id(fields),
+        agent: agent(fields),
         forwarded_for: Vec::from_iter(fields.values("x-forwarded-for")).join(&b','),
         traceparent: fields.first("traceparent").map(<[u8]>::to_vec),
         session_id: fields.first(vllm::SESSION_HEADER).map(<[u8]>::to_vec),
@@ -152,12 +146,54 @@ fn check(request: &httparse::Request) -> Result<RequestHead, HeadError> {
     })
 }
 
+/// A body may be compressed once.
+fn content_coding(fields: HeaderFields) -> Result<Option<Coding>, HeadError> {
+    let mut names = fields.list("content-encoding").filter(|name| !name.eq_ignore_ascii_case(b"identity"));
+    let Some(name) = names.next() else { return Ok(None) };
+    if names.next().is_some() {
+        return Err(HeadError::UnknownCompression);
+    }
+    match Coding::named(name) {
+        Some(coding) => Ok(Some(coding)),
+        None => Err(HeadError::UnknownCompression),
+    }
+}
+
+fn multipart_type<'b>(fields: HeaderFields<'_, 'b>) -> Option<&'b [u8]> {
+    let content_type = fields.first("content-type")?;
+    let start = content_type.get(.."multipart/".len())?;
+    start.eq_ignore_ascii_case(b"multipart/").then_some(content_type)
+}
+
+fn request_id(fields: HeaderFields) -> Option<String> {
+    let id = fields.first("x-request-id")?;
+    if id.is_empty() || id.len() > MAX_REQUEST_ID_BYTES || !id.iter().all(u8::is_ascii_graphic) {
+        return None;
+    }
+    Some(String::from_utf8_lossy(id).into_owned())
+}
+
+fn agent(fields: HeaderFields) -> Option<Box<str>> {
+    let agent = fields.first("user-agent")?;
+    let kept = &agent[..agent.len().min(MAX_AGENT_BYTES)];
+    Some(String::from_utf8_lossy(kept).into())
+}
+
 /// A bearer token, and the header of Anthropic's SDKs or Azure's. An SDK sends both if both variables are set.
-fn api_keys(fields: Fields) -> [Option<KeyDigest>; 2] {
-    let bearer = fields.first("authorization").and_then(|value| value.split_at_checked("bearer ".len()));
-    let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer ")).map(|(_, key)| key);
-    let keys = [bearer, fields.first("x-api-key").or(fields.first("api-key"))];
-    keys.map(|key| key.map(<[u8]>::trim_ascii).filter(|key| !key.is_empty()).map(sha256))
+fn api_keys(fields: HeaderFields) -> [Option<KeyDigest>; 2] {
+    let bearer = fields.first("authorization").and_then(bearer_token);
+    let in_own_header = fields.first("x-api-key").or(fields.first("api-key"));
+    [bearer.and_then(key_digest), in_own_header.and_then(key_digest)]
+}
+
+fn bearer_token(authorization: &[u8]) -> Option<&[u8]> {
+    let (scheme, token) = authorization.split_at_checked("bearer ".len())?;
+    scheme.eq_ignore_ascii_case(b"bearer ").then_some(token)
+}
+
+fn key_digest(key: &[u8]) -> Option<KeyDigest> {
+    let key = key.trim_ascii();
+    if key.is_empty() { None } else { Some(sha256(key)) }
 }
 
 /// 9112 §3.2. An absolute-form target is accepted, but its authority chooses nothing.
@@ -178,15 +214,19 @@ fn path_of(target: &str) -> Result<&str, HeadError> {
 }
 
 /// 9112 §3.2.
-fn check_host(fields: Fields, is_http_10: bool) -> Result<(), HeadError> {
+fn check_host(fields: HeaderFields, is_http_10: bool) -> Result<(), HeadError> {
     let is_allowed = |byte: &u8| byte.is_ascii_alphanumeric() || b"-._~%!$&'()*+,;=:[]".contains(byte);
     let mut hosts = fields.values("host");
-    match (hosts.next(), hosts.next()) {
-        (None, _) if !is_http_10 => Err(malformed("Host is missing")),
-        (_, Some(_)) => Err(malformed("Host is repeated")),
-        (Some(host), _) if !host.iter().all(is_allowed) => Err(malformed("Host is invalid")),
-        _ => Ok(()),
+    let Some(host) = hosts.next() else {
+        return if is_http_10 { Ok(()) } else { Err(malformed("Host is missing")) };
+    };
+    if hosts.next().is_some() {
+        return Err(malformed("Host is repeated"));
     }
+    if !host.iter().all(is_allowed) {
+        return Err(malformed("Host is invalid"));
+    }
+    Ok(())
 }
 
 fn malformed(cause: &'static str) -> HeadError {
@@ -264,7 +304,7 @@ mod tests {
                      X-Vllm-Priority: -9\r\nExpect: 100-Continue\r\ntraceparent: 00-1\r\ntracestate: a=b";
         let head = with_lines(lines).unwrap();
         assert_eq!(head.forwarded, b"tracestate: a=b\r\n");
-        // It goes on later, as it is or with our span in it.
+        // `traceparent` goes on later, as it is or with our span in it.
         assert_eq!(head.traceparent.as_deref(), Some(&b"00-1"[..]));
         assert!(head.expects_continue && !head.keep_alive);
     }

@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 
 use super::Malformed;
 use super::body::Framing;
-use super::fields::{Fields, FramingError, MAX_HEADERS};
+use super::fields::{FramingError, HeaderFields, MAX_HEADERS};
 
 /// Bounds the head together with any interim responses before it.
 const MAX_HEAD_BYTES: usize = 64 * 1024;
@@ -56,13 +56,18 @@ pub fn parse(bytes: &[u8]) -> Result<Option<(ResponseHead, usize)>, Malformed> {
 }
 
 fn check(status: u16, response: &httparse::Response) -> Result<ResponseHead, Malformed> {
-    let fields = Fields(response.headers);
+    let fields = HeaderFields(response.headers);
     let is_http_10 = response.version == Some(0);
-    let framing = match fields.framing(is_http_10) {
-        _ if matches!(status, 204 | 304) => Framing::Length(0),
-        Ok(framing) => framing.unwrap_or(Framing::UntilClose),
-        Err(FramingError::Malformed(cause)) => return Err(cause),
-        Err(FramingError::UnsupportedCoding) => return Err(Malformed("the response has an unknown transfer coding")),
+    let framing = if matches!(status, 204 | 304) {
+        Framing::Length(0)
+    } else {
+        match fields.framing(is_http_10) {
+            Ok(framing) => framing.unwrap_or(Framing::UntilClose),
+            Err(FramingError::Malformed(cause)) => return Err(cause),
+            Err(FramingError::UnsupportedCoding) => {
+                return Err(Malformed("the response has an unknown transfer coding"));
+            }
+        }
     };
     let media_type = fields.first("content-type").and_then(|value| value.split(|byte| *byte == b';').next());
     Ok(ResponseHead {

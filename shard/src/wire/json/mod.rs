@@ -6,17 +6,24 @@ mod string;
 mod view;
 
 pub use self::object::{Edit, Object, WrongType};
-pub use self::reader::Reader;
+pub use self::reader::JsonReader;
 pub use self::string::split_string;
 pub use self::view::{Json, marks};
 
 /// Whether arrays and objects nest more than `limit` deep.
 pub fn is_deeper_than(json: &[u8], limit: usize) -> bool {
     let mut depth = 0usize;
-    marks(json).any(|(_, mark)| {
-        depth = (depth + usize::from(matches!(mark, b'[' | b'{'))).saturating_sub(matches!(mark, b']' | b'}').into());
-        depth > limit
-    })
+    for (_, mark) in marks(json) {
+        match mark {
+            b'[' | b'{' => depth += 1,
+            b']' | b'}' => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        if depth > limit {
+            return true;
+        }
+    }
+    false
 }
 
 #[cfg(test)]
@@ -40,23 +47,28 @@ mod tests {
         const SOUND: &str = r#" {"a\n": [1.5e3, -0, true, null, {}, [], ""], "é": "x\"\\\/\b\f\r\ty", "\u0061": "\ud83d\ude00",
             "deep": [[[[[[[{"k": ["\n"]}]]]]]]], "long": "0123456789 0123456789 0123456789 0123456789 0123456789"} "#;
         let mut random = fastrand::Rng::with_seed(1);
-        let (damage, mut valid) = (Vec::from_iter("\"\\{}[]:,u0e-é \n\u{c}\u{1f}\u{7f}".chars()), 0);
+        let damage = Vec::from_iter("\"\\{}[]:,u0e-é \n\u{c}\u{1f}\u{7f}".chars());
+        let mut valid = 0;
         for _ in 0..20_000 {
             let mut characters = Vec::from_iter(SOUND.chars());
             for _ in 0..random.usize(..3) {
                 let at = random.usize(..=characters.len());
                 let end = (at + [0, 1, 1, 1, 1, 1, 1, 1000][random.usize(..8)]).min(characters.len());
-                characters.splice(at..end, random.choice(&damage).copied().filter(|_| random.bool()));
+                let character = random.choice(&damage).copied();
+                let inserted = if random.bool() { character } else { None };
+                characters.splice(at..end, inserted);
             }
             let text = String::from_iter(characters);
-            let skipped = Reader::whole(&text, usize::MAX, Reader::skip);
+            let skipped = JsonReader::whole(&text, usize::MAX, JsonReader::skip);
             assert_eq!(skipped, serde_json::from_str(&text).ok().map(|IgnoredAny| text.trim()), "{text}");
             if let Ok(expected) = serde_json::from_str::<Value>(&text) {
                 assert_eq!(value(Json(skipped.unwrap())), expected, "{text}");
             }
             let max_depth = random.usize(8..12);
-            let counted =
-                Reader::whole(&text, max_depth, |reader| reader.object(|_, _| Some(())).map(|_| reader.values));
+            let counted = JsonReader::whole(&text, max_depth, |reader| {
+                reader.object(|_, _| Some(()))?;
+                Some(reader.values)
+            });
             let is_fit =
                 skipped.is_some_and(|json| json.starts_with('{')) && !is_deeper_than(text.as_bytes(), max_depth);
             let values = marks(text.as_bytes()).filter(|(_, mark)| !b"]}".contains(mark));

@@ -8,12 +8,12 @@ use std::borrow::Cow;
 
 use serde::de::{Error, IgnoredAny};
 
-use super::reader::Reader;
+use super::reader::JsonReader;
 use super::view::Json;
 
 /// Bounds the work of looking keys up. vLLM's requests define about a hundred fields.
 const MAX_MEMBERS: usize = 1024;
-/// Reading a setting may copy it, and no budget counts the copy.
+/// Reading a setting may copy it, and the copy does not count against the buffer limit.
 const MAX_SETTING_BYTES: usize = 64 << 10;
 
 /// A valid JSON object whose members point into its text.
@@ -44,24 +44,31 @@ impl<'a> Object<'a> {
     pub const EMPTY: Self = Self { text: "{}", members: Vec::new(), values: 1 };
 
     pub fn parse(text: &'a str) -> serde_json::Result<Self> {
-        Self::within(text, usize::MAX).ok_or_else(|| match serde_json::from_str::<IgnoredAny>(text) {
-            // serde_json says what is wrong, and where.
-            Err(error) => error,
-            Ok(_) if Json(text.trim_ascii()).members().nth(MAX_MEMBERS).is_some() => {
-                Error::custom(format_args!("more than {MAX_MEMBERS} fields"))
-            }
-            Ok(_) => Error::custom("it has no fields to read"),
-        })
+        if let Some(object) = Self::within(text, usize::MAX) {
+            return Ok(object);
+        }
+        // serde_json says what is wrong, and where.
+        serde_json::from_str::<IgnoredAny>(text)?;
+        if Json(text.trim_ascii()).members().nth(MAX_MEMBERS).is_some() {
+            return Err(Error::custom(format_args!("more than {MAX_MEMBERS} fields")));
+        }
+        Err(Error::custom("it has no fields to read"))
     }
 
-    /// Also gives `None` if the text nests deeper than `max_depth`.
+    /// Gives `None` if the text is no object, or nests deeper than `max_depth`.
     pub fn within(text: &'a str, max_depth: usize) -> Option<Self> {
         let mut members = Vec::with_capacity(8);
-        let member = |key, value| {
+        let add_member = |key, value| {
+            if members.len() == MAX_MEMBERS {
+                return None;
+            }
             members.push(Member { key: Json(key).word()?, value });
-            (members.len() <= MAX_MEMBERS).then_some(())
+            Some(())
         };
-        let values = Reader::whole(text, max_depth, |reader| reader.object(member).map(|_| reader.values))?;
+        let values = JsonReader::whole(text, max_depth, |reader| {
+            reader.object(add_member)?;
+            Some(reader.values)
+        })?;
         Some(Self { text, members, values })
     }
 
@@ -82,19 +89,11 @@ impl<'a> Object<'a> {
     }
 
     pub fn integer(&self, field: &'static str) -> Result<Option<i64>, WrongType> {
-        self.read(field, "an integer", |value| {
-            let digits = value.trim_matches('"').trim();
-            let whole = |number: &f64| number.fract() == 0.0;
-            digits.parse().ok().or_else(|| digits.parse().ok().filter(whole).map(|number: f64| number as i64))
-        })
+        self.read(field, "an integer", lenient_integer)
     }
 
     pub fn boolean(&self, field: &'static str) -> Result<Option<bool>, WrongType> {
-        self.read(field, "a boolean", |value| {
-            let is_any = |words: &[&str]| words.iter().any(|word| value.trim_matches('"').eq_ignore_ascii_case(word));
-            let truth = is_any(&["true", "1", "1.0", "yes", "on", "y", "t"]);
-            (truth || is_any(&["false", "0", "0.0", "no", "off", "n", "f"])).then_some(truth)
-        })
+        self.read(field, "a boolean", lenient_boolean)
     }
 
     pub fn object(&self, field: &'static str) -> Result<Option<Object<'a>>, WrongType> {
@@ -107,44 +106,94 @@ impl<'a> Object<'a> {
         expected: &'static str,
         convert: impl FnOnce(&'a str) -> Option<T>,
     ) -> Result<Option<T>, WrongType> {
-        match self.get(field) {
-            Json::NULL => Ok(None),
-            Json(value) if value.len() > MAX_SETTING_BYTES => Err(WrongType { field, expected: "under 64 KiB long" }),
-            Json(value) => convert(value).map(Some).ok_or(WrongType { field, expected }),
+        let value = self.get(field);
+        if value.is_null() {
+            return Ok(None);
+        }
+        if value.0.len() > MAX_SETTING_BYTES {
+            return Err(WrongType { field, expected: "under 64 KiB long" });
+        }
+        match convert(value.0) {
+            Some(converted) => Ok(Some(converted)),
+            None => Err(WrongType { field, expected }),
         }
     }
 
     /// Passes on the edited object in pieces. What no edit touches comes as long runs of its own text.
     pub fn splice<'b>(&'b self, edits: &[Edit<'b>], mut out: impl FnMut(&'b str)) {
-        // The text from `run` to `position` is still to be passed on.
-        let (mut run, mut position) = (0, self.text.find('{').map_or(0, |brace| brace + 1));
-        let mut is_empty = true;
+        // The text from `run_start` to `last_end` is still to be passed on.
+        let mut run_start = 0;
+        let mut last_end = self.text.find('{').map_or(0, |brace| brace + 1);
+        let mut has_member = false;
         for (index, member) in self.members.iter().enumerate() {
-            let start = member.value.as_ptr().addr() - self.text.as_ptr().addr();
-            let end = start + member.value.len();
-            let edit = edits.iter().find(|(field, _)| *field == member.key).map(|(_, value)| *value);
-            let is_overruled = || self.members[index + 1..].iter().any(|later| later.key == member.key);
-            if edit.is_some_and(|value| value.is_empty() || is_overruled()) {
-                out(&self.text[std::mem::replace(&mut run, end)..position]);
+            let value_start = member.value.as_ptr().addr() - self.text.as_ptr().addr();
+            let value_end = value_start + member.value.len();
+            let edit = edits.iter().find(|(field, _)| *field == member.key).map(|(_, pieces)| *pieces);
+            let is_removed = edit.is_some_and(|pieces| pieces.is_empty() || self.is_repeated_later(index));
+            if is_removed {
+                out(&self.text[run_start..last_end]);
+                run_start = value_end;
             } else {
-                if std::mem::take(&mut is_empty) && index > 0 {
-                    run += self.text[run..start].find(',').map_or(0, |comma| comma + 1);
+                // A member that has become the first loses the comma before it.
+                if !has_member
+                    && index > 0
+                    && let Some(comma) = self.text[run_start..value_start].find(',')
+                {
+                    run_start += comma + 1;
                 }
-                if let Some(value) = edit {
-                    out(&self.text[std::mem::replace(&mut run, end)..start]);
-                    value.iter().for_each(|piece| out(piece));
+                has_member = true;
+                if let Some(pieces) = edit {
+                    out(&self.text[run_start..value_start]);
+                    run_start = value_end;
+                    for piece in pieces {
+                        out(piece);
+                    }
                 }
             }
-            position = end;
+            last_end = value_end;
         }
-        out(&self.text[run..position]);
-        for (field, value) in edits {
-            if !value.is_empty() && self.members.iter().all(|member| member.key != *field) {
-                let opening = if std::mem::take(&mut is_empty) { "\"" } else { ",\"" };
-                [opening, field, "\":"].iter().chain(*value).for_each(|piece| out(piece));
+        out(&self.text[run_start..last_end]);
+
+        for &(field, pieces) in edits {
+            let is_added = !pieces.is_empty() && self.members.iter().all(|member| member.key != field);
+            if !is_added {
+                continue;
             }
+            out(if has_member { ",\"" } else { "\"" });
+            out(field);
+            out("\":");
+            for piece in pieces {
+                out(piece);
+            }
+            has_member = true;
         }
-        out(&self.text[position..]);
+        out(&self.text[last_end..]);
+    }
+
+    fn is_repeated_later(&self, index: usize) -> bool {
+        let key = &self.members[index].key;
+        self.members[index + 1..].iter().any(|later| later.key == *key)
+    }
+}
+
+fn lenient_integer(json: &str) -> Option<i64> {
+    let digits = json.trim_matches('"').trim();
+    if let Ok(integer) = digits.parse() {
+        return Some(integer);
+    }
+    let number: f64 = digits.parse().ok()?;
+    if number.fract() == 0.0 { Some(number as i64) } else { None }
+}
+
+fn lenient_boolean(json: &str) -> Option<bool> {
+    let given = json.trim_matches('"');
+    let is_any_of = |words: &[&str]| words.iter().any(|word| given.eq_ignore_ascii_case(word));
+    if is_any_of(&["true", "1", "1.0", "yes", "on", "y", "t"]) {
+        Some(true)
+    } else if is_any_of(&["false", "0", "0.0", "no", "off", "n", "f"]) {
+        Some(false)
+    } else {
+        None
     }
 }
 
@@ -156,7 +205,9 @@ mod tests {
 
     fn spliced(text: &str, remove: &[&str], set: &[(&str, &str)]) -> String {
         let set = set.iter().map(|(field, value)| (*field, std::slice::from_ref(value)));
-        let (edits, mut out) = (Vec::from_iter(set.chain(remove.iter().map(|field| (*field, &[][..])))), String::new());
+        let removed = remove.iter().map(|field| (*field, &[][..]));
+        let edits = Vec::from_iter(set.chain(removed));
+        let mut out = String::new();
         Object::parse(text).unwrap().splice(&edits, |piece| out.push_str(piece));
         out
     }
@@ -204,7 +255,8 @@ mod tests {
             let mut pick = |choices: &[&'static str]| random.choice(choices).copied().unwrap();
             let members: Vec<String> = (0..pick(&["", "1", "12", "12345"]).len())
                 .map(|_| {
-                    let (key, space) = (pick(&["a", "\\u0061", "b", "c", ",{"]), pick(&["", " ", "\r\n"]));
+                    let key = pick(&["a", "\\u0061", "b", "c", ",{"]);
+                    let space = pick(&["", " ", "\r\n"]);
                     format!("{space}\"{key}\"{space}:{space}{}{space}", pick(&["1", "\",\"", "{\"a\":[]}", "null"]))
                 })
                 .collect();

@@ -4,18 +4,28 @@ const BLOCK_BYTES: usize = 32;
 
 /// Splits the string at the start of `json`, still escaped, from what follows it. `None` if it is not valid.
 pub fn split_string(json: &[u8]) -> Option<(&[u8], &[u8])> {
-    let (inside, mut end) = (json.strip_prefix(b"\"")?, 0);
+    let inside = json.strip_prefix(b"\"")?;
+    let mut end = 0;
     loop {
-        end += match &inside[end..] {
+        match &inside[end..] {
             [b'"', rest @ ..] => return Some((&inside[..end], rest)),
-            [b'\\', b'u', rest @ ..] => rest.get(..4)?.iter().all(u8::is_ascii_hexdigit).then_some(6)?,
-            [b'\\', rest @ ..] => unescape(*rest.first()?).map(|_| 2)?,
+            [b'\\', b'u', rest @ ..] => {
+                if !rest.get(..4)?.iter().all(u8::is_ascii_hexdigit) {
+                    return None;
+                }
+                end += 6;
+            }
+            [b'\\', rest @ ..] => {
+                unescape(*rest.first()?)?;
+                end += 2;
+            }
             [] | [0..=0x1f, ..] => return None,
             text => {
                 let skipped = ordinary_blocks(text);
-                skipped + text[skipped..].iter().position(|byte| matches!(byte, ..b' ' | b'"' | b'\\'))?
+                let plain = text[skipped..].iter().position(|byte| matches!(byte, ..b' ' | b'"' | b'\\'))?;
+                end += skipped + plain;
             }
-        };
+        }
     }
 }
 
@@ -24,17 +34,21 @@ pub fn split_string(json: &[u8]) -> Option<(&[u8], &[u8])> {
 fn ordinary_blocks(text: &[u8]) -> usize {
     let mut end = 0;
     while let Some(block) = text[end..].first_chunk::<{ BLOCK_BYTES + 1 }>() {
-        // With no early exit, this loop is vectorised.
-        let is_ordinary = (0..BLOCK_BYTES).fold(true, |is_ordinary, at| {
-            let (byte, next) = (block[at], block[at + 1]);
-            let is_usual = (next == b'"') | (next == b'n') | (next == b't');
-            is_ordinary & (byte >= b' ') & if byte == b'\\' { is_usual } else { next != b'"' }
-        });
+        // With no early exit, and with `&` and `|` in place of `&&` and `||`, this loop is vectorised.
+        let mut is_ordinary = true;
+        for at in 0..BLOCK_BYTES {
+            let byte = block[at];
+            let next = block[at + 1];
+            let is_usual_escape = (next == b'"') | (next == b'n') | (next == b't');
+            let may_follow = if byte == b'\\' { is_usual_escape } else { next != b'"' };
+            is_ordinary &= (byte >= b' ') & may_follow;
+        }
         if !is_ordinary {
             break;
         }
         end += BLOCK_BYTES;
     }
+    // An escape that the last block cuts in two has been checked whole.
     end + usize::from(text[..end].ends_with(b"\\"))
 }
 
@@ -58,8 +72,10 @@ mod tests {
 
     #[test]
     fn a_string_ends_where_serde_json_says_whatever_lies_at_the_edge_of_a_block() {
-        let (mut random, mut valid) = (fastrand::Rng::with_seed(1), 0);
-        let (usual, odd) = (["a", "word ", "é", r"\n", r#"\""#], ["\"", "\\", r"\\", r"\u00e9", r"\u0", "\n", r"\r"]);
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut valid = 0;
+        let usual = ["a", "word ", "é", r"\n", r#"\""#];
+        let odd = ["\"", "\\", r"\\", r"\u00e9", r"\u0", "\n", r"\r"];
         for _ in 0..20_000 {
             let mut json = String::from('"');
             for _ in 0..random.usize(..80) {

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use memchr::{memchr, memchr_iter};
 
-use super::reader::Reader;
+use super::reader::JsonReader;
 use super::string::{split_string, unescape};
 
 /// No key or name that we know is longer, even with every letter escaped.
@@ -45,9 +45,11 @@ impl<'a> Json<'a> {
     }
 
     pub fn string(self) -> Option<Cow<'a, str>> {
-        let (mut rest, mut text) = (self.escaped()?, String::new());
+        let mut rest = self.escaped()?;
+        let mut text = String::new();
         while let Some(at) = memchr(b'\\', rest.as_bytes()) {
             let Some(character) = unescape(*rest.as_bytes().get(at + 1)?) else {
+                // serde_json reads `\u` escapes. Our copy goes first, so that there are never two.
                 drop(text);
                 return serde_json::from_str(self.0).ok().map(Cow::Owned);
             };
@@ -70,7 +72,9 @@ impl<'a> Json<'a> {
 
     /// The fewest bytes that a string can have once it is unescaped.
     pub fn least_bytes(self) -> usize {
-        self.0.len().saturating_sub(2 + 5 * memchr_iter(b'\\', self.0.as_bytes()).count())
+        // The quotes go, and an escape of six bytes may become one.
+        let escapes = memchr_iter(b'\\', self.0.as_bytes()).count();
+        self.0.len().saturating_sub(2 + 5 * escapes)
     }
 
     pub fn items(self) -> impl Iterator<Item = Self> {
@@ -83,24 +87,36 @@ impl<'a> Json<'a> {
 
     pub fn members(self) -> impl Iterator<Item = (Cow<'a, str>, Self)> {
         let mut values = values(self.0.strip_prefix('{').unwrap_or_default());
-        std::iter::from_fn(move || Some((values.next()?.word().unwrap_or_default(), values.next()?)))
+        std::iter::from_fn(move || {
+            let key = values.next()?.word().unwrap_or_default();
+            let value = values.next()?;
+            Some((key, value))
+        })
     }
 
     /// The values of several members, in one pass. The last of two equal keys wins.
     pub fn pick<const N: usize>(self, keys: [&str; N]) -> [Self; N] {
         let mut picked = [Self::NULL; N];
-        self.members().for_each(|(key, value)| note(&mut picked, keys, &key, value));
+        for (key, value) in self.members() {
+            keep_if_wanted(&mut picked, keys, &key, value);
+        }
         picked
     }
 
     /// Each item with its [`Self::pick`], in one pass over the list where `items` and `pick` would make two.
     pub fn pick_each<const N: usize>(self, keys: [&str; N]) -> impl Iterator<Item = (Self, [Self; N])> {
-        let (mut reader, mut mark) = (Reader::new(self.0, usize::MAX), b'[');
+        let mut reader = JsonReader::new(self.0, usize::MAX);
+        let mut mark_before_item = b'[';
         std::iter::from_fn(move || {
-            reader.take(std::mem::replace(&mut mark, b','))?;
+            reader.take(mark_before_item)?;
+            mark_before_item = b',';
             let mut picked = [Self::NULL; N];
-            let member =
-                |key, value| Json(key).word().map(|key| note(&mut picked, keys, &key, Json(value))).or(Some(()));
+            let member = |key, value| {
+                if let Some(key) = Json(key).word() {
+                    keep_if_wanted(&mut picked, keys, &key, Json(value));
+                }
+                Some(())
+            };
             let item = if reader.peek()? == b'{' { reader.object(member) } else { reader.skip() };
             Some((Json(item?), picked))
         })
@@ -111,7 +127,7 @@ impl<'a> Json<'a> {
     }
 }
 
-fn note<'a, const N: usize>(picked: &mut [Json<'a>; N], keys: [&str; N], key: &str, value: Json<'a>) {
+fn keep_if_wanted<'a, const N: usize>(picked: &mut [Json<'a>; N], keys: [&str; N], key: &str, value: Json<'a>) {
     if let Some(index) = keys.iter().position(|wanted| *wanted == key) {
         picked[index] = value;
     }
@@ -123,7 +139,12 @@ pub fn marks(json: &[u8]) -> impl Iterator<Item = (usize, u8)> {
     std::iter::from_fn(move || {
         loop {
             let byte = *json.get(position)?;
-            position += if byte == b'"' { split_string(&json[position..])?.0.len() + 2 } else { 1 };
+            if byte == b'"' {
+                let (inside, _) = split_string(&json[position..])?;
+                position += inside.len() + 2;
+                continue;
+            }
+            position += 1;
             if matches!(byte, b'[' | b']' | b'{' | b'}' | b',' | b':') {
                 return Some((position - 1, byte));
             }
@@ -133,13 +154,26 @@ pub fn marks(json: &[u8]) -> impl Iterator<Item = (usize, u8)> {
 
 /// What stands between the commas and colons of a list or an object, whose opening bracket is gone.
 fn values(inside: &str) -> impl Iterator<Item = Json<'_>> {
-    let (mut start, mut depth) = (0, 0);
-    marks(inside.as_bytes()).filter_map(move |(at, mark)| {
-        let is_own = depth == 0 && !matches!(mark, b'[' | b'{');
-        depth += i32::from(matches!(mark, b'[' | b'{')) - i32::from(matches!(mark, b']' | b'}'));
-        is_own
-            .then(|| Json(inside[std::mem::replace(&mut start, at + 1)..at].trim_ascii()))
-            .filter(|json| !json.0.is_empty())
+    let mut marks = marks(inside.as_bytes());
+    let mut start = 0;
+    let mut depth = 0;
+    std::iter::from_fn(move || {
+        loop {
+            let (at, mark) = marks.next()?;
+            let ends_value = depth == 0 && !matches!(mark, b'[' | b'{');
+            match mark {
+                b'[' | b'{' => depth += 1,
+                b']' | b'}' => depth -= 1,
+                _ => {}
+            }
+            if ends_value {
+                let value = inside[start..at].trim_ascii();
+                start = at + 1;
+                if !value.is_empty() {
+                    return Some(Json(value));
+                }
+            }
+        }
     })
 }
 
