@@ -1,6 +1,6 @@
 //! The memory that requests may hold together, of which one tenant may take only half.
 //!
-//! A request has room while the others leave any. It may then overshoot, so that any one request fits.
+//! A request has room while the others leave any. The request may then overshoot, so that any one request fits.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -15,13 +15,19 @@ impl BufferedBytes {
     pub fn used(&self) -> usize {
         self.0.load(Relaxed)
     }
+
+    /// Gives the bytes that were in use before. `change` wraps round to subtract.
+    fn add(&self, change: usize) -> usize {
+        self.0.fetch_add(change, Relaxed)
+    }
 }
 
-/// All that one request holds, and the budgets that it counts against.
+/// All that one request holds, and the totals that it counts in.
 struct Claim {
     whole: BufferedBytes,
     /// Absent for a tenant that has the gateway to itself.
     tenant: Option<BufferedBytes>,
+    /// The buffer limit, of which a tenant may take half.
     limit: usize,
     bytes: AtomicUsize,
 }
@@ -34,10 +40,8 @@ pub struct Share {
 
 impl Share {
     pub fn new(whole: &BufferedBytes, tenant: Option<&BufferedBytes>, limit: usize) -> Self {
-        Self {
-            claim: Arc::new(Claim { whole: whole.clone(), tenant: tenant.cloned(), limit, bytes: 0.into() }),
-            bytes: 0,
-        }
+        let claim = Claim { whole: whole.clone(), tenant: tenant.cloned(), limit, bytes: AtomicUsize::new(0) };
+        Self { claim: Arc::new(claim), bytes: 0 }
     }
 
     /// An empty share of the same request.
@@ -47,14 +51,18 @@ impl Share {
 
     /// Counts `bytes` from now on. False if there was no room for them, and the caller should then let go.
     pub fn resize(&mut self, bytes: usize) -> bool {
-        let change = bytes.wrapping_sub(std::mem::replace(&mut self.bytes, bytes));
-        if change == 0 && bytes == 0 {
+        if bytes == 0 && self.bytes == 0 {
             return true;
         }
-        let Claim { whole, tenant, limit, bytes: own } = &*self.claim;
-        let own = own.fetch_add(change, Relaxed);
-        let has_room = |budget: &BufferedBytes, limit| budget.0.fetch_add(change, Relaxed).saturating_sub(own) < limit;
-        has_room(whole, *limit) & tenant.as_ref().is_none_or(|tenant| has_room(tenant, limit / 2))
+        let change = bytes.wrapping_sub(self.bytes);
+        self.bytes = bytes;
+        let claim = &*self.claim;
+        let own_bytes = claim.bytes.fetch_add(change, Relaxed);
+        let other_bytes = claim.whole.add(change).saturating_sub(own_bytes);
+        let has_room = other_bytes < claim.limit;
+        let Some(tenant) = &claim.tenant else { return has_room };
+        let tenants_other_bytes = tenant.add(change).saturating_sub(own_bytes);
+        has_room && tenants_other_bytes < claim.limit / 2
     }
 }
 
@@ -76,10 +84,11 @@ const MIN_CAPACITY: usize = 4096;
 pub struct Buffer {
     bytes: Vec<u8>,
     share: Share,
-    /// Its length if that is known, and otherwise its limit.
-    most: usize,
+    /// The length if that is known, and otherwise the limit.
+    max_capacity: usize,
+    /// The factor from one capacity to the next.
     growth: usize,
-    /// Up to this size it is counted, but never refused.
+    /// Up to this size the buffer is counted, but never refused.
     pub spared: usize,
     overflow: Option<Overflow>,
 }
@@ -88,36 +97,53 @@ impl Buffer {
     /// Memory follows the bytes that come and not the `length` that was claimed, but in long strides:
     /// each one copies what is there, and stalls the shard for that long.
     pub fn new(share: Share, length: Option<u64>, limit: usize) -> Self {
-        let overflow = length.filter(|&length| length > limit as u64).map(|_| Overflow::TooLarge);
-        let (most, growth) = length.map_or((limit, 8), |length| (length as usize, 64));
-        Self { bytes: Vec::new(), share, most, growth, spared: 0, overflow }
+        let is_too_large = length.is_some_and(|length| length > limit as u64);
+        Self {
+            bytes: Vec::new(),
+            share,
+            max_capacity: length.map_or(limit, |length| length as usize),
+            growth: if length.is_some() { 64 } else { 8 },
+            spared: 0,
+            overflow: is_too_large.then_some(Overflow::TooLarge),
+        }
     }
 
-    /// After an overflow, it takes no more.
+    /// After an overflow, the buffer takes no more.
     pub fn push(&mut self, data: &[u8]) {
+        if self.overflow.is_some() {
+            return;
+        }
         let needed = self.bytes.len() + data.len();
-        if needed > self.bytes.capacity() && self.overflow.is_none() {
-            self.overflow = self.grow(needed).err();
+        if needed > self.bytes.capacity()
+            && let Err(overflow) = self.grow(needed)
+        {
+            self.overflow = Some(overflow);
+            return;
         }
-        if self.overflow.is_none() {
-            self.bytes.extend_from_slice(data);
-        }
+        self.bytes.extend_from_slice(data);
     }
 
     fn grow(&mut self, needed: usize) -> Result<(), Overflow> {
-        let mut capacity = Some(self.most).filter(|&most| most >= needed).ok_or(Overflow::TooLarge)?;
+        if needed > self.max_capacity {
+            return Err(Overflow::TooLarge);
+        }
+        let mut capacity = self.max_capacity;
         while capacity / self.growth >= needed.max(MIN_CAPACITY) {
             capacity /= self.growth;
         }
-        let has_room = self.share.resize(capacity) || capacity <= self.spared;
-        (has_room && self.bytes.try_reserve_exact(capacity - self.bytes.len()).is_ok())
-            .then_some(())
-            .ok_or(Overflow::NoRoom)
+        let has_room = self.share.resize(capacity);
+        if !has_room && capacity > self.spared {
+            return Err(Overflow::NoRoom);
+        }
+        self.bytes.try_reserve_exact(capacity - self.bytes.len()).map_err(|_| Overflow::NoRoom)
     }
 
-    /// The bytes that fit before it must grow again.
+    /// The bytes that fit before the buffer must grow again.
     pub fn spare(&self) -> Result<usize, Overflow> {
-        self.overflow.map_or(Ok(self.bytes.capacity() - self.bytes.len()), Err)
+        match self.overflow {
+            Some(overflow) => Err(overflow),
+            None => Ok(self.bytes.capacity() - self.bytes.len()),
+        }
     }
 
     pub fn freeze(self) -> Bytes {
@@ -137,7 +163,9 @@ mod tests {
 
     #[test]
     fn one_tenant_leaves_half_for_the_others() {
-        let [whole, greedy, other] = [(); 3].map(|()| BufferedBytes::default());
+        let whole = BufferedBytes::default();
+        let greedy = BufferedBytes::default();
+        let other = BufferedBytes::default();
         let take = |tenant| {
             let mut share = Share::new(&whole, Some(tenant), 100);
             share.resize(10).then_some(share)
@@ -169,11 +197,13 @@ mod tests {
     }
 
     #[test]
-    fn a_buffer_keeps_to_its_limit_and_to_the_budget() {
+    fn a_buffer_keeps_to_its_own_limit_and_to_the_buffer_limit() {
         let whole = BufferedBytes::default();
         let filled = |length, bytes| {
             let mut buffer = Buffer::new(Share::new(&whole, None, 100_000), length, 1 << 20);
-            (0..bytes).step_by(1024).for_each(|_| buffer.push(&[0; 1024]));
+            for _ in (0..bytes).step_by(1024) {
+                buffer.push(&[0; 1024]);
+            }
             buffer
         };
         assert_eq!(filled(Some(1 << 21), 0).spare(), Err(Overflow::TooLarge));

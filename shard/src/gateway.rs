@@ -33,14 +33,13 @@ pub struct Gateway {
 
 impl Gateway {
     pub fn new(shards: Vec<ShardSettings>, workers: Workers) -> Self {
-        let (shards, phase) = (shards.into_iter().map(ShardHandle::new).collect(), AtomicCell::new(Phase::Serving));
         Self {
             table: ArcSwap::default(),
             keys: ArcSwap::default(),
             workers,
-            shards,
+            shards: shards.into_iter().map(ShardHandle::new).collect(),
             buffered: BufferedBytes::default(),
-            phase,
+            phase: AtomicCell::new(Phase::Serving),
         }
     }
 
@@ -48,7 +47,8 @@ impl Gateway {
         self.phase.load()
     }
 
-    /// Why it should get no traffic, if it should not. A dead pool or Redis is no reason, since no gateway could do better.
+    /// Why the gateway should get no traffic, if it should not. A dead pool or Redis is no reason, since no other
+    /// gateway could do better.
     pub fn unready(&self) -> Option<String> {
         let table = self.table.load();
         if !matches!(self.phase(), Phase::Serving | Phase::Replaced) {
@@ -64,7 +64,9 @@ impl Gateway {
 
     pub fn enter(&self, phase: Phase) {
         self.phase.store(phase);
-        self.shards.iter().for_each(|shard| shard.waker.wake());
+        for shard in &self.shards {
+            shard.waker.wake();
+        }
     }
 }
 
@@ -85,7 +87,7 @@ pub enum Phase {
 pub struct ShardHandle {
     pub settings: ShardSettings,
     pub(crate) connections: CachePadded<AtomicUsize>,
-    /// Those of them that have been idle for so long that they would make room for a new one.
+    /// The connections that have been idle for so long that they would make room for a new one.
     pub(crate) spare: AtomicUsize,
     requests: CachePadded<AtomicUsize>,
     pub(crate) inbox: ArrayQueue<Message>,
@@ -100,8 +102,14 @@ pub(crate) enum Message {
 
 impl ShardHandle {
     fn new(settings: ShardSettings) -> Self {
-        let (connections, spare, requests, waker) = Default::default();
-        Self { settings, connections, spare, requests, inbox: ArrayQueue::new(INBOX_MESSAGES), waker }
+        Self {
+            settings,
+            connections: CachePadded::new(AtomicUsize::new(0)),
+            spare: AtomicUsize::new(0),
+            requests: CachePadded::new(AtomicUsize::new(0)),
+            inbox: ArrayQueue::new(INBOX_MESSAGES),
+            waker: AtomicWaker::new(),
+        }
     }
 
     pub fn connections(&self) -> usize {
@@ -116,7 +124,9 @@ impl ShardHandle {
     /// Keeps a draining process alive until the guard is dropped.
     pub(crate) fn count_request(&self) -> impl Drop {
         self.requests.fetch_add(1, Relaxed);
-        scopeguard::guard((), |()| _ = self.requests.fetch_sub(1, Release))
+        scopeguard::guard((), |()| {
+            self.requests.fetch_sub(1, Release);
+        })
     }
 
     /// Asks the shard for a copy of its counts.
@@ -134,7 +144,9 @@ impl ShardHandle {
     }
 
     pub(crate) fn send(&self, message: Message) -> Result<(), Message> {
-        self.inbox.push(message).map(|()| self.waker.wake())
+        self.inbox.push(message)?;
+        self.waker.wake();
+        Ok(())
     }
 
     pub(crate) fn has_room_beside(&self, connections: usize) -> bool {
@@ -143,8 +155,7 @@ impl ShardHandle {
 
     /// Counts one more connection, unless that would pass the limit.
     pub(crate) fn claim(&self) -> bool {
-        self.connections
-            .fetch_update(Relaxed, Relaxed, |count| self.has_room_beside(count).then_some(count + 1))
-            .is_ok()
+        let one_more = |count| self.has_room_beside(count).then_some(count + 1);
+        self.connections.fetch_update(Relaxed, Relaxed, one_more).is_ok()
     }
 }

@@ -71,7 +71,7 @@ pub struct Limits {
     pub max_head: usize,
     pub max_body: usize,
     pub max_json_depth: usize,
-    /// All request bodies and unstreamed answers together.
+    /// The buffer limit: all request bodies and unstreamed answers together.
     pub max_buffered: usize,
     pub max_event: usize,
     /// An unstreamed answer, which is held until it is whole.

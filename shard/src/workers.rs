@@ -1,7 +1,7 @@
 //! Threads for work that would stall a shard: reading and tokenizing large bodies.
 //!
 //! A worker takes its tenants in turn, a few milliseconds at a time, and each tenant's jobs in order.
-//! A job holds its body, so the buffer budget bounds how many can wait.
+//! A job holds its body, so the buffer limit bounds how many can wait.
 
 use std::collections::VecDeque;
 use std::io;
@@ -17,67 +17,119 @@ use scheduler::request::TenantId;
 /// Where a worker shares a core with a shard, the shard's streams go first.
 const NICENESS: i32 = 10;
 
-type Job = (TenantId, Pin<Box<dyn Future<Output = ()> + Send>>);
+struct WorkerJob {
+    tenant: TenantId,
+    work: Pin<Box<dyn Future<Output = ()> + Send>>,
+}
 
-/// Each job holds a clone of its worker's `Arc`, which thus counts them.
-pub struct Workers(Vec<Arc<Sender<Job>>>);
+pub struct Workers {
+    /// Each job holds a clone of its worker's `Arc`, which thus counts the jobs.
+    inboxes: Vec<Arc<Sender<WorkerJob>>>,
+}
 
 impl Workers {
     /// Each thread first calls `on_start`, to choose its CPUs.
     pub fn start(threads: usize, on_start: impl Fn() + Clone + Send + 'static) -> io::Result<Self> {
-        let start = |index| {
-            let ((jobs, inbox), on_start) = (unbounded(), on_start.clone());
+        let mut inboxes = Vec::new();
+        for index in 0..threads.max(1) {
+            let (sender, inbox) = unbounded();
+            let on_start = on_start.clone();
             std::thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
                 on_start();
                 // Lowering one's own priority fails only if it is lower already.
                 let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), NICENESS);
                 take_turns(&inbox);
             })?;
-            Ok(Arc::new(jobs))
-        };
-        (0..threads.max(1)).map(start).collect::<io::Result<_>>().map(Self)
+            inboxes.push(Arc::new(sender));
+        }
+        Ok(Self { inboxes })
     }
 
-    /// `work` may be pending only to give way. It is dropped with the receiver, and cancels that by panicking.
+    /// `work` may be pending only to give way. Dropping the receiver drops the work, and a panic in the work
+    /// cancels the receiver.
     pub fn run<T: Send + 'static>(
         &self,
         tenant: TenantId,
         work: impl Future<Output = T> + Send + 'static,
     ) -> oneshot::Receiver<T> {
-        let worker = self.0.iter().min_by_key(|worker| Arc::strong_count(worker)).expect("there is at least one");
-        let ((sender, receiver), counted) = (oneshot::channel(), Arc::clone(worker));
-        let job = async move {
-            let (mut work, _counted) = (pin!(work), counted);
+        let inbox = self.inboxes.iter().min_by_key(|inbox| Arc::strong_count(inbox)).expect("there is at least one");
+        let (sender, receiver) = oneshot::channel();
+        let counted = Arc::clone(inbox);
+        let while_wanted = async move {
+            let mut work = pin!(work);
+            let _counted = counted;
             let poll = |context: &mut Context| {
-                if sender.is_canceled() { Poll::Ready(None) } else { work.as_mut().poll(context).map(Some) }
+                if sender.is_canceled() {
+                    return Poll::Ready(None);
+                }
+                work.as_mut().poll(context).map(Some)
             };
-            std::future::poll_fn(poll).await.map(|output| sender.send(output));
+            if let Some(output) = std::future::poll_fn(poll).await {
+                let _ = sender.send(output);
+            }
         };
-        let _ = worker.send((tenant, Box::pin(job)));
+        let _ = inbox.send(WorkerJob { tenant, work: Box::pin(while_wanted) });
         receiver
     }
 }
 
-fn take_turns(inbox: &Receiver<Job>) {
-    let (mut tenants, mut last) = (VecDeque::<VecDeque<Job>>::new(), VecDeque::new());
-    loop {
-        let awaited = if tenants.is_empty() && last.is_empty() { inbox.recv().ok() } else { None };
-        for job in awaited.into_iter().chain(inbox.try_iter()) {
-            let own =
-                tenants.iter_mut().chain([&mut last]).find(|jobs| jobs.front().is_some_and(|first| first.0 == job.0));
-            match own {
-                Some(jobs) => jobs.push_back(job),
-                None => tenants.push_back([job].into()),
-            }
+impl WorkerJob {
+    /// Says whether the job is over, because it has finished or panicked.
+    fn take_turn(&mut self) -> bool {
+        let turn = AssertUnwindSafe(|| self.work.as_mut().poll(&mut Context::from_waker(Waker::noop())));
+        !matches!(catch_unwind(turn), Ok(Poll::Pending))
+    }
+}
+
+/// One worker's jobs, in a queue for each tenant.
+#[derive(Default)]
+struct TenantQueues {
+    /// In the order of their next turns. None is empty.
+    waiting: VecDeque<VecDeque<WorkerJob>>,
+    /// The queue whose turn it is, or has just been.
+    current: VecDeque<WorkerJob>,
+}
+
+impl TenantQueues {
+    fn is_empty(&self) -> bool {
+        self.waiting.is_empty() && self.current.is_empty()
+    }
+
+    fn add(&mut self, job: WorkerJob) {
+        let is_own = |queue: &VecDeque<WorkerJob>| queue.front().is_some_and(|first| first.tenant == job.tenant);
+        let own_queue = self.waiting.iter_mut().chain([&mut self.current]).find(|queue| is_own(queue));
+        match own_queue {
+            Some(queue) => queue.push_back(job),
+            None => self.waiting.push_back(VecDeque::from([job])),
         }
-        // After the newcomers, so that they do not wait for a second turn of the tenant that has just had one.
-        tenants.extend(Some(last).filter(|jobs| !jobs.is_empty()));
-        let Some(next) = tenants.pop_front() else { return };
-        last = next;
-        last.pop_front_if(|(_, job)| {
-            let turn = AssertUnwindSafe(|| job.as_mut().poll(&mut Context::from_waker(Waker::noop())));
-            !catch_unwind(turn).is_ok_and(|progress| progress.is_pending())
-        });
+    }
+
+    fn give_next_turn(&mut self) {
+        // The last turn's tenant goes behind those that came meanwhile, so that they do not wait for its second.
+        if !self.current.is_empty() {
+            self.waiting.push_back(std::mem::take(&mut self.current));
+        }
+        self.current = self.waiting.pop_front().unwrap_or_default();
+        let Some(job) = self.current.front_mut() else { return };
+        let is_over = job.take_turn();
+        if is_over {
+            self.current.pop_front();
+        }
+    }
+}
+
+/// Returns once the inbox is closed and every job is over.
+fn take_turns(inbox: &Receiver<WorkerJob>) {
+    let mut queues = TenantQueues::default();
+    loop {
+        if queues.is_empty() {
+            let Ok(job) = inbox.recv() else { return };
+            queues.add(job);
+        }
+        for job in inbox.try_iter() {
+            queues.add(job);
+        }
+        queues.give_next_turn();
     }
 }
 

@@ -29,28 +29,31 @@ pub struct Runtime(FusionRuntime<TimeDriver<IoUringDriver>, TimeDriver<LegacyDri
 
 impl Runtime {
     pub fn new(driver: Driver, ring_entries: u32) -> io::Result<Self> {
-        Ok(Self(match driver {
+        match driver {
             Driver::Epoll => {
-                RuntimeBuilder::<LegacyDriver>::new().with_entries(ring_entries).enable_timer().build()?.into()
+                let runtime =
+                    RuntimeBuilder::<LegacyDriver>::new().with_entries(ring_entries).enable_timer().build()?;
+                Ok(Self(runtime.into()))
             }
-            Driver::IoUring => {
-                let build = |ring| {
-                    RuntimeBuilder::<IoUringDriver>::new()
-                        .uring_builder(ring)
-                        .with_entries(ring_entries)
-                        .enable_timer()
-                        .build()
-                };
-                // These flags spare an interrupt per completion, and need Linux 6.0.
-                let mut tuned = io_uring::IoUring::builder();
-                tuned.setup_coop_taskrun().setup_single_issuer();
-                let runtime = build(tuned).or_else(|_| build(io_uring::IoUring::builder()))?;
-                if !monoio::utils::detect_uring() {
-                    return Err(io::Error::other("the kernel lacks operations that we need"));
-                }
-                runtime.into()
-            }
-        }))
+            Driver::IoUring => Self::on_io_uring(ring_entries),
+        }
+    }
+
+    fn on_io_uring(ring_entries: u32) -> io::Result<Self> {
+        let build = |ring| {
+            RuntimeBuilder::<IoUringDriver>::new().uring_builder(ring).with_entries(ring_entries).enable_timer().build()
+        };
+        // These flags spare an interrupt per completion, and need Linux 6.0.
+        let mut tuned = io_uring::IoUring::builder();
+        tuned.setup_coop_taskrun().setup_single_issuer();
+        let runtime = match build(tuned) {
+            Ok(runtime) => runtime,
+            Err(_) => build(io_uring::IoUring::builder())?,
+        };
+        if !monoio::utils::detect_uring() {
+            return Err(io::Error::other("the kernel lacks operations that we need"));
+        }
+        Ok(Self(runtime.into()))
     }
 
     pub fn block_on<F: Future>(&mut self, future: F) -> F::Output {
@@ -60,7 +63,8 @@ impl Runtime {
 
 /// Whether a shard could run on io_uring here.
 pub fn try_io_uring(ring_entries: u32) -> io::Result<()> {
-    Runtime::new(Driver::IoUring, ring_entries).map(drop)
+    Runtime::new(Driver::IoUring, ring_entries)?;
+    Ok(())
 }
 
 /// Runs a task on this loop. A panic drops the task, with all that it holds, and nothing else.
@@ -124,7 +128,8 @@ impl Alarm {
         self.waker = Some(context.waker().clone());
         loop {
             if must_set {
-                (self.tick, self.set_for) = (tick, deadline.min(Instant::now() + tick));
+                self.tick = tick;
+                self.set_for = deadline.min(Instant::now() + tick);
                 self.sleep.as_mut().reset(self.set_for.into());
             }
             ready!(self.sleep.as_mut().poll(context));
@@ -153,8 +158,9 @@ impl Listener {
     pub async fn accept(&self) -> io::Result<std::net::TcpStream> {
         loop {
             match self.socket.accept() {
+                Ok((stream, _peer)) => return Ok(stream),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.readiness.readable(false).await?,
-                result => return result.map(|(stream, _peer)| stream),
+                Err(error) => return Err(error),
             }
         }
     }
@@ -171,9 +177,11 @@ pub fn adopt(stream: std::net::TcpStream) -> io::Result<(Reader, Writer)> {
 
 fn split(stream: TcpStream) -> (Reader, Writer) {
     let descriptor = stream.as_raw_fd();
-    let (read_half, half) = stream.into_split();
+    let (read_half, write_half) = stream.into_split();
     let reading = Box::pin(Reading { start: read_into_spare, read: None });
-    (Reader { idle: Some(read_half), reading }, Writer { half, descriptor })
+    let reader = Reader { idle: Some(read_half), reading };
+    let writer = Writer { half: write_half, descriptor };
+    (reader, writer)
 }
 
 pub struct Writer {
@@ -185,13 +193,16 @@ impl Writer {
     /// Dropping this future leaves it unknown how much was sent, so the connection must then close.
     pub async fn write_all(&mut self, bytes: Vec<u8>) -> (io::Result<()>, Vec<u8>) {
         let (result, bytes) = self.half.write_all(bytes).await;
-        (result.map(drop), bytes)
+        match result {
+            Ok(_) => (Ok(()), bytes),
+            Err(error) => (Err(error), bytes),
+        }
     }
 
     /// Makes one vectored write, and says how much of `pieces` it sent.
     pub async fn write_some(&mut self, pieces: Vec<Bytes>) -> io::Result<usize> {
-        let vector = |piece: &Bytes| libc::iovec { iov_base: piece.as_ptr().cast_mut().cast(), iov_len: piece.len() };
-        self.half.writev(Gathered { vectors: pieces.iter().map(vector).collect(), _pieces: pieces }).await.0
+        let (result, _pieces) = self.half.writev(Gathered::new(pieces)).await;
+        result
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {
@@ -203,6 +214,13 @@ impl Writer {
 struct Gathered {
     vectors: Vec<libc::iovec>,
     _pieces: Vec<Bytes>,
+}
+
+impl Gathered {
+    fn new(pieces: Vec<Bytes>) -> Self {
+        let vector = |piece: &Bytes| libc::iovec { iov_base: piece.as_ptr().cast_mut().cast(), iov_len: piece.len() };
+        Self { vectors: pieces.iter().map(vector).collect(), _pieces: pieces }
+    }
 }
 
 // SAFETY: the vectors are on the heap and point into `_pieces`, whose bytes neither move nor change while it lives.
@@ -229,24 +247,30 @@ impl Reader {
 
     /// Starts to read into the spare capacity of `buffer`. The reader must be idle.
     pub fn start(&mut self, buffer: Vec<u8>) {
-        self.reading.as_mut().start(self.idle.take().expect("one read at a time"), buffer);
+        let half = self.idle.take().expect("one read at a time");
+        self.reading.as_mut().start(half, buffer);
     }
 
     /// Gives the buffer back with the count of bytes added.
     pub fn poll_finish(&mut self, context: &mut Context) -> Poll<(io::Result<usize>, Vec<u8>)> {
-        let (half, result, buffer) = ready!(self.reading.as_mut().poll(context));
+        let FinishedRead { half, result, buffer } = ready!(self.reading.as_mut().poll(context));
         self.idle = Some(half);
         Poll::Ready((result, buffer))
     }
 }
 
 type ReadHalf = OwnedReadHalf<TcpStream>;
-type FinishedRead = (ReadHalf, io::Result<usize>, Vec<u8>);
+
+struct FinishedRead {
+    half: ReadHalf,
+    result: io::Result<usize>,
+    buffer: Vec<u8>,
+}
 
 async fn read_into_spare(mut half: ReadHalf, buffer: Vec<u8>) -> FinishedRead {
     let spare = buffer.len()..buffer.capacity();
     let (result, slice) = half.read(buffer.slice_mut(spare)).await;
-    (half, result, slice.into_inner())
+    FinishedRead { half, result, buffer: slice.into_inner() }
 }
 
 /// Hides the read's unnameable type, so that one allocation serves all of a connection's reads.
@@ -266,7 +290,8 @@ pin_project_lite::pin_project! {
 impl<Start: Fn(ReadHalf, Vec<u8>) -> Read, Read: Future<Output = FinishedRead>> Reads for Reading<Start, Read> {
     fn start(self: Pin<&mut Self>, half: ReadHalf, buffer: Vec<u8>) {
         let mut reading = self.project();
-        reading.read.set(Some((reading.start)(half, buffer)));
+        let read = (reading.start)(half, buffer);
+        reading.read.set(Some(read));
     }
 
     fn poll(self: Pin<&mut Self>, context: &mut Context) -> Poll<FinishedRead> {

@@ -42,28 +42,47 @@ pub fn open(
     let descriptor = writer.descriptor();
     let socket = SockRef::from(&descriptor);
     socket.set_tcp_nodelay(settings.tcp_nodelay)?;
-    settings.tcp_keepalive.map(|time| socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(time))).transpose()?;
-    settings.socket_receive_buffer.map(|bytes| socket.set_recv_buffer_size(bytes)).transpose()?;
-    settings.socket_send_buffer.map(|bytes| socket.set_send_buffer_size(bytes)).transpose()?;
-    let (buffer, spare) = (Vec::new(), Vec::new());
-    let input = Input { reader, tls: None, has_ended: false, buffer, spare, consumed: 0, buffer_bytes, turn_bytes: 0 };
-    Ok((input, Output { writer, tls: None, pending: Vec::new() }))
+    if let Some(time) = settings.tcp_keepalive {
+        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(time))?;
+    }
+    if let Some(bytes) = settings.socket_receive_buffer {
+        socket.set_recv_buffer_size(bytes)?;
+    }
+    if let Some(bytes) = settings.socket_send_buffer {
+        socket.set_send_buffer_size(bytes)?;
+    }
+    let input = Input {
+        reader,
+        tls: None,
+        has_ended: false,
+        buffer: Vec::new(),
+        consumed: 0,
+        spare: Vec::new(),
+        buffer_bytes,
+        turn_bytes: 0,
+    };
+    let output = Output { writer, tls: None, pending: Vec::new() };
+    Ok((input, output))
 }
 
 /// Shakes hands, after which both directions are encrypted.
 pub async fn secure(input: &mut Input, output: &mut Output, session: Session) -> io::Result<()> {
-    (input.tls, output.tls) = (Some(session.clone()), Some(session.clone()));
+    input.tls = Some(session.clone());
+    output.tls = Some(session.clone());
     // A PROXY header may have come with the start of the handshake.
     input.compact();
-    let mut result = session.decrypt(&std::mem::take(&mut input.buffer), &mut input.buffer).map(drop);
+    let mut failure = session.decrypt(&std::mem::take(&mut input.buffer), &mut input.buffer).err();
     loop {
         // After a failure this sends the alert that tells the peer why.
         output.flush().await?;
-        if result.is_err() || !session.is_handshaking() {
-            return result;
+        if let Some(error) = failure {
+            return Err(error);
+        }
+        if !session.is_handshaking() {
+            return Ok(());
         }
         input.start_read(0, false);
-        result = poll_fn(|context| input.poll_finish_read(context)).await.map(drop);
+        failure = poll_fn(|context| input.poll_finish_read(context)).await.err();
         if input.has_ended && session.is_handshaking() {
             return Err(io::Error::other("the peer closed during the TLS handshake"));
         }
@@ -114,7 +133,8 @@ impl Input {
             if self.reader.is_idle() {
                 self.start_read(expected, may_lend);
             }
-            if let added @ 1.. = ready!(self.poll_finish_read(context))? {
+            let added = ready!(self.poll_finish_read(context))?;
+            if added > 0 {
                 return Poll::Ready(Ok(added));
             }
         }
@@ -130,13 +150,14 @@ impl Input {
                 *buffer = Vec::new();
             }
         }
-        let mut buffer =
-            std::mem::take(if may_lend && self.tls.is_none() { &mut self.buffer } else { &mut self.spare });
+        let lent = if may_lend && self.tls.is_none() { &mut self.buffer } else { &mut self.spare };
+        let mut buffer = std::mem::take(lent);
         buffer.reserve(room);
         self.reader.start(buffer);
     }
 
     fn poll_finish_read(&mut self, context: &mut Context) -> Poll<io::Result<usize>> {
+        // Having to wait ends the turn, so the count is put back only if the read is ready.
         let turn_bytes = std::mem::take(&mut self.turn_bytes);
         let (result, mut bytes) = ready!(self.reader.poll_finish(context));
         let mut added = result?;
@@ -147,7 +168,8 @@ impl Input {
         match &self.tls {
             Some(session) => {
                 let before = self.buffer.len();
-                self.has_ended |= session.decrypt(&bytes, &mut self.buffer)?;
+                let has_peer_closed = session.decrypt(&bytes, &mut self.buffer)?;
+                self.has_ended |= has_peer_closed;
                 added = self.buffer.len() - before;
             }
             None if self.buffer.is_empty() => std::mem::swap(&mut self.buffer, &mut bytes),
@@ -159,7 +181,8 @@ impl Input {
     }
 
     fn compact(&mut self) {
-        self.buffer.drain(..std::mem::take(&mut self.consumed));
+        self.buffer.drain(..self.consumed);
+        self.consumed = 0;
     }
 }
 
@@ -191,26 +214,29 @@ impl Output {
         if !is_copied && !self.pending.is_empty() {
             pieces.push_front(std::mem::take(&mut self.pending).into());
         }
-        let mut room = MAX_TRANSFER_BYTES;
-        let batch = pieces.iter().take(MAX_VECTORS).map(|piece| {
-            let length = piece.len().min(room);
-            room -= length;
-            piece.slice(..length)
-        });
-        let mut sent = if is_copied {
-            batch.for_each(|piece| self.pending.extend_from_slice(&piece));
-            self.flush().await.map(|()| MAX_TRANSFER_BYTES - room)?
+        let sent = if is_copied {
+            let copied = self.copy_to_pending(pieces);
+            self.flush().await?;
+            copied
         } else {
-            self.writer.write_some(batch.collect()).await?
+            let batch = first_batch(pieces).collect();
+            self.writer.write_some(batch).await?
         };
-        if total.saturating_sub(sent) / TURN_BYTES < total / TURN_BYTES {
+        let has_ended_turn = total.saturating_sub(sent) / TURN_BYTES < total / TURN_BYTES;
+        if has_ended_turn {
             runtime::give_way().await;
         }
-        while let Some(piece) = pieces.pop_front_if(|piece| piece.len() <= sent) {
-            sent -= piece.len();
-        }
-        pieces.front_mut().into_iter().for_each(|piece| piece.advance(sent));
+        remove_sent(pieces, sent);
         Ok(())
+    }
+
+    /// Gives the count of bytes copied.
+    fn copy_to_pending(&mut self, pieces: &Pieces) -> usize {
+        let before = self.pending.len();
+        for piece in first_batch(pieces) {
+            self.pending.extend_from_slice(&piece);
+        }
+        self.pending.len() - before
     }
 
     pub async fn shut_down(&mut self) -> io::Result<()> {
@@ -231,5 +257,24 @@ impl Output {
     pub fn has_peer_closed(&self) -> bool {
         let mut watched = [PollFd::from_borrowed_fd(self.writer.descriptor(), PollFlags::RDHUP)];
         poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+    }
+}
+
+/// As much of the start of `pieces` as one write takes.
+fn first_batch(pieces: &Pieces) -> impl Iterator<Item = Bytes> {
+    let mut room = MAX_TRANSFER_BYTES;
+    pieces.iter().take(MAX_VECTORS).map(move |piece| {
+        let length = piece.len().min(room);
+        room -= length;
+        piece.slice(..length)
+    })
+}
+
+fn remove_sent(pieces: &mut Pieces, mut sent: usize) {
+    while let Some(piece) = pieces.pop_front_if(|piece| piece.len() <= sent) {
+        sent -= piece.len();
+    }
+    if let Some(partly_sent) = pieces.front_mut() {
+        partly_sent.advance(sent);
     }
 }

@@ -21,15 +21,21 @@ pub struct Alias {
 #[derive(Default)]
 pub struct Spares {
     fallback: Vec<Arc<Model>>,
-    /// These take it only from a pool that is down, so that an overload does not all land on a canary.
+    /// These take the request only from a pool that is down, so that an overload does not all land on a canary.
     sides: Vec<Arc<Model>>,
 }
 
 impl Alias {
+    pub fn side_models(&self) -> impl Iterator<Item = &Arc<Model>> {
+        self.sides.iter().map(|(model, _)| model)
+    }
+
     /// By weighted rendezvous hashing, so that a change of weights moves no more conversations than it must.
     pub fn choose(&self, conversation: u64, tenant: &Tenant) -> Option<(Arc<Model>, Spares)> {
         let distance = |(model, weight): &&(Arc<Model>, f64)| {
-            -(xxh3_64_with_seed(model.pool.name.as_bytes(), conversation) as f64 / u64::MAX as f64).ln() / weight
+            let hash = xxh3_64_with_seed(model.pool.name.as_bytes(), conversation);
+            let uniform = hash as f64 / u64::MAX as f64;
+            -uniform.ln() / weight
         };
         let mut sides = Vec::from_iter(self.sides.iter().filter(|(model, _)| model.is_open_to(tenant)));
         sides.sort_by(|a, b| distance(a).total_cmp(&distance(b)));
@@ -49,13 +55,14 @@ impl Spares {
         self.sides.retain(|model| can_serve(model));
     }
 
-    /// Those that make up for what `own` lacks, whether or not they are up.
+    /// The spares that make up for what `own` lacks, whether or not they are up.
     pub fn for_lack<'a>(&'a self, own: &Model, lack: Lack) -> impl Iterator<Item = &'a Arc<Model>> + use<'a> {
-        let sides = self.sides.iter().filter(move |_| lack == Lack::Down);
-        let own_context = (lack == Lack::Context).then(|| own.pool.max_model_len());
-        // A pool with no replica has no known context, and may have a longer one.
+        let sides = if lack == Lack::Down { &self.sides[..] } else { &[] };
+        let context_to_exceed = if lack == Lack::Context { own.pool.max_model_len() } else { None };
         let is_long_enough = move |model: &&Arc<Model>| {
-            own_context.is_none_or(|own| model.pool.max_model_len().is_none_or(|context| Some(context) > own))
+            let Some(too_short) = context_to_exceed else { return true };
+            // A pool with no replica has no known context, and may have a longer one.
+            model.pool.max_model_len().is_none_or(|context| context > too_short)
         };
         self.fallback.iter().chain(sides).filter(is_long_enough)
     }

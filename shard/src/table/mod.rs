@@ -1,6 +1,6 @@
 //! What shards know of the configuration and the fleet.
 //!
-//! Only the poller writes it, by swapping in immutable snapshots; shards read them without locks.
+//! Only the poller writes here, by swapping in immutable snapshots; shards read them without locks.
 //! The [`Table`] changes with the configuration, and each pool's [replicas](crate::table::pool::Replicas) with every poll.
 
 pub mod alias;
@@ -50,17 +50,30 @@ impl Table {
             return Err(ApiError::new(Code::NoHealthyReplica, "No replica has said yet which model it serves."));
         }
         let Some(name) = name else {
-            let mut bases = self.offered_to(tenant).filter(|model| model.adapter.is_none());
-            let only = bases.next().filter(|first| bases.all(|model| Arc::ptr_eq(&model.pool, &first.pool)));
-            return only.ok_or_else(|| ApiError::new(Code::InvalidField, "`model` is required.").with_param("model"));
+            let required = || ApiError::new(Code::InvalidField, "`model` is required.").with_param("model");
+            return self.model_of_only_pool(tenant).ok_or_else(required);
         };
-        let unknown = || {
-            ApiError::new(Code::ModelNotFound, format!("The model {} does not exist.", quote(name)))
-                .with_param("model")
-                .with_asked(name)
-        };
-        let sides = self.aliases.get(name).into_iter().flat_map(|alias| &alias.sides).map(|(model, _)| model);
-        self.models.get(name).into_iter().chain(sides).find(|model| model.is_open_to(tenant)).ok_or_else(unknown)
+        self.find(name, tenant).ok_or_else(|| {
+            let message = format!("The model {} does not exist.", quote(name));
+            ApiError::new(Code::ModelNotFound, message).with_param("model").with_asked(name)
+        })
+    }
+
+    /// For an alias, this gives the first of its sides that the tenant may use.
+    fn find(&self, name: &str, tenant: &Tenant) -> Option<&Arc<Model>> {
+        if let Some(model) = self.models.get(name)
+            && model.is_open_to(tenant)
+        {
+            return Some(model);
+        }
+        self.aliases.get(name)?.side_models().find(|model| model.is_open_to(tenant))
+    }
+
+    fn model_of_only_pool(&self, tenant: &Tenant) -> Option<&Arc<Model>> {
+        let mut bases = self.offered_to(tenant).filter(|model| model.adapter.is_none());
+        let first = bases.next()?;
+        let is_only_pool = bases.all(|model| Arc::ptr_eq(&model.pool, &first.pool));
+        is_only_pool.then_some(first)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -75,12 +88,12 @@ impl Table {
 
     /// Every model that a request of this tenant could start at.
     pub fn open_to(&self, tenant: &Tenant) -> impl Iterator<Item = &Arc<Model>> {
-        let sides = self.aliases.values().flat_map(|alias| &alias.sides).map(|(model, _)| model);
+        let sides = self.aliases.values().flat_map(Alias::side_models);
         self.models.values().chain(sides).filter(|model| model.is_open_to(tenant))
     }
 
     fn offered_to(&self, tenant: &Tenant) -> impl Iterator<Item = &Arc<Model>> {
-        let aliases = self.aliases.keys().filter_map(|name| self.resolve(Some(name), tenant).ok());
+        let aliases = self.aliases.keys().filter_map(|name| self.find(name, tenant));
         self.models.values().filter(|model| model.is_open_to(tenant)).chain(aliases)
     }
 
@@ -90,7 +103,8 @@ impl Table {
             return Ok(self.describe(self.resolve(name, tenant)?));
         }
         let models = Vec::from_iter(self.offered_to(tenant).map(|model| self.describe(model)));
-        let [first_id, last_id] = [models.first(), models.last()].map(|model| model.map(|model| &model["id"]));
+        let first_id = models.first().map(|model| &model["id"]);
+        let last_id = models.last().map(|model| &model["id"]);
         Ok(json!({"object": "list", "data": models, "has_more": false, "first_id": first_id, "last_id": last_id}))
     }
 

@@ -9,6 +9,7 @@ use std::time::SystemTime;
 use ahash::AHashMap;
 use arc_swap::ArcSwap;
 use futures_channel::{mpsc, oneshot};
+use rustls::pki_types::ServerName;
 use scheduler::Time;
 use scheduler::adapters::Source;
 use scheduler::candidate::Candidate;
@@ -42,9 +43,9 @@ impl Model {
         }
     }
 
-    /// `None` if it has no price for that tenant.
+    /// `None` if the model has no price for that tenant.
     pub fn price(&self, tenant: &Tenant, usage: Usage, time: SystemTime) -> Option<Money> {
-        let adapter = self.adapter.as_ref().map(|_| &*self.name);
+        let adapter = if self.adapter.is_some() { Some(&*self.name) } else { None };
         tenant.tariff.as_ref()?.price(&tenant.name, &self.pool.name, adapter, usage, time)
     }
 }
@@ -56,7 +57,10 @@ pub struct Adapter {
 
 /// An adapter's blocks belong to its weights, and so to its path as well as its name.
 pub fn cache_name(model: &str, adapter: Option<&Source>) -> String {
-    adapter.map_or_else(|| model.to_owned(), |adapter| format!("{}\n{}", adapter.name, adapter.path))
+    match adapter {
+        Some(adapter) => format!("{}\n{}", adapter.name, adapter.path),
+        None => model.to_owned(),
+    }
 }
 
 pub struct Pool {
@@ -117,13 +121,24 @@ pub struct Endpoint {
 #[derive(Clone)]
 pub struct Peer {
     pub address: SocketAddr,
-    pub tls: Option<(Arc<rustls::ClientConfig>, rustls::pki_types::ServerName<'static>)>,
+    pub tls: Option<(Arc<rustls::ClientConfig>, ServerName<'static>)>,
+}
+
+/// A connection serves only the name and the authorities that it was verified against.
+#[derive(PartialEq, Hash)]
+struct PeerIdentity<'a> {
+    address: SocketAddr,
+    tls_config: Option<*const rustls::ClientConfig>,
+    server_name: Option<&'a ServerName<'static>>,
 }
 
 impl Peer {
-    /// A connection serves only the name and the authorities that it was verified against.
-    fn identity(&self) -> (SocketAddr, Option<(*const rustls::ClientConfig, &rustls::pki_types::ServerName<'static>)>) {
-        (self.address, self.tls.as_ref().map(|(config, name)| (Arc::as_ptr(config), name)))
+    fn identity(&self) -> PeerIdentity<'_> {
+        PeerIdentity {
+            address: self.address,
+            tls_config: self.tls.as_ref().map(|(config, _)| Arc::as_ptr(config)),
+            server_name: self.tls.as_ref().map(|(_, name)| name),
+        }
     }
 }
 

@@ -40,11 +40,12 @@ impl WaitingRoom {
 
     /// The queue answers by the request's deadline. Dropping the future gives the ticket up.
     pub async fn wait(&self, request: Box<Request>) -> Result<Grant, Refusal> {
-        let (number, (reply, outcome)) = (self.next_number.fetch_add(1, Relaxed), oneshot::channel());
+        let number = self.next_number.fetch_add(1, Relaxed);
+        let (reply, outcome) = oneshot::channel();
         self.send(Message::Ticket { number, request, reply });
-        let ticket = scopeguard::guard((), |()| self.send(Message::Cancel { number }));
+        let cancel_on_drop = scopeguard::guard((), |()| self.send(Message::Cancel { number }));
         let outcome = outcome.await;
-        ScopeGuard::into_inner(ticket);
+        ScopeGuard::into_inner(cancel_on_drop);
         outcome.unwrap_or(Err(Refusal::NoHealthyReplica))
     }
 
