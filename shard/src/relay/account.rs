@@ -13,8 +13,10 @@ use std::time::{Duration, SystemTime};
 use scheduler::Time;
 use scheduler::patience::ClientId;
 
+use super::bill::Bill;
 use super::order::Order;
-use super::story::{Bill, Ending, Story};
+use super::stop::Ending;
+use super::story::Story;
 use crate::api::dialect::Dialect;
 use crate::api::error::{ApiError, Code, clip};
 use crate::api::event::Usage;

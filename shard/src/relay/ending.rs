@@ -3,18 +3,20 @@
 use std::time::Duration;
 
 use scheduler::Time;
-use scheduler::attempt::Lease;
 use scheduler::retry::Fault;
 
 use super::account::Account;
-use super::machine::{Action, Last, Leg, Moving, Relay};
+use super::action::{Action, Last, Moving};
+use super::machine::{Leg, Relay};
+use super::outcome::Verdict;
 use super::plan::Next;
 use super::resume::Resume;
-use super::story::{Ending, Stop, Verdict, Work, fault_of, lack_of, silent_for};
+use super::stop::{Ending, Stop, cause_of, fault_of, lack_of, silent_for};
+use super::story::Work;
 use crate::api::error::{ApiError, Code};
 use crate::api::event::Usage;
 use crate::api::stream::Progress;
-use crate::reporting::record::{AttemptEnd, Lack, Part};
+use crate::reporting::record::{AttemptEnd, Lack};
 
 impl Relay<'_> {
     /// Ends the present attempt, if there is one, and then makes another or ends the request.
@@ -93,62 +95,6 @@ impl Relay<'_> {
             }
             (Next::OtherPool, _) => self.give_up(error, now),
             _ => self.end(Last::Stop(error.into())),
-        }
-    }
-
-    /// Handles a leg of a split request that stops before any output. That costs no retry, unless the
-    /// replica that was to answer has failed in a way that no transfer could cause.
-    fn goes_on_unsplit(&mut self, stop: &Stop, now: Time) -> bool {
-        let (Some(split), Some(plan), Some(leg)) = (&mut self.split, &mut self.plan, &self.leg) else { return false };
-        let (part, replica, story) = (leg.part, leg.attempt.engine().id, &mut self.account.story);
-        let error = match stop {
-            Stop::Error(error) if error.code != Code::ShuttingDown && part != Part::Whole => error,
-            _ => {
-                if part == Part::Decode {
-                    story.work = story.work.or(matches!(stop, Stop::Left).then(Work::default));
-                    // A replica that is told of a hang-up lets the other's blocks go.
-                    split.lease.take_if(|_| leg.is_sent).into_iter().for_each(Lease::release);
-                }
-                return false;
-            }
-        };
-        (story.prefill_cached, split.second_leg, split.changes) = (None, None, Vec::new());
-        self.account.stats.borrow_mut().pool(&self.pool.name).failed_splits += 1;
-        if error.code == Code::EngineError && (400..500).contains(&error.status) {
-            // A replica that refuses the request lets the other's blocks go.
-            split.lease.iter_mut().for_each(Lease::free);
-        }
-        let may_be_transfer =
-            matches!((error.code, error.status), (Code::EngineError, 400 | 500 | 502) | (Code::ReplicaTimeout, _));
-        if part == Part::Decode && !may_be_transfer {
-            self.split = None;
-            return false;
-        }
-        plan.request.start_again(self.limits.silence_timeout, now);
-        split.doubted = (part == Part::Decode).then_some(replica);
-        plan.request.returns_to = split.doubted;
-        let Some(Leg { attempt, .. }) = self.leg.take() else { return false };
-        tracing::warn!(
-            request_id = self.account.request_id,
-            replica = attempt.engine().name,
-            status = error.status,
-            cause = cause_of(error),
-            "a split request goes on unsplit"
-        );
-        if part == Part::Prefill && fault_of(error) != Fault::Request {
-            attempt.fail(fault_of(error), now);
-        }
-        self.note_leg_end(AttemptEnd::Failed(error.code), now);
-        true
-    }
-
-    /// The present attempt has output, which shows what became of the prefill replica's part.
-    pub(super) fn end_split(&mut self) {
-        let (Some(split), Some(leg)) = (self.split.take(), &self.leg) else { return };
-        match split.lease {
-            Some(lease) if leg.part == Part::Decode => lease.release(),
-            Some(lease) if split.doubted == Some(leg.attempt.engine().id) => lease.fail(),
-            _ => {}
         }
     }
 
@@ -245,9 +191,4 @@ impl Relay<'_> {
         }
         (self.plan, self.split, self.action) = (None, None, Some(Action::End(last)));
     }
-}
-
-/// The engine's own message may quote the prompt.
-fn cause_of(error: &ApiError) -> &str {
-    if error.code == Code::EngineError { "The engine sent an error." } else { error.message() }
 }

@@ -4,22 +4,32 @@
 //! invisible, and an error gets its proper status. From then on nothing is held back.
 
 mod account;
+mod action;
 mod answer;
+mod bill;
 mod ending;
 mod isolation;
-mod judging;
+mod latency;
 mod machine;
+mod message;
 mod order;
+mod outcome;
 mod output_limit;
 mod plan;
+mod reading;
 mod resume;
-mod seating;
+mod sizing;
 mod split;
+mod splitting;
+mod starting;
+mod stop;
 mod story;
 #[cfg(test)]
 mod tests;
+mod waiting;
 
 pub use self::account::Account;
-pub use self::machine::{Action, Event, Last, Moving, Relay};
+pub use self::action::{Action, Event, Last, Moving};
+pub use self::machine::Relay;
 pub use self::order::Order;
-pub use self::story::{Ending, Left, Stop};
+pub use self::stop::{Ending, Left, Stop};

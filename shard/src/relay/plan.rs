@@ -13,7 +13,7 @@ use scheduler::router::{self, Obstacle, Refusal};
 use super::order::Order;
 use super::resume::Resume;
 use super::split;
-use super::story::{fault_of, lack_of};
+use super::stop::{fault_of, lack_of};
 use crate::api::error::{ApiError, Code};
 use crate::reporting::record::Lack;
 use crate::table::pool::Pool;

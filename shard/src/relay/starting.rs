@@ -8,12 +8,12 @@ use scheduler::attempt::Attempt;
 use scheduler::router::{self, Admission, Grant, Grounds, Refusal};
 
 use super::account::Account;
+use super::action::Action;
 use super::answer::Answer;
-use super::machine::{Action, Leg, Relay};
+use super::machine::{Leg, Relay};
 use super::split::Split;
 use crate::reporting::record::{AttemptEnd, AttemptRecord, Part};
 use crate::reporting::stats::Decision;
-use crate::wire::http::response::ResponseHead;
 
 impl Relay<'_> {
     pub(super) fn admit(&mut self, now: Time) {
@@ -64,21 +64,14 @@ impl Relay<'_> {
         self.begin_leg(attempt, part, grounds, must_load_adapter, now);
     }
 
-    /// The prefill replica has replied.
-    pub(super) fn hand_over(&mut self, head: &ResponseHead, body: &[u8], now: Time) {
-        let (Some(split), Some(plan)) = (&mut self.split, &self.plan) else { return };
-        let cached_tokens = match split.handle_reply(plan.order.call.route, head, body) {
-            Ok(cached_tokens) => cached_tokens,
-            Err(error) => return self.end_attempt(Err(error.into()), now),
-        };
-        split.lease = self.leg.take().map(|leg| leg.attempt.hand_over(cached_tokens, now));
-        let (booking, grounds) = *split.second_leg.take().expect("a prefill has a second leg");
-        self.note_leg_end(AttemptEnd::Completed, now);
-        self.account.story.prefill_cached = Some(cached_tokens);
-        self.begin_leg(booking.begin(now), Part::Decode, grounds, false, now);
-    }
-
-    fn begin_leg(&mut self, attempt: Attempt, part: Part, grounds: Grounds, must_load_adapter: bool, now: Time) {
+    pub(super) fn begin_leg(
+        &mut self,
+        attempt: Attempt,
+        part: Part,
+        grounds: Grounds,
+        must_load_adapter: bool,
+        now: Time,
+    ) {
         let (Some(plan), Account { story, started, .. }) = (&mut self.plan, &mut *self.account) else { return };
         // The replica may have been removed since the snapshot that the grant came from.
         let Some(endpoint) = self.pool.dispatch.replicas.load().endpoints.get(&attempt.engine().id).cloned() else {
