@@ -9,6 +9,7 @@ use reqwest::Method;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::output::{print, write_rows};
 use crate::admin::ORDER_HEADER;
 use crate::config::{ReplicaUrl, ServerConfig};
 
@@ -94,9 +95,9 @@ impl Panel {
         let reply: Value = self.ask(gateway, Method::GET, route, None).await.context(gateway.authority().to_owned())?;
         ensure!(reply[name].is_array(), "that is not a gateway's admin port");
         let rows = reply[name].as_array().map_or(&[][..], Vec::as_slice);
-        crate::records::report::print(|out| match is_json {
+        print(|out| match is_json {
             true => writeln!(out, "{reply:#}"),
-            false => crate::records::report::write_rows(columns, rows, out),
+            false => write_rows(columns, rows, out),
         })
     }
 

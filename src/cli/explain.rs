@@ -8,9 +8,10 @@ use reqwest::Method;
 use serde_json::Value;
 
 use crate::cli::admin_client::{Gateways, Panel, escape};
+use crate::cli::output::{print, spell_out};
+use crate::cli::usage::load_config;
 use crate::process::block_on;
 use crate::records::find::{self, Filter};
-use crate::records::report::{load_config, print, spell_out};
 use crate::records::{instant, story};
 
 #[derive(clap::Args)]

@@ -7,9 +7,11 @@ mod demo;
 mod explain;
 mod key;
 mod loadgen;
+mod output;
 pub mod rig;
 mod sim;
 mod tenant;
+mod usage;
 mod verify;
 
 use std::io::Write;
@@ -20,7 +22,7 @@ use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use self::admin_client::Gateways;
-use crate::{records, serve};
+use crate::serve;
 
 /// An OpenAI-compatible gateway that routes to vLLM replicas by GPU cost
 #[derive(Parser)]
@@ -43,7 +45,7 @@ enum Command {
     /// Send load to any OpenAI-compatible server
     Loadgen(Box<loadgen::Args>),
     /// Total usage journals into bills and costs
-    Usage(Box<records::report::Args>),
+    Usage(Box<usage::Args>),
     /// Make running gateways read their files again
     Reload(Gateways),
     /// Replace running gateways by new processes, without refusing a connection
@@ -77,7 +79,7 @@ pub fn main() -> ExitCode {
         Command::Check(args) => check::run(&args),
         Command::Verify(args) => verify::run(&args),
         Command::Loadgen(args) => loadgen::run(*args),
-        Command::Usage(args) => records::report::run(*args),
+        Command::Usage(args) => usage::run(*args),
         Command::Reload(gateways) => control::order("reload", gateways),
         Command::Upgrade(gateways) => control::order("upgrade", gateways),
         Command::Drain(args) => control::drain(args),

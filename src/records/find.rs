@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use shard::reporting::record::time_in;
 
+use super::files;
 use super::line::{LINE_START, MAX_LINE_BYTES};
-use super::report::files;
 use super::segment::opened_at;
 
 const HOUR: SignedDuration = SignedDuration::from_hours(1);

@@ -1,6 +1,7 @@
 //! The usage journal: writing it, shipping it and totalling it. `docs/billing.md` is its manual.
 
 mod archive;
+mod files;
 pub mod find;
 pub mod line;
 pub mod report;
@@ -10,5 +11,5 @@ pub mod spans;
 pub mod story;
 mod writer;
 
-pub use self::report::instant;
+pub use self::report::period::instant;
 pub use self::writer::JournalWriter;

@@ -3,34 +3,10 @@
 use std::fmt::{self, Display};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
 use jiff::civil::{Date, DateTime};
 use jiff::tz::Offset;
 use jiff::{Timestamp, ToSpan};
 use serde::Serialize;
-
-#[derive(clap::Args)]
-#[group(id = "period")]
-pub struct Args {
-    /// One calendar month in UTC, such as 2026-11
-    #[arg(long, value_parser = month, conflicts_with_all = ["from", "to"])]
-    month: Option<Period>,
-    /// Count requests that ended at or after this UTC date or time, such as 2026-11-01 or 2026-11-01T09:30
-    #[arg(long, value_name = "TIME", value_parser = instant)]
-    from: Option<Timestamp>,
-    /// Count requests that ended before this; a date means the start of that day
-    #[arg(long, value_name = "TIME", value_parser = instant)]
-    to: Option<Timestamp>,
-}
-
-impl Args {
-    pub fn resolve(&self) -> Result<Period> {
-        if let (Some(from), Some(to)) = (self.from, self.to) {
-            ensure!(from < to, "--to must be after --from; the period ends just before --to");
-        }
-        Ok(self.month.unwrap_or(Period { from: self.from, to: self.to }))
-    }
-}
 
 /// `to` is not part of it, so that periods which meet share no record.
 #[derive(Clone, Copy, Serialize)]
@@ -78,7 +54,7 @@ pub fn instant(text: &str) -> Result<Timestamp, &'static str> {
     text.parse().or_else(in_utc).map_err(|_| "write a date or time as in 2026-11-01 or 2026-11-01T09:30:00Z")
 }
 
-fn month(text: &str) -> Result<Period, &'static str> {
+pub fn month(text: &str) -> Result<Period, &'static str> {
     let start = |day: Date| Offset::UTC.to_timestamp(day.into());
     let period =
         |first: Date| Ok(Period { from: Some(start(first)?), to: Some(start(first.checked_add(1.month())?)?) });

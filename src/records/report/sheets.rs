@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail};
+use serde::{Serialize, Serializer};
 
 use super::period::Period;
 use super::totals::{Dimension, Group, Sums, Totals};
@@ -171,4 +172,30 @@ fn pools(totals: &Totals, costs: &BTreeMap<String, Cost>, period: Period) -> Res
         columns: vec!["pool", "hours", "cost", "output_tokens", "cost_per_million", "target", "meets_target"],
         rows: output_tokens.into_iter().map(cells).collect::<Result<_>>()?,
     })
+}
+
+impl Serialize for Sheet {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.rows.iter().map(|cells| Row(&self.columns, cells)))
+    }
+}
+
+struct Row<'a>(&'a [&'static str], &'a [Cell]);
+
+impl Serialize for Row<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().zip(self.1))
+    }
+}
+
+impl Serialize for Cell {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            // As a number, an amount would be read into a float.
+            Self::Text(text) | Self::Decimal(text) => serializer.serialize_str(text),
+            Self::Count(count) => serializer.serialize_u128(*count),
+            Self::Flag(flag) => serializer.serialize_bool(*flag),
+            Self::Unknown => serializer.serialize_none(),
+        }
+    }
 }

@@ -1,0 +1,120 @@
+//! `expediter usage`: totals, bills and costs from any number of journals.
+
+mod render;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use bytesize::ByteSize;
+use jiff::Timestamp;
+use serde::Deserialize;
+
+use self::render::Format;
+use super::output::print;
+use crate::config;
+use crate::config::usage::UsageConfig;
+use crate::records::report::period::{Period, instant, month};
+use crate::records::report::sheets::{self, Section};
+use crate::records::report::{self, Dimension, Query};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Folders or files, plain, gzip or zstd; `-` is standard input [default: the configuration's `path`]
+    #[arg(value_name = "JOURNAL")]
+    journals: Vec<PathBuf>,
+    /// The gateway's configuration, for prices and costs; only [usage] is read
+    #[arg(long, short, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    period: PeriodArgs,
+    /// What to total by
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "tenant,model,adapter,day")]
+    by: Vec<Dimension>,
+    /// Count only this tenant, and leave out the pools' costs
+    #[arg(long, value_name = "NAME")]
+    tenant: Option<String>,
+    #[arg(long, default_value = "table")]
+    format: Format,
+    /// Print one section [default: all that apply; for CSV, totals]
+    #[arg(long, value_name = "SECTION")]
+    only: Option<Section>,
+    /// Leave out lines that are not records, instead of stopping at the first
+    #[arg(long)]
+    skip_damaged: bool,
+    /// Memory for ids; those that do not fit go to files in $TMPDIR
+    #[arg(long, value_name = "SIZE", default_value = "512MiB")]
+    memory: ByteSize,
+}
+
+#[derive(clap::Args)]
+#[group(id = "period")]
+struct PeriodArgs {
+    /// One calendar month in UTC, such as 2026-11
+    #[arg(long, value_parser = month, conflicts_with_all = ["from", "to"])]
+    month: Option<Period>,
+    /// Count requests that ended at or after this UTC date or time, such as 2026-11-01 or 2026-11-01T09:30
+    #[arg(long, value_name = "TIME", value_parser = instant)]
+    from: Option<Timestamp>,
+    /// Count requests that ended before this; a date means the start of that day
+    #[arg(long, value_name = "TIME", value_parser = instant)]
+    to: Option<Timestamp>,
+}
+
+impl PeriodArgs {
+    fn resolve(&self) -> Result<Period> {
+        if let (Some(from), Some(to)) = (self.from, self.to) {
+            ensure!(from < to, "--to must be after --from; the period ends just before --to");
+        }
+        Ok(self.month.unwrap_or(Period { from: self.from, to: self.to }))
+    }
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let config = args.config.as_deref().map(load_config).transpose()?.unwrap_or_default();
+    let period = args.period.resolve()?;
+    let sections = args.sections(&config)?;
+    let journals = if args.journals.is_empty() { config.path.as_slice() } else { &args.journals };
+    ensure!(!journals.is_empty(), "name a journal's folder, or pass --config with a `path` in [usage]");
+
+    let query = Query {
+        period,
+        tenant: args.tenant.as_deref(),
+        by: &args.by,
+        skip_damaged: args.skip_damaged,
+        memory_bytes: args.memory.as_u64(),
+    };
+    let (totals, census) = report::read(journals, &query, &config.prices)?;
+    let covered = period.narrow(totals.span(), jiff::Timestamp::now());
+    let sheets = sheets::build(&sections, &totals, &config, period, covered)?;
+    print(|out| render::write(args.format, &sheets, covered, &census, out))
+}
+
+impl Args {
+    fn sections(&self, config: &UsageConfig) -> Result<Vec<Section>> {
+        let obstacle = |section| match section {
+            Section::Bills if config.prices.is_empty() => Some("bills need --config with [usage.prices.pools.NAME]"),
+            Section::Pools if config.costs.pools.is_empty() => {
+                Some("costs need --config with [usage.costs.pools.NAME]")
+            }
+            Section::Pools if self.tenant.is_some() => Some("a pool's cost is shared by all tenants; drop --tenant"),
+            _ => None,
+        };
+        match self.only.or((self.format == Format::Csv).then_some(Section::Totals)) {
+            Some(section) => obstacle(section).map_or(Ok(vec![section]), |reason| bail!(reason)),
+            None => Ok(Section::ALL.into_iter().filter(|section| obstacle(*section).is_none()).collect()),
+        }
+    }
+}
+
+/// Reads `[usage]` alone, so that whoever bills needs none of the keys and files that the rest names.
+pub fn load_config(path: &Path) -> Result<UsageConfig> {
+    #[derive(Deserialize)]
+    struct File {
+        usage: UsageConfig,
+    }
+    let text = config::read_text(path)?;
+    let file = toml::from_str(&text).map_err(|error| config::explain(&error, &text));
+    let File { mut usage } = file.with_context(|| path.display().to_string())?;
+    usage.anchor_paths(&path.with_file_name(""));
+    Ok(usage)
+}
