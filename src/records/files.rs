@@ -11,30 +11,38 @@ use crate::records::line::MAX_LINE_BYTES;
 use crate::records::segment;
 
 const STDIN: &str = "-";
+/// How files of bzip2, xz, zip and lz4 start.
+const UNSUPPORTED: [&[u8]; 4] = [b"BZh", b"\xfd7zX", b"PK\x03\x04", b"\x04\x22\x4d\x18"];
 
 /// A file that is named is always read. In a folder, one that is passed over gets a warning.
 pub fn find(journals: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let mut paths = Vec::new();
     for journal in journals {
-        if !journal.is_dir() {
+        if journal.is_dir() {
+            paths.append(&mut segments_in(journal)?);
+        } else {
             paths.push(journal.clone());
-            continue;
         }
-        let found_before = paths.len();
-        let is_hidden = |entry: &walkdir::DirEntry| entry.file_name().as_encoded_bytes().starts_with(b".");
-        let walk = WalkDir::new(journal).follow_links(true).sort_by_file_name().min_depth(1).into_iter();
-        for entry in walk.filter_entry(|entry| !is_hidden(entry) && entry.file_name() != "lost+found") {
-            let entry = entry.map_err(|error| anyhow!("cannot list {}: {error}", journal.display()))?;
-            let name = entry.file_name().to_string_lossy().to_lowercase();
-            if entry.file_type().is_file() && (name.contains(".jsonl") || name.contains(".ndjson")) {
-                paths.push(entry.into_path());
-            } else if !entry.file_type().is_dir() {
-                eprintln!("warning: {} is skipped: it is not a *.jsonl file", entry.path().display());
-            }
+    }
+    Ok(paths)
+}
+
+fn segments_in(folder: &Path) -> Result<Vec<PathBuf>> {
+    let is_hidden = |entry: &walkdir::DirEntry| entry.file_name().as_encoded_bytes().starts_with(b".");
+    let walk = WalkDir::new(folder).follow_links(true).sort_by_file_name().min_depth(1).into_iter();
+    let mut paths = Vec::new();
+    for entry in walk.filter_entry(|entry| !is_hidden(entry) && entry.file_name() != "lost+found") {
+        let entry = entry.map_err(|error| anyhow!("cannot list {}: {error}", folder.display()))?;
+        let name = entry.file_name().to_string_lossy().to_lowercase();
+        let is_named_as_segment = name.contains(".jsonl") || name.contains(".ndjson");
+        if entry.file_type().is_file() && is_named_as_segment {
+            paths.push(entry.into_path());
+        } else if !entry.file_type().is_dir() {
+            eprintln!("warning: {} is skipped: it is not a *.jsonl file", entry.path().display());
         }
-        if paths.len() == found_before {
-            eprintln!("warning: {} holds no segment", journal.display());
-        }
+    }
+    if paths.is_empty() {
+        eprintln!("warning: {} holds no segment", folder.display());
     }
     Ok(paths)
 }
@@ -46,7 +54,9 @@ pub fn for_each_line(path: &Path, mut each: impl FnMut(u64, &[u8]) -> Result<()>
     let mut line = Vec::new();
     for number in 1.. {
         line.clear();
-        if reader.by_ref().take(MAX_LINE_BYTES as u64 + 1).read_until(b'\n', &mut line).with_context(context)? == 0 {
+        let length =
+            reader.by_ref().take(MAX_LINE_BYTES as u64 + 1).read_until(b'\n', &mut line).with_context(context)?;
+        if length == 0 {
             break;
         }
         each(number, &line)?;
@@ -60,11 +70,10 @@ pub fn for_each_line(path: &Path, mut each: impl FnMut(u64, &[u8]) -> Result<()>
 /// The content says how a file is compressed. Its name may be wrong, and a pipe has none.
 pub fn open(path: &Path) -> Result<impl Read> {
     let mut source: Box<dyn Read> =
-        if path == STDIN { Box::new(io::stdin()) } else { Box::new(segment::open(path)?.0) };
+        if path == STDIN { Box::new(io::stdin()) } else { Box::new(segment::open(path)?.file) };
     let mut magic = Vec::new();
     source.by_ref().take(4).read_to_end(&mut magic)?;
-    let unsupported: [&[u8]; 4] = [b"BZh", b"\xfd7zX", b"PK\x03\x04", b"\x04\x22\x4d\x18"];
-    ensure!(!unsupported.iter().any(|start| magic.starts_with(start)), "only gzip and zstd are read; unpack it first");
+    ensure!(!UNSUPPORTED.iter().any(|start| magic.starts_with(start)), "only gzip and zstd are read; unpack it first");
 
     let source = Cursor::new(magic.clone()).chain(source);
     let bytes: Box<dyn Read> = match magic[..] {

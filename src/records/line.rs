@@ -171,6 +171,14 @@ fn describe(
     }
 }
 
+/// A variant's name, as JSON has it.
+pub fn name_of(variant: impl Serialize) -> String {
+    match serde_json::to_value(variant) {
+        Ok(serde_json::Value::String(name)) => name,
+        _ => String::new(),
+    }
+}
+
 fn clip(text: &str) -> &str {
     &text[..text.floor_char_boundary(MAX_CLIENT_TEXT_BYTES)]
 }

@@ -25,7 +25,10 @@ impl Segment {
         let path = folder.join(name(gateway, now));
         let file = File::options().append(true).create_new(true).mode(0o640).open(&path)?;
         // Tells the shipper that more may come, until this process closes the file or dies.
-        file.lock().inspect_err(|_| drop(fs::remove_file(&path)))?;
+        if let Err(error) = file.lock() {
+            let _ = fs::remove_file(&path);
+            return Err(error);
+        }
         Ok(Self { file: Arc::new(file), bytes: 0, opened: now })
     }
 
@@ -43,7 +46,8 @@ impl Segment {
 
 /// The name of the segment that a file of this name holds, compressed or not.
 pub fn name_in(file_name: &str) -> Option<&str> {
-    Some(file_name.strip_suffix(COMPRESSED).unwrap_or(file_name)).filter(|name| name.ends_with(".jsonl"))
+    let name = file_name.strip_suffix(COMPRESSED).unwrap_or(file_name);
+    name.ends_with(".jsonl").then_some(name)
 }
 
 pub fn compressed(path: &Path) -> PathBuf {
@@ -52,11 +56,19 @@ pub fn compressed(path: &Path) -> PathBuf {
     name.into()
 }
 
-/// Opens a segment, or the compressed copy that has taken its place, and says whether it was that.
-pub fn open(path: &Path) -> io::Result<(File, bool)> {
+pub struct OpenSegment {
+    pub file: File,
+    pub is_compressed: bool,
+}
+
+/// Opens a segment, or the compressed copy that has taken its place.
+pub fn open(path: &Path) -> io::Result<OpenSegment> {
     match File::open(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok((File::open(compressed(path))?, true)),
-        file => Ok((file?, false)),
+        Ok(file) => Ok(OpenSegment { file, is_compressed: false }),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            Ok(OpenSegment { file: File::open(compressed(path))?, is_compressed: true })
+        }
+        Err(error) => Err(error),
     }
 }
 

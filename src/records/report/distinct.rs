@@ -22,6 +22,9 @@ const BLOCK_IDS: u128 = 64 * BLOCK_WORDS as u128;
 /// What an entry costs at worst: while a table doubles, it has 3.4 slots for each.
 const BLOCK_BYTES: u64 = 280;
 const TEXT_OVERHEAD_BYTES: u64 = 80;
+/// Since 1970: the times that an id of ours can start with.
+const EARLIEST_TIME: Duration = Duration::from_secs(1_700_000_000);
+const LATEST_TIME: Duration = Duration::from_secs(4_100_000_000);
 
 pub struct Distinct {
     memory_bytes: u64,
@@ -50,7 +53,7 @@ impl Distinct {
         // There is always room for one, so every level makes progress.
         let has_room = self.used_bytes <= self.memory_bytes;
         let is_new = if let Some(number) = as_number(id).map(without_time) {
-            let (key, bit) = (number / BLOCK_IDS, (number % BLOCK_IDS) as usize);
+            let key = number / BLOCK_IDS;
             let block = match self.blocks.get_mut(&key) {
                 Some(block) => block,
                 None if has_room => {
@@ -59,8 +62,7 @@ impl Distinct {
                 }
                 None => return self.spill(key, id, item).with_context(spill_failed),
             };
-            let (word, mask) = (&mut block[bit / 64], 1 << (bit % 64));
-            std::mem::replace(word, *word | mask) & mask == 0
+            set_bit(block, (number % BLOCK_IDS) as usize)
         } else if self.texts.contains(id) {
             false
         } else if has_room {
@@ -76,7 +78,9 @@ impl Distinct {
     }
 
     pub fn finish(self, pass: &mut impl FnMut(Item)) -> Result<()> {
-        drop((self.blocks, self.texts));
+        // The next level gets this one's memory.
+        drop(self.blocks);
+        drop(self.texts);
         let mut id = Vec::new();
         for partition in self.partitions.into_iter().flatten() {
             let mut reader = reopen(partition).with_context(spill_failed)?;
@@ -91,7 +95,8 @@ impl Distinct {
     }
 
     fn spill(&mut self, key: impl Hash, id: &[u8], item: Item) -> io::Result<()> {
-        let file = match &mut self.partitions[self.hasher.hash_one(key) as usize % PARTITIONS] {
+        let partition = self.hasher.hash_one(key) as usize % PARTITIONS;
+        let file = match &mut self.partitions[partition] {
             Some(file) => file,
             none => none.insert(BufWriter::with_capacity(32 << 10, tempfile::tempfile()?)),
         };
@@ -99,6 +104,15 @@ impl Distinct {
         file.write_all(id)?;
         item.write_to(file)
     }
+}
+
+/// Returns whether the bit was clear.
+fn set_bit(block: &mut [u64; BLOCK_WORDS], bit: usize) -> bool {
+    let word = &mut block[bit / 64];
+    let mask = 1 << (bit % 64);
+    let was_clear = *word & mask == 0;
+    *word |= mask;
+    was_clear
 }
 
 fn reopen(partition: BufWriter<File>) -> io::Result<BufReader<File>> {
@@ -123,31 +137,40 @@ fn spill_failed() -> String {
     format!("cannot keep ids in {}; raise --memory, or set TMPDIR to a folder with room", folder.display())
 }
 
-/// Only the one spelling that the gateway writes, so that two strings never become one number.
 /// Below its time, an id of ours has 80 bits that count from a random start, and tell it apart by themselves.
 fn without_time(id: u128) -> u128 {
-    let [first, last] = [1_700_000_000, 4_100_000_000].map(|seconds| UNIX_EPOCH + Duration::from_secs(seconds));
-    if (first..last).contains(&time_in(id)) { new_id(first, id) } else { id }
+    let earliest = UNIX_EPOCH + EARLIEST_TIME;
+    let is_ours = (earliest..UNIX_EPOCH + LATEST_TIME).contains(&time_in(id));
+    if is_ours { new_id(earliest, id) } else { id }
 }
 
+/// Only the one spelling that the gateway writes, so that two strings never become one number.
 fn as_number(id: &[u8]) -> Option<u128> {
-    <&[u8; 32]>::try_from(id).ok()?.iter().try_fold(0, |number, byte| match byte {
-        b'0'..=b'9' => Some(number << 4 | u128::from(byte - b'0')),
-        b'a'..=b'f' => Some(number << 4 | u128::from(byte - b'a' + 10)),
-        _ => None,
-    })
+    let digits = <&[u8; 32]>::try_from(id).ok()?;
+    let mut number = 0;
+    for byte in digits {
+        let digit = match byte {
+            b'0'..=b'9' => byte - b'0',
+            b'a'..=b'f' => byte - b'a' + 10,
+            _ => return None,
+        };
+        number = number << 4 | u128::from(digit);
+    }
+    Some(number)
 }
 
 #[cfg(test)]
 mod tests {
     use std::collections::HashSet;
 
+    use shard::reporting::record::Outcome;
+
     use super::*;
 
     fn item(input_tokens: u64) -> Item {
         Item {
             group: 7,
-            outcome: 2,
+            outcome: Outcome::Failed,
             requests: 5,
             estimated: true,
             input_tokens,
@@ -168,11 +191,15 @@ mod tests {
                 (_, number) => format!("{number:x}"),
             };
             let ids: Vec<_> = (0..3_000).map(&mut id).collect();
-            let (mut distinct, mut seen) = (Distinct::new(memory_bytes), HashSet::new());
-            let (mut passed, mut expected) = (Vec::new(), Vec::new());
+            let mut distinct = Distinct::new(memory_bytes);
+            let mut seen = HashSet::new();
+            let mut passed = Vec::new();
+            let mut expected = Vec::new();
             for (position, id) in (0..).zip(&ids) {
                 distinct.offer(id.as_bytes(), item(position), &mut |item| passed.push(item)).unwrap();
-                expected.extend(seen.insert(id).then(|| item(position)));
+                if seen.insert(id) {
+                    expected.push(item(position));
+                }
             }
             assert!(distinct.used_bytes <= memory_bytes + BLOCK_BYTES);
             distinct.finish(&mut |item| passed.push(item)).unwrap();

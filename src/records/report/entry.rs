@@ -8,12 +8,13 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde::de::{self, Deserializer, Visitor};
 use serde_json::value::RawValue;
+use shard::reporting::record::Outcome;
 
 use crate::records::line::{LINE_START, MAX_LINE_BYTES, VERSION};
 
 #[derive(Deserialize)]
 #[serde(expecting = "a usage record")]
-pub struct Entry<'a> {
+pub struct Billable<'a> {
     v: Count,
     #[serde(borrow)]
     pub id: Text<'a>,
@@ -24,8 +25,9 @@ pub struct Entry<'a> {
     pub pool: Option<Text<'a>>,
     pub model: Option<Text<'a>>,
     pub adapter: Option<Text<'a>>,
+    #[serde(with = "OutcomeName")]
     pub outcome: Outcome,
-    /// The requests that it stands for, if not one.
+    /// The requests that the record stands for, if not one.
     pub count: Option<Count>,
     pub input_tokens: Count,
     pub output_tokens: Count,
@@ -35,9 +37,9 @@ pub struct Entry<'a> {
     pub estimated: bool,
 }
 
-#[derive(Clone, Copy, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Outcome {
+#[derive(Deserialize)]
+#[serde(remote = "Outcome", rename_all = "snake_case")]
+enum OutcomeName {
     Completed,
     Cancelled,
     Failed,
@@ -54,7 +56,7 @@ pub enum Flaw {
 }
 
 /// Gives the record on a line. Where segments were joined with `cat` after a torn line, there are two.
-pub fn for_each(line: &[u8], mut each: impl FnMut(Result<Entry, Flaw>) -> Result<()>) -> Result<()> {
+pub fn read_line(line: &[u8], mut each: impl FnMut(Result<Billable, Flaw>) -> Result<()>) -> Result<()> {
     if line.len() > MAX_LINE_BYTES {
         return each(Err(Flaw::Damaged(format!("the line is longer than {MAX_LINE_BYTES} bytes"))));
     }
@@ -64,7 +66,8 @@ pub fn for_each(line: &[u8], mut each: impl FnMut(Result<Entry, Flaw>) -> Result
     // A string cannot hold `LINE_START`, since its quotes would be escaped.
     let mut start = 0;
     for end in memchr::memmem::find_iter(line, LINE_START).chain([line.len()]) {
-        let piece = trim(&line[std::mem::replace(&mut start, end)..end]);
+        let piece = trim(&line[start..end]);
+        start = end;
         if !piece.is_empty() {
             each(parse(piece))?;
         }
@@ -76,28 +79,28 @@ pub fn for_each(line: &[u8], mut each: impl FnMut(Result<Entry, Flaw>) -> Result
 fn trim(mut piece: &[u8]) -> &[u8] {
     loop {
         piece = match piece.trim_ascii() {
-            [0xef, 0xbb, 0xbf, rest @ ..] | [rest @ .., 0xef, 0xbb, 0xbf] | [0, rest @ ..] | [rest @ .., 0 | 0x1a] => {
-                rest
-            }
+            [0xef, 0xbb, 0xbf, rest @ ..] | [rest @ .., 0xef, 0xbb, 0xbf] => rest,
+            [0, rest @ ..] | [rest @ .., 0 | 0x1a] => rest,
             trimmed => return trimmed,
         }
     }
 }
 
-fn parse(bytes: &[u8]) -> Result<Entry<'_>, Flaw> {
+fn parse(bytes: &[u8]) -> Result<Billable<'_>, Flaw> {
     let damaged = |reason: &str| Flaw::Damaged(reason.to_owned());
     if !bytes.starts_with(b"{") {
         return Err(damaged("it is not a usage record, which is one JSON object on one line"));
     }
-    let text = str::from_utf8(bytes)
-        .map_err(|error| if error.error_len().is_none() { Flaw::Torn } else { damaged("it is not UTF-8 text") })?;
-    let entry: Entry = serde_json::from_str(text).map_err(|error| {
-        // A cut just after a number's point is a syntax error to serde_json, not an early end.
-        if error.is_eof() || (error.is_syntax() && error.column() == text.len() && text.ends_with('.')) {
-            return Flaw::Torn;
-        }
-        damaged(&error.to_string().replace(" at line 1 column ", " at column "))
-    })?;
+    let text = match str::from_utf8(bytes) {
+        Ok(text) => text,
+        Err(error) if error.error_len().is_none() => return Err(Flaw::Torn),
+        Err(_) => return Err(damaged("it is not UTF-8 text")),
+    };
+    let entry: Billable = match serde_json::from_str(text) {
+        Ok(entry) => entry,
+        Err(error) if is_early_end(&error, text) => return Err(Flaw::Torn),
+        Err(error) => return Err(damaged(&error.to_string().replace(" at line 1 column ", " at column "))),
+    };
     if entry.v.0 != u64::from(VERSION) {
         return Err(damaged(&format!("the record is of version {}, and this program reads {VERSION}", entry.v.0)));
     }
@@ -107,7 +110,13 @@ fn parse(bytes: &[u8]) -> Result<Entry<'_>, Flaw> {
     Ok(entry)
 }
 
-/// A JSON string. It is kept as bytes since it may hold a lone surrogate, which a `str` cannot.
+fn is_early_end(error: &serde_json::Error, text: &str) -> bool {
+    // A cut just after a number's point is a syntax error to serde_json.
+    let ends_in_a_number = error.is_syntax() && error.column() == text.len() && text.ends_with('.');
+    error.is_eof() || ends_in_a_number
+}
+
+/// A JSON string, kept as bytes since it may hold a lone surrogate, which a `str` cannot.
 pub struct Text<'a>(Cow<'a, [u8]>);
 
 impl Text<'_> {
@@ -165,17 +174,18 @@ mod tests {
 
     fn tenants(line: &[u8]) -> Vec<Result<String, Flaw>> {
         let mut found = Vec::new();
-        let keep = |entry: Result<Entry, Flaw>| {
+        let keep = |entry: Result<Billable, Flaw>| {
             found.push(entry.map(|entry| String::from_utf8_lossy(entry.tenant.bytes()).into_owned()));
             Ok(())
         };
-        for_each(line, keep).unwrap();
+        read_line(line, keep).unwrap();
         found
     }
 
     #[test]
     fn a_line_torn_at_any_byte_costs_no_other_record() {
-        let (first, second) = (line(1, "caf\u{e9} \0\n{\"v\":1} \u{1f600}"), line(2, "next"));
+        let first = line(1, "caf\u{e9} \0\n{\"v\":1} \u{1f600}");
+        let second = line(2, "next");
         for cut in 1..first.len() - 1 {
             for padding in [&b""[..], b"\0\0\0"] {
                 let found = tenants(&[&first[..cut], padding, &second].concat());

@@ -15,7 +15,7 @@ use anyhow::{Result, bail};
 use serde::Serialize;
 
 use self::distinct::Distinct;
-use self::entry::{Entry, Flaw};
+use self::entry::{Billable, Flaw};
 use self::period::Period;
 pub use self::totals::Dimension;
 use self::totals::Totals;
@@ -25,7 +25,7 @@ use crate::config::usage::Prices;
 
 /// After this many, skipped lines are only counted.
 const MAX_LINE_WARNINGS: u64 = 20;
-/// Those that are kept to say which one a misspelt `--tenant` may mean.
+/// How many tenants' names are kept, to say which one a misspelt `--tenant` may mean.
 const MAX_TENANTS: usize = 100_000;
 
 /// Which records to total, and how.
@@ -50,45 +50,83 @@ pub struct Census {
     pub damaged: u64,
 }
 
+impl Query<'_> {
+    fn wants(&self, record: &Billable) -> bool {
+        let is_of_tenant = self.tenant.is_none_or(|name| record.tenant.bytes() == name.as_bytes());
+        is_of_tenant && self.period.contains(record.time)
+    }
+}
+
 pub fn read(journals: &[PathBuf], query: &Query, prices: &Prices) -> Result<(Totals, Census)> {
-    let paths = &files::find(journals)?;
-    let mut census = Census { files: paths.len(), ..Census::default() };
-    let mut totals = Totals::new(query.by);
-    let mut distinct = Distinct::new(query.memory_bytes);
-    let is_wanted = |entry: &Entry| {
-        query.period.contains(entry.time) && query.tenant.is_none_or(|name| entry.tenant.bytes() == name.as_bytes())
+    let paths = files::find(journals)?;
+    let mut reading = Reading {
+        query,
+        prices,
+        census: Census { files: paths.len(), ..Census::default() },
+        totals: Totals::new(query.by),
+        distinct: Distinct::new(query.memory_bytes),
+        wanted: 0,
+        excluded_tenants: BTreeSet::new(),
     };
-    let (mut wanted, mut tenants) = (0, BTreeSet::new());
-    for path in paths {
+    for path in &paths {
         files::for_each_line(path, |number, line| {
-            entry::for_each(line, |entry| match entry {
-                Ok(entry) if is_wanted(&entry) => {
-                    let item = totals.classify(&entry, prices)?;
-                    wanted += u64::from(item.requests);
-                    distinct.offer(entry.id.bytes(), item, &mut |item| totals.add(item))
-                }
-                Ok(entry) => {
-                    if wanted == 0 && tenants.len() < MAX_TENANTS && !tenants.contains(entry.tenant.bytes()) {
-                        tenants.insert(entry.tenant.bytes().to_vec());
-                    }
-                    census.excluded += 1;
-                    Ok(())
-                }
-                Err(flaw) => census.skip(flaw, path, number, query.skip_damaged),
+            entry::read_line(line, |record| match record {
+                Ok(record) => reading.handle_record(&record),
+                Err(flaw) => reading.census.skip(flaw, path, number, query.skip_damaged),
             })
         })?;
     }
-    if let Some(name) = query.tenant.filter(|name| wanted == 0 && !tenants.contains(name.as_bytes())) {
-        let hint = config::suggest(name, tenants.iter().filter_map(|name| str::from_utf8(name).ok()));
-        eprintln!("warning: no record is of the tenant {name:?}{hint}");
+    reading.finish()
+}
+
+struct Reading<'a> {
+    query: &'a Query<'a>,
+    prices: &'a Prices,
+    census: Census,
+    totals: Totals,
+    distinct: Distinct,
+    /// The requests that the query asks for, duplicates included.
+    wanted: u64,
+    /// Those that were seen before the first wanted record.
+    excluded_tenants: BTreeSet<Vec<u8>>,
+}
+
+impl Reading<'_> {
+    fn handle_record(&mut self, record: &Billable) -> Result<()> {
+        if !self.query.wants(record) {
+            self.exclude(record.tenant.bytes());
+            return Ok(());
+        }
+        let item = self.totals.classify(record, self.prices)?;
+        self.wanted += u64::from(item.requests);
+        self.distinct.offer(record.id.bytes(), item, &mut |item| self.totals.add(item))
     }
-    distinct.finish(&mut |item| totals.add(item))?;
-    census.counted = totals.groups().map(|(_, sums)| sums.requests()).sum();
-    census.duplicates = wanted - census.counted;
-    if census.torn + census.damaged > MAX_LINE_WARNINGS {
-        eprintln!("warning: skipped {} torn and {} damaged lines in all", census.torn, census.damaged);
+
+    fn exclude(&mut self, tenant: &[u8]) {
+        self.census.excluded += 1;
+        let is_collecting = self.wanted == 0 && self.excluded_tenants.len() < MAX_TENANTS;
+        if is_collecting && !self.excluded_tenants.contains(tenant) {
+            self.excluded_tenants.insert(tenant.to_vec());
+        }
     }
-    Ok((totals, census))
+
+    fn finish(self) -> Result<(Totals, Census)> {
+        let Self { query, mut census, mut totals, distinct, wanted, excluded_tenants, .. } = self;
+        if let Some(name) = query.tenant
+            && wanted == 0
+            && !excluded_tenants.contains(name.as_bytes())
+        {
+            let hint = config::suggest(name, excluded_tenants.iter().filter_map(|name| str::from_utf8(name).ok()));
+            eprintln!("warning: no record is of the tenant {name:?}{hint}");
+        }
+        distinct.finish(&mut |item| totals.add(item))?;
+        census.counted = totals.groups().map(|(_, sums)| sums.requests()).sum();
+        census.duplicates = wanted - census.counted;
+        if census.torn + census.damaged > MAX_LINE_WARNINGS {
+            eprintln!("warning: skipped {} torn and {} damaged lines in all", census.torn, census.damaged);
+        }
+        Ok((totals, census))
+    }
 }
 
 impl Census {

@@ -8,7 +8,7 @@ use jiff::tz::Offset;
 use jiff::{Timestamp, ToSpan};
 use serde::Serialize;
 
-/// `to` is not part of it, so that periods which meet share no record.
+/// `to` is not part of the period, so that periods which meet share no record.
 #[derive(Clone, Copy, Serialize)]
 pub struct Period {
     pub from: Option<Timestamp>,
@@ -27,12 +27,18 @@ impl Period {
         let after_last = last.map(|last| last.checked_add(1.millisecond()).unwrap_or(last));
         let from = self.from.or(first);
         let present = [after_last, from].into_iter().flatten().fold(now, Timestamp::max);
-        Self { from, to: self.to.map(|to| to.min(present)).or(after_last) }
+        let to = match self.to {
+            Some(to) => Some(to.min(present)),
+            None => after_last,
+        };
+        Self { from, to }
     }
 
     pub fn length(self) -> Duration {
-        let length = self.from.zip(self.to).and_then(|(from, to)| to.duration_since(from).try_into().ok());
-        length.unwrap_or_default()
+        match (self.from, self.to) {
+            (Some(from), Some(to)) => to.duration_since(from).try_into().unwrap_or_default(),
+            _ => Duration::ZERO,
+        }
     }
 }
 
@@ -50,15 +56,22 @@ impl Display for Period {
 /// A time without an offset is in UTC.
 pub fn instant(text: &str) -> Result<Timestamp, &'static str> {
     let text = text.trim();
-    let in_utc = |_| Offset::UTC.to_timestamp(text.parse::<DateTime>()?);
-    text.parse().or_else(in_utc).map_err(|_| "write a date or time as in 2026-11-01 or 2026-11-01T09:30:00Z")
+    if let Ok(time) = text.parse() {
+        return Ok(time);
+    }
+    let in_utc = text.parse::<DateTime>().and_then(|time| Offset::UTC.to_timestamp(time));
+    in_utc.map_err(|_| "write a date or time as in 2026-11-01 or 2026-11-01T09:30:00Z")
 }
 
 pub fn month(text: &str) -> Result<Period, &'static str> {
-    let start = |day: Date| Offset::UTC.to_timestamp(day.into());
-    let period =
-        |first: Date| Ok(Period { from: Some(start(first)?), to: Some(start(first.checked_add(1.month())?)?) });
-    format!("{}-01", text.trim()).parse().and_then(period).map_err(|_: jiff::Error| "write a month as in 2026-11")
+    let first_day = format!("{}-01", text.trim()).parse();
+    first_day.and_then(month_from).map_err(|_| "write a month as in 2026-11")
+}
+
+fn month_from(first_day: Date) -> Result<Period, jiff::Error> {
+    let from = Offset::UTC.to_timestamp(first_day.into())?;
+    let to = Offset::UTC.to_timestamp(first_day.checked_add(1.month())?.into())?;
+    Ok(Period { from: Some(from), to: Some(to) })
 }
 
 #[cfg(test)]

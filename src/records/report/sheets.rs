@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail};
 use serde::{Serialize, Serializer};
+use shard::limits::money::Money;
 
 use super::period::Period;
 use super::totals::{Dimension, Group, Sums, Totals};
 use crate::config::usage::{Cost, Prices, Unpriced, UsageConfig};
-use shard::limits::money::Money;
 
 const TOO_LARGE: &str = "an amount is too large to be real; check the prices and the records' token counts";
 
@@ -47,6 +47,9 @@ impl From<Option<Money>> for Cell {
     }
 }
 
+/// The pools that lack a price, each with what it lacks.
+type Gaps = BTreeSet<(String, String)>;
+
 /// `covered` is the part of what was `asked` for that has passed, with an open end at its first or last record.
 pub fn build(
     sections: &[Section],
@@ -55,81 +58,102 @@ pub fn build(
     asked: Period,
     covered: Period,
 ) -> Result<Vec<Sheet>> {
-    let mut unpriced = BTreeSet::new();
+    let mut gaps = Gaps::new();
+    let billed = Period { from: asked.from.or(covered.from), to: asked.to.or(covered.to) };
     let sheet = |section: &Section| match section {
-        Section::Totals => usage("totals", totals.dimensions(), totals, &config.prices, &mut unpriced),
-        Section::Bills => {
-            usage("bills", &[Dimension::Tenant], totals, &config.prices, &mut unpriced).map(|mut bills| {
-                // On every row, so that a bill still names its period once it is taken out of the report.
-                let ends = [asked.from.or(covered.from), asked.to.or(covered.to)];
-                bills.columns.extend(["from", "to"]);
-                bills.rows.iter_mut().for_each(|row| {
-                    row.extend(ends.map(|end| end.map_or(Cell::Unknown, |end| Cell::Text(end.to_string()))))
-                });
-                bills
-            })
-        }
+        Section::Totals => usage("totals", totals.dimensions(), totals, &config.prices, &mut gaps),
+        Section::Bills => bills(totals, &config.prices, billed, &mut gaps),
         Section::Pools => pools(totals, &config.costs.pools, covered),
     };
     let sheets = sections.iter().map(sheet).collect();
-    for (pool, cause) in unpriced {
+    for (pool, cause) in gaps {
         eprintln!("warning: amounts that involve the pool {pool:?} are left blank: {cause}");
     }
     sheets
 }
 
-fn usage(
-    name: &'static str,
-    by: &[Dimension],
-    totals: &Totals,
-    prices: &Prices,
-    unpriced: &mut BTreeSet<(String, String)>,
-) -> Result<Sheet> {
-    // An amount is unknown if any part of it is: a bill that is too low would look like any other.
-    let mut rows = BTreeMap::<Vec<Option<String>>, (Sums, Option<Money>)>::new();
-    for (group, sums) in totals.groups() {
-        let key = by.iter().map(|dimension| label(totals, group, *dimension)).collect();
-        let (row_sums, amount) = rows.entry(key).or_insert((Sums::default(), Some(Money::default())));
-        row_sums.add(sums);
-        if prices.is_empty() || sums.input_tokens + sums.output_tokens + sums.audio_seconds == 0 {
-            continue;
+fn bills(totals: &Totals, prices: &Prices, period: Period, gaps: &mut Gaps) -> Result<Sheet> {
+    let mut bills = usage("bills", &[Dimension::Tenant], totals, prices, gaps)?;
+    // On every row, so that a bill still names its period once it is taken out of the report.
+    for (column, time) in [("from", period.from), ("to", period.to)] {
+        bills.columns.push(column);
+        for row in &mut bills.rows {
+            row.push(time.map_or(Cell::Unknown, |time| Cell::Text(time.to_string())));
         }
-        let [pool, adapter] = [Dimension::Pool, Dimension::Adapter].map(|dimension| label(totals, group, dimension));
-        let cause = match prices
-            .find(&totals.text(group.tenant), pool.as_deref(), adapter.as_deref(), group.era)
-            .map(|price| price.amount(sums.used()))
-        {
-            Some(Ok(part)) => {
-                *amount = amount.map(|amount| amount.checked_add(part).context(TOO_LARGE)).transpose()?;
-                continue;
-            }
-            Some(Err(Unpriced::TooLarge)) => bail!(TOO_LARGE),
-            Some(Err(Unpriced::Missing(key))) => format!("its price has no `{key}`"),
-            None => "it is not in [usage.prices.pools]".to_owned(),
-        };
-        *amount = None;
-        unpriced.insert((pool.unwrap_or_default(), cause));
+    }
+    Ok(bills)
+}
+
+struct Subtotal {
+    sums: Sums,
+    /// Unknown if any part of it is: a bill that is too low would look like any other.
+    amount: Option<Money>,
+}
+
+fn usage(name: &'static str, by: &[Dimension], totals: &Totals, prices: &Prices, gaps: &mut Gaps) -> Result<Sheet> {
+    let has_prices = !prices.is_empty();
+    let mut subtotals = BTreeMap::<Vec<Option<String>>, Subtotal>::new();
+    for (group, sums) in totals.groups() {
+        let labels = by.iter().map(|dimension| label(totals, group, *dimension)).collect();
+        let subtotal =
+            subtotals.entry(labels).or_insert(Subtotal { sums: Sums::default(), amount: Some(Money::default()) });
+        subtotal.sums.add(sums);
+        let has_usage = sums.input_tokens + sums.output_tokens + sums.audio_seconds > 0;
+        if has_prices && has_usage {
+            subtotal.amount = match (subtotal.amount, amount_of(totals, group, sums, prices, gaps)?) {
+                (Some(so_far), Some(part)) => Some(so_far.checked_add(part).context(TOO_LARGE)?),
+                _ => None,
+            };
+        }
     }
 
-    // Last, and only where there is any, so that the other columns keep their places.
-    let has_audio = rows.values().any(|(sums, _)| sums.audio_seconds > 0);
+    let has_audio = subtotals.values().any(|subtotal| subtotal.sums.audio_seconds > 0);
     let mut columns: Vec<_> = by.iter().map(|dimension| dimension.name()).collect();
     columns.extend(["requests", "completed", "cancelled", "failed", "rejected", "estimated"]);
     columns.extend(["input_tokens", "cached_tokens", "output_tokens"]);
-    columns.extend((!prices.is_empty()).then_some("amount"));
-    columns.extend(has_audio.then_some("audio_seconds"));
-    let cells = |(key, (sums, amount)): (Vec<Option<String>>, (Sums, Option<Money>))| {
-        let labels = key.into_iter().map(|label| label.map_or(Cell::Unknown, Cell::Text));
-        let requests = [sums.requests()].into_iter().chain(sums.outcomes).chain([sums.estimated]);
-        let tokens = [Some(sums.input_tokens), sums.cached_tokens, Some(sums.output_tokens)];
-        labels
-            .chain(requests.map(|count| Cell::Count(count.into())))
-            .chain(tokens.map(|count| count.map_or(Cell::Unknown, Cell::Count)))
-            .chain((!prices.is_empty()).then(|| amount.into()))
-            .chain(has_audio.then_some(Cell::Count(sums.audio_seconds)))
-            .collect()
+    if has_prices {
+        columns.push("amount");
+    }
+    // Last, and only where there is any, so that the other columns keep their places.
+    if has_audio {
+        columns.push("audio_seconds");
+    }
+
+    let mut rows = Vec::new();
+    for (labels, Subtotal { sums, amount }) in subtotals {
+        let mut row: Vec<_> = labels.into_iter().map(|label| label.map_or(Cell::Unknown, Cell::Text)).collect();
+        row.push(Cell::Count(sums.requests().into()));
+        for count in sums.outcomes {
+            row.push(Cell::Count(count.into()));
+        }
+        row.push(Cell::Count(sums.estimated.into()));
+        row.push(Cell::Count(sums.input_tokens));
+        row.push(sums.cached_tokens.map_or(Cell::Unknown, Cell::Count));
+        row.push(Cell::Count(sums.output_tokens));
+        if has_prices {
+            row.push(amount.into());
+        }
+        if has_audio {
+            row.push(Cell::Count(sums.audio_seconds));
+        }
+        rows.push(row);
+    }
+    Ok(Sheet { name, columns, rows })
+}
+
+/// Gives `None`, and notes the gap, if a price is missing.
+fn amount_of(totals: &Totals, group: &Group, sums: &Sums, prices: &Prices, gaps: &mut Gaps) -> Result<Option<Money>> {
+    let pool = label(totals, group, Dimension::Pool);
+    let adapter = label(totals, group, Dimension::Adapter);
+    let price = prices.find(&totals.text(group.tenant), pool.as_deref(), adapter.as_deref(), group.era);
+    let cause = match price.map(|price| price.amount(sums.used())) {
+        Some(Ok(amount)) => return Ok(Some(amount)),
+        Some(Err(Unpriced::TooLarge)) => bail!(TOO_LARGE),
+        Some(Err(Unpriced::Missing(key))) => format!("its price has no `{key}`"),
+        None => "it is not in [usage.prices.pools]".to_owned(),
     };
-    Ok(Sheet { name, columns, rows: rows.into_iter().map(cells).collect() })
+    gaps.insert((pool.unwrap_or_default(), cause));
+    Ok(None)
 }
 
 fn label(totals: &Totals, group: &Group, dimension: Dimension) -> Option<String> {
@@ -153,38 +177,50 @@ fn pools(totals: &Totals, costs: &BTreeMap<String, Cost>, period: Period) -> Res
         }
     }
     let time = period.length();
-    let cells = |(pool, tokens): (String, u128)| {
-        let (hourly, target) = costs.get(&pool).map_or((None, None), |cost| (Some(cost.hourly), cost.target));
-        let cost = hourly.map(|hourly| hourly.for_time(time).context(TOO_LARGE)).transpose()?;
+    let mut rows = Vec::new();
+    for (pool, tokens) in output_tokens {
+        let configured = costs.get(&pool);
+        let target = configured.and_then(|cost| cost.target);
+        let cost = match configured {
+            Some(cost) => Some(cost.hourly.for_time(time).context(TOO_LARGE)?),
+            None => None,
+        };
         let per_million = cost.and_then(|cost| cost.per_million(tokens));
-        Ok(vec![
+        let meets_target = match (per_million, target) {
+            (Some(actual), Some(target)) => Cell::Flag(actual <= target),
+            _ => Cell::Unknown,
+        };
+        rows.push(vec![
             Cell::Text(pool),
             Cell::Decimal(format!("{:.4}", time.as_secs_f64() / 3600.0)),
             cost.map(Money::rounded).into(),
             Cell::Count(tokens),
             per_million.map(Money::rounded).into(),
             target.into(),
-            per_million.zip(target).map_or(Cell::Unknown, |(actual, target)| Cell::Flag(actual <= target)),
-        ])
-    };
+            meets_target,
+        ]);
+    }
     Ok(Sheet {
         name: "pools",
         columns: vec!["pool", "hours", "cost", "output_tokens", "cost_per_million", "target", "meets_target"],
-        rows: output_tokens.into_iter().map(cells).collect::<Result<_>>()?,
+        rows,
     })
 }
 
 impl Serialize for Sheet {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.rows.iter().map(|cells| Row(&self.columns, cells)))
+        serializer.collect_seq(self.rows.iter().map(|cells| Row { columns: &self.columns, cells }))
     }
 }
 
-struct Row<'a>(&'a [&'static str], &'a [Cell]);
+struct Row<'a> {
+    columns: &'a [&'static str],
+    cells: &'a [Cell],
+}
 
 impl Serialize for Row<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(self.0.iter().zip(self.1))
+        serializer.collect_map(self.columns.iter().zip(self.cells))
     }
 }
 

@@ -8,8 +8,9 @@ use indexmap::{IndexMap, IndexSet};
 use jiff::Timestamp;
 use jiff::civil::Date;
 use jiff::tz::Offset;
+use shard::reporting::record::Outcome;
 
-use super::entry::{Count, Entry, Text};
+use super::entry::{Billable, Count, Text};
 use crate::config::usage::{Prices, Used};
 
 /// 10,000 tenants that each use five models on every day of a month make 1.6 million.
@@ -54,7 +55,7 @@ pub struct Group {
     pub model: Option<Name>,
     pub adapter: Option<Name>,
     pub day: Option<Date>,
-    /// The first day with its prices.
+    /// The first day on which the group's prices held.
     pub era: Date,
 }
 
@@ -62,7 +63,7 @@ pub struct Group {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Item {
     pub group: u32,
-    pub outcome: u8,
+    pub outcome: Outcome,
     pub requests: u32,
     pub estimated: bool,
     pub input_tokens: u64,
@@ -73,36 +74,43 @@ pub struct Item {
 
 impl Item {
     pub fn write_to(self, out: &mut impl Write) -> io::Result<()> {
-        out.write_all(&[self.outcome, self.estimated.into(), self.cached_tokens.is_some().into()])?;
-        out.write_all([self.group, self.requests].map(u32::to_le_bytes).as_flattened())?;
-        let tokens = [self.input_tokens, self.cached_tokens.unwrap_or(0), self.output_tokens, self.audio_seconds];
-        out.write_all(tokens.map(u64::to_le_bytes).as_flattened())
+        out.write_all(&self.group.to_le_bytes())?;
+        out.write_all(&[self.outcome as u8])?;
+        out.write_all(&self.requests.to_le_bytes())?;
+        out.write_all(&[self.estimated.into()])?;
+        out.write_all(&self.input_tokens.to_le_bytes())?;
+        out.write_all(&[self.cached_tokens.is_some().into()])?;
+        if let Some(tokens) = self.cached_tokens {
+            out.write_all(&tokens.to_le_bytes())?;
+        }
+        out.write_all(&self.output_tokens.to_le_bytes())?;
+        out.write_all(&self.audio_seconds.to_le_bytes())
     }
 
+    /// The fields are read in the order in which they stand here.
     pub fn read_from(source: &mut impl Read) -> io::Result<Self> {
-        let (mut flags, mut numbers, mut tokens) = ([0; 3], [[0; 4]; 2], [[0; 8]; 4]);
-        for part in [&mut flags[..], numbers.as_flattened_mut(), tokens.as_flattened_mut()] {
-            source.read_exact(part)?;
-        }
-        let [outcome, estimated, has_cached] = flags;
-        let [input_tokens, cached_tokens, output_tokens, audio_seconds] = tokens.map(u64::from_le_bytes);
-        let [group, requests] = numbers.map(u32::from_le_bytes);
         Ok(Self {
-            group,
-            outcome,
-            requests,
-            estimated: estimated != 0,
-            input_tokens,
-            cached_tokens: (has_cached != 0).then_some(cached_tokens),
-            output_tokens,
-            audio_seconds,
+            group: u32::from_le_bytes(take(source)?),
+            outcome: Outcome::ALL[usize::from(u8::from_le_bytes(take(source)?))],
+            requests: u32::from_le_bytes(take(source)?),
+            estimated: take::<1>(source)? == [1],
+            input_tokens: u64::from_le_bytes(take(source)?),
+            cached_tokens: if take::<1>(source)? == [1] { Some(u64::from_le_bytes(take(source)?)) } else { None },
+            output_tokens: u64::from_le_bytes(take(source)?),
+            audio_seconds: u64::from_le_bytes(take(source)?),
         })
     }
 }
 
+fn take<const N: usize>(source: &mut impl Read) -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    source.read_exact(&mut bytes)?;
+    Ok(bytes)
+}
+
 #[derive(Clone, Copy, Default)]
 pub struct Sums {
-    /// In the order of [`super::entry::Outcome`].
+    /// In the order of [`Outcome::ALL`].
     pub outcomes: [u64; 4],
     pub estimated: u64,
     pub input_tokens: u128,
@@ -123,7 +131,9 @@ impl Sums {
     }
 
     pub fn add(&mut self, other: &Self) {
-        self.outcomes.iter_mut().zip(other.outcomes).for_each(|(sum, count)| *sum += count);
+        for (sum, count) in self.outcomes.iter_mut().zip(other.outcomes) {
+            *sum += count;
+        }
         self.estimated += other.estimated;
         self.input_tokens += other.input_tokens;
         self.output_tokens += other.output_tokens;
@@ -143,27 +153,29 @@ pub struct Totals {
 
 impl Totals {
     pub fn new(dimensions: &[Dimension]) -> Self {
-        let is_first = |(position, dimension): &(usize, &Dimension)| !dimensions[..*position].contains(dimension);
-        let by = dimensions.iter().enumerate().filter(is_first).map(|(_, dimension)| *dimension).collect();
+        let mut by = Vec::new();
+        for dimension in dimensions {
+            if !by.contains(dimension) {
+                by.push(*dimension);
+            }
+        }
         Self { by, names: IndexSet::default(), groups: IndexMap::default(), span: None }
     }
 
     /// Finds the record's group. Nothing is counted until [`Self::add`].
-    pub fn classify(&mut self, entry: &Entry, prices: &Prices) -> Result<Item> {
-        let (Count(input_tokens), Count(output_tokens)) = (entry.input_tokens, entry.output_tokens);
+    pub fn classify(&mut self, entry: &Billable, prices: &Prices) -> Result<Item> {
+        let Count(input_tokens) = entry.input_tokens;
+        let Count(output_tokens) = entry.output_tokens;
         // A request that reached no pool may name any model at all, and must not get a row for each.
         let is_served = entry.pool.is_some() || input_tokens > 0 || output_tokens > 0;
-        let model = entry.model.as_ref().filter(|_| is_served && self.by.contains(&Dimension::Model));
-        let key = entry.key_id.as_ref().filter(|_| self.by.contains(&Dimension::Key));
-        let user = entry.user.as_ref().filter(|_| self.by.contains(&Dimension::User));
         let day = Offset::UTC.to_datetime(entry.time).date();
         let group = Group {
             tenant: self.intern(&entry.tenant),
-            key: key.map(|name| self.intern(name)),
-            user: user.map(|name| self.intern(name)),
+            key: self.intern_if_totalled_by(Dimension::Key, entry.key_id.as_ref()),
+            user: self.intern_if_totalled_by(Dimension::User, entry.user.as_ref()),
             era: prices.era(day),
             pool: entry.pool.as_ref().map(|name| self.intern(name)),
-            model: model.map(|name| self.intern(name)),
+            model: if is_served { self.intern_if_totalled_by(Dimension::Model, entry.model.as_ref()) } else { None },
             adapter: entry.adapter.as_ref().map(|name| self.intern(name)),
             day: self.by.contains(&Dimension::Day).then_some(day),
         };
@@ -179,7 +191,7 @@ impl Totals {
         self.span = Some((first.min(entry.time), last.max(entry.time)));
         Ok(Item {
             group: position as u32,
-            outcome: entry.outcome as u8,
+            outcome: entry.outcome,
             requests: entry.count.map_or(1, |Count(count)| count.clamp(1, u32::MAX.into()) as u32),
             estimated: entry.estimated,
             input_tokens,
@@ -190,8 +202,10 @@ impl Totals {
     }
 
     pub fn add(&mut self, item: Item) {
+        let mut outcomes = [0; 4];
+        outcomes[item.outcome as usize] = item.requests.into();
         self.groups[item.group as usize].add(&Sums {
-            outcomes: [0, 1, 2, 3].map(|outcome| if outcome == item.outcome { item.requests.into() } else { 0 }),
+            outcomes,
             estimated: item.estimated.into(),
             input_tokens: item.input_tokens.into(),
             cached_tokens: item.cached_tokens.map(u128::from),
@@ -215,12 +229,27 @@ impl Totals {
 
     /// The bytes of a lone surrogate are spelled out, so that names which differ stay apart.
     pub fn text(&self, Name(position): Name) -> String {
-        let chunks = self.names[position as usize].utf8_chunks();
-        chunks.fold(String::new(), |text, chunk| text + chunk.valid() + &chunk.invalid().escape_ascii().to_string())
+        let mut text = String::new();
+        for chunk in self.names[position as usize].utf8_chunks() {
+            text += chunk.valid();
+            text += &chunk.invalid().escape_ascii().to_string();
+        }
+        text
+    }
+
+    fn intern_if_totalled_by(&mut self, dimension: Dimension, name: Option<&Text>) -> Option<Name> {
+        if !self.by.contains(&dimension) {
+            return None;
+        }
+        Some(self.intern(name?))
     }
 
     fn intern(&mut self, name: &Text) -> Name {
-        let known = self.names.get_index_of(name.bytes());
-        Name(known.unwrap_or_else(|| self.names.insert_full(name.bytes().into()).0) as u32)
+        // Looking first spares a known name its copy.
+        if let Some(position) = self.names.get_index_of(name.bytes()) {
+            return Name(position as u32);
+        }
+        let (position, _) = self.names.insert_full(name.bytes().into());
+        Name(position as u32)
     }
 }

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant, SystemTime};
 use serde::Deserialize;
 
 use crate::records::line::MAX_LINE_BYTES;
-use crate::records::segment::{self, is_acquired};
+use crate::records::segment::{self, OpenSegment, is_acquired};
 
 const POSITIONS: &str = ".shipped";
 const DONE: &str = "done";
@@ -30,9 +30,20 @@ pub struct Backlog {
     listed: Option<SystemTime>,
     /// A compressed segment cannot be entered in the middle, so it stays open between its batches.
     unpacking: Option<Unpacking>,
-    /// Since when, and why.
-    unreadable: BTreeMap<String, (Instant, io::Error)>,
+    unreadable: BTreeMap<String, Unreadable>,
     _lock: File,
+}
+
+struct Unreadable {
+    since: Instant,
+    error: io::Error,
+}
+
+/// How far a segment has been shipped.
+#[derive(PartialEq)]
+enum Position {
+    Offset(u64),
+    Done,
 }
 
 struct Unpacking {
@@ -43,10 +54,16 @@ struct Unpacking {
 
 /// Whole records from one segment.
 pub struct Batch {
-    /// Each id with its line.
-    pub records: Vec<(String, String)>,
+    pub records: Vec<Shipment>,
     segment: String,
     end: u64,
+    /// The segment's writer had let go of it before this was read.
+    is_segment_finished: bool,
+}
+
+pub struct Shipment {
+    pub id: String,
+    pub line: String,
 }
 
 impl Backlog {
@@ -54,12 +71,13 @@ impl Backlog {
     pub fn claim(folder: &Path) -> io::Result<Option<Self>> {
         fs::create_dir_all(folder.join(POSITIONS))?;
         let lock = File::options().append(true).create(true).open(folder.join(POSITIONS).join("lock"))?;
-        let is_ours = is_acquired(lock.try_lock())?;
-        let (folder, open, done) = (folder.to_owned(), BTreeMap::new(), HashSet::new());
-        Ok(is_ours.then_some(Self {
-            folder,
-            open,
-            done,
+        if !is_acquired(lock.try_lock())? {
+            return Ok(None);
+        }
+        Ok(Some(Self {
+            folder: folder.to_owned(),
+            open: BTreeMap::new(),
+            done: HashSet::new(),
             listed: None,
             unpacking: None,
             unreadable: BTreeMap::new(),
@@ -72,24 +90,26 @@ impl Backlog {
         self.list()?;
         let mut finished = Vec::new();
         let mut found = None;
-        self.unreadable.retain(|_, (since, _)| since.elapsed() < UNREADABLE_PAUSE);
+        self.unreadable.retain(|_, unreadable| unreadable.since.elapsed() < UNREADABLE_PAUSE);
         for (name, &offset) in &self.open {
             if self.unreadable.contains_key(name) {
                 continue;
             }
             match read_segment(&self.folder, name, offset, &mut self.unpacking) {
-                Ok((batch, _)) if batch.end > offset => {
+                Ok(batch) if batch.end > offset => {
                     found = Some(batch);
                     break;
                 }
-                Ok((_, true)) => finished.push(name.clone()),
-                Ok((_, false)) => {}
+                Ok(batch) if batch.is_segment_finished => finished.push(name.clone()),
+                Ok(_) => {}
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
-                Err(error) => drop(self.unreadable.insert(name.clone(), (Instant::now(), error))),
+                Err(error) => {
+                    self.unreadable.insert(name.clone(), Unreadable { since: Instant::now(), error });
+                }
             }
         }
         for name in finished {
-            self.save(&name, DONE)?;
+            self.save(&name, Position::Done)?;
             self.open.remove(&name);
             self.done.insert(name);
         }
@@ -98,22 +118,24 @@ impl Backlog {
 
     /// A segment that cannot be read holds up no other.
     pub fn problem(&self) -> Option<String> {
-        self.unreadable.first_key_value().map(|(name, (_, error))| format!("{name} cannot be read: {error}"))
+        let (name, unreadable) = self.unreadable.first_key_value()?;
+        Some(format!("{name} cannot be read: {}", unreadable.error))
     }
 
     pub fn acknowledge(&mut self, batch: Batch) -> io::Result<()> {
         self.open.insert(batch.segment.clone(), batch.end);
-        self.save(&batch.segment, &batch.end.to_string())
+        self.save(&batch.segment, Position::Offset(batch.end))
     }
 
-    /// Of one width and in place, so that it needs no new block on a full disk.
-    fn save(&self, name: &str, position: &str) -> io::Result<()> {
-        let file = File::options().write(true).create(true).truncate(false).open(self.position_path(name))?;
-        file.write_all_at(format!("{position:20}\n").as_bytes(), 0)
-    }
-
-    fn position_path(&self, name: &str) -> PathBuf {
-        self.folder.join(POSITIONS).join(name)
+    /// A position has one width and is written in place, so that it needs no new block on a full disk.
+    fn save(&self, name: &str, position: Position) -> io::Result<()> {
+        let text = match position {
+            Position::Offset(offset) => offset.to_string(),
+            Position::Done => DONE.to_owned(),
+        };
+        let path = position_path(&self.folder, name);
+        let file = File::options().write(true).create(true).truncate(false).open(path)?;
+        file.write_all_at(format!("{text:20}\n").as_bytes(), 0)
     }
 
     /// A month can be 25,000 segments, so the folder is listed only when it has changed.
@@ -126,10 +148,10 @@ impl Backlog {
         let is_settled = changed.elapsed().is_ok_and(|age| age > Duration::from_secs(2));
         let segments = segment_names(&self.folder)?;
         for name in segment_names(&self.folder.join(POSITIONS))?.difference(&segments) {
-            if self.load(name).is_some() {
+            if !is_shipped(&self.folder, name) {
                 tracing::error!(segment = name, "a usage segment was removed before it was known to be shipped");
             }
-            fs::remove_file(self.position_path(name))?;
+            fs::remove_file(position_path(&self.folder, name))?;
         }
         self.open.retain(|name, _| segments.contains(name));
         self.done.retain(|name| segments.contains(name));
@@ -137,51 +159,55 @@ impl Backlog {
             if self.done.contains(&name) || self.open.contains_key(&name) {
                 continue;
             }
-            if let Some(offset) = self.load(&name) {
-                self.save(&name, &offset.to_string())?;
-                self.open.insert(name, offset);
-            } else {
-                self.done.insert(name);
+            match load_position(&self.folder, &name) {
+                Position::Offset(offset) => {
+                    self.save(&name, Position::Offset(offset))?;
+                    self.open.insert(name, offset);
+                }
+                Position::Done => {
+                    self.done.insert(name);
+                }
             }
         }
         self.listed = is_settled.then_some(changed);
         Ok(())
     }
+}
 
-    /// Gives `None` for a segment that is done.
-    fn load(&self, name: &str) -> Option<u64> {
-        let position = fs::read_to_string(self.position_path(name)).unwrap_or_default();
-        (position.trim() != DONE).then(|| position.trim().parse().unwrap_or(0))
+fn position_path(folder: &Path, segment: &str) -> PathBuf {
+    folder.join(POSITIONS).join(segment)
+}
+
+fn load_position(folder: &Path, segment: &str) -> Position {
+    let text = fs::read_to_string(position_path(folder, segment)).unwrap_or_default();
+    match text.trim() {
+        DONE => Position::Done,
+        offset => Position::Offset(offset.parse().unwrap_or(0)),
     }
+}
+
+/// Whether all of a segment has been shipped.
+pub fn is_shipped(folder: &Path, segment: &str) -> bool {
+    load_position(folder, segment) == Position::Done
 }
 
 fn segment_names(folder: &Path) -> io::Result<HashSet<String>> {
     let mut names = HashSet::new();
     for entry in fs::read_dir(folder)? {
-        names.extend(entry?.file_name().to_str().and_then(segment::name_in).map(str::to_owned));
+        if let Some(name) = entry?.file_name().to_str().and_then(segment::name_in) {
+            names.insert(name.to_owned());
+        }
     }
     Ok(names)
 }
 
-/// Whether all of a segment has been shipped.
-pub fn is_shipped(folder: &Path, segment: &str) -> bool {
-    fs::read_to_string(folder.join(POSITIONS).join(segment)).is_ok_and(|position| position.trim() == DONE)
-}
-
-/// Also says whether its writer has let go of it.
-fn read_segment(
-    folder: &Path,
-    name: &str,
-    offset: u64,
-    unpacking: &mut Option<Unpacking>,
-) -> io::Result<(Batch, bool)> {
-    let (mut file, is_compressed) = segment::open(&folder.join(name))?;
+fn read_segment(folder: &Path, name: &str, offset: u64, unpacking: &mut Option<Unpacking>) -> io::Result<Batch> {
+    let OpenSegment { mut file, is_compressed } = segment::open(&folder.join(name))?;
     if !is_compressed {
         // Asked before reading, so that nothing can follow what is read. A writer locks before it writes.
         let is_finished = file.metadata()?.len() > 0 && is_acquired(file.try_lock_shared())?;
         file.seek(SeekFrom::Start(offset))?;
-        let batch = read_batch(&mut BufReader::with_capacity(64 << 10, file), name, offset, is_finished)?;
-        return Ok((batch, is_finished));
+        return read_batch(&mut BufReader::with_capacity(64 << 10, file), name, offset, is_finished);
     }
     let mut reader = match unpacking.take() {
         Some(open) if open.segment == name && open.offset == offset => open.reader,
@@ -191,7 +217,7 @@ fn read_segment(
     if batch.end > offset {
         *unpacking = Some(Unpacking { segment: name.to_owned(), offset: batch.end, reader });
     }
-    Ok((batch, true))
+    Ok(batch)
 }
 
 fn unpack(file: File, offset: u64) -> io::Result<Box<dyn BufRead + Send>> {
@@ -201,12 +227,8 @@ fn unpack(file: File, offset: u64) -> io::Result<Box<dyn BufRead + Send>> {
 }
 
 fn read_batch(reader: &mut impl BufRead, segment: &str, offset: u64, is_finished: bool) -> io::Result<Batch> {
-    #[derive(Deserialize)]
-    struct Identified {
-        id: String,
-    }
-
-    let mut batch = Batch { records: Vec::new(), segment: segment.to_owned(), end: offset };
+    let mut batch =
+        Batch { records: Vec::new(), segment: segment.to_owned(), end: offset, is_segment_finished: is_finished };
     let mut line = Vec::new();
     while batch.end - offset < BATCH_BYTES {
         line.clear();
@@ -215,14 +237,25 @@ fn read_batch(reader: &mut impl BufRead, segment: &str, offset: u64, is_finished
         if length == 0 || may_grow {
             break;
         }
-        let text = str::from_utf8(&line).map(str::trim).ok();
-        match text.and_then(|text| Some((serde_json::from_str::<Identified>(text).ok()?.id, text.to_owned()))) {
+        match read_shipment(&line) {
             Some(record) => batch.records.push(record),
             None => tracing::warn!(segment, offset = batch.end, "a torn line of the usage journal is not shipped"),
         }
         batch.end += length as u64;
     }
     Ok(batch)
+}
+
+/// Only the id is read, so that a line of any release is shipped as it is.
+fn read_shipment(line: &[u8]) -> Option<Shipment> {
+    #[derive(Deserialize)]
+    struct Identified {
+        id: String,
+    }
+
+    let text = str::from_utf8(line).ok()?.trim();
+    let Identified { id } = serde_json::from_str(text).ok()?;
+    Some(Shipment { id, line: text.to_owned() })
 }
 
 #[cfg(test)]
@@ -235,7 +268,7 @@ mod tests {
     fn ship(backlog: &mut Backlog) -> Vec<String> {
         let mut ids = Vec::new();
         while let Some(batch) = backlog.next_batch().unwrap() {
-            ids.extend(batch.records.iter().map(|(id, _)| id.clone()));
+            ids.extend(batch.records.iter().map(|record| record.id.clone()));
             backlog.acknowledge(batch).unwrap();
         }
         ids
@@ -245,7 +278,8 @@ mod tests {
     fn half_a_line_waits_for_its_writer_and_holds_up_no_other_segment() {
         let folder = tempfile::tempdir().unwrap();
         let create = |second| Segment::create(folder.path(), "gw", jiff::Timestamp::from_second(second).unwrap());
-        let (old, new) = (create(0).unwrap(), create(1).unwrap());
+        let old = create(0).unwrap();
+        let new = create(1).unwrap();
         let mut backlog = Backlog::claim(folder.path()).unwrap().unwrap();
         assert!(Backlog::claim(folder.path()).unwrap().is_none());
 
@@ -305,7 +339,7 @@ mod tests {
 
         backlog = restart(backlog);
         assert_eq!(ship(&mut backlog), ["b"]);
-        fs::write(backlog.position_path("1.jsonl"), "\0\0").unwrap();
+        fs::write(position_path(folder.path(), "1.jsonl"), "\0\0").unwrap();
         assert_eq!(ship(&mut restart(backlog)), ["a"]);
     }
 }

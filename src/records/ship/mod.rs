@@ -17,7 +17,7 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 pub use self::backlog::is_shipped;
-use self::backlog::{Backlog, Batch};
+use self::backlog::{Backlog, Batch, Shipment};
 use crate::config::usage::ShipConfig;
 use crate::redis::Connection;
 
@@ -27,13 +27,13 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Shipper {
-    progress: Arc<Progress>,
+    progress: Arc<ShipProgress>,
     closing: watch::Sender<()>,
     closed: Receiver<()>,
 }
 
 #[derive(Default)]
-struct Progress {
+struct ShipProgress {
     shipped: AtomicU64,
     problem: ArcSwapOption<String>,
 }
@@ -43,7 +43,7 @@ impl Shipper {
     pub fn start(config: ShipConfig, folder: PathBuf) -> Result<Self> {
         config.redis.check().context("[usage.ship]")?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let progress = Arc::<Progress>::default();
+        let progress = Arc::<ShipProgress>::default();
         let (closing, stop) = watch::channel(());
         let (report_closed, closed) = channel::bounded(1);
         let courier =
@@ -73,9 +73,9 @@ impl Shipper {
 struct Courier {
     config: ShipConfig,
     folder: PathBuf,
-    progress: Arc<Progress>,
+    progress: Arc<ShipProgress>,
     backlog: Option<Backlog>,
-    /// It is kept through an outage, since reading it again may mean unpacking its segment.
+    /// Kept through an outage, since reading the batch again may mean unpacking its segment.
     unsent: Option<Batch>,
     connection: Option<Connection>,
 }
@@ -91,14 +91,15 @@ impl Courier {
         }
     }
 
-    /// Returns whether it went well. An outage is logged once.
+    /// Returns whether all was shipped. An outage is logged once.
     async fn ship(&mut self) -> bool {
         let Err(error) = self.catch_up().await else {
             self.progress.clear_problem();
             return true;
         };
         let problem = format!("cannot ship usage: {error:#}");
-        if self.progress.problem.swap(Some(Arc::new(problem.clone()))).is_none() {
+        let earlier = self.progress.problem.swap(Some(Arc::new(problem.clone())));
+        if earlier.is_none() {
             tracing::warn!(problem, "usage records wait in the journal");
         }
         false
@@ -115,10 +116,13 @@ impl Courier {
                 self.unsent = backlog.next_batch().with_context(in_folder)?;
             }
             let Some(batch) = &self.unsent else {
-                return backlog.problem().map_or(Ok(()), |problem| Err(anyhow!(problem))).with_context(in_folder);
+                return match backlog.problem() {
+                    Some(problem) => Err(anyhow!(problem).context(in_folder())),
+                    None => Ok(()),
+                };
             };
             if !batch.records.is_empty() {
-                // It is put back only after a success: connecting anew is what finds a new primary.
+                // The connection is put back only after a success: connecting anew is what finds a new primary.
                 let mut connection = match self.connection.take() {
                     Some(connection) => connection,
                     None => self.config.redis.connect().await?,
@@ -126,8 +130,9 @@ impl Courier {
                 send(batch, &self.config, &mut connection).await?;
                 self.connection = Some(connection);
             }
-            let records = batch.records.len() as u64;
-            backlog.acknowledge(self.unsent.take().expect("it was just sent")).with_context(in_folder)?;
+            let sent = self.unsent.take().expect("it was just sent");
+            let records = sent.records.len() as u64;
+            backlog.acknowledge(sent).with_context(in_folder)?;
             self.progress.shipped.fetch_add(records, Relaxed);
             if backlog.problem().is_none() {
                 self.progress.clear_problem();
@@ -136,7 +141,7 @@ impl Courier {
     }
 }
 
-impl Progress {
+impl ShipProgress {
     fn clear_problem(&self) {
         if self.problem.swap(None).is_some() {
             tracing::info!("usage is being shipped again");
@@ -147,11 +152,13 @@ impl Progress {
 async fn send(batch: &Batch, config: &ShipConfig, connection: &mut Connection) -> Result<()> {
     let mut pipeline = redis::Pipeline::with_capacity(batch.records.len());
     let trim = config.max_entries.map(|entries| ("MAXLEN", "~", entries.get()));
-    for (id, line) in &batch.records {
+    for Shipment { id, line } in &batch.records {
         pipeline.cmd("XADD").arg(&config.stream).arg(trim).arg("*").arg(("id", id)).arg(("record", line));
     }
-    let replies = timeout(REPLY_TIMEOUT, pipeline.query_async::<Vec<String>>(connection)).await;
-    let replies = replies.map_err(|_| anyhow!("{} did not answer within {REPLY_TIMEOUT:?}", config.redis))?;
-    // A pipeline's error repeats itself for each command.
-    replies.map(drop).map_err(|error| anyhow!("{}: {:.200}", config.redis, error.to_string()))
+    match timeout(REPLY_TIMEOUT, pipeline.query_async::<Vec<String>>(connection)).await {
+        Ok(Ok(_)) => Ok(()),
+        // A pipeline's error repeats itself for each command.
+        Ok(Err(error)) => Err(anyhow!("{}: {:.200}", config.redis, error.to_string())),
+        Err(_) => Err(anyhow!("{} did not answer within {REPLY_TIMEOUT:?}", config.redis)),
+    }
 }

@@ -9,7 +9,7 @@ use anyhow::{Result, bail};
 use jiff::Timestamp;
 
 use super::health::Duty;
-use super::repeats::Repeats;
+use super::repeats::{Counted, Repeats};
 use super::{Shared, lock};
 use crate::records::line;
 use crate::records::segment::Segment;
@@ -21,7 +21,7 @@ pub struct Appender<'a> {
     gateway: &'a str,
     pub segment: Option<Segment>,
     repeats: Repeats,
-    /// Nothing more is held back.
+    /// No repeated record is held back any more.
     pub is_closing: bool,
     /// Whole lines.
     batch: Vec<u8>,
@@ -42,12 +42,14 @@ impl<'a> Appender<'a> {
         }
     }
 
-    /// Writes until the channel is empty, and tells the watchdog how it went.
+    /// Writes until the channel is empty, and tells the watchdog how that went.
     pub fn drain(&mut self) -> Result<()> {
         let Shared { folder, journal, health, written, batched, .. } = self.shared;
         loop {
             if self.batch.is_empty() {
-                self.segment.take_if(|segment| segment.is_finished(Timestamp::now()));
+                if self.segment.as_ref().is_some_and(|segment| segment.is_finished(Timestamp::now())) {
+                    self.segment = None;
+                }
                 self.fill_batch();
                 lock(&self.shared.in_hand).clone_from(&self.batch);
             }
@@ -75,19 +77,21 @@ impl<'a> Appender<'a> {
             && let Some(record) = self.shared.journal.pop()
         {
             self.shared.batched.fetch_add(1, Relaxed);
-            if let Some((record, count)) = self.repeats.offer(record, now) {
+            if let Some(Counted { record, count }) = self.repeats.offer(record, now) {
                 line::append_counted(&record, count, self.gateway, &mut self.batch);
             }
         }
         let due = if self.is_closing { self.repeats.take_all() } else { self.repeats.take_due(now) };
-        for (record, count) in due {
+        for Counted { record, count } in due {
             line::append_counted(&record, count, self.gateway, &mut self.batch);
         }
     }
 
     /// After an error the next call carries on in mid-line, so a full disk tears nothing.
     fn write_batch(&mut self) -> io::Result<()> {
-        self.segment.take_if(|segment| segment.is_deleted());
+        if self.segment.as_ref().is_some_and(Segment::is_deleted) {
+            self.segment = None;
+        }
         let segment = match &mut self.segment {
             Some(segment) => segment,
             none => {
@@ -114,7 +118,8 @@ impl<'a> Appender<'a> {
                 }
             }
             let mut unsynced = lock(&self.shared.unsynced);
-            if !unsynced.last().is_some_and(|last| Arc::ptr_eq(last, &segment.file)) {
+            let is_listed = unsynced.last().is_some_and(|last| Arc::ptr_eq(last, &segment.file));
+            if !is_listed {
                 unsynced.push(Arc::clone(&segment.file));
             }
         }

@@ -27,14 +27,15 @@ impl Duty {
     }
 }
 
-pub struct Health {
+pub struct Watchdog {
     journal: Arc<Journal>,
-    state: Mutex<State>,
+    state: Mutex<WatchdogState>,
 }
 
 #[derive(Default)]
-struct State {
-    duties: [DutyState; 2],
+struct WatchdogState {
+    write: DutyState,
+    sync: DutyState,
     drops_logged: u64,
 }
 
@@ -44,13 +45,20 @@ struct DutyState {
     problem: Option<String>,
 }
 
-impl State {
+impl WatchdogState {
     fn problem(&self) -> Option<&str> {
-        self.duties.iter().find_map(|duty| duty.problem.as_deref())
+        self.write.problem.as_deref().or(self.sync.problem.as_deref())
+    }
+
+    fn of(&mut self, duty: Duty) -> &mut DutyState {
+        match duty {
+            Duty::Write => &mut self.write,
+            Duty::Sync => &mut self.sync,
+        }
     }
 }
 
-impl Health {
+impl Watchdog {
     pub fn new(journal: Arc<Journal>) -> Self {
         Self { journal, state: Mutex::default() }
     }
@@ -61,13 +69,13 @@ impl Health {
 
     /// A duty has come round, with or without a problem.
     pub fn report(&self, duty: Duty, problem: Option<String>) {
-        self.change(|state| state.duties[duty as usize] = DutyState { silent_ticks: 0, problem });
+        self.change(|state| *state.of(duty) = DutyState { silent_ticks: 0, problem });
     }
 
     pub fn handle_tick(&self) {
         self.change(|state| {
             for (duty, call) in [(Duty::Write, "write"), (Duty::Sync, "sync")] {
-                let state = &mut state.duties[duty as usize];
+                let state = state.of(duty);
                 state.silent_ticks = state.silent_ticks.saturating_add(1);
                 if state.silent_ticks > duty.ticks_to_stall() {
                     state.problem = Some(format!("a {call} of the usage journal has stalled"));
@@ -80,13 +88,14 @@ impl Health {
     pub fn log_drops(&self) {
         let mut state = self.state();
         let total = self.journal.dropped();
-        let records = total - std::mem::replace(&mut state.drops_logged, total);
+        let records = total - state.drops_logged;
+        state.drops_logged = total;
         if records > 0 {
             tracing::error!(records, total, "usage records were dropped, and cannot be billed");
         }
     }
 
-    fn change(&self, change: impl FnOnce(&mut State)) {
+    fn change(&self, change: impl FnOnce(&mut WatchdogState)) {
         let mut state = self.state();
         let was_healthy = state.problem().is_none();
         change(&mut state);
@@ -98,7 +107,7 @@ impl Health {
         }
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, WatchdogState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

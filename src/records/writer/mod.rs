@@ -8,7 +8,7 @@ mod repeats;
 use std::convert::Infallible;
 use std::fs::File;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -20,8 +20,8 @@ use serde::Serialize;
 use shard::reporting::journal::Journal;
 
 use self::appender::Appender;
-use self::health::{Duty, Health};
-use super::archive::{Archive, Size};
+use self::health::{Duty, Watchdog};
+use super::archive::{Archive, JournalSize};
 use super::ship::Shipper;
 use crate::config::usage::UsageConfig;
 
@@ -47,7 +47,7 @@ pub struct JournalStatus {
     /// Why records are not reaching the disk or, if they are, Redis.
     pub problem: Option<String>,
     #[serde(flatten)]
-    pub size: Option<Size>,
+    pub size: Option<JournalSize>,
 }
 
 pub struct JournalWriter {
@@ -64,7 +64,7 @@ pub struct JournalWriter {
 struct Shared {
     folder: PathBuf,
     journal: Arc<Journal>,
-    health: Health,
+    health: Watchdog,
     /// Segments with bytes that no sync has been started for.
     unsynced: Mutex<Vec<Arc<File>>>,
     /// Held during a sync, so that the last one waits for any before it.
@@ -80,21 +80,27 @@ impl JournalWriter {
     /// Returns `None` if the configuration asks for no journal.
     pub fn start(config: &UsageConfig, gateway_name: &str) -> Result<Option<Self>> {
         let Some(folder) = &config.path else { return Ok(None) };
-        std::fs::create_dir_all(folder)
-            .and_then(|()| tempfile::tempfile_in(folder)?.lock())
-            .with_context(|| format!("cannot write the usage journal in {}", folder.display()))?;
+        check_writable(folder).with_context(|| format!("cannot write the usage journal in {}", folder.display()))?;
 
-        let shipper = config.ship.clone().map(|ship| Shipper::start(ship, folder.clone())).transpose()?;
+        let shipper = match &config.ship {
+            Some(ship) => Some(Shipper::start(ship.clone(), folder.clone())?),
+            None => None,
+        };
         let archive = Archive::start(config, folder.clone())?;
         let shared = Arc::new(Shared::new(folder.clone(), Journal::new(CAPACITY, config.on_failure)));
         let (running, stop) = channel::bounded(0);
         let (report_closed, closed) = channel::bounded(1);
         let spawn = |name: &str, work: Work| {
-            let (shared, stop) = (Arc::clone(&shared), Stop(stop.clone()));
+            let shared = Arc::clone(&shared);
+            let stop = Stop(stop.clone());
             crate::process::spawn_vital(name.to_owned(), move || work(&shared, stop))
         };
         let gateway = gateway_name.to_owned();
-        spawn("usage-write", Box::new(move |shared, stop| drop(report_closed.send(write(shared, &gateway, &stop)))))?;
+        let write_and_report = move |shared: &Shared, stop: Stop| {
+            let outcome = write(shared, &gateway, &stop);
+            let _ = report_closed.send(outcome);
+        };
+        spawn("usage-write", Box::new(write_and_report))?;
         spawn("usage-sync", Box::new(sync))?;
         spawn("usage-watch", Box::new(watch))?;
         Ok(Some(Self {
@@ -147,9 +153,10 @@ impl JournalWriter {
         Ok(())
     }
 
-    /// The last resort. They go round the log's queue, which drops what it has no room for.
+    /// The last resort. The records go round the log's queue, which drops what it has no room for.
     fn log_unwritten(&self) -> io::Result<()> {
-        let (mut log, mut lines) = (io::stderr().lock(), lock(&self.shared.in_hand).clone());
+        let mut log = io::stderr().lock();
+        let mut lines = lock(&self.shared.in_hand).clone();
         loop {
             log.write_all(&lines)?;
             let Some(record) = self.shared.journal.pop() else { return Ok(()) };
@@ -157,6 +164,12 @@ impl JournalWriter {
             super::line::append(&record, &self.gateway, &mut lines);
         }
     }
+}
+
+/// A segment needs a lock too, which not every file system gives.
+fn check_writable(folder: &Path) -> io::Result<()> {
+    std::fs::create_dir_all(folder)?;
+    tempfile::tempfile_in(folder)?.lock()
 }
 
 type Work = Box<dyn FnOnce(&Shared, Stop) + Send>;
@@ -185,14 +198,17 @@ fn write(shared: &Shared, gateway: &str, stop: &Stop) -> Result<()> {
             std::thread::sleep(WRITE_INTERVAL);
         }
     }
-    appender.drain().and(shared.sync())
+    let written = appender.drain();
+    let synced = shared.sync();
+    written.and(synced)
 }
 
 fn sync(shared: &Shared, stop: Stop) {
     let mut took = Duration::ZERO;
     while stop.sleep(SYNC_INTERVAL.saturating_sub(took)) {
         let started = Instant::now();
-        shared.health.report(Duty::Sync, shared.sync().err().map(|error| format!("{error:#}")));
+        let problem = shared.sync().err().map(|error| format!("{error:#}"));
+        shared.health.report(Duty::Sync, problem);
         took = started.elapsed();
     }
 }
@@ -207,7 +223,7 @@ impl Shared {
     fn new(folder: PathBuf, journal: Arc<Journal>) -> Self {
         Self {
             folder,
-            health: Health::new(Arc::clone(&journal)),
+            health: Watchdog::new(Arc::clone(&journal)),
             journal,
             unsynced: Mutex::default(),
             syncing: Mutex::default(),
@@ -228,8 +244,13 @@ impl Shared {
             return Ok(());
         }
         // The folder too, or a crash could lose a new segment's name. That costs little when it is unchanged.
-        let folder = File::open(&self.folder).and_then(|folder| folder.sync_all());
-        files.iter().map(|file| file.sync_data()).fold(folder, io::Result::and).with_context(|| {
+        let mut outcome = File::open(&self.folder).and_then(|folder| folder.sync_all());
+        // Each file is synced, whatever has failed before it.
+        for file in &files {
+            let synced = file.sync_data();
+            outcome = outcome.and(synced);
+        }
+        outcome.with_context(|| {
             format!("cannot sync the usage journal in {}, so its latest records may be lost", self.folder.display())
         })
     }

@@ -12,18 +12,21 @@ use shard::reporting::record::{Outcome, Record};
 const INTERVAL: Duration = Duration::from_secs(1);
 const BURST: u32 = 100;
 
-/// A record, and the number of requests that it stands for.
-pub type Counted = (Arc<Record>, u32);
+pub struct Counted {
+    pub record: Arc<Record>,
+    /// The requests that the record stands for.
+    pub count: u32,
+}
 
 #[derive(Default)]
 pub struct Repeats {
-    runs: HashMap<Kind, Run>,
+    series: HashMap<RecordKind, Series>,
     next_sweep: Option<Instant>,
 }
 
-/// It holds nothing that a client chooses freely, which bounds the kinds.
+/// A kind holds nothing that a client chooses freely, which bounds the kinds.
 #[derive(PartialEq, Eq, Hash)]
-struct Kind {
+struct RecordKind {
     tenant: Option<Arc<str>>,
     key_id: Option<Arc<str>>,
     pool: Option<Arc<str>>,
@@ -33,7 +36,7 @@ struct Kind {
     refused_by: Option<&'static str>,
 }
 
-struct Run {
+struct Series {
     /// Each line moves this on by an interval, and it may be a burst ahead of the present.
     paid_until: Instant,
     held: Option<Counted>,
@@ -43,12 +46,12 @@ impl Repeats {
     /// Gives the record back if it is to be written now.
     pub fn offer(&mut self, record: Arc<Record>, now: Instant) -> Option<Counted> {
         if !is_repeatable(&record) {
-            return Some((record, 1));
+            return Some(Counted { record, count: 1 });
         }
-        let run = self.runs.entry(Kind::of(&record)).or_insert(Run { paid_until: now, held: None });
-        let earlier = run.held.take().map_or(0, |(_, count)| count);
-        run.held = Some((record, earlier + 1));
-        run.take_turn(now)
+        let series = self.series.entry(RecordKind::of(&record)).or_insert(Series { paid_until: now, held: None });
+        let earlier = series.held.as_ref().map_or(0, |held| held.count);
+        series.held = Some(Counted { record, count: earlier + 1 });
+        series.take_turn(now)
     }
 
     /// The records that have been held for long enough.
@@ -57,19 +60,27 @@ impl Repeats {
             return Vec::new();
         }
         self.next_sweep = Some(now + INTERVAL / 4);
-        let due = self.runs.values_mut().filter_map(|run| run.take_turn(now)).collect();
-        self.runs.retain(|_, run| run.paid_until > now);
+        let mut due = Vec::new();
+        for series in self.series.values_mut() {
+            if let Some(counted) = series.take_turn(now) {
+                due.push(counted);
+            }
+        }
+        self.series.retain(|_, series| series.paid_until > now);
         due
     }
 
     pub fn take_all(&mut self) -> Vec<Counted> {
-        self.runs.drain().filter_map(|(_, run)| run.held).collect()
+        self.series.drain().filter_map(|(_, series)| series.held).collect()
     }
 }
 
-impl Run {
+impl Series {
     fn take_turn(&mut self, now: Instant) -> Option<Counted> {
-        let held = self.held.take_if(|_| self.paid_until <= now + INTERVAL * (BURST - 1))?;
+        if self.paid_until > now + INTERVAL * (BURST - 1) {
+            return None;
+        }
+        let held = self.held.take()?;
         self.paid_until = self.paid_until.max(now) + INTERVAL;
         Some(held)
     }
@@ -82,7 +93,7 @@ fn is_repeatable(record: &Record) -> bool {
     record.usage == Usage::default() && (record.attempts == 0 || is_clients_doing)
 }
 
-impl Kind {
+impl RecordKind {
     fn of(record: &Record) -> Self {
         Self {
             tenant: record.tenant.clone(),
@@ -128,13 +139,13 @@ mod tests {
             lines.extend(repeats.offer(Arc::clone(&flood), now));
             lines.extend(repeats.take_due(now));
             if tick % 1_000 == 0 {
-                assert!(matches!(repeats.offer(refusal("calm"), now), Some((_, 1))));
-                assert!(matches!(repeats.offer(Arc::new(record(2)), now), Some((_, 1))));
+                assert!(matches!(repeats.offer(refusal("calm"), now), Some(Counted { count: 1, .. })));
+                assert!(matches!(repeats.offer(Arc::new(record(2)), now), Some(Counted { count: 1, .. })));
             }
         }
         lines.extend(repeats.take_due(start + Duration::from_secs(3_601)));
-        assert_eq!((lines.len(), lines.iter().map(|(_, count)| count).sum::<u32>()), (3_700, 360_000));
+        assert_eq!((lines.len(), lines.iter().map(|line| line.count).sum::<u32>()), (3_700, 360_000));
         repeats.take_due(start + Duration::from_secs(3_800));
-        assert!(repeats.runs.is_empty());
+        assert!(repeats.series.is_empty());
     }
 }

@@ -1,5 +1,4 @@
 use std::fs;
-use std::path::Path;
 
 use jiff::Timestamp;
 use shard::reporting::journal::{OnFailure, Unavailable};
@@ -42,7 +41,9 @@ fn two_writers_in_one_folder_keep_every_record_of_every_thread() {
         for thread in 0..4 {
             let journal = writers[thread as usize % 2].journal();
             scope.spawn(move || {
-                (0..1000).for_each(|id| journal.reserve().unwrap().write(shared_record(id * 4 + thread)))
+                for id in 0..1000 {
+                    journal.reserve().unwrap().write(shared_record(id * 4 + thread));
+                }
             });
         }
     });
@@ -66,7 +67,8 @@ fn closing_names_the_requests_that_it_leaves_unrecorded() {
 fn a_full_disk_refuses_new_requests_and_keeps_the_records_of_those_let_in() {
     let (folder, shared) = without_threads(10, OnFailure::Refuse);
     let mut appender = Appender::new(&shared, "gw");
-    let [first, second] = [(); 2].map(|()| shared.journal.reserve().unwrap());
+    let first = shared.journal.reserve().unwrap();
+    let second = shared.journal.reserve().unwrap();
     let segment = appender.segment.insert(Segment::create(folder.path(), "gw", Timestamp::now()).unwrap());
     let full = Arc::new(File::options().write(true).open("/dev/full").unwrap());
     let file = std::mem::replace(&mut segment.file, full);
@@ -86,7 +88,9 @@ fn a_full_disk_refuses_new_requests_and_keeps_the_records_of_those_let_in() {
 #[test]
 fn a_stalled_writer_refuses_new_requests_until_it_comes_round() {
     let (_folder, shared) = without_threads(10, OnFailure::Refuse);
-    (0..5).for_each(|_| shared.health.handle_tick());
+    for _ in 0..5 {
+        shared.health.handle_tick();
+    }
     assert!(shared.journal.reserve().is_ok());
     shared.health.handle_tick();
     assert!(shared.journal.reserve().is_err());
@@ -109,7 +113,9 @@ fn room_is_bounded_and_comes_back_from_a_slot_that_is_dropped() {
 fn serving_through_a_failure_keeps_what_fits_and_counts_the_rest() {
     let (folder, shared) = without_threads(3, OnFailure::Serve);
     shared.health.report(Duty::Write, Some("full".to_owned()));
-    (0..5).for_each(|id| shared.journal.reserve().unwrap().write(shared_record(id)));
+    for id in 0..5 {
+        shared.journal.reserve().unwrap().write(shared_record(id));
+    }
     Appender::new(&shared, "gw").drain().unwrap();
     assert_eq!((ids(folder.path()), shared.journal.dropped(), shared.journal.held()), (vec![0, 1, 2], 2, 0));
 }
