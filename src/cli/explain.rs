@@ -1,17 +1,18 @@
 //! `expediter explain`: finds requests on gateways or in journals, and tells what became of each.
 
+use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use jiff::{SignedDuration, Timestamp};
 use reqwest::Method;
-use serde_json::Value;
 
 use crate::cli::admin_client::{Gateways, Panel, escape};
 use crate::cli::output::{print, spell_out};
 use crate::cli::usage::load_config;
 use crate::process::block_on;
 use crate::records::find::{self, Filter};
+use crate::records::line::Line;
 use crate::records::{instant, story};
 
 #[derive(clap::Args)]
@@ -41,63 +42,112 @@ pub struct Args {
     gateways: Gateways,
 }
 
-pub fn run(Args { id, tenant, at, from, to, limit, journals, json, gateways }: Args) -> Result<()> {
-    let to = to.or(at.and_then(|at| at.checked_add(SignedDuration::from_mins(1)).ok()));
-    let filter = Filter { id, tenant, from: from.or(at), to, limit: Some(limit.into()) };
-    let own_journal = gateways.config.as_deref().and_then(|path| load_config(path).ok()?.path);
-    let panel = (journals.is_empty() || !gateways.admin.is_empty()).then(|| Panel::new(gateways)).transpose()?;
-    let look_up = |filter: &Filter| {
-        let (mut records, mut journals) = (Vec::new(), journals.clone());
-        if let Some(panel) = &panel {
-            let route = format!("requests?{}", query(filter)?);
-            let (replies, outcome) =
-                block_on(async { Ok(panel.ask_all::<Vec<Value>>(Method::GET, &route, None).await) })?;
-            records.extend(replies.into_iter().flat_map(|(_, records)| records));
-            // A gateway that is down has left its journal.
-            journals.extend(own_journal.clone().filter(|_| outcome.is_err()));
-        }
-        if !journals.is_empty() && !filter.is_answered_by(&records) {
-            records.extend(find::search(&journals, filter, None)?);
-        }
-        anyhow::Ok(records)
+pub fn run(args: Args) -> Result<()> {
+    let minute_end = args.at.and_then(|at| at.checked_add(SignedDuration::from_mins(1)).ok());
+    let filter = Filter {
+        id: args.id,
+        tenant: args.tenant,
+        from: args.from.or(args.at),
+        to: args.to.or(minute_end),
+        limit: Some(args.limit.into()),
     };
-    let mut records = look_up(&filter)?;
-    if let Some(wider) = filter.widened().filter(|_| records.is_empty()) {
-        records = look_up(&wider)?;
+    let sources = Sources::new(args.journals, args.gateways)?;
+    let mut lines = sources.search(&filter)?;
+    if lines.is_empty()
+        && let Some(wider) = filter.widened()
+    {
+        lines = sources.search(&wider)?;
     }
-    filter.keep_best(&mut records);
+    filter.keep_best(&mut lines);
     ensure!(
-        !records.is_empty(),
+        !lines.is_empty(),
         "no such request was found. A request is recorded when it ends, and a gateway with no journal keeps only its latest. \
          Name every gateway with --admin, or their journals with --journal"
     );
     print(|out| {
-        for mut record in records {
-            let story = story::tell(&record);
-            if json {
-                record["story"] = story.into();
-                writeln!(out, "{record}")?;
-            } else {
-                writeln!(out, "Request {}", spell_out(record["request_id"].as_str().unwrap_or_default()))?;
-                story.iter().try_for_each(|sentence| writeln!(out, "  {}", spell_out(sentence)))?;
-                writeln!(out)?;
-            }
+        for line in lines {
+            write_story(line, args.json, out)?;
         }
         Ok(())
     })
 }
 
-fn query(filter: &Filter) -> Result<String> {
-    let fields: serde_json::Map<String, Value> = serde_json::from_value(serde_json::to_value(filter)?)?;
-    let pair = |(name, value): (&String, &Value)| {
-        format!("{name}={}", escape(&value.as_str().map_or_else(|| value.to_string(), str::to_owned)))
-    };
-    Ok(Vec::from_iter(fields.iter().filter(|(_, value)| !value.is_null()).map(pair)).join("&"))
+/// Where to look for records.
+struct Sources {
+    gateways: Option<Panel>,
+    journals: Vec<PathBuf>,
+    /// The journal that `--config` names.
+    own_journal: Option<PathBuf>,
 }
 
+impl Sources {
+    fn new(journals: Vec<PathBuf>, gateways: Gateways) -> Result<Self> {
+        let own_journal = gateways.config.as_deref().and_then(|path| load_config(path).ok()?.path);
+        let asks_gateways = journals.is_empty() || !gateways.admin.is_empty();
+        let gateways = if asks_gateways { Some(Panel::new(gateways)?) } else { None };
+        Ok(Self { gateways, journals, own_journal })
+    }
+
+    fn search(&self, filter: &Filter) -> Result<Vec<Line<'static>>> {
+        let mut lines = Vec::new();
+        let mut journals = self.journals.clone();
+        if let Some(gateways) = &self.gateways {
+            let route = format!("requests?{}", query(filter));
+            let (replies, outcome) =
+                block_on(async { Ok(gateways.ask_all::<Vec<Line>>(Method::GET, &route, None).await) })?;
+            for (_, mut found) in replies {
+                lines.append(&mut found);
+            }
+            // A gateway that is down has left its journal.
+            if outcome.is_err()
+                && let Some(journal) = &self.own_journal
+            {
+                journals.push(journal.clone());
+            }
+        }
+        if !journals.is_empty() && !filter.is_answered_by(&lines) {
+            lines.append(&mut find::search(&journals, filter, None)?);
+        }
+        Ok(lines)
+    }
+}
+
+fn write_story(mut line: Line, is_json: bool, out: &mut dyn Write) -> io::Result<()> {
+    let story = story::tell(&line);
+    if is_json {
+        line.story = Some(story);
+        return writeln!(out, "{}", serde_json::to_string(&line)?);
+    }
+    writeln!(out, "Request {}", spell_out(&line.request_id))?;
+    for sentence in story {
+        writeln!(out, "  {}", spell_out(&sentence))?;
+    }
+    writeln!(out)
+}
+
+fn query(filter: &Filter) -> String {
+    let fields = [
+        ("id", filter.id.clone()),
+        ("tenant", filter.tenant.clone()),
+        ("from", filter.from.map(|time| time.to_string())),
+        ("to", filter.to.map(|time| time.to_string())),
+        ("limit", filter.limit.map(|limit| limit.to_string())),
+    ];
+    let mut pairs = Vec::new();
+    for (name, value) in fields {
+        if let Some(value) = value {
+            pairs.push(format!("{name}={}", escape(&value)));
+        }
+    }
+    pairs.join("&")
+}
+
+/// A time of day alone means the last such time.
 fn moment(text: &str) -> Result<Timestamp, &'static str> {
+    if let Ok(time) = instant(text) {
+        return Ok(time);
+    }
     let now = Timestamp::now();
-    let today = |_| instant(&format!("{}T{:0>5}", now.strftime("%F"), text.trim()));
-    instant(text)
-        .or_else(|error| today(error).map(|time| if time > now { time - SignedDuration::from_hours(24) } else { time }))
+    let today = instant(&format!("{}T{:0>5}", now.strftime("%F"), text.trim()))?;
+    Ok(if today > now { today - SignedDuration::from_hours(24) } else { today })
 }

@@ -9,14 +9,15 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use jiff::{SignedDuration, Timestamp};
-use memchr::memmem::Finder;
+use memchr::memmem::{self, Finder};
 use memchr::{memchr, memrchr};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::Value;
 use shard::reporting::record::time_in;
 
 use super::files;
-use super::line::{LINE_START, MAX_LINE_BYTES};
+use super::line::{LINE_START, Line, MAX_LINE_BYTES};
+use super::report::period::Period;
 use super::segment::opened_at;
 
 const HOUR: SignedDuration = SignedDuration::from_hours(1);
@@ -25,8 +26,12 @@ const WRITING: SignedDuration = SignedDuration::from_secs(5);
 /// A record is written when its request ends, which is nearly always within this of its start.
 const USUAL_LENGTH: SignedDuration = SignedDuration::from_mins(10);
 const CHUNK_BYTES: usize = 1 << 20;
+const DEFAULT_LIMIT: usize = 20;
+const MAX_LIMIT: usize = 1000;
+/// No id of ours is older than this second since 1970.
+const FIRST_SECOND: i64 = 1_700_000_000;
 
-#[derive(Clone, Default, Deserialize, Serialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Filter {
     /// Ours, the client's own, or a trace's.
@@ -39,89 +44,114 @@ pub struct Filter {
 }
 
 impl Filter {
-    /// Clients also see it as part of an answer's `id`, after vLLM's prefix.
+    /// Clients also see our id as part of an answer's `id`, after vLLM's prefix.
     fn bare_id(&self) -> Option<String> {
         let id = self.id.as_deref()?.trim().trim_matches(['"', '\'']);
-        Some(
-            ["chatcmpl-", "cmpl-"]
-                .iter()
-                .find_map(|prefix| id.strip_prefix(prefix))
-                .filter(|rest| began(rest).is_some())
-                .unwrap_or(id)
-                .to_owned(),
-        )
-        .map(|id| if began(&id).is_some() { id.to_lowercase() } else { id })
+        let unprefixed = id.strip_prefix("chatcmpl-").or(id.strip_prefix("cmpl-")).unwrap_or(id);
+        let is_ours = began(unprefixed).is_some();
+        Some(if is_ours { unprefixed.to_lowercase() } else { id.to_owned() })
+    }
+
+    /// Whether the filter asks for anything but the latest requests.
+    pub fn is_search(&self) -> bool {
+        self.id.is_some() || self.tenant.is_some() || self.from.is_some() || self.to.is_some()
     }
 
     pub fn limit(&self) -> usize {
-        self.limit.unwrap_or(20).min(1000)
+        self.limit.unwrap_or(DEFAULT_LIMIT).min(MAX_LIMIT)
     }
 
-    pub fn matches(&self, record: &Value) -> bool {
-        let end = record["time"].as_str().and_then(|time| time.parse::<Timestamp>().ok()).unwrap_or_default();
-        let length = SignedDuration::from_millis(record["duration_ms"].as_f64().unwrap_or(0.0) as i64);
-        let is_within =
-            |time: Timestamp| self.from.is_none_or(|from| from <= time) && self.to.is_none_or(|to| time < to);
-        self.bare_id().is_none_or(|id| ["id", "request_id", "trace_id"].iter().any(|field| record[field] == *id))
-            && self.tenant.as_ref().is_none_or(|tenant| record["tenant"] == **tenant)
-            && (is_within(end) || end.checked_sub(length).is_ok_and(is_within))
+    pub fn matches(&self, line: &Line) -> bool {
+        let has_id = |id: String| line.id == id || line.request_id == id || line.trace_id.as_deref() == Some(&*id);
+        let has_tenant = |tenant: &str| line.tenant.as_deref() == Some(tenant);
+        self.bare_id().is_none_or(has_id) && self.tenant.as_deref().is_none_or(has_tenant) && self.has_time_of(line)
+    }
+
+    fn has_time_of(&self, line: &Line) -> bool {
+        let period = Period { from: self.from, to: self.to };
+        let end: Timestamp = line.time.parse().unwrap_or_default();
+        let start = end.checked_sub(SignedDuration::from_millis(line.duration_ms as i64));
+        period.contains(end) || start.is_ok_and(|start| period.contains(start))
     }
 
     /// The latest come first, but within a span of time, those that went worst.
-    pub fn keep_best(&self, records: &mut Vec<Value>) {
-        let time = |record: &Value, field: &str| record[field].as_f64();
-        let wait = |record: &Value| time(record, "ttft_ms").or(time(record, "duration_ms")).unwrap_or(0.0);
-        let is_fine = |record: &Value| record["outcome"] == "completed";
-        records.sort_by(|a, b| (b["time"].as_str(), b["id"].as_str()).cmp(&(a["time"].as_str(), a["id"].as_str())));
-        records.dedup_by(|a, b| a["id"] == b["id"]);
+    pub fn keep_best(&self, lines: &mut Vec<Line>) {
+        lines.sort_by(|a, b| b.time.cmp(&a.time).then(b.id.cmp(&a.id)));
+        lines.dedup_by(|a, b| a.id == b.id);
         if self.id.is_none() && self.from.is_some() {
-            records.sort_by(|a, b| is_fine(a).cmp(&is_fine(b)).then(wait(b).total_cmp(&wait(a))));
+            let is_fine = |line: &Line| line.outcome == "completed";
+            let wait = |line: &Line| line.ttft_ms.unwrap_or(line.duration_ms);
+            lines.sort_by(|a, b| is_fine(a).cmp(&is_fine(b)).then(wait(b).total_cmp(&wait(a))));
         }
-        records.truncate(self.limit());
+        lines.truncate(self.limit());
     }
 
     /// For a request of ours that a first search has missed, since it ran for unusually long.
     pub fn widened(&self) -> Option<Self> {
-        let began = began(&self.bare_id()?).filter(|_| self.from.is_none())?;
+        let began = self.start_by_id()?;
         Some(Self { from: Some(began), to: began.checked_add(7 * HOUR).ok(), ..self.clone() })
     }
 
     /// Whether nothing else could match.
-    pub fn is_answered_by(&self, records: &[Value]) -> bool {
-        self.bare_id().is_some_and(|id| records.iter().any(|record| record["id"] == *id))
+    pub fn is_answered_by(&self, lines: &[Line]) -> bool {
+        self.bare_id().is_some_and(|id| lines.iter().any(|line| line.id == id))
+    }
+
+    /// When the request began, if only its id tells.
+    fn start_by_id(&self) -> Option<Timestamp> {
+        if self.from.is_some() {
+            return None;
+        }
+        began(&self.bare_id()?)
+    }
+
+    /// When the requests that match are likely to have ended.
+    fn likely_ends(&self) -> Period {
+        let usual_end = |start: Timestamp| start.checked_add(USUAL_LENGTH).ok();
+        match self.start_by_id() {
+            Some(start) => Period { from: Some(start), to: usual_end(start) },
+            None => Period { from: self.from, to: self.to.and_then(usual_end) },
+        }
+    }
+
+    /// A JSON string that every matching line holds.
+    fn needle(&self) -> String {
+        let text = self.bare_id().or(self.tenant.clone());
+        Value::from(text.as_deref().unwrap_or("time")).to_string()
     }
 }
 
 /// When the request began, if the id could be one of ours. The first release's are random, and seldom pass.
 fn began(id: &str) -> Option<Timestamp> {
-    let time = Timestamp::try_from(time_in(u128::from_str_radix(id, 16).ok().filter(|_| id.len() == 32)?)).ok()?;
-    (time.as_second() > 1_700_000_000 && time < Timestamp::now() + 24 * HOUR).then_some(time)
+    if id.len() != 32 {
+        return None;
+    }
+    let number = u128::from_str_radix(id, 16).ok()?;
+    let time = Timestamp::try_from(time_in(number)).ok()?;
+    let is_plausible = time.as_second() > FIRST_SECOND && time < Timestamp::now() + 24 * HOUR;
+    is_plausible.then_some(time)
 }
 
 /// Gives up at the `deadline`, if there is one.
-pub fn search(journals: &[PathBuf], filter: &Filter, deadline: Option<Instant>) -> Result<Vec<Value>> {
-    let id = filter.bare_id();
-    let began = id.as_deref().and_then(began);
-    let (from, to) = match began.filter(|_| filter.from.is_none()) {
-        Some(time) => (Some(time), time.checked_add(USUAL_LENGTH).ok()),
-        None => (filter.from, filter.to.and_then(|to| to.checked_add(USUAL_LENGTH).ok())),
-    };
-    let needle = id
-        .as_ref()
-        .or(filter.tenant.as_ref())
-        .map_or_else(|| "\"time\"".to_owned(), |text| Value::from(&**text).to_string());
+pub fn search(journals: &[PathBuf], filter: &Filter, deadline: Option<Instant>) -> Result<Vec<Line<'static>>> {
+    let ends = filter.likely_ends();
+    let needle = filter.needle();
+    let enough = if filter.id.is_some() { 1 } else { filter.limit() };
     let mut found = Vec::new();
-    for path in likely_segments(files::find(journals)?, from, to) {
-        let consider = |line: &[u8]| {
-            if is_near(line, from, to) {
-                found.extend(serde_json::from_slice(line).ok().filter(|record| filter.matches(record)));
+    for path in likely_segments(files::find(journals)?, ends) {
+        let consider = |text: &[u8]| {
+            if is_near(text, ends)
+                && let Ok(line) = serde_json::from_slice(text)
+                && filter.matches(&line)
+            {
+                found.push(line);
             }
             if found.len() > 2 * filter.limit() + 100 {
                 filter.keep_best(&mut found);
             }
         };
         scan(&path, &Finder::new(&needle), deadline, consider)?;
-        let has_the_latest = from.is_none() && found.len() >= if id.is_some() { 1 } else { filter.limit() };
+        let has_the_latest = ends.from.is_none() && found.len() >= enough;
         if filter.is_answered_by(&found) || has_the_latest {
             break;
         }
@@ -130,60 +160,77 @@ pub fn search(journals: &[PathBuf], filter: &Filter, deadline: Option<Instant>) 
     Ok(found)
 }
 
-/// With a start, those that were opened nearest to it first, and otherwise the latest. A file with another kind of name may hold anything.
-fn likely_segments(paths: Vec<PathBuf>, from: Option<Timestamp>, to: Option<Timestamp>) -> Vec<PathBuf> {
-    let opened = |path: &Path| opened_at(path.file_name()?.to_str()?);
-    let changed = |path: &Path| Timestamp::try_from(path.metadata().and_then(|file| file.modified()).ok()?).ok();
-    let may_hold = |path: &PathBuf| {
-        let Some(opened) = opened(path) else { return true };
-        let hour_end = Timestamp::from_second((opened.as_second() / 3600 + 1) * 3600).unwrap_or(Timestamp::MAX);
-        let closed = changed(path).map_or(hour_end, |time| time.min(hour_end));
-        from.is_none_or(|from| from - WRITING <= closed) && to.is_none_or(|to| opened - WRITING <= to)
-    };
-    let mut paths = Vec::from_iter(paths.into_iter().filter(may_hold));
-    paths.sort_by_cached_key(|path| match (opened(path), from) {
-        (Some(opened), Some(from)) => (0, from.duration_since(opened).abs()),
-        (Some(opened), None) => (0, Timestamp::MAX.duration_since(opened)),
-        (None, _) => (1, SignedDuration::ZERO),
+/// With a start, those that were opened nearest to it come first, and otherwise the latest.
+fn likely_segments(mut paths: Vec<PathBuf>, ends: Period) -> Vec<PathBuf> {
+    paths.retain(|path| may_hold(path, ends));
+    let start = ends.from.unwrap_or(Timestamp::MAX);
+    paths.sort_by_cached_key(|path| match opened(path) {
+        Some(opened) => start.duration_since(opened).abs(),
+        None => SignedDuration::MAX,
     });
     paths
 }
 
+fn opened(segment: &Path) -> Option<Timestamp> {
+    opened_at(segment.file_name()?.to_str()?)
+}
+
+fn changed(segment: &Path) -> Option<Timestamp> {
+    let time = segment.metadata().ok()?.modified().ok()?;
+    Timestamp::try_from(time).ok()
+}
+
+fn may_hold(segment: &Path, ends: Period) -> bool {
+    // A file with another kind of name may hold anything.
+    let Some(opened) = opened(segment) else { return true };
+    let hour_end = Timestamp::from_second((opened.as_second() / 3600 + 1) * 3600).unwrap_or(Timestamp::MAX);
+    let closed = changed(segment).map_or(hour_end, |time| time.min(hour_end));
+    let closed_too_early = ends.from.is_some_and(|from| closed < from - WRITING);
+    let opened_too_late = ends.to.is_some_and(|to| to < opened - WRITING);
+    !closed_too_early && !opened_too_late
+}
+
 /// Spares most lines their parsing.
-fn is_near(line: &[u8], from: Option<Timestamp>, to: Option<Timestamp>) -> bool {
+fn is_near(line: &[u8], ends: Period) -> bool {
+    let Some(time) = time_of(line) else { return true };
+    ends.from.is_none_or(|from| from <= time + WRITING) && ends.to.is_none_or(|to| time < to)
+}
+
+fn time_of(line: &[u8]) -> Option<Timestamp> {
     const KEY: &[u8] = b"\"time\":\"";
-    let time =
-        memchr::memmem::find(line, KEY).and_then(|at| line.get(at + KEY.len()..)?.split(|byte| *byte == b'"').next());
-    let time = time.and_then(|time| str::from_utf8(time).ok()?.parse::<Timestamp>().ok());
-    time.is_none_or(|time| from.is_none_or(|from| from <= time + WRITING) && to.is_none_or(|to| time < to))
+    let rest = &line[memmem::find(line, KEY)? + KEY.len()..];
+    let time = &rest[..memchr(b'"', rest)?];
+    str::from_utf8(time).ok()?.parse().ok()
 }
 
 /// Gives each line that holds the needle.
 fn scan(path: &Path, needle: &Finder, deadline: Option<Instant>, mut each: impl FnMut(&[u8])) -> Result<()> {
     let context = || format!("cannot read {}", path.display());
-    let (mut source, mut text) = (files::open(path).with_context(context)?, Vec::new());
+    let mut source = files::open(path).with_context(context)?;
+    let mut text = Vec::new();
     loop {
-        ensure!(
-            deadline.is_none_or(|deadline| Instant::now() < deadline),
-            "the search took too long; give the time of the request"
-        );
-        let has_ended = source.by_ref().take(CHUNK_BYTES as u64).read_to_end(&mut text).with_context(context)? == 0;
-        let whole = if has_ended || text.len() > CHUNK_BYTES + MAX_LINE_BYTES {
-            text.len()
-        } else {
-            memrchr(b'\n', &text).unwrap_or(0)
-        };
-        let mut done = 0;
-        while let Some(at) = needle.find(&text[done..whole]).map(|at| done + at) {
-            let start = memrchr(b'\n', &text[..at]).map_or(0, |end| end + 1);
-            // A torn line may have the next record right behind it.
-            let start = start + memchr::memmem::rfind(&text[start..at], LINE_START).unwrap_or(0);
-            done = memchr(b'\n', &text[at..whole]).map_or(whole, |length| at + length);
-            each(&text[start..done]);
-        }
-        text.drain(..whole);
+        let has_time = deadline.is_none_or(|deadline| Instant::now() < deadline);
+        ensure!(has_time, "the search took too long; give the time of the request");
+        let length = source.by_ref().take(CHUNK_BYTES as u64).read_to_end(&mut text).with_context(context)?;
+        let has_ended = length == 0;
+        let is_overlong = text.len() > CHUNK_BYTES + MAX_LINE_BYTES;
+        let whole_lines = if has_ended || is_overlong { text.len() } else { memrchr(b'\n', &text).unwrap_or(0) };
+        scan_lines(&text[..whole_lines], needle, &mut each);
+        text.drain(..whole_lines);
         if has_ended {
             return Ok(());
         }
+    }
+}
+
+fn scan_lines(text: &[u8], needle: &Finder, each: &mut impl FnMut(&[u8])) {
+    let mut end = 0;
+    while let Some(offset) = needle.find(&text[end..]) {
+        let at = end + offset;
+        let line_start = memrchr(b'\n', &text[..at]).map_or(0, |newline| newline + 1);
+        // A torn line may have the next record right behind it.
+        let start = line_start + memmem::rfind(&text[line_start..at], LINE_START).unwrap_or(0);
+        end = memchr(b'\n', &text[at..]).map_or(text.len(), |length| at + length);
+        each(&text[start..end]);
     }
 }

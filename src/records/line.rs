@@ -1,10 +1,11 @@
-//! A record as a line of the journal.
+//! A record as a line of the journal. The one type is written, searched, served by the admin port and told as a story.
 
+use std::borrow::Cow;
 use std::net::IpAddr;
-use std::time::Duration;
 
-use scheduler::router::Reason;
-use serde::Serialize;
+use serde::{Deserialize, Deserializer, Serialize, de};
+use serde_json::value::RawValue;
+use serde_json::{Map, Value};
 use shard::reporting::record::{AttemptRecord, Part, Record};
 
 use crate::millis;
@@ -17,164 +18,232 @@ pub const MAX_LINE_BYTES: usize = 1 << 20;
 /// Keeps a line within its limit, whatever a client puts in the strings that it chooses.
 const MAX_CLIENT_TEXT_BYTES: usize = 1024;
 
-#[derive(Serialize)]
-struct Line<'a> {
-    v: u32,
-    id: Hex,
-    request_id: &'a str,
-    time: &'a str,
-    gateway: &'a str,
-    tenant: Option<&'a str>,
-    key_id: Option<&'a str>,
-    route: Option<&'a str>,
-    pool: Option<&'a str>,
-    model: Option<&'a str>,
-    adapter: Option<&'a str>,
-    replica: Option<&'a str>,
-    outcome: &'a str,
-    status: Option<u16>,
-    error_code: Option<&'a str>,
-    input_tokens: u64,
-    output_tokens: u64,
-    cached_tokens: Option<u64>,
-    audio_seconds: Option<u32>,
-    estimated: bool,
-    attempts: u32,
-    queue_ms: f64,
-    ttft_ms: Option<f64>,
-    duration_ms: f64,
+/// The fields are written in this order. A line that is read may be of another release, so any field may be
+/// missing, and names are kept as text.
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Line<'a> {
+    pub v: Count,
+    pub id: Cow<'a, str>,
+    pub request_id: Cow<'a, str>,
+    pub time: Cow<'a, str>,
+    pub gateway: Cow<'a, str>,
+    pub tenant: Option<Cow<'a, str>>,
+    pub key_id: Option<Cow<'a, str>>,
+    pub route: Option<Cow<'a, str>>,
+    pub pool: Option<Cow<'a, str>>,
+    pub model: Option<Cow<'a, str>>,
+    pub adapter: Option<Cow<'a, str>>,
+    pub replica: Option<Cow<'a, str>>,
+    pub outcome: Cow<'a, str>,
+    pub status: Option<Count>,
+    pub error_code: Option<Cow<'a, str>>,
+    pub input_tokens: Count,
+    pub output_tokens: Count,
+    pub cached_tokens: Option<Count>,
+    pub audio_seconds: Option<Count>,
+    pub estimated: bool,
+    pub attempts: Count,
+    pub queue_ms: f64,
+    pub ttft_ms: Option<f64>,
+    pub duration_ms: f64,
+    /// The requests that the line stands for, if not one.
     #[serde(skip_serializing_if = "Option::is_none")]
-    count: Option<u32>,
-    client: Option<IpAddr>,
+    pub count: Option<Count>,
+    pub client: Option<IpAddr>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    agent: Option<&'a str>,
+    pub agent: Option<Cow<'a, str>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    user: Option<&'a str>,
+    pub user: Option<Cow<'a, str>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    trace_id: Option<Hex>,
+    pub trace_id: Option<Cow<'a, str>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    tier: Option<&'a str>,
+    pub tier: Option<Cow<'a, str>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    refused_by: Option<&'a str>,
+    pub refused_by: Option<Cow<'a, str>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    asked: Option<&'a str>,
+    pub asked: Option<Cow<'a, str>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    prefill_replica: Option<&'a str>,
-    body_bytes: usize,
-    prompt_tokens: Option<u64>,
-    received_ms: f64,
-    prepared_ms: Option<f64>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    moves: Vec<Move<'a>>,
-    tries: Vec<Try<'a>>,
+    pub prefill_replica: Option<Cow<'a, str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub body_bytes: Option<Count>,
+    pub prompt_tokens: Option<Count>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub received_ms: Option<f64>,
+    pub prepared_ms: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub moves: Option<Vec<LineMove<'a>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tries: Option<Vec<LineAttempt<'a>>>,
+    /// What a later release has added is passed on.
+    #[serde(flatten)]
+    pub unknown: Map<String, Value>,
+    /// In what the admin port and `explain` give, and never in a journal.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub story: Option<Vec<String>>,
 }
 
-#[derive(Serialize)]
-struct Move<'a> {
-    pool: &'a str,
-    cause: &'a str,
+/// A pool that the request left.
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct LineMove<'a> {
+    pub pool: Cow<'a, str>,
+    pub cause: Cow<'a, str>,
 }
 
-#[derive(Serialize)]
-struct Try<'a> {
-    replica: &'a str,
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct LineAttempt<'a> {
+    pub replica: Cow<'a, str>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    part: Option<Part>,
-    reason: Reason,
-    forecast: Forecast,
-    start_ms: f64,
-    headers_ms: Option<f64>,
-    first_token_ms: Option<f64>,
-    duration_ms: f64,
-    status: Option<u16>,
-    end: &'a str,
+    pub part: Option<Part>,
+    pub reason: Cow<'a, str>,
+    pub forecast: LineForecast,
+    pub start_ms: f64,
+    pub headers_ms: Option<f64>,
+    pub first_token_ms: Option<f64>,
+    pub duration_ms: f64,
+    pub status: Option<Count>,
+    pub end: Cow<'a, str>,
 }
 
-#[derive(Serialize)]
-struct Forecast {
-    ttft_ms: u32,
-    prefill_ms: u32,
-    backlog_ms: u32,
-    cached_tokens: u32,
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct LineForecast {
+    pub ttft_ms: Count,
+    pub prefill_ms: Count,
+    pub backlog_ms: Count,
+    pub cached_tokens: Count,
+}
+
+/// A whole number. Back from a data frame or a warehouse, it may be written `600.0` or `"600"`.
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Count(pub u64);
+
+impl<'de> Deserialize<'de> for Count {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = <&RawValue>::deserialize(deserializer)?.get();
+        let count = text.trim_matches('"').trim_end_matches(".0").parse();
+        count.map(Self).map_err(|_| de::Error::custom(format_args!("`{text:.40}` is not a whole number")))
+    }
 }
 
 pub fn append(record: &Record, gateway: &str, out: &mut Vec<u8>) {
-    append_counted(record, 1, gateway, out);
+    Line::new(record, gateway).write(out);
 }
 
-/// For a record that stands for `count` requests, which may have had other users.
+/// For a record that stands for `count` requests.
 pub fn append_counted(record: &Record, count: u32, gateway: &str, out: &mut Vec<u8>) {
-    let (time, sender) = (jiff::Timestamp::try_from(record.time).unwrap_or_default(), &record.sender);
-    let prefill = record.attempt_log.last_chunk().filter(|[_, last]| last.part == Part::Decode).map(|[first, _]| first);
-    let line = Line {
-        v: VERSION,
-        id: Hex(record.id),
-        request_id: clip(&record.request_id),
-        time: &format!("{time:.3}"),
-        gateway,
-        tenant: record.tenant.as_deref(),
-        key_id: record.key_id.as_deref(),
-        route: record.route,
-        pool: record.pool.as_deref(),
-        model: record.model.as_deref().map(clip),
-        adapter: record.model.as_deref().filter(|_| record.is_adapter).map(clip),
-        replica: record.attempt_log.last().map(|leg| leg.replica.name.as_str()),
-        outcome: record.outcome.name(),
-        status: record.status,
-        error_code: record.error_code,
-        input_tokens: record.usage.input_tokens,
-        output_tokens: record.usage.output_tokens,
-        cached_tokens: record.usage.cached_tokens,
-        audio_seconds: record.usage.audio_seconds,
-        estimated: record.estimated,
-        attempts: record.attempts,
-        queue_ms: millis(record.queue),
-        ttft_ms: record.ttft.map(millis),
-        duration_ms: millis(record.duration),
-        count: (count > 1).then_some(count),
-        client: sender.address,
-        agent: sender.agent.as_deref(),
-        user: sender.user.as_deref().filter(|_| count == 1),
-        trace_id: sender.trace.map(|trace| Hex(trace.id)),
-        tier: record.tier.as_deref(),
-        refused_by: record.refused_by,
-        asked: sender.asked.as_deref(),
-        prefill_replica: prefill.map(|leg| leg.replica.name.as_str()),
-        body_bytes: sender.body_bytes,
-        prompt_tokens: record.prompt_tokens,
-        received_ms: millis(record.received),
-        prepared_ms: record.prepared.map(millis),
-        moves: record.moves.iter().map(|(pool, cause)| Move { pool, cause }).collect(),
-        tries: record.attempt_log.iter().map(describe).collect(),
-    };
-    serde_json::to_writer(&mut *out, &line).expect("strings and numbers can be written to memory");
-    out.push(b'\n');
+    let mut line = Line::new(record, gateway);
+    if count > 1 {
+        line.count = Some(Count(count.into()));
+        // The other requests may have had other users.
+        line.user = None;
+    }
+    line.write(out);
 }
 
-fn describe(
-    AttemptRecord { replica, part, grounds, began, headers, first_token, duration, end, status, .. }: &AttemptRecord,
-) -> Try<'_> {
-    let [ttft_ms, prefill_ms, backlog_ms] =
-        [grounds.ttft, grounds.prefill, grounds.backlog].map(|seconds| (seconds * 1e3).round() as u32);
-    let [headers_ms, first_token_ms] = [headers, first_token].map(|time: &Option<Duration>| time.map(millis));
-    Try {
-        replica: &replica.name,
-        part: Some(*part).filter(|part| *part != Part::Whole),
-        reason: grounds.reason,
-        forecast: Forecast { ttft_ms, prefill_ms, backlog_ms, cached_tokens: grounds.cached_tokens },
-        start_ms: millis(*began),
-        headers_ms,
-        first_token_ms,
-        duration_ms: millis(*duration),
-        status: *status,
-        end: end.name(),
+impl<'a> Line<'a> {
+    pub fn new(record: &'a Record, gateway: &'a str) -> Self {
+        let sender = &record.sender;
+        let time = jiff::Timestamp::try_from(record.time).unwrap_or_default();
+        let model = record.model.as_deref().map(clip);
+        let adapter = if record.is_adapter { model } else { None };
+        let prefill_replica = match &record.attempt_log[..] {
+            [.., prefill, last] if last.part == Part::Decode => Some(prefill.replica.name.as_str()),
+            _ => None,
+        };
+        let mut moves = Vec::new();
+        for (pool, cause) in &record.moves {
+            moves.push(LineMove { pool: Cow::Borrowed(pool), cause: Cow::Borrowed(cause) });
+        }
+        Self {
+            v: Count(VERSION.into()),
+            id: hex(record.id),
+            request_id: clip(&record.request_id).into(),
+            time: format!("{time:.3}").into(),
+            gateway: gateway.into(),
+            tenant: record.tenant.as_deref().map(Cow::from),
+            key_id: record.key_id.as_deref().map(Cow::from),
+            route: record.route.map(Cow::from),
+            pool: record.pool.as_deref().map(Cow::from),
+            model: model.map(Cow::from),
+            adapter: adapter.map(Cow::from),
+            replica: record.attempt_log.last().map(|attempt| attempt.replica.name.as_str().into()),
+            outcome: record.outcome.name().into(),
+            status: record.status.map(|status| Count(status.into())),
+            error_code: record.error_code.map(Cow::from),
+            input_tokens: Count(record.usage.input_tokens),
+            output_tokens: Count(record.usage.output_tokens),
+            cached_tokens: record.usage.cached_tokens.map(Count),
+            audio_seconds: record.usage.audio_seconds.map(|seconds| Count(seconds.into())),
+            estimated: record.estimated,
+            attempts: Count(record.attempts.into()),
+            queue_ms: millis(record.queue),
+            ttft_ms: record.ttft.map(millis),
+            duration_ms: millis(record.duration),
+            count: None,
+            client: sender.address,
+            agent: sender.agent.as_deref().map(Cow::from),
+            user: sender.user.as_deref().map(Cow::from),
+            trace_id: sender.trace.map(|trace| hex(trace.id)),
+            tier: record.tier.as_deref().map(Cow::from),
+            refused_by: record.refused_by.map(Cow::from),
+            asked: sender.asked.as_deref().map(Cow::from),
+            prefill_replica: prefill_replica.map(Cow::from),
+            body_bytes: Some(Count(sender.body_bytes as u64)),
+            prompt_tokens: record.prompt_tokens.map(Count),
+            received_ms: Some(millis(record.received)),
+            prepared_ms: record.prepared.map(millis),
+            moves: if moves.is_empty() { None } else { Some(moves) },
+            tries: Some(record.attempt_log.iter().map(LineAttempt::new).collect()),
+            unknown: Map::new(),
+            story: None,
+        }
     }
+
+    fn write(&self, out: &mut Vec<u8>) {
+        serde_json::to_writer(&mut *out, self).expect("strings and numbers can be written to memory");
+        out.push(b'\n');
+    }
+}
+
+impl<'a> LineAttempt<'a> {
+    fn new(attempt: &'a AttemptRecord) -> Self {
+        let grounds = &attempt.grounds;
+        Self {
+            replica: attempt.replica.name.as_str().into(),
+            part: if attempt.part == Part::Whole { None } else { Some(attempt.part) },
+            reason: name_of(grounds.reason).into(),
+            forecast: LineForecast {
+                ttft_ms: whole_millis(grounds.ttft),
+                prefill_ms: whole_millis(grounds.prefill),
+                backlog_ms: whole_millis(grounds.backlog),
+                cached_tokens: Count(grounds.cached_tokens.into()),
+            },
+            start_ms: millis(attempt.began),
+            headers_ms: attempt.headers.map(millis),
+            first_token_ms: attempt.first_token.map(millis),
+            duration_ms: millis(attempt.duration),
+            status: attempt.status.map(|status| Count(status.into())),
+            end: attempt.end.name().into(),
+        }
+    }
+}
+
+fn whole_millis(seconds: f32) -> Count {
+    let millis = (seconds * 1e3).round() as u32;
+    Count(millis.into())
+}
+
+fn hex(id: u128) -> Cow<'static, str> {
+    format!("{id:032x}").into()
 }
 
 /// A variant's name, as JSON has it.
 pub fn name_of(variant: impl Serialize) -> String {
     match serde_json::to_value(variant) {
-        Ok(serde_json::Value::String(name)) => name,
+        Ok(Value::String(name)) => name,
         _ => String::new(),
     }
 }
@@ -183,19 +252,11 @@ fn clip(text: &str) -> &str {
     &text[..text.floor_char_boundary(MAX_CLIENT_TEXT_BYTES)]
 }
 
-struct Hex(u128);
-
-impl Serialize for Hex {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(&format_args!("{:032x}", self.0))
-    }
-}
-
 #[cfg(test)]
 pub mod tests {
-    use std::time::SystemTime;
+    use std::time::{Duration, SystemTime};
 
-    use scheduler::router::Grounds;
+    use scheduler::router::{Grounds, Reason};
     use shard::api::event::Usage;
     use shard::reporting::record::{AttemptEnd, Outcome, Sender};
 
@@ -203,7 +264,7 @@ pub mod tests {
 
     pub fn record(id: u128) -> Record {
         let ms = Duration::from_millis;
-        let leg = AttemptRecord {
+        let attempt = AttemptRecord {
             number: 1,
             replica: scheduler::engine::Engine::new("gpu-1:8000".to_owned()),
             part: Part::Whole,
@@ -243,7 +304,7 @@ pub mod tests {
             estimated: false,
             prompt_tokens: Some(1800),
             attempts: 1,
-            attempt_log: vec![leg],
+            attempt_log: vec![attempt],
             moves: Vec::new(),
             received: ms(1),
             prepared: Some(ms(2)),
@@ -273,8 +334,35 @@ pub mod tests {
 
     #[test]
     fn a_client_cannot_make_a_line_too_long_to_read() {
-        let (text, mut line) = ("\0\u{20ac}".repeat(MAX_LINE_BYTES), Vec::new());
+        let text = "\0\u{20ac}".repeat(MAX_LINE_BYTES);
+        let mut line = Vec::new();
         append(&Record { model: Some(text.as_str().into()), request_id: text, ..record(1) }, "gw", &mut line);
         assert!(line.len() < MAX_LINE_BYTES);
+    }
+
+    #[test]
+    fn every_released_line_is_read_whole() {
+        let releases = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released")).unwrap();
+        for release in releases {
+            let journal = std::fs::read_to_string(release.unwrap().path().join("journal.jsonl")).unwrap();
+            for text in journal.lines() {
+                let line: Line = serde_json::from_str(text).unwrap();
+                assert!(line.unknown.is_empty(), "{text}");
+                let written = serde_json::to_value(&line).unwrap();
+                for (field, value) in serde_json::from_str::<Map<String, Value>>(text).unwrap() {
+                    assert_eq!(written[&field], value, "{field} in {text}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_line_of_a_later_release_or_from_a_data_frame_is_read() {
+        let text = r#"{"v":1,"status":200.0,"moves":null,"tries":[{"reason":"new"}],"region":"eu"}"#;
+        let line: Line = serde_json::from_str(text).unwrap();
+        let written = serde_json::to_value(&line).unwrap();
+        assert_eq!(written["status"], 200);
+        assert_eq!(written["tries"][0]["reason"], "new");
+        assert_eq!(written["region"], "eu");
     }
 }

@@ -1,6 +1,8 @@
-//! Tells a record in plain words. Every field may be missing, since the record may be of an older release.
+//! Tells a record in plain words. The record may be of another release, so any name in it may be unknown.
 
-use serde_json::Value;
+use shard::reporting::record::Part;
+
+use super::line::{Count, Line, LineAttempt};
 
 /// What each value of `refused_by` means.
 const CHECKS: [(&str, &str); 18] = [
@@ -51,167 +53,222 @@ const ENDS: [(&str, &str); 7] = [
     ("adapter_unavailable", "could not load the adapter"),
 ];
 
+/// Why a request left a pool.
+const LACKS: [(&str, &str); 3] = [("down", "was down"), ("full", "was full"), ("context", "has too short a context")];
+
 /// The first sentence says what came of the request, and the second, if it waited, where most of that time went.
-pub fn tell(record: &Value) -> Vec<String> {
-    let tries = record["tries"].as_array().map_or(&[][..], Vec::as_slice);
-    let mut story = vec![outcome(record)];
-    story.extend(largest_part(record, tries));
-    story.push(origin(record));
-    for moved in record["moves"].as_array().into_iter().flatten() {
-        let cause = lookup(
-            &[("down", "was down"), ("full", "was full"), ("context", "has too short a context")],
-            &moved["cause"],
-        );
-        story.push(format!("It left the pool {}, which {cause}.", text(&moved["pool"])));
+pub fn tell(line: &Line) -> Vec<String> {
+    let attempts = line.tries.as_deref().unwrap_or_default();
+    let mut story = vec![outcome(line)];
+    if let Some(part) = largest_part(line, attempts) {
+        story.push(format!("The largest part of its wait was {} {}.", time(part.ms), part.words));
     }
-    story.extend(
-        record["queue_ms"].as_f64().filter(|ms| *ms >= 1.0).map(|ms| format!("It waited {} for a replica.", time(ms))),
-    );
-    story.extend(tries.iter().map(attempt));
-    if let Some(unlisted @ 1..) = record["attempts"].as_u64().and_then(|all| all.checked_sub(tries.len() as u64)) {
-        story.push(format!(
-            "Attempts that the record does not describe: {unlisted}. The last was on {}.",
-            text(&record["replica"])
-        ));
+    story.push(origin(line));
+    for moved in line.moves.iter().flatten() {
+        story.push(format!("It left the pool {}, which {}.", moved.pool, words_or_name(&LACKS, &moved.cause)));
     }
-    story.extend(bill(record));
+    if line.queue_ms >= 1.0 {
+        story.push(format!("It waited {} for a replica.", time(line.queue_ms)));
+    }
+    story.extend(attempts.iter().map(attempt));
+    let unlisted = line.attempts.0.saturating_sub(attempts.len() as u64);
+    if unlisted > 0 {
+        let replica = line.replica.as_deref().unwrap_or_default();
+        story.push(format!("Attempts that the record does not describe: {unlisted}. The last was on {replica}."));
+    }
+    if line.input_tokens.0 > 0 || line.output_tokens.0 > 0 {
+        story.push(bill(line));
+    }
     story
 }
 
-fn outcome(record: &Value) -> String {
-    let (whole, code) = (time(number(&record["duration_ms"])), text(&record["error_code"]));
-    let first = record["ttft_ms"].as_f64().map(|ms| format!(", with its first token after {}", time(ms)));
-    let (own, check) = text(&record["refused_by"])
-        .strip_prefix("key.")
-        .map_or(("", record["refused_by"].clone()), |check| (" That limit is the key's own.", check.into()));
-    let because =
-        CHECKS.iter().find(|(name, _)| check == *name).map(|(_, words)| format!(": {words}")).unwrap_or_default();
-    let asked = record["asked"].as_str().map(|asked| format!(" It asked for {asked:?}.")).unwrap_or_default();
-    match text(&record["outcome"]) {
-        "completed" => format!("It completed in {whole}{}.", first.unwrap_or_default()),
-        "cancelled" => format!("Its client left after {whole}{}.", first.unwrap_or(", before any output".into())),
-        "rejected" => format!("It was refused after {whole} with {} {code}{because}.{own}{asked}", record["status"]),
-        _ => format!("It failed after {whole} with {code}{}{because}.", first.unwrap_or_default()),
+fn outcome(line: &Line) -> String {
+    let whole = time(line.duration_ms);
+    let code = line.error_code.as_deref().unwrap_or_default();
+    let first = match line.ttft_ms {
+        Some(ms) => format!(", with its first token after {}", time(ms)),
+        None => String::new(),
+    };
+    let refused_by = line.refused_by.as_deref().unwrap_or_default();
+    let keys_check = refused_by.strip_prefix("key.");
+    let because = match words(&CHECKS, keys_check.unwrap_or(refused_by)) {
+        Some(words) => format!(": {words}"),
+        None => String::new(),
+    };
+    match &*line.outcome {
+        "completed" => format!("It completed in {whole}{first}."),
+        "cancelled" if line.ttft_ms.is_none() => format!("Its client left after {whole}, before any output."),
+        "cancelled" => format!("Its client left after {whole}{first}."),
+        "rejected" => {
+            let status = serde_json::json!(line.status);
+            let mut text = format!("It was refused after {whole} with {status} {code}{because}.");
+            if keys_check.is_some() {
+                text += " That limit is the key's own.";
+            }
+            if let Some(asked) = &line.asked {
+                text += &format!(" It asked for {asked:?}.");
+            }
+            text
+        }
+        _ => format!("It failed after {whole} with {code}{first}{because}."),
     }
 }
 
-fn largest_part(record: &Value, tries: &[Value]) -> Option<String> {
-    let wait = record["ttft_ms"].as_f64().or(record["duration_ms"].as_f64())?;
-    let (received, prepared) = (number(&record["received_ms"]), record["prepared_ms"].as_f64());
+/// Some of the time before a request's first token, and where it went.
+struct WaitPart {
+    ms: f64,
+    words: String,
+}
+
+impl WaitPart {
+    fn new(ms: f64, words: impl Into<String>) -> Self {
+        Self { ms, words: words.into() }
+    }
+}
+
+/// Gives none unless it took a millisecond, and over a quarter of the wait.
+fn largest_part(line: &Line, attempts: &[LineAttempt]) -> Option<WaitPart> {
+    let wait_ms = line.ttft_ms.unwrap_or(line.duration_ms);
+    let received_ms = line.received_ms.unwrap_or(0.0);
+    let preparing_ms = line.prepared_ms.map_or(0.0, |prepared_ms| prepared_ms - received_ms);
     let mut parts = vec![
-        (received, "for its body to arrive".to_owned()),
-        (
-            prepared.map_or(0.0, |ms| ms - received),
-            "in the gateway, to count its prompt and check its quota".to_owned(),
-        ),
-        (number(&record["queue_ms"]), "in the gateway's queue, since no replica could take it".to_owned()),
+        WaitPart::new(received_ms, "for its body to arrive"),
+        WaitPart::new(preparing_ms, "in the gateway, to count its prompt and check its quota"),
+        WaitPart::new(line.queue_ms, "in the gateway's queue, since no replica could take it"),
     ];
-    let mut failed = 0.0;
-    for attempt in tries.iter().filter(|attempt| number(&attempt["start_ms"]) < wait) {
-        let (replica, forecast) = (text(&attempt["replica"]), &attempt["forecast"]);
-        let mut left = attempt["first_token_ms"].as_f64().unwrap_or(number(&attempt["duration_ms"]));
-        if attempt["first_token_ms"].is_null() && !["completed", "left"].contains(&text(&attempt["end"])) {
-            failed += left;
-            continue;
-        }
-        let is_answer =
-            attempt["first_token_ms"].is_null() && attempt["end"] == "completed" && attempt["part"] != "prefill";
-        let own =
-            if attempt["part"] == "decode" { "to fetch its prefill to" } else { "to prefill what was not cached on" };
-        let rest =
-            if is_answer { "to generate its unstreamed answer on" } else { "beyond the work that we knew of on" };
-        let known =
-            [(number(&forecast["backlog_ms"]), "behind others' prefill on"), (number(&forecast["prefill_ms"]), own)];
-        let step = number(&forecast["ttft_ms"]) - known[0].0 - known[1].0;
-        for (most, words) in
-            known.into_iter().chain([(step.max(0.0), "for the usual start of an answer on"), (left, rest)])
-        {
-            parts.push((left.min(most), format!("{words} {replica}")));
-            left -= left.min(most);
+    let mut failed_ms = 0.0;
+    for attempt in attempts.iter().filter(|attempt| attempt.start_ms < wait_ms) {
+        let has_failed = !matches!(&*attempt.end, "completed" | "left");
+        if has_failed && attempt.first_token_ms.is_none() {
+            failed_ms += attempt.duration_ms;
+        } else {
+            parts.append(&mut parts_of(attempt));
         }
     }
-    parts.push((failed, "on attempts that failed".to_owned()));
-    let (most, words) =
-        parts.into_iter().max_by(|a, b| a.0.total_cmp(&b.0)).filter(|(most, _)| *most >= 1.0 && 4.0 * most > wait)?;
-    Some(format!("The largest part of its wait was {} {words}.", time(most)))
+    parts.push(WaitPart::new(failed_ms, "on attempts that failed"));
+    let largest = parts.into_iter().max_by(|a, b| a.ms.total_cmp(&b.ms))?;
+    let is_telling = largest.ms >= 1.0 && 4.0 * largest.ms > wait_ms;
+    is_telling.then_some(largest)
 }
 
-fn origin(record: &Value) -> String {
-    let parts = [
-        ("tenant", "tenant"),
-        ("key", "key_id"),
-        ("user", "user"),
-        ("address", "client"),
-        ("agent", "agent"),
-        ("route", "route"),
-        ("model", "model"),
-        ("pool", "pool"),
-        ("tier", "tier"),
-        ("gateway", "gateway"),
-        ("trace", "trace_id"),
+/// Shares an attempt's wait out among the parts of its forecast, in their order. The last part gets what is left.
+fn parts_of(attempt: &LineAttempt) -> Vec<WaitPart> {
+    let backlog_ms = attempt.forecast.backlog_ms.0 as f64;
+    let prefill_ms = attempt.forecast.prefill_ms.0 as f64;
+    let step_ms = (attempt.forecast.ttft_ms.0 as f64 - backlog_ms - prefill_ms).max(0.0);
+    let own_prefill = match attempt.part {
+        Some(Part::Decode) => "to fetch its prefill to",
+        _ => "to prefill what was not cached on",
+    };
+    let is_unstreamed_answer =
+        attempt.first_token_ms.is_none() && attempt.end == "completed" && attempt.part != Some(Part::Prefill);
+    let rest = if is_unstreamed_answer {
+        "to generate its unstreamed answer on"
+    } else {
+        "beyond the work that we knew of on"
+    };
+
+    let mut left_ms = attempt.first_token_ms.unwrap_or(attempt.duration_ms);
+    let mut parts = Vec::new();
+    for (most_ms, words) in [
+        (backlog_ms, "behind others' prefill on"),
+        (prefill_ms, own_prefill),
+        (step_ms, "for the usual start of an answer on"),
+        (f64::INFINITY, rest),
+    ] {
+        let ms = left_ms.min(most_ms);
+        parts.push(WaitPart::new(ms, format!("{words} {}", attempt.replica)));
+        left_ms -= ms;
+    }
+    parts
+}
+
+fn origin(line: &Line) -> String {
+    let address = line.client.map(|address| address.to_string());
+    let gateway = if line.gateway.is_empty() { None } else { Some(&*line.gateway) };
+    let fields = [
+        ("tenant", line.tenant.as_deref()),
+        ("key", line.key_id.as_deref()),
+        ("user", line.user.as_deref()),
+        ("address", address.as_deref()),
+        ("agent", line.agent.as_deref()),
+        ("route", line.route.as_deref()),
+        ("model", line.model.as_deref()),
+        ("pool", line.pool.as_deref()),
+        ("tier", line.tier.as_deref()),
+        ("gateway", gateway),
+        ("trace", line.trace_id.as_deref()),
     ];
-    let named = parts.iter().filter_map(|(name, field)| Some(format!("{name} {}", record[field].as_str()?)));
-    let size = match (record["prompt_tokens"].as_u64(), record["body_bytes"].as_u64()) {
-        (Some(tokens), _) => format!(" Its prompt had {tokens} tokens."),
-        (None, Some(bytes @ 1..)) => format!(" Its body had {bytes} bytes."),
+    let mut known = Vec::new();
+    for (name, value) in fields {
+        if let Some(value) = value {
+            known.push(format!("{name} {value}"));
+        }
+    }
+    let size = match (line.prompt_tokens, line.body_bytes) {
+        (Some(Count(tokens)), _) => format!(" Its prompt had {tokens} tokens."),
+        (None, Some(Count(bytes @ 1..))) => format!(" Its body had {bytes} bytes."),
         _ => String::new(),
     };
-    format!("It ended at {}, and had {}.{size}", text(&record["time"]), Vec::from_iter(named).join(", "))
+    format!("It ended at {}, and had {}.{size}", line.time, known.join(", "))
 }
 
-fn attempt(attempt: &Value) -> String {
-    let (forecast, task) = (
-        &attempt["forecast"],
-        lookup(&[("prefill", " for its prefill"), ("decode", " for its answer")], &attempt["part"]),
-    );
-    let times = [("headers", "headers_ms"), ("a first token", "first_token_ms")];
-    let had = Vec::from_iter(
-        times.iter().filter_map(|(what, field)| Some(format!("had {what} after {}, ", time(attempt[field].as_f64()?)))),
-    );
-    let status = attempt["status"]
-        .as_u64()
-        .filter(|status| *status != 200)
-        .map(|status| format!(" (HTTP {status})"))
-        .unwrap_or_default();
-    format!(
-        "After {} it went to {}{task}, because {}. The forecast was a first token in {}, with {} tokens cached. That attempt {}{}{}{status} after {}.",
-        time(number(&attempt["start_ms"])),
-        text(&attempt["replica"]),
-        lookup(&REASONS, &attempt["reason"]),
-        time(number(&forecast["ttft_ms"])),
-        forecast["cached_tokens"],
-        had.concat(),
-        if had.is_empty() { "" } else { "and " },
-        lookup(&ENDS, &attempt["end"]),
-        time(number(&attempt["duration_ms"])),
-    )
+fn attempt(attempt: &LineAttempt) -> String {
+    let task = match attempt.part {
+        Some(Part::Prefill) => " for its prefill",
+        Some(Part::Decode) => " for its answer",
+        Some(Part::Whole) | None => "",
+    };
+    let reason = words_or_name(&REASONS, &attempt.reason);
+    let choice = format!("After {} it went to {}{task}, because {reason}.", time(attempt.start_ms), attempt.replica);
+
+    let ttft = time(attempt.forecast.ttft_ms.0 as f64);
+    let Count(cached_tokens) = attempt.forecast.cached_tokens;
+    let forecast = format!("The forecast was a first token in {ttft}, with {cached_tokens} tokens cached.");
+
+    let mut course = String::new();
+    if let Some(ms) = attempt.headers_ms {
+        course += &format!("had headers after {}, ", time(ms));
+    }
+    if let Some(ms) = attempt.first_token_ms {
+        course += &format!("had a first token after {}, ", time(ms));
+    }
+    if !course.is_empty() {
+        course += "and ";
+    }
+    course += words_or_name(&ENDS, &attempt.end);
+    if let Some(Count(status)) = attempt.status
+        && status != 200
+    {
+        course += &format!(" (HTTP {status})");
+    }
+    format!("{choice} {forecast} That attempt {course} after {}.", time(attempt.duration_ms))
 }
 
-fn bill(record: &Value) -> Option<String> {
-    let (input, output) = (record["input_tokens"].as_u64()?, record["output_tokens"].as_u64()?);
-    let cached =
-        record["cached_tokens"].as_u64().map(|tokens| format!(", {tokens} of them cached,")).unwrap_or_default();
-    let pace = record["ttft_ms"]
-        .as_f64()
-        .filter(|_| output > 1)
-        .map(|first| (number(&record["duration_ms"]) - first) / (output - 1) as f64);
-    let pace = pace.map(|ms| format!(" Each token after the first took {}.", time(ms))).unwrap_or_default();
-    let estimated = if record["estimated"] == true { ", by our own estimate" } else { "" };
-    (input + output > 0)
-        .then(|| format!("It was billed for {input} tokens in{cached} and {output} out{estimated}.{pace}"))
+fn bill(line: &Line) -> String {
+    let Count(input) = line.input_tokens;
+    let Count(output) = line.output_tokens;
+    let cached = match line.cached_tokens {
+        Some(Count(tokens)) => format!(", {tokens} of them cached,"),
+        None => String::new(),
+    };
+    let estimated = if line.estimated { ", by our own estimate" } else { "" };
+    let mut text = format!("It was billed for {input} tokens in{cached} and {output} out{estimated}.");
+    if let Some(ttft_ms) = line.ttft_ms
+        && output > 1
+    {
+        let tpot_ms = (line.duration_ms - ttft_ms) / (output - 1) as f64;
+        text += &format!(" Each token after the first took {}.", time(tpot_ms));
+    }
+    text
 }
 
-/// A name that the table lacks stands for itself.
-fn lookup<'a>(table: &[(&str, &'a str)], name: &'a Value) -> &'a str {
-    table.iter().find(|(known, _)| name == known).map_or(text(name), |(_, words)| words)
+fn words<'a>(table: &[(&str, &'a str)], name: &str) -> Option<&'a str> {
+    table.iter().find(|(known, _)| *known == name).map(|(_, words)| *words)
 }
 
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
-fn number(value: &Value) -> f64 {
-    value.as_f64().unwrap_or_default()
+fn words_or_name<'a>(table: &[(&str, &'a str)], name: &'a str) -> &'a str {
+    words(table, name).unwrap_or(name)
 }
 
 fn time(ms: f64) -> String {

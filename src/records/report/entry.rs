@@ -1,4 +1,8 @@
-//! Reads the fields of a record that a report needs.
+//! Reads the fields of a record that a bill needs.
+//!
+//! This is not a whole [`Line`](crate::records::line::Line), for three reasons. A month may have a billion lines, so
+//! nothing is copied and the attempts are skipped. A bill must refuse a line that lacks a count. And it must count
+//! one whose names are not valid Unicode.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -7,10 +11,9 @@ use anyhow::Result;
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde::de::{self, Deserializer, Visitor};
-use serde_json::value::RawValue;
 use shard::reporting::record::Outcome;
 
-use crate::records::line::{LINE_START, MAX_LINE_BYTES, VERSION};
+use crate::records::line::{Count, LINE_START, MAX_LINE_BYTES, VERSION};
 
 #[derive(Deserialize)]
 #[serde(expecting = "a usage record")]
@@ -146,18 +149,6 @@ impl<'de: 'a, 'a> Deserialize<'de> for Text<'a> {
         }
 
         deserializer.deserialize_bytes(Bytes)
-    }
-}
-
-/// A whole number. Back from a data frame or a warehouse, it may be written `600.0` or `"600"`.
-#[derive(Clone, Copy)]
-pub struct Count(pub u64);
-
-impl<'de> Deserialize<'de> for Count {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let text = <&RawValue>::deserialize(deserializer)?.get();
-        let count = text.trim_matches('"').trim_end_matches(".0").parse();
-        count.map(Self).map_err(|_| de::Error::custom(format_args!("`{text:.40}` is not a whole number")))
     }
 }
 

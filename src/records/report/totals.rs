@@ -10,8 +10,9 @@ use jiff::civil::Date;
 use jiff::tz::Offset;
 use shard::reporting::record::Outcome;
 
-use super::entry::{Billable, Count, Text};
+use super::entry::{Billable, Text};
 use crate::config::usage::{Prices, Used};
+use crate::records::line::Count;
 
 /// 10,000 tenants that each use five models on every day of a month make 1.6 million.
 const MAX_GROUPS: usize = 4_000_000;
