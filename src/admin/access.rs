@@ -18,35 +18,49 @@ use shard::wire::digest::sha256;
 
 use super::Admin;
 
-/// Every request that changes something must carry it.
+/// Every request that changes something must carry this.
 pub const ORDER_HEADER: &str = "x-expediter-order";
-/// The page sends it with the requests that it repeats.
+/// The page sends this with the requests that it repeats.
 const PAGE_HEADER: &str = "x-expediter-no-prompt";
 
 pub async fn guard(State(admin): State<Arc<Admin>>, request: Request, next: Next) -> Response {
     let headers = request.headers();
-    let is_order = !matches!(*request.method(), Method::GET | Method::HEAD);
-    let forbidden = |cause: String| (StatusCode::FORBIDDEN, cause + "\n").into_response();
-    match &admin.running.config().server.admin_token {
-        // Comparing digests keeps the time taken from telling how much of a guess was right.
-        Some(token)
-            if offered_token(headers).map(|offer| sha256(&offer)) != Some(sha256(token.expose().as_bytes())) =>
-        {
-            let challenge = [(WWW_AUTHENTICATE, "Basic realm=\"expediter\"")];
-            // Otherwise a browser would prompt again each time that the page asks.
-            let challenge = (!headers.contains_key(PAGE_HEADER)).then_some(challenge);
-            (StatusCode::UNAUTHORIZED, challenge, "this needs the admin token\n").into_response()
+    let config = admin.running.config();
+    if let Some(token) = &config.server.admin_token {
+        if !has_token(headers, token.expose()) {
+            return unauthorized(headers);
         }
-        None if !is_local_name(headers) => {
-            forbidden("without an admin token, the host must be localhost or an IP address".to_owned())
-        }
-        _ if is_order && (headers.contains_key(ORIGIN) || !headers.contains_key(ORDER_HEADER)) => {
-            forbidden(format!("a change needs the header {ORDER_HEADER}, and cannot come from a web page"))
-        }
-        // The client's next connection reaches the new process.
-        _ if crate::process::is_handing_over() => ([(CONNECTION, "close")], next.run(request).await).into_response(),
-        _ => next.run(request).await,
+    } else if !is_local_name(headers) {
+        return forbidden("without an admin token, the host must be localhost or an IP address");
     }
+    let is_change = !matches!(*request.method(), Method::GET | Method::HEAD);
+    let may_be_from_a_page = headers.contains_key(ORIGIN) || !headers.contains_key(ORDER_HEADER);
+    if is_change && may_be_from_a_page {
+        return forbidden(&format!("a change needs the header {ORDER_HEADER}, and cannot come from a web page"));
+    }
+    if crate::process::is_handing_over() {
+        // The client's next connection reaches the new process.
+        return ([(CONNECTION, "close")], next.run(request).await).into_response();
+    }
+    next.run(request).await
+}
+
+fn unauthorized(headers: &HeaderMap) -> Response {
+    let text = "this needs the admin token\n";
+    if headers.contains_key(PAGE_HEADER) {
+        // With a challenge, a browser would prompt again each time that the page asks.
+        return (StatusCode::UNAUTHORIZED, text).into_response();
+    }
+    (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Basic realm=\"expediter\"")], text).into_response()
+}
+
+fn forbidden(cause: &str) -> Response {
+    (StatusCode::FORBIDDEN, format!("{cause}\n")).into_response()
+}
+
+/// Comparing digests keeps the time taken from telling how much of a guess was right.
+fn has_token(headers: &HeaderMap, token: &str) -> bool {
+    offered_token(headers).is_some_and(|offer| sha256(&offer) == sha256(token.as_bytes()))
 }
 
 /// A bearer token, or from a browser, the password of any user.
@@ -56,13 +70,13 @@ fn offered_token(headers: &HeaderMap) -> Option<Vec<u8>> {
         return Some(credentials.trim().into());
     }
     let pair = BASE64_STANDARD.decode(credentials.trim()).ok()?;
-    pair.splitn(2, |byte| *byte == b':').nth(1).map(<[u8]>::to_vec)
+    let colon = pair.iter().position(|byte| *byte == b':')?;
+    Some(pair[colon + 1..].to_vec())
 }
 
 fn is_local_name(headers: &HeaderMap) -> bool {
     let Some(host) = headers.get(HOST) else { return true };
-    Authority::try_from(host.as_bytes()).is_ok_and(|authority| {
-        authority.host().eq_ignore_ascii_case("localhost")
-            || authority.host().trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
-    })
+    let Ok(authority) = Authority::try_from(host.as_bytes()) else { return false };
+    let name = authority.host();
+    name.eq_ignore_ascii_case("localhost") || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
 }

@@ -27,21 +27,21 @@ pub struct Instruction {
 }
 
 #[derive(serde::Deserialize)]
-pub struct Named {
+pub struct ReplicaQuery {
     replica: ReplicaUrl,
 }
 
 type Reply = Result<Json<Value>, Failure>;
 
 pub async fn reload(State(admin): State<Arc<Admin>>) -> Reply {
-    order(&admin, Action::Reload).await
+    instruct(&admin, Action::Reload).await
 }
 
 pub async fn upgrade(State(admin): State<Arc<Admin>>) -> Reply {
-    order(&admin, Action::Upgrade).await
+    instruct(&admin, Action::Upgrade).await
 }
 
-async fn order(admin: &Admin, action: Action) -> Reply {
+async fn instruct(admin: &Admin, action: Action) -> Reply {
     let (reply, outcome) = oneshot::channel();
     let busy = || unavailable("the gateway is stopping, or busy with other orders".to_owned());
     admin.orders.try_send(Instruction { action, reply: Some(reply) }).map_err(|_| busy())?;
@@ -52,12 +52,12 @@ async fn order(admin: &Admin, action: Action) -> Reply {
 }
 
 /// Asking again changes nothing, and tells how many sequences are left.
-pub async fn drain(State(admin): State<Arc<Admin>>, Query(named): Query<Named>) -> Reply {
-    set_drained(&admin, &named.replica, true).await
+pub async fn drain(State(admin): State<Arc<Admin>>, Query(query): Query<ReplicaQuery>) -> Reply {
+    set_drained(&admin, &query.replica, true).await
 }
 
-pub async fn restore(State(admin): State<Arc<Admin>>, Query(named): Query<Named>) -> Reply {
-    set_drained(&admin, &named.replica, false).await
+pub async fn restore(State(admin): State<Arc<Admin>>, Query(query): Query<ReplicaQuery>) -> Reply {
+    set_drained(&admin, &query.replica, false).await
 }
 
 async fn set_drained(admin: &Admin, replica: &ReplicaUrl, is_drained: bool) -> Reply {
@@ -76,5 +76,6 @@ async fn set_drained(admin: &Admin, replica: &ReplicaUrl, is_drained: bool) -> R
         format!("{replica} is restored")
     };
     // Whatever the process before an upgrade still has counts as one, so that nobody takes the replica for idle.
-    Ok(Json(json!({"report": report, "sequences": sequences + u64::from(process::has_predecessor())})))
+    let sequences = sequences + u64::from(process::has_predecessor());
+    Ok(Json(json!({"report": report, "sequences": sequences})))
 }

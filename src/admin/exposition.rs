@@ -14,11 +14,22 @@ pub struct Exposition {
 }
 
 impl Exposition {
-    /// Starts a metric, whose samples must follow at once. Its name gets the prefix `expediter_`.
-    pub fn begin(&mut self, name: &'static str, kind: &str, help: &str) -> &mut Self {
+    /// Starts a metric, whose samples must follow at once. The name gets the prefix `expediter_`.
+    fn begin(&mut self, name: &'static str, kind: &str, help: &str) {
         self.name = name;
         let _ = writeln!(self.text, "# HELP expediter_{name} {help}\n# TYPE expediter_{name} {kind}");
-        self
+    }
+
+    pub fn begin_counter(&mut self, name: &'static str, help: &str) {
+        self.begin(name, "counter", help);
+    }
+
+    pub fn begin_gauge(&mut self, name: &'static str, help: &str) {
+        self.begin(name, "gauge", help);
+    }
+
+    pub fn begin_histogram(&mut self, name: &'static str, help: &str) {
+        self.begin(name, "histogram", help);
     }
 
     pub fn sample(&mut self, labels: &Labels, value: impl Display) {
@@ -51,7 +62,8 @@ mod tests {
     #[test]
     fn a_label_stays_text() {
         let mut page = Exposition::default();
-        page.begin("up", "gauge", "Help.").sample(&[("pool", "a\"} 1\n\\")], 1);
+        page.begin_gauge("up", "Help.");
+        page.sample(&[("pool", "a\"} 1\n\\")], 1);
         assert_eq!(page.text.lines().last(), Some(r#"expediter_up{pool="a\"} 1\n\\"} 1"#));
     }
 }

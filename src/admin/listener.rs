@@ -1,6 +1,6 @@
 //! Bounds the admin port's connections, which axum does not.
 //!
-//! A new one displaces the oldest, so idle connections can neither use up descriptors nor keep a probe out.
+//! A new connection displaces the oldest, so idle connections can neither use up descriptors nor keep a probe out.
 
 use std::collections::VecDeque;
 use std::io;
@@ -17,7 +17,7 @@ const BUFFER_BYTES: usize = 16 << 10;
 
 pub struct Bounded {
     listener: TcpListener,
-    /// Oldest first. Each task owns a socket, and relays it to axum. They outlive the listener.
+    /// Oldest first. Each task owns a socket, and relays it to axum. The tasks outlive the listener.
     open: VecDeque<JoinHandle<()>>,
 }
 
@@ -44,7 +44,9 @@ impl Listener for Bounded {
         // A page leaves in pieces, and the last must not wait for an acknowledgement.
         let _ = socket.set_nodelay(true);
         let (near, mut far) = duplex(BUFFER_BYTES);
-        self.open.push_back(tokio::spawn(async move { drop(copy_bidirectional(&mut socket, &mut far).await) }));
+        self.open.push_back(tokio::spawn(async move {
+            let _ = copy_bidirectional(&mut socket, &mut far).await;
+        }));
         (near, address)
     }
 

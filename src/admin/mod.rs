@@ -2,6 +2,7 @@
 
 mod access;
 mod control;
+mod decisions;
 mod exposition;
 mod listener;
 mod metrics;
@@ -55,7 +56,7 @@ impl Admin {
             .merge(registry::routes())
             .route("/requests", get(requests::page))
             .route("/status", get(status::page))
-            .route("/decisions", get(status::decisions))
+            .route("/decisions", get(decisions::page))
             .route("/history", get(recent::history))
             .route("/metrics", get(metrics::page))
             .route("/reload", post(control::reload))
@@ -80,13 +81,15 @@ impl Admin {
             let ask = async {
                 loop {
                     match shard.report().await {
-                        Ok(report) => break report,
+                        Ok(report) => return report,
                         Err(_) => tokio::time::sleep(FULL_INBOX_PAUSE).await,
                     }
                 }
             };
-            let report = tokio::time::timeout(REPORT_TIMEOUT, ask).await.ok();
-            report.ok_or_else(|| unavailable(format!("the shard on CPU {} does not answer", shard.settings.cpu)))
+            match tokio::time::timeout(REPORT_TIMEOUT, ask).await {
+                Ok(report) => Ok(report),
+                Err(_) => Err(unavailable(format!("the shard on CPU {} does not answer", shard.settings.cpu))),
+            }
         });
         join_all(reports).await.into_iter().collect()
     }
@@ -98,15 +101,23 @@ fn unavailable(cause: String) -> Failure {
 
 fn total(reports: &[Stats]) -> Stats {
     let mut total = Stats::default();
-    reports.iter().for_each(|report| total.add(report));
+    for report in reports {
+        total.add(report);
+    }
     total
 }
 
-/// Anyone may ask, so it costs the shards nothing.
+/// Anyone may ask, so this costs the shards nothing.
 async fn healthz(State(admin): State<Arc<Admin>>) -> Result<&'static str, Failure> {
-    admin.recent.failure.load().as_deref().cloned().map_or(Ok("ok\n"), Err)
+    match admin.recent.failure.load().as_deref() {
+        Some(failure) => Err(failure.clone()),
+        None => Ok("ok\n"),
+    }
 }
 
 async fn readyz(State(admin): State<Arc<Admin>>) -> Result<&'static str, Failure> {
-    admin.running.gateway.unready().map_or(Ok("ready\n"), |cause| Err(unavailable(cause)))
+    match admin.running.gateway.unready() {
+        Some(cause) => Err(unavailable(cause)),
+        None => Ok("ready\n"),
+    }
 }

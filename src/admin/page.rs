@@ -10,6 +10,7 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
                       require-trusted-types-for 'script'; trusted-types 'none'";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
+/// The path, the content type and the text of each.
 const FILES: &[(&str, &str, &str)] = &[
     ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
     ("/page/style.css", "text/css; charset=utf-8", include_str!("page/style.css")),
@@ -24,7 +25,8 @@ const FILES: &[(&str, &str, &str)] = &[
 ];
 
 pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
-    FILES.iter().fold(Router::new(), |routes, &(path, content_type, text)| {
+    let mut routes = Router::new();
+    for &(path, content_type, text) in FILES {
         let headers = [
             (CONTENT_TYPE, content_type),
             (CONTENT_SECURITY_POLICY, POLICY),
@@ -32,6 +34,7 @@ pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
             // An upgrade changes the files under the same names.
             (CACHE_CONTROL, "no-cache"),
         ];
-        routes.route(path, get(async move || (headers, text)))
-    })
+        routes = routes.route(path, get(async move || (headers, text)));
+    }
+    routes
 }

@@ -21,7 +21,7 @@ type Body = Result<Bytes, BytesRejection>;
 
 #[derive(serde::Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Wanted {
+struct KeysQuery {
     tenant: Option<String>,
 }
 
@@ -29,41 +29,50 @@ pub fn routes() -> Router<Arc<Admin>> {
     Router::new()
         .route("/keys", get(list_keys).post(add_key))
         .route("/keys/{key_id}", delete(revoke_key))
-        .route("/tenants", get(async |State(admin): State<Arc<Admin>>| Json(admin.running.tenants.list_tenants())))
+        .route("/tenants", get(list_tenants))
         .route("/tenants/{name}", put(set_tenant).patch(set_tenant).delete(remove_tenant))
 }
 
-async fn list_keys(State(admin): State<Arc<Admin>>, wanted: Result<Query<Wanted>, QueryRejection>) -> Reply {
-    let Query(Wanted { tenant }) = wanted.map_err(|error| invalid("query", error))?;
+async fn list_keys(State(admin): State<Arc<Admin>>, query: Result<Query<KeysQuery>, QueryRejection>) -> Reply {
+    let Query(KeysQuery { tenant }) = query.map_err(|error| invalid("query", error))?;
     Ok(Json(admin.running.tenants.list_keys(tenant.as_deref())))
 }
 
 async fn add_key(State(admin): State<Arc<Admin>>, body: Body) -> Reply {
     let request = read(body)?;
-    to_its_end(async move { admin.running.tenants.add_key(&request).await }).await
+    run_to_end(async move { admin.running.tenants.add_key(&request).await }).await
 }
 
 async fn revoke_key(State(admin): State<Arc<Admin>>, id: Name) -> Reply {
     let Path(id) = id.map_err(|error| invalid("key_id", error))?;
-    to_its_end(async move { admin.running.tenants.revoke_key(&id).await }).await
+    run_to_end(async move { admin.running.tenants.revoke_key(&id).await }).await
+}
+
+async fn list_tenants(State(admin): State<Arc<Admin>>) -> Json<Value> {
+    Json(admin.running.tenants.list_tenants())
 }
 
 async fn set_tenant(State(admin): State<Arc<Admin>>, method: Method, name: Name, body: Body) -> Reply {
-    let (Path(name), table) = (name.map_err(|error| invalid("name", error))?, read(body)?);
-    to_its_end(async move { admin.running.tenants.set_tenant(&name, &table, method == Method::PUT).await }).await
+    let Path(name) = name.map_err(|error| invalid("name", error))?;
+    let table = read(body)?;
+    let replaces_all = method == Method::PUT;
+    run_to_end(async move { admin.running.tenants.set_tenant(&name, &table, replaces_all).await }).await
 }
 
 async fn remove_tenant(State(admin): State<Arc<Admin>>, name: Name) -> Reply {
     let Path(name) = name.map_err(|error| invalid("name", error))?;
-    to_its_end(async move { admin.running.tenants.remove_tenant(&name).await }).await
+    run_to_end(async move { admin.running.tenants.remove_tenant(&name).await }).await
 }
 
 /// A caller that hangs up must not leave a change stored but not logged.
-async fn to_its_end(change: impl Future<Output = Result<Value, Rejection>> + Send + 'static) -> Reply {
-    tokio::spawn(change).await.map_err(|error| Rejection::Failed(error.into()))?.map(Json)
+async fn run_to_end(change: impl Future<Output = Result<Value, Rejection>> + Send + 'static) -> Reply {
+    match tokio::spawn(change).await {
+        Ok(outcome) => outcome.map(Json),
+        Err(error) => Err(Rejection::Failed(error.into())),
+    }
 }
 
-/// Whatever its `Content-Type`, since `curl -d` sends another.
+/// Reads JSON whatever the `Content-Type`, since `curl -d` sends another.
 fn read(body: Body) -> Result<Value, Rejection> {
     let body = body.map_err(|error| invalid("body", error))?;
     let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body);

@@ -1,95 +1,135 @@
-//! The one line at the top of the page, and the troubles that belong to no target. It is never green while clients suffer.
+//! The one line at the top of the page, and the troubles that belong to no target.
+//!
+//! The line is never green while clients suffer.
 
 use scheduler::engine::Rotation;
 use serde_json::{Value, json};
 use shard::api::error::Code;
 
 use super::Admin;
-use super::targets::{self, Facts, State, Verdict};
+use super::targets::{self, Facts, Verdict, VerdictState};
 use super::window::Window;
-use crate::fleet::EngineState;
+use crate::fleet::ReplicaState;
 
 /// These refuse a request before its pool is known, so no pool's figures show them.
 const EARLY_REFUSALS: [Code; 5] =
     [Code::TooManyConnections, Code::BuffersFull, Code::JournalUnavailable, Code::KeyBlocked, Code::Internal];
 
-pub fn summary(admin: &Admin, window: &Window, facts: &[Facts]) -> Value {
-    let troubles = troubles(admin, window);
-    let misses = Vec::from_iter(facts.iter().map(|facts| {
-        let (pool, tiers) = (targets::judge(facts), targets::judge_tiers(facts));
-        let latencies = tiers.iter().flat_map(|tier| [&tier.ttft, &tier.tpot]);
-        let is_missed = |verdict: &&Verdict| verdict.state == State::Missed;
-        let any_unserved = tiers.iter().map(|tier| &tier.unserved).chain([&pool.unserved]).find(is_missed);
-        // Cost and occupancy are left out, since no client suffers from them.
-        latencies.chain(any_unserved).chain([&pool.limited]).filter(is_missed).count()
-    }));
-    let (missed, failing_pools) = (misses.iter().sum::<usize>(), misses.iter().filter(|count| **count > 0).count());
-    let mut parts = Vec::new();
-    if missed > 0 {
-        let place =
-            if facts.len() > 1 { format!(", in {failing_pools} of {} pools", facts.len()) } else { String::new() };
-        parts.push(format!("{} missed{place}", plural(missed, "target")));
-    }
-    parts.extend(troubles.iter().map(|(short, _)| short.clone()));
-    parts.dedup();
-    let has_verdict = facts.iter().any(|facts| facts.traffic.requests > 0 || !targets::judge_tiers(facts).is_empty());
-    let is_busy = facts.iter().any(|facts| facts.waiting > 0 || facts.gauges.sequences > 0.0);
-    let (state, text) = match () {
-        () if !parts.is_empty() => (State::Missed, parts.join(" · ")),
-        () if has_verdict => (State::Met, "No target missed".to_owned()),
-        () => (State::Unknown, if is_busy { "No answer yet" } else { "No traffic lately" }.to_owned()),
-    };
-    json!({"state": state, "text": text, "troubles": Vec::from_iter(troubles.into_iter().map(|(_, long)| long))})
+struct Trouble {
+    /// A few words, for the line.
+    title: String,
+    sentence: String,
 }
 
-/// Each in a few words, and in a sentence.
-fn troubles(admin: &Admin, window: &Window) -> Vec<(String, String)> {
-    let (running, mut troubles) = (&admin.running, Vec::new());
-    let mut add = |short: &str, long: String| troubles.push((short.to_owned(), long));
-    admin
-        .running
-        .gateway
-        .unready()
-        .inspect(|cause| add("Not ready", format!("This gateway is not ready for traffic: {cause}.")));
-    let (mut out, mut files) = (0, Vec::new());
-    for pool in running.fleet.pools() {
-        let inner = pool.lock();
-        for replica in inner.replicas.iter().filter(|replica| !replica.is_removed && !replica.is_drained) {
-            let is_out = |engine: &&EngineState| {
-                replica.problem_of(engine).is_some() || engine.candidate.rotation != Rotation::In
-            };
-            out += replica.engines.iter().filter(is_out).count();
-        }
-        files.extend(inner.listing_problem.clone());
+pub fn summary(admin: &Admin, window: &Window, pools: &[Facts]) -> Value {
+    let troubles = troubles(admin, window);
+    let mut parts = Vec::new();
+    if let Some(misses) = describe_misses(pools) {
+        parts.push(misses);
+    }
+    parts.extend(troubles.iter().map(|trouble| trouble.title.clone()));
+    parts.dedup();
+
+    let has_verdict = pools.iter().any(|facts| facts.traffic.requests > 0 || !targets::judge_tiers(facts).is_empty());
+    let is_busy = pools.iter().any(|facts| facts.waiting > 0 || facts.gauges.sequences > 0.0);
+    let (state, text) = if !parts.is_empty() {
+        (VerdictState::Missed, parts.join(" · "))
+    } else if has_verdict {
+        (VerdictState::Met, "No target missed".to_owned())
+    } else if is_busy {
+        (VerdictState::Unknown, "No answer yet".to_owned())
+    } else {
+        (VerdictState::Unknown, "No traffic lately".to_owned())
+    };
+    let sentences: Vec<_> = troubles.into_iter().map(|trouble| trouble.sentence).collect();
+    json!({"state": state, "text": text, "troubles": sentences})
+}
+
+fn describe_misses(pools: &[Facts]) -> Option<String> {
+    let misses: Vec<_> = pools.iter().map(count_misses).collect();
+    let missed = misses.iter().sum();
+    if missed == 0 {
+        return None;
+    }
+    let mut text = format!("{} missed", plural(missed, "target"));
+    if pools.len() > 1 {
+        let failing_pools = misses.iter().filter(|count| **count > 0).count();
+        text += &format!(", in {failing_pools} of {} pools", pools.len());
+    }
+    Some(text)
+}
+
+/// Cost and occupancy are left out, since no client suffers from them.
+fn count_misses(facts: &Facts) -> usize {
+    let is_missed = |verdict: &Verdict| verdict.state == VerdictState::Missed;
+    let pool = targets::judge(facts);
+    let tiers = targets::judge_tiers(facts);
+    let mut count = 0;
+    for tier in &tiers {
+        count += usize::from(is_missed(&tier.ttft));
+        count += usize::from(is_missed(&tier.tpot));
+    }
+    if is_missed(&pool.unserved) || tiers.iter().any(|tier| is_missed(&tier.unserved)) {
+        count += 1;
+    }
+    if is_missed(&pool.limited) {
+        count += 1;
+    }
+    count
+}
+
+fn troubles(admin: &Admin, window: &Window) -> Vec<Trouble> {
+    let running = &admin.running;
+    let mut troubles = Vec::new();
+    let mut add = |title: &str, sentence: String| troubles.push(Trouble { title: title.to_owned(), sentence });
+    if let Some(cause) = running.gateway.unready() {
+        add("Not ready", format!("This gateway is not ready for traffic: {cause}."));
+    }
+    let pools = running.fleet.pools();
+    let mut out = 0;
+    for pool in &pools {
+        out += pool.lock().replicas.iter().map(engines_out).sum::<usize>();
     }
     if out > 0 {
-        add(
-            &format!("{} out", plural(out, "replica")),
-            format!("Out of rotation or on trial: {}. Their pools say why.", plural(out, "replica")),
-        );
+        let replicas = plural(out, "replica");
+        add(&format!("{replicas} out"), format!("Out of rotation or on trial: {replicas}. Their pools say why."));
     }
-    files.into_iter().for_each(|cause| add("Replicas file", format!("A replicas_file is not being followed: {cause}")));
+    for pool in &pools {
+        if let Some(cause) = &pool.lock().listing_problem {
+            add("Replicas file", format!("A replicas_file is not being followed: {cause}"));
+        }
+    }
     if running.tenants.quotas.status().is_some_and(|redis| redis.is_degraded) {
         add("Redis out of reach", "Redis is out of reach, so quotas are not being shared.".to_owned());
     }
-    running.tenants.problems().into_iter().for_each(|problem| add("State", format!("State: {problem}")));
-    running
-        .journal
-        .as_ref()
-        .and_then(|journal| journal.status().problem)
-        .inspect(|problem| add("Journal", format!("Usage journal: {problem}")));
+    for problem in running.tenants.problems() {
+        add("State", format!("State: {problem}"));
+    }
+    if let Some(journal) = &running.journal
+        && let Some(problem) = journal.status().problem
+    {
+        add("Journal", format!("Usage journal: {problem}"));
+    }
     for (url, cause) in running.undiscovered() {
         add("Unknown replica", format!("{url} has not said what it serves: {cause}"));
     }
-    for (code, count) in
-        EARLY_REFUSALS.map(|code| (code.name(), window.errors(code))).into_iter().filter(|(_, count)| *count > 0)
-    {
-        add(
-            "Gateway refuses",
-            format!("The gateway has answered {} with {code} lately.", plural(count as usize, "request")),
-        );
+    for code in EARLY_REFUSALS {
+        let count = window.errors(code);
+        if count > 0 {
+            let requests = plural(count as usize, "request");
+            add("Gateway refuses", format!("The gateway has answered {requests} with {} lately.", code.name()));
+        }
     }
     troubles
+}
+
+/// Those that an operator took out are no trouble.
+fn engines_out(replica: &ReplicaState) -> usize {
+    if replica.is_removed || replica.is_drained {
+        return 0;
+    }
+    let engines = replica.engines.iter();
+    engines.filter(|engine| replica.problem_of(engine).is_some() || engine.candidate.rotation != Rotation::In).count()
 }
 
 fn plural(count: usize, noun: &str) -> String {

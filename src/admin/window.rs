@@ -12,8 +12,10 @@ use shard::clock;
 use shard::limits::allowance::LIMITS;
 use shard::reporting::punctuality::Holdup;
 use shard::reporting::stats::{Durations, PoolStats, Stats, TierStats};
+use shard::table::tenant::Tenant;
 
-use crate::fleet::PoolState;
+use crate::fleet::scrape::EngineScrape;
+use crate::fleet::{EngineState, PoolState, ReplicaState};
 use crate::table::Running;
 
 /// What was counted within a window.
@@ -33,13 +35,24 @@ pub struct Traffic {
 pub struct Sample {
     time: Instant,
     pub total: Stats,
-    /// CPU time, events and loop delays.
-    shards: Vec<(Duration, u64, Durations)>,
+    shards: Vec<ShardCounts>,
     tenants: BTreeMap<Arc<str>, TenantCounts>,
     pools: BTreeMap<Arc<str>, Gauges>,
-    /// By replica: the prompt tokens that it looked up in its cache, and those that it found.
-    lookups: BTreeMap<String, (u64, u64)>,
+    /// By the engine's name.
+    lookups: BTreeMap<String, CacheLookups>,
     failings: BTreeMap<EngineId, Counts>,
+}
+
+pub struct ShardCounts {
+    pub cpu_time: Duration,
+    pub events: u64,
+    pub loop_delay: Durations,
+}
+
+/// The prompt tokens that an engine looked up in its cache, and those that it found.
+struct CacheLookups {
+    queries: u64,
+    hits: u64,
 }
 
 /// Of a pool's replicas in rotation.
@@ -47,9 +60,10 @@ pub struct Sample {
 pub struct Gauges {
     /// The mean of those that report it.
     pub kv_usage: Option<f64>,
-    /// This gateway's, everyone else's, and those that wait inside the engines.
+    /// This gateway's own.
     pub sequences: f64,
     pub foreign_sequences: f64,
+    /// The sequences that wait inside the engines.
     pub engine_waiting: f64,
     /// In seconds: the most that first tokens take on any of them beyond its work.
     pub delay: f64,
@@ -67,58 +81,94 @@ impl Sample {
     pub fn new(running: &Running, reports: &[Stats]) -> Self {
         let mut total = super::total(reports);
         total.decisions.clear();
-        let (mut lookups, mut tenants) = (BTreeMap::new(), BTreeMap::new());
-        let pools = running
-            .fleet
-            .pools()
-            .iter()
-            .map(|pool| (Arc::clone(&pool.name), Gauges::read(pool, &mut lookups)))
-            .collect();
-        for tenant in running.tenants.served() {
-            let (state, used) = (&tenant.state, tenant.allowance.meter.reading());
-            let counts = TenantCounts {
-                requests: state.requests.each_ref().map(|count| count.load(Relaxed)),
-                refusals: state.refusals.each_ref().map(|count| count.load(Relaxed)),
-                tokens: used.input_tokens + used.output_tokens,
-                charged_tokens: state.charged_tokens.load(Relaxed),
-            };
-            tenants.insert(Arc::clone(&tenant.name), counts);
-        }
-        let shards = reports.iter().map(|stats| (stats.cpu_time, stats.events, stats.loop_delay.clone())).collect();
-        let mut failings = BTreeMap::new();
+        let mut sample = Self {
+            time: Instant::now(),
+            total,
+            shards: reports.iter().map(ShardCounts::read).collect(),
+            tenants: BTreeMap::new(),
+            pools: BTreeMap::new(),
+            lookups: BTreeMap::new(),
+            failings: BTreeMap::new(),
+        };
         for pool in running.fleet.pools() {
-            for candidate in &pool.dispatch.replicas.load().candidates {
-                failings.insert(candidate.engine.id, candidate.engine.failings.counts());
+            sample.add_pool(&pool);
+        }
+        for tenant in running.tenants.served() {
+            sample.tenants.insert(Arc::clone(&tenant.name), TenantCounts::read(&tenant));
+        }
+        sample
+    }
+
+    fn add_pool(&mut self, pool: &PoolState) {
+        self.pools.insert(Arc::clone(&pool.name), Gauges::read(pool));
+        for replica in &pool.lock().replicas {
+            for engine in &replica.engines {
+                if let Some(scrape) = reported(replica, engine)
+                    && let Some(queries) = scrape.prefix_queries
+                    && let Some(hits) = scrape.prefix_hits
+                {
+                    self.lookups.insert(engine.engine().name.clone(), CacheLookups { queries, hits });
+                }
             }
         }
-        Self { time: Instant::now(), total, shards, tenants, pools, lookups, failings }
+        for candidate in &pool.dispatch.replicas.load().candidates {
+            self.failings.insert(candidate.engine.id, candidate.engine.failings.counts());
+        }
+    }
+}
+
+impl ShardCounts {
+    fn read(stats: &Stats) -> Self {
+        Self { cpu_time: stats.cpu_time, events: stats.events, loop_delay: stats.loop_delay.clone() }
+    }
+}
+
+impl TenantCounts {
+    fn read(tenant: &Tenant) -> Self {
+        let state = &tenant.state;
+        let used = tenant.allowance.meter.reading();
+        Self {
+            requests: state.requests.each_ref().map(|count| count.load(Relaxed)),
+            refusals: state.refusals.each_ref().map(|count| count.load(Relaxed)),
+            tokens: used.input_tokens + used.output_tokens,
+            charged_tokens: state.charged_tokens.load(Relaxed),
+        }
     }
 }
 
 impl Gauges {
-    fn read(pool: &PoolState, lookups: &mut BTreeMap<String, (u64, u64)>) -> Self {
-        let (mut gauges, mut usages) = (Self::default(), Vec::new());
+    fn read(pool: &PoolState) -> Self {
+        let mut gauges = Self::default();
+        let mut kv_usages = Vec::new();
         for replica in &pool.lock().replicas {
             for engine in &replica.engines {
-                let (name, candidate) = (&engine.engine().name, &engine.candidate);
-                let scrape = engine.scrape.as_ref().filter(|_| replica.metrics_problem.is_none());
-                lookups.extend(
-                    scrape.and_then(|it| it.prefix_queries.zip(it.prefix_hits)).map(|counts| (name.clone(), counts)),
-                );
                 if replica.problem_of(engine).is_some() {
                     continue;
                 }
                 let own = engine.engine().ledger.load().sequences as f64;
-                usages.extend(scrape.and_then(|scrape| scrape.kv_usage));
                 gauges.sequences += own;
-                gauges.foreign_sequences +=
-                    candidate.observed_at(clock::now()).map_or(0, |it| it.foreign.sequences) as f64;
-                gauges.engine_waiting += scrape.and_then(|scrape| scrape.waiting).unwrap_or(0) as f64;
-                gauges.delay = gauges.delay.max(candidate.speed.delay(own));
+                gauges.delay = gauges.delay.max(engine.candidate.speed.delay(own));
+                if let Some(observed) = engine.candidate.observed_at(clock::now()) {
+                    gauges.foreign_sequences += observed.foreign.sequences as f64;
+                }
+                let Some(scrape) = reported(replica, engine) else { continue };
+                gauges.engine_waiting += scrape.waiting.unwrap_or(0) as f64;
+                if let Some(usage) = scrape.kv_usage {
+                    kv_usages.push(usage);
+                }
             }
         }
-        Self { kv_usage: mean(&usages), ..gauges }
+        gauges.kv_usage = mean(&kv_usages);
+        gauges
     }
+}
+
+/// An engine's last scrape, unless a later one has failed.
+pub fn reported<'a>(replica: &ReplicaState, engine: &'a EngineState) -> Option<&'a EngineScrape> {
+    if replica.metrics_problem.is_some() {
+        return None;
+    }
+    engine.scrape.as_ref()
 }
 
 pub struct Window {
@@ -133,28 +183,36 @@ impl Window {
     pub fn new(mut samples: Vec<Arc<Sample>>, last: Sample) -> Self {
         let last = Arc::new(last);
         samples.push(Arc::clone(&last));
-        Self { seconds: (last.time - samples[0].time).as_secs_f64().max(1e-3), samples, last }
+        let seconds = (last.time - samples[0].time).as_secs_f64().max(1e-3);
+        Self { samples, last, seconds }
+    }
+
+    fn first(&self) -> &Sample {
+        &self.samples[0]
     }
 
     pub fn overhead(&self) -> Durations {
-        self.last.total.overhead.since(&self.samples[0].total.overhead)
+        self.last.total.overhead.since(&self.first().total.overhead)
     }
 
     /// Of all shards.
     pub fn loop_delay(&self) -> Durations {
-        self.last.total.loop_delay.since(&self.samples[0].total.loop_delay)
+        self.last.total.loop_delay.since(&self.first().total.loop_delay)
     }
 
-    /// The share of its core that a shard used, its events a second, and its loop delays.
-    pub fn shard(&self, index: usize) -> (f64, f64, Durations) {
-        let (now, then) = (&self.last.shards[index], &self.samples[0].shards[index]);
-        let cpu_time = now.0.saturating_sub(then.0);
-        (cpu_time.as_secs_f64() / self.seconds, (now.1 - then.1) as f64 / self.seconds, now.2.since(&then.2))
+    pub fn shard(&self, index: usize) -> ShardCounts {
+        let now = &self.last.shards[index];
+        let then = &self.first().shards[index];
+        ShardCounts {
+            cpu_time: now.cpu_time.saturating_sub(then.cpu_time),
+            events: now.events - then.events,
+            loop_delay: now.loop_delay.since(&then.loop_delay),
+        }
     }
 
     pub fn tenant(&self, name: &str) -> TenantCounts {
-        let [now, then] =
-            [&self.last, &self.samples[0]].map(|sample| sample.tenants.get(name).copied().unwrap_or_default());
+        let now = self.last.tenants.get(name).copied().unwrap_or_default();
+        let then = self.first().tenants.get(name).copied().unwrap_or_default();
         TenantCounts {
             requests: std::array::from_fn(|outcome| now.requests[outcome].saturating_sub(then.requests[outcome])),
             refusals: std::array::from_fn(|limit| now.refusals[limit].saturating_sub(then.refusals[limit])),
@@ -165,20 +223,21 @@ impl Window {
 
     pub fn traffic(&self, pool: &str) -> Traffic {
         let idle = PoolStats::default();
-        let [now, then] = [&self.last, &self.samples[0]].map(|sample| sample.total.pools.get(pool).unwrap_or(&idle));
+        let now = self.last.total.pools.get(pool).unwrap_or(&idle);
+        let then = self.first().total.pools.get(pool).unwrap_or(&idle);
         traffic_between(then, now)
     }
 
     /// How often an engine let its own requests down, in each way that it did.
     pub fn failings(&self, engine: &Engine) -> Vec<(Failing, u64)> {
-        let before = self.samples[0].failings.get(&engine.id).copied().unwrap_or_default();
+        let before = self.first().failings.get(&engine.id).copied().unwrap_or_default();
         let counts = engine.failings.counts().into_iter().zip(before).map(|(now, then)| now - then);
         Failing::ALL.into_iter().zip(counts).filter(|(_, count)| *count > 0).collect()
     }
 
     pub fn errors(&self, code: Code) -> u64 {
-        let [now, then] =
-            [&self.last, &self.samples[0]].map(|sample| sample.total.errors.get(&code).copied().unwrap_or(0));
+        let now = self.last.total.errors.get(&code).unwrap_or(&0);
+        let then = self.first().total.errors.get(&code).unwrap_or(&0);
         now - then
     }
 
@@ -197,13 +256,16 @@ impl Window {
 
     /// As the replicas count it, whoever sent the requests.
     pub fn cache_hit_share<'a>(&self, replicas: impl IntoIterator<Item = &'a str>) -> Option<f64> {
-        let (mut queries, mut hits) = (0.0, 0.0);
+        let mut queries = 0.0;
+        let mut hits = 0.0;
         for replica in replicas {
             let counts: Vec<_> = self.samples.iter().filter_map(|sample| sample.lookups.get(replica)).collect();
             // Step by step, since a restart resets a replica's counters.
-            for pair in counts.windows(2).filter(|pair| pair[1].0 >= pair[0].0) {
-                queries += (pair[1].0 - pair[0].0) as f64;
-                hits += pair[1].1.saturating_sub(pair[0].1) as f64;
+            for (then, now) in counts.iter().zip(counts.iter().skip(1)) {
+                if now.queries >= then.queries {
+                    queries += (now.queries - then.queries) as f64;
+                    hits += now.hits.saturating_sub(then.hits) as f64;
+                }
             }
         }
         (queries > 0.0).then(|| hits / queries)
@@ -211,27 +273,42 @@ impl Window {
 }
 
 fn traffic_between(then: &PoolStats, now: &PoolStats) -> Traffic {
-    let tiers = now.tiers.iter().map(|(name, now)| {
-        let since = |then: &TierStats| TierStats {
-            tier: now.tier,
-            times: [0, 1].map(|index| now.times[index].since(&then.times[index])),
-            tallies: [0, 1].map(|index| now.tallies[index].combine(then.tallies[index], u64::saturating_sub)),
-            requests: now.requests - then.requests,
-            unserved: now.unserved - then.unserved,
+    let mut tiers = BTreeMap::new();
+    for (name, now) in &now.tiers {
+        let recent = match then.tiers.get(name) {
+            Some(then) => tier_between(then, now),
+            None => now.clone(),
         };
-        (name.clone(), then.tiers.get(name).map_or_else(|| now.clone(), since))
-    });
-    let unserved =
-        |(cause, count): (&(&'static str, Holdup), &u64)| (*cause, count - then.unserved.get(cause).unwrap_or(&0));
+        tiers.insert(name.clone(), recent);
+    }
+    let mut unserved = BTreeMap::new();
+    for (cause, count) in &now.unserved {
+        let recent = count - then.unserved.get(cause).unwrap_or(&0);
+        if recent > 0 {
+            unserved.insert(*cause, recent);
+        }
+    }
     Traffic {
         requests: now.requests.values().sum::<u64>() - then.requests.values().sum::<u64>(),
         output_tokens: now.output_tokens - then.output_tokens,
         queue_time: now.queue_time.since(&then.queue_time),
-        tiers: tiers.collect(),
+        tiers,
         limited: now.limited - then.limited,
         left_early: now.left_early - then.left_early,
         splits: now.splits - then.splits,
-        unserved: now.unserved.iter().map(unserved).filter(|(_, count)| *count > 0).collect(),
+        unserved,
+    }
+}
+
+fn tier_between(then: &TierStats, now: &TierStats) -> TierStats {
+    TierStats {
+        tier: now.tier,
+        times: std::array::from_fn(|latency| now.times[latency].since(&then.times[latency])),
+        tallies: std::array::from_fn(|latency| {
+            now.tallies[latency].combine(then.tallies[latency], u64::saturating_sub)
+        }),
+        requests: now.requests - then.requests,
+        unserved: now.unserved - then.unserved,
     }
 }
 
@@ -243,22 +320,23 @@ fn mean(values: &[f64]) -> Option<f64> {
 pub mod tests {
     use super::*;
 
-    pub fn sample(total: &Stats, lookups: (u64, u64)) -> Sample {
+    pub fn sample(total: &Stats, queries: u64, hits: u64) -> Sample {
         Sample {
             time: Instant::now(),
             total: total.clone(),
             shards: Vec::new(),
             tenants: BTreeMap::new(),
             pools: BTreeMap::new(),
-            lookups: [("r".to_owned(), lookups)].into(),
+            lookups: [("r".to_owned(), CacheLookups { queries, hits })].into(),
             failings: BTreeMap::new(),
         }
     }
 
     #[test]
     fn a_restart_does_not_spoil_the_hit_share() {
-        let past = [(1_000, 900), (1_100, 950), (0, 0)].map(|counts| Arc::new(sample(&Stats::default(), counts)));
-        let window = Window::new(past.into(), sample(&Stats::default(), (100, 0)));
+        let past = [(1_000, 900), (1_100, 950), (0, 0)]
+            .map(|(queries, hits)| Arc::new(sample(&Stats::default(), queries, hits)));
+        let window = Window::new(past.into(), sample(&Stats::default(), 100, 0));
         assert_eq!((window.cache_hit_share(["r"]), window.cache_hit_share(["other"])), (Some(0.25), None));
     }
 }

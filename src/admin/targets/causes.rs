@@ -33,45 +33,49 @@ pub enum Cause {
 /// The target that was missed.
 #[derive(Clone, Copy)]
 pub struct Miss {
-    /// Its TTFT, if that is what was missed.
+    /// The TTFT target, if that is what was missed.
     pub ttft: Option<Duration>,
     pub is_out_of_reach: bool,
 }
 
 pub fn find(facts: &Facts, miss: Miss, holdups: impl Iterator<Item = (Holdup, u64)>) -> Vec<Cause> {
     let mut counts = BTreeMap::<Cause, u64>::new();
-    holdups.for_each(|(holdup, count)| *counts.entry(behind(holdup, facts, miss)).or_default() += count);
+    for (holdup, count) in holdups {
+        *counts.entry(behind(holdup, facts, miss)).or_default() += count;
+    }
     let least = (TELLING_SHARE * counts.values().sum::<u64>() as f64).max(1.0);
     let mut telling = Vec::from_iter(counts.into_iter().filter(|(_, count)| *count as f64 >= least));
     telling.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
     telling.into_iter().map(|(cause, _)| cause).collect()
 }
 
+/// The first arm that fits decides.
 fn behind(holdup: Holdup, facts: &Facts, Miss { ttft, is_out_of_reach }: Miss) -> Cause {
-    let (gauges, need) = (&facts.gauges, facts.need);
+    let Facts { gauges, need, .. } = facts;
+    let are_shards_stalled = ttft.is_some_and(|target| facts.loop_delay.quantile(0.9) > Some(target / 2));
+    let are_half_slow = !facts.slow.is_empty() && 2 * facts.slow_replicas >= facts.replicas;
+    let is_cache_cold = facts.cache_hit_share.is_none_or(|share| share < 0.5);
+    let are_engine_queues_short = gauges.engine_waiting < need.serving as f64;
+    let would_do_if_all_worked = need.serving < facts.replicas && need.engines <= facts.replicas as f64;
+    let is_delayed = ttft.is_some_and(|target| gauges.delay > target.as_secs_f64() / 2.0);
     let foreign_share = gauges.foreign_sequences / (gauges.foreign_sequences + gauges.sequences).max(1.0);
-    let is_stalled = |target: Duration| facts.loop_delay.quantile(0.9) > Some(target / 2);
+    let other_gateways_share = 1.0 - 1.0 / facts.gateways.max(1) as f64;
     match holdup {
         Holdup::Upload => Cause::Upload,
         Holdup::Gateway => Cause::Gateway,
         _ if facts.replicas == 0 => Cause::NoReplica,
         Holdup::Failure => Cause::SickReplica,
-        _ if ttft.is_some_and(is_stalled) => Cause::Gateway,
+        _ if are_shards_stalled => Cause::Gateway,
         Holdup::SlowReplica => Cause::SlowReplica,
         // A request that was held back has no replica of its own to tell by.
-        Holdup::Others if !facts.slow.is_empty() && 2 * facts.slow_replicas >= facts.replicas => Cause::SlowReplica,
-        Holdup::OwnPrefill if facts.cache_hit_share.is_none_or(|share| share < 0.5) || !is_out_of_reach => {
-            Cause::ColdCache
-        }
+        Holdup::Others if are_half_slow => Cause::SlowReplica,
+        Holdup::OwnPrefill if is_cache_cold || !is_out_of_reach => Cause::ColdCache,
         Holdup::OwnPrefill => Cause::Hardware,
         Holdup::Others if is_out_of_reach && ttft.is_none() => Cause::Hardware,
-        Holdup::Unexplained if gauges.engine_waiting < need.serving as f64 => Cause::Delay,
-        // The pool would be large enough, if all of it worked.
-        _ if need.serving < facts.replicas && need.engines <= facts.replicas as f64 => Cause::SickReplica,
-        _ if ttft.is_some_and(|target| gauges.delay > target.as_secs_f64() / 2.0) && need.load_ratio() < 1.0 => {
-            Cause::Delay
-        }
-        _ if foreign_share > 1.0 - 1.0 / facts.gateways.max(1) as f64 + FOREIGN_SHARE => Cause::Bypass,
+        Holdup::Unexplained if are_engine_queues_short => Cause::Delay,
+        _ if would_do_if_all_worked => Cause::SickReplica,
+        _ if is_delayed && need.load_ratio() < 1.0 => Cause::Delay,
+        _ if foreign_share > other_gateways_share + FOREIGN_SHARE => Cause::Bypass,
         _ => Cause::Overload,
     }
 }
@@ -79,7 +83,7 @@ fn behind(holdup: Holdup, facts: &Facts, Miss { ttft, is_out_of_reach }: Miss) -
 impl Cause {
     /// With the figures that show it.
     pub fn describe(self, facts: &Facts) -> String {
-        let (gauges, need) = (&facts.gauges, facts.need);
+        let Facts { gauges, need, .. } = facts;
         match self {
             Self::Upload => "Clients take that long to send their requests.".to_owned(),
             Self::Gateway => "The time goes in the gateway itself; see its cores, its buffers and Redis.".to_owned(),
@@ -88,10 +92,10 @@ impl Cause {
                 "Replicas fail or fall silent, and {} of {} are in rotation.{}",
                 need.serving,
                 facts.replicas,
-                list(facts.sick.iter().cloned())
+                list(&facts.sick)
             ),
             Self::SlowReplica => {
-                format!("Replicas are slower than they were, or than their peers.{}", list(facts.slow.iter().cloned()))
+                format!("Replicas are slower than they were, or than their peers.{}", list(&facts.slow))
             }
             Self::Delay => {
                 "First tokens take longer than the replicas' work explains, as when an API process or a proxy is slow."
@@ -103,13 +107,12 @@ impl Cause {
                 gauges.foreign_sequences + gauges.sequences
             ),
             Self::ColdCache => {
-                let missing = facts
-                    .cache_hit_share
-                    .map(|share| format!(" {:.0}% of all prompt tokens miss it.", (1.0 - share) * 100.0));
-                format!(
-                    "The late prompts were not in the cache, and their own prefill took the time.{}",
-                    missing.unwrap_or_default()
-                )
+                let mut text =
+                    "The late prompts were not in the cache, and their own prefill took the time.".to_owned();
+                if let Some(share) = facts.cache_hit_share {
+                    text += &format!(" {:.0}% of all prompt tokens miss it.", (1.0 - share) * 100.0);
+                }
+                text
             }
             Self::Hardware => "Even an idle replica is too slow. This takes faster GPUs or a looser target.".to_owned(),
             Self::Overload if need.wanted() > need.serving as u64 => {
@@ -122,20 +125,15 @@ impl Cause {
             Self::Overload => {
                 "Requests wait for each other, in bursts that the replicas cannot take at once.".to_owned()
             }
-            Self::Quota => {
-                let mut tenants = facts.limited_tenants.clone();
-                tenants.sort_by_key(|(.., count)| std::cmp::Reverse(*count));
-                format!(
-                    "Tenants are at their own limits.{}",
-                    list(tenants.iter().map(|(name, limit, _)| format!("{name} at {limit}")))
-                )
-            }
+            Self::Quota => format!("Tenants are at their own limits.{}", list(&facts.limited_tenants)),
         }
     }
 }
 
-fn list(items: impl ExactSizeIterator<Item = String>) -> String {
-    let more = Some(items.len().saturating_sub(MAX_NAMES)).filter(|more| *more > 0).map(|more| format!("{more} more"));
-    let named = Vec::from_iter(items.take(MAX_NAMES).chain(more));
-    if named.is_empty() { String::new() } else { format!(" See {}.", named.join(", ")) }
+fn list(items: &[String]) -> String {
+    match items.len() {
+        0 => String::new(),
+        1..=MAX_NAMES => format!(" See {}.", items.join(", ")),
+        count => format!(" See {}, {} more.", items[..MAX_NAMES].join(", "), count - MAX_NAMES),
+    }
 }

@@ -1,11 +1,13 @@
 //! Whether a pool meets its targets, and if not, why. Where the configuration sets none, the
-//! reference fleet's apply. They serve reports alone: admission never sees them.
+//! reference fleet's apply. Those serve reports alone: admission never sees them.
 
 mod causes;
 mod facts;
 #[cfg(test)]
 mod tests;
 
+use std::cmp::Ordering;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,15 +22,18 @@ use super::window::Traffic;
 use crate::config::usage::Cost;
 use crate::millis;
 
-/// By [`Latency`]: the percentile that its target is for.
-const PERCENTILES: [u8; 2] = [99, 95];
+/// The percentiles that targets are for.
+const TTFT_PERCENTILE: u8 = 99;
+const TPOT_PERCENTILE: u8 = 95;
+const MEDIAN: u8 = 50;
 /// Clients stop an answer now and then, but not this often before it has begun.
 const MAX_LEFT_EARLY: f64 = 0.25;
 const IDLE_LOAD: f64 = 0.1;
 const REFERENCE_OCCUPANCY: f64 = 0.75;
 const REFERENCE_UNSERVED_SHARE: f64 = 0.0005;
-/// Per million output tokens, of an 8B and a 70B model, and the size in billions that parts the two.
-const REFERENCE_COSTS: [f64; 2] = [0.8, 9.0];
+/// Per million output tokens.
+const REFERENCE_COST_8B: f64 = 0.8;
+const REFERENCE_COST_70B: f64 = 9.0;
 /// A pool is at its peak once a twentieth of its requests wait for longer than this.
 const PEAK_WAIT: Duration = Duration::from_millis(50);
 
@@ -55,16 +60,21 @@ pub struct TierVerdicts {
 impl Targets<Verdict> {
     /// Each figure as a share of its target.
     pub fn shares(&self) -> Targets<Option<f32>> {
-        let [ttft, tpot, occupancy, cost, unserved, limited] =
-            [&self.ttft, &self.tpot, &self.occupancy, &self.cost, &self.unserved, &self.limited]
-                .map(|verdict| verdict.share().map(|share| share as f32));
-        Targets { ttft, tpot, occupancy, cost, unserved, limited }
+        let share = |verdict: &Verdict| verdict.share().map(|share| share as f32);
+        Targets {
+            ttft: share(&self.ttft),
+            tpot: share(&self.tpot),
+            occupancy: share(&self.occupancy),
+            cost: share(&self.cost),
+            unserved: share(&self.unserved),
+            limited: share(&self.limited),
+        }
     }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum State {
+pub enum VerdictState {
     Met,
     Missed,
     /// Occupancy is low for want of demand.
@@ -77,7 +87,7 @@ pub enum State {
 /// Times are in milliseconds.
 #[derive(Default, Serialize)]
 pub struct Verdict {
-    pub state: State,
+    pub state: VerdictState,
     /// For a latency, what clients saw. A long prompt may be above the target and still meet its own.
     value: Option<f64>,
     target: Option<f64>,
@@ -95,9 +105,9 @@ pub struct Verdict {
 impl Verdict {
     fn at_most(value: Option<f64>, target: Option<f64>, is_reference: bool) -> Self {
         let state = match value.zip(target) {
-            Some((value, target)) if value > target => State::Missed,
-            Some(_) => State::Met,
-            None => State::Unknown,
+            Some((value, target)) if value > target => VerdictState::Missed,
+            Some(_) => VerdictState::Met,
+            None => VerdictState::Unknown,
         };
         Self { state, value, target, is_reference, ..Self::default() }
     }
@@ -107,8 +117,9 @@ impl Verdict {
     }
 
     fn caused_by(self, first: String, causes: Vec<Cause>, facts: &Facts) -> Self {
-        let why = [first].into_iter().chain(causes.iter().map(|cause| cause.describe(facts))).collect();
-        Self { state: State::Missed, causes, why, ..self }
+        let mut why = vec![first];
+        why.extend(causes.iter().map(|cause| cause.describe(facts)));
+        Self { state: VerdictState::Missed, causes, why, ..self }
     }
 
     fn share(&self) -> Option<f64> {
@@ -118,14 +129,6 @@ impl Verdict {
 
 pub fn judge(facts: &Facts) -> Targets<Verdict> {
     let (ttfts, tpots): (Vec<_>, Vec<_>) = judge_tiers(facts).into_iter().map(|tier| (tier.ttft, tier.tpot)).unzip();
-    let rank = |verdict: &Verdict| {
-        (verdict.state == State::Missed, verdict.state == State::Met, verdict.share().unwrap_or(0.0))
-    };
-    let worst = |verdicts: Vec<Verdict>| {
-        let worst =
-            verdicts.into_iter().max_by(|a, b| rank(a).partial_cmp(&rank(b)).unwrap_or(std::cmp::Ordering::Equal));
-        worst.unwrap_or_else(|| Verdict::default().because("No request has had output lately."))
-    };
     Targets {
         ttft: worst(ttfts),
         tpot: worst(tpots),
@@ -136,18 +139,41 @@ pub fn judge(facts: &Facts) -> Targets<Verdict> {
     }
 }
 
+/// A miss is worse than a target that was met, and that says more than no verdict. The share of the target breaks ties.
+fn worst(verdicts: Vec<Verdict>) -> Verdict {
+    let rank = |verdict: &Verdict| {
+        let by_state = match verdict.state {
+            VerdictState::Missed => 2,
+            VerdictState::Met => 1,
+            VerdictState::Spare | VerdictState::Unknown => 0,
+        };
+        (by_state, verdict.share().unwrap_or(0.0))
+    };
+    let worst = verdicts.into_iter().max_by(|a, b| rank(a).partial_cmp(&rank(b)).unwrap_or(Ordering::Equal));
+    worst.unwrap_or_else(|| Verdict::default().because("No request has had output lately."))
+}
+
 /// Each tier that has had requests lately.
 pub fn judge_tiers(facts: &Facts) -> Vec<TierVerdicts> {
-    let is_in_use = |stats: &TierStats| {
-        stats.requests + stats.unserved > 0
-            || stats.times[0].count() > 0
-            || stats.tallies.iter().any(|tally| tally.met + tally.missed > 0)
-    };
-    let verdicts = |(name, stats): (&Option<Arc<str>>, &TierStats)| {
-        let [ttft, tpot] = Latency::ALL.map(|latency| self::latency(facts, latency, name, stats));
-        TierVerdicts { name: name.clone(), ttft, tpot, unserved: unserved_of_tier(name, stats) }
-    };
-    facts.traffic.tiers.iter().filter(|(_, stats)| is_in_use(stats)).map(verdicts).collect()
+    let mut verdicts = Vec::new();
+    for (name, stats) in &facts.traffic.tiers {
+        if is_in_use(stats) {
+            verdicts.push(TierVerdicts {
+                name: name.clone(),
+                ttft: latency(facts, Latency::Ttft, name, stats),
+                tpot: latency(facts, Latency::Tpot, name, stats),
+                unserved: unserved_of_tier(name, stats),
+            });
+        }
+    }
+    verdicts
+}
+
+fn is_in_use(stats: &TierStats) -> bool {
+    let has_ended = stats.requests + stats.unserved > 0;
+    let has_output = stats.times[Latency::Ttft as usize].count() > 0;
+    let was_judged = stats.tallies.iter().any(|tally| tally.met + tally.missed > 0);
+    has_ended || has_output || was_judged
 }
 
 fn unserved_of_tier(tier: &Option<Arc<str>>, stats: &TierStats) -> Verdict {
@@ -163,14 +189,21 @@ fn share_of(count: u64, ended: u64) -> Option<f64> {
 
 /// By counts, as the metrics and the alerts are, since each request has a target of its own.
 fn latency(facts: &Facts, latency: Latency, tier: &Option<Arc<str>>, stats: &TierStats) -> Verdict {
-    let (tally, judged) =
-        (stats.tallies[latency as usize], stats.tallies[latency as usize].met + stats.tallies[latency as usize].missed);
+    let tally = stats.tallies[latency as usize];
+    let judged = tally.met + tally.missed;
     let is_too_many = |late: u64, percentile: u8| 100 * late > judged * u64::from(100 - percentile);
-    let mut line = (PERCENTILES[latency as usize], latency.target(stats.tier), tally.missed);
-    if !is_too_many(tally.missed, line.0) && is_too_many(tally.missed + tally.above_median, 50) {
-        line = (50, Some(REFERENCE_MEDIAN_TTFT), tally.missed + tally.above_median);
+    let mut percentile = match latency {
+        Latency::Ttft => TTFT_PERCENTILE,
+        Latency::Tpot => TPOT_PERCENTILE,
+    };
+    let mut target = latency.target(stats.tier);
+    let mut late = tally.missed;
+    // The reference fleet bounds the median too. That is shown if it alone is missed.
+    if !is_too_many(late, percentile) && is_too_many(late + tally.above_median, MEDIAN) {
+        percentile = MEDIAN;
+        target = Some(REFERENCE_MEDIAN_TTFT);
+        late += tally.above_median;
     }
-    let (percentile, target, late) = line;
     let verdict = Verdict {
         value: stats.times[latency as usize].quantile(f64::from(percentile) / 100.0).map(millis),
         target: target.map(millis),
@@ -181,27 +214,29 @@ fn latency(facts: &Facts, latency: Latency, tier: &Option<Arc<str>>, stats: &Tie
         late,
         ..Verdict::default()
     };
-    match () {
-        () if target.is_none() => verdict.because("The tier sets no target."),
-        () if judged == 0 => verdict.because("No answer has gone far enough to tell."),
-        () if !is_too_many(late, percentile) && verdict.value > verdict.target && latency == Latency::Ttft => {
-            Verdict { state: State::Met, ..verdict }
-                .because("Prompts of over 4,000 tokens may take longer, in proportion.")
-        }
-        () if !is_too_many(late, percentile) => Verdict { state: State::Met, ..verdict },
-        () => {
-            let miss = Miss {
-                ttft: target.filter(|_| latency == Latency::Ttft),
-                is_out_of_reach: facts.out_of_reach.contains(&(tier.clone(), latency)),
-            };
-            let causes = causes::find(facts, miss, Holdup::ALL.into_iter().zip(tally.holdups));
-            let mut verdict = verdict.caused_by(format!("{late} of {judged} requests were late."), causes, facts);
-            verdict
-                .why
-                .extend(tier.is_none().then(|| "They have no tier, so admission does not protect them.".to_owned()));
-            verdict
-        }
+    if target.is_none() {
+        return verdict.because("The tier sets no target.");
     }
+    if judged == 0 {
+        return verdict.because("No answer has gone far enough to tell.");
+    }
+    if !is_too_many(late, percentile) {
+        let verdict = Verdict { state: VerdictState::Met, ..verdict };
+        if latency == Latency::Ttft && verdict.value > verdict.target {
+            return verdict.because("Prompts of over 4,000 tokens may take longer, in proportion.");
+        }
+        return verdict;
+    }
+    let miss = Miss {
+        ttft: if latency == Latency::Ttft { target } else { None },
+        is_out_of_reach: facts.out_of_reach.contains(&(tier.clone(), latency)),
+    };
+    let causes = causes::find(facts, miss, Holdup::ALL.into_iter().zip(tally.holdups));
+    let mut verdict = verdict.caused_by(format!("{late} of {judged} requests were late."), causes, facts);
+    if tier.is_none() {
+        verdict.why.push("They have no tier, so admission does not protect them.".to_owned());
+    }
+    verdict
 }
 
 /// The target holds at peak only, and the headroom is a ceiling above it.
@@ -216,19 +251,23 @@ fn occupancy(facts: &Facts) -> Verdict {
         ..Verdict::default()
     };
     let Some(usage) = facts.gauges.kv_usage else {
-        return verdict(State::Unknown).because("No replica in rotation reports its KV usage.");
+        return verdict(VerdictState::Unknown).because("No replica in rotation reports its KV usage.");
     };
-    let is_at_peak = facts.traffic.unserved.contains_key(&("overloaded", Holdup::Others))
-        || facts.traffic.queue_time.quantile(0.95).map_or(facts.waiting > 0, |wait| wait > PEAK_WAIT);
+    let has_refused = facts.traffic.unserved.contains_key(&("overloaded", Holdup::Others));
+    let has_waits = match facts.traffic.queue_time.quantile(0.95) {
+        Some(wait) => wait > PEAK_WAIT,
+        None => facts.waiting > 0,
+    };
+    let is_at_peak = has_refused || has_waits;
     if usage > ceiling {
-        verdict(State::Missed).because(format!("Less than the {:.0}% headroom is free.", facts.headroom * 100.0))
+        verdict(VerdictState::Missed).because(format!("Less than the {:.0}% headroom is free.", facts.headroom * 100.0))
     } else if usage >= target {
-        verdict(State::Met)
+        verdict(VerdictState::Met)
     } else if is_at_peak {
         let cause = "Requests are held back with KV to spare: by latency targets, adapter slots or bursts.";
-        verdict(State::Missed).because(cause)
+        verdict(VerdictState::Missed).because(cause)
     } else {
-        verdict(State::Spare).because("Off peak: hardly any request waits.")
+        verdict(VerdictState::Spare).because("Off peak: hardly any request waits.")
     }
 }
 
@@ -246,12 +285,12 @@ fn cost(facts: &Facts) -> Verdict {
         return verdict(None).because(format!("Met if the pool costs under {most:.2} an hour. Set [usage.costs]."));
     };
     let verdict = verdict(Some(hourly / millions_an_hour));
-    if verdict.state == State::Met {
+    if verdict.state == VerdictState::Met {
         return verdict;
     }
     let needed = hourly / target * 1e6 / 3_600.0;
     let mut why = vec![format!("It takes {needed:.0} output tokens/s, and this gateway gets {rate:.0}.")];
-    if occupancy(facts).state == State::Spare {
+    if occupancy(facts).state == VerdictState::Spare {
         why.push("The pool has room for more traffic.".to_owned());
     }
     Verdict { why, ..verdict }
@@ -263,53 +302,63 @@ fn unserved(facts: &Facts) -> Verdict {
     let share = |count: u64| share_of(count, *requests);
     let verdict = Verdict::at_most(share(unserved.values().sum()), Some(REFERENCE_UNSERVED_SHARE), true);
     // A pool that was scaled to nothing lets nobody down until it is asked for something.
-    if facts.need.serving == 0 && (facts.replicas > 0 || *requests > 0 || facts.waiting > 0) {
+    let is_expected_to_serve = facts.replicas > 0 || *requests > 0 || facts.waiting > 0;
+    if facts.need.serving == 0 && is_expected_to_serve {
         let cause = if facts.replicas == 0 { Cause::NoReplica } else { Cause::SickReplica };
         return verdict.caused_by("No replica is in rotation.".to_owned(), vec![cause], facts);
     }
-    if verdict.state == State::Missed {
-        let mut codes = std::collections::BTreeMap::<_, u64>::new();
-        unserved.iter().for_each(|((code, _), count)| *codes.entry(code).or_default() += count);
-        let codes = Vec::from_iter(codes.iter().map(|(code, count)| format!("{count} {code}"))).join(", ");
-        let ttft = facts.traffic.tiers.values().filter_map(|stats| Latency::Ttft.target(stats.tier)).min();
-        let holdups = unserved.iter().map(|((_, holdup), count)| (*holdup, *count));
-        // On a pool with little to do, an answer that outlasts its client's timeout waited for nobody.
-        let is_idle = facts.need.load_ratio() < IDLE_LOAD && unserved.keys().all(|(code, _)| *code == "abandoned");
-        let miss = Miss { ttft: ttft.filter(|_| !is_idle), is_out_of_reach: is_idle };
-        let causes = causes::find(facts, miss, holdups);
-        return verdict.caused_by(
-            format!("Of {} requests: {codes}.", unserved.values().sum::<u64>().max(*requests)),
-            causes,
-            facts,
-        );
+    if verdict.state == VerdictState::Missed {
+        return verdict.caused_by(count_by_code(&facts.traffic), causes_of_unserved(facts), facts);
     }
-    match share(*left_early).filter(|share| *share > MAX_LEFT_EARLY && *left_early > 2) {
-        Some(share) => Verdict { state: State::Missed, value: Some(share), ..verdict }.because(format!(
+    if let Some(share) = share(*left_early)
+        && share > MAX_LEFT_EARLY
+        && *left_early > 2
+    {
+        let reason = format!(
             "{left_early} of {requests} clients left before their first token was due. Their timeouts may be too short."
-        )),
-        None => verdict,
+        );
+        return Verdict { state: VerdictState::Missed, value: Some(share), ..verdict }.because(reason);
     }
+    verdict
 }
 
-/// That is the gateway doing as it was told, but those clients are turned away all the same.
+fn count_by_code(traffic: &Traffic) -> String {
+    let mut counts = BTreeMap::<&str, u64>::new();
+    for ((code, _), count) in &traffic.unserved {
+        *counts.entry(code).or_default() += count;
+    }
+    let requests = counts.values().sum::<u64>().max(traffic.requests);
+    let codes: Vec<_> = counts.iter().map(|(code, count)| format!("{count} {code}")).collect();
+    format!("Of {requests} requests: {}.", codes.join(", "))
+}
+
+fn causes_of_unserved(facts: &Facts) -> Vec<Cause> {
+    let Traffic { unserved, tiers, .. } = &facts.traffic;
+    // On a pool with little to do, an answer that outlasts its client's timeout waited for nobody.
+    let is_idle = facts.need.load_ratio() < IDLE_LOAD && unserved.keys().all(|(code, _)| *code == "abandoned");
+    let miss = if is_idle {
+        Miss { ttft: None, is_out_of_reach: true }
+    } else {
+        let tightest = tiers.values().filter_map(|stats| Latency::Ttft.target(stats.tier)).min();
+        Miss { ttft: tightest, is_out_of_reach: false }
+    };
+    causes::find(facts, miss, unserved.iter().map(|((_, holdup), count)| (*holdup, *count)))
+}
+
+/// A limit that refuses is the gateway doing as it was told, but those clients are turned away all the same.
 fn limited(facts: &Facts) -> Verdict {
     let Traffic { requests, limited, .. } = facts.traffic;
-    let verdict = Verdict::at_most(
-        (requests > 0).then(|| limited as f64 / requests as f64),
-        Some(REFERENCE_UNSERVED_SHARE),
-        true,
-    );
-    match verdict.state {
-        State::Missed => {
-            verdict.caused_by(format!("{limited} of {requests} requests were refused."), vec![Cause::Quota], facts)
-        }
-        _ => verdict,
+    let share = (requests > 0).then(|| limited as f64 / requests as f64);
+    let verdict = Verdict::at_most(share, Some(REFERENCE_UNSERVED_SHARE), true);
+    if verdict.state != VerdictState::Missed {
+        return verdict;
     }
+    verdict.caused_by(format!("{limited} of {requests} requests were refused."), vec![Cause::Quota], facts)
 }
 
 /// Per million output tokens. With none configured, the size in the model's name, such as `70B`, decides.
 pub fn cost_target(cost: Option<&Cost>, model: &str) -> f64 {
-    let reference = REFERENCE_COSTS[usize::from(crate::config::is_large_model(model))];
+    let reference = if crate::config::is_large_model(model) { REFERENCE_COST_70B } else { REFERENCE_COST_8B };
     cost.and_then(|cost| cost.target).map_or(reference, amount)
 }
 
