@@ -1,4 +1,4 @@
-//! `expediter reload`, `upgrade`, `drain` and `restore`: orders to running gateways, through their admin ports.
+//! `expediter reload`, `upgrade`, `drain` and `restore`: instructions to running gateways, through their admin ports.
 
 use std::time::{Duration, Instant};
 
@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use reqwest::Method;
 use serde::Deserialize;
 
-use crate::cli::admin_client::{Gateways, Panel, escape};
+use crate::cli::admin_client::{AdminClient, Gateways, Replies, escape};
 use crate::config::ReplicaUrl;
 use crate::process::block_on;
 
@@ -33,39 +33,43 @@ pub struct DrainArgs {
 }
 
 #[derive(Deserialize)]
-struct Reply {
+struct ControlReply {
     report: String,
     #[serde(default)]
     sequences: u64,
 }
 
-pub fn order(route: &str, gateways: Gateways) -> Result<()> {
-    block_on(async { send(&Panel::new(gateways)?, route, true).await.map(drop) })
+/// For a route that needs no more than its name.
+pub fn instruct(route: &str, gateways: Gateways) -> Result<()> {
+    let client = AdminClient::new(gateways)?;
+    block_on(send_and_print(&client, route))?;
+    Ok(())
 }
 
 pub fn restore(args: RestoreArgs) -> Result<()> {
-    order(&route("restore", &args.replica), args.gateways)
+    instruct(&route("restore", &args.replica), args.gateways)
 }
 
 pub fn drain(DrainArgs { target, wait, timeout }: DrainArgs) -> Result<()> {
-    let (route, panel, started) = (route("drain", &target.replica), Panel::new(target.gateways)?, Instant::now());
+    let route = route("drain", &target.replica);
+    let client = AdminClient::new(target.gateways)?;
+    let started = Instant::now();
     block_on(async {
-        let mut sequences = send(&panel, &route, true).await?;
-        if wait {
-            // At least once more, for a request that was being admitted as the order came.
-            loop {
-                ensure!(
-                    started.elapsed() < timeout || sequences == 0,
-                    "{sequences} sequences are still running after {timeout:?}"
-                );
-                tokio::time::sleep(WAIT_INTERVAL).await;
-                sequences = send(&panel, &route, false).await?;
-                if sequences == 0 {
-                    break println!("{} is idle", target.replica);
-                }
+        let mut sequences = send_and_print(&client, &route).await?;
+        if !wait {
+            return Ok(());
+        }
+        // At least once more, for a request that was being admitted as the drain came.
+        loop {
+            let has_time = started.elapsed() < timeout;
+            ensure!(has_time || sequences == 0, "{sequences} sequences are still running after {timeout:?}");
+            tokio::time::sleep(WAIT_INTERVAL).await;
+            sequences = sequences_in(client.ask_all(Method::POST, &route, None).await)?;
+            if sequences == 0 {
+                println!("{} is idle", target.replica);
+                return Ok(());
             }
         }
-        Ok(())
     })
 }
 
@@ -74,8 +78,15 @@ fn route(action: &str, replica: &ReplicaUrl) -> String {
 }
 
 /// Gives the sequences that the gateways report.
-async fn send(panel: &Panel, route: &str, is_verbose: bool) -> Result<u64> {
-    let (replies, outcome) = panel.ask_all::<Reply>(Method::POST, route, None).await;
-    replies.iter().filter(|_| is_verbose).for_each(|(gateway, reply)| println!("{gateway}: {}", reply.report));
-    outcome.map(|()| replies.iter().map(|(_, reply)| reply.sequences).sum())
+async fn send_and_print(client: &AdminClient, route: &str) -> Result<u64> {
+    let replies = client.ask_all::<ControlReply>(Method::POST, route, None).await;
+    for (gateway, reply) in &replies.received {
+        println!("{gateway}: {}", reply.report);
+    }
+    sequences_in(replies)
+}
+
+fn sequences_in(replies: Replies<ControlReply>) -> Result<u64> {
+    replies.outcome?;
+    Ok(replies.received.iter().map(|(_, reply)| reply.sequences).sum())
 }

@@ -40,21 +40,16 @@ pub fn run(args: Args) -> Result<()> {
     let settings = loadgen::sim::Settings { replicas: args.replicas, listen: loopback(0), ..Default::default() };
     let model = settings.model.clone();
     println!("Fetching the tokenizer of {model}...");
-    let tokenizer = crate::process::block_on(tokenizer_source::load(&model, None))
-        .inspect_err(|error| println!("Running on byte estimates, without a tokenizer: {error:#}"))
-        .ok();
+    let tokenizer = match crate::process::block_on(tokenizer_source::load(&model, None)) {
+        Ok(tokenizer) => Some(tokenizer),
+        Err(error) => {
+            println!("Running on byte estimates, without a tokenizer: {error:#}");
+            None
+        }
+    };
     let fleet = crate::cli::sim::start(settings, tokenizer.clone())?;
 
-    let mut config = Config::default();
-    config.log.level = LogLevel(LevelFilter::WARN);
-    config.server.listen = args.listen.unwrap_or_else(|| or_free_port(config.server.listen));
-    config.server.admin = args.admin.unwrap_or_else(|| or_free_port(config.server.admin));
-    let replicas = fleet.urls().iter().map(|url| url.parse::<ReplicaUrl>().map(Into::into)).collect::<Result<_, _>>();
-    let replicas = replicas.map_err(anyhow::Error::msg)?;
-    config
-        .pools
-        .insert("demo".into(), PoolConfig { model, aliases: vec![ALIAS.into()], replicas, ..PoolConfig::default() });
-    config.check()?;
+    let config = config(&args, model, &fleet.urls())?;
 
     crate::process::block_on(async {
         let mut server = Server::prepare(config, &mut listenfd::ListenFd::empty(), Default::default(), 0).await?;
@@ -62,22 +57,44 @@ pub fn run(args: Args) -> Result<()> {
         server.start()?;
         introduce(&server, args.replicas);
         let plan = traffic(&server, &args, tokenizer.as_deref())?;
-        let progress = Arc::new(Progress::default());
-        let mut run = tokio::task::spawn_blocking({
-            let progress = Arc::clone(&progress);
-            move || plan.run(&progress)
-        });
-        let report = loop {
-            tokio::select! {
-                report = &mut run => break report??,
-                () = stops.next() => progress.stop(),
-                () = tokio::time::sleep(REPORT_INTERVAL) => println!("{} requests served, {} failed", progress.completed(), progress.failed()),
-            }
-        };
-        println!("\nWhat the simulated clients saw:\n\n{report}");
-        ensure!(progress.failed() == 0, "some requests failed");
-        Ok(())
+        send(plan, &mut stops).await
     })
+}
+
+fn config(args: &Args, model: String, urls: &[String]) -> Result<Config> {
+    let mut pool = PoolConfig { model, aliases: vec![ALIAS.into()], ..PoolConfig::default() };
+    for url in urls {
+        let url: ReplicaUrl = url.parse().map_err(anyhow::Error::msg)?;
+        pool.replicas.push(url.into());
+    }
+    let mut config = Config::default();
+    config.log.level = LogLevel(LevelFilter::WARN);
+    config.server.listen = args.listen.unwrap_or_else(|| or_free_port(config.server.listen));
+    config.server.admin = args.admin.unwrap_or_else(|| or_free_port(config.server.admin));
+    config.pools.insert("demo".into(), pool);
+    config.check()?;
+    Ok(config)
+}
+
+/// Runs the traffic to its end or until a signal, and prints how it goes.
+async fn send(plan: Plan, stops: &mut Stops) -> Result<()> {
+    let progress = Arc::new(Progress::default());
+    let mut run = tokio::task::spawn_blocking({
+        let progress = Arc::clone(&progress);
+        move || plan.run(&progress)
+    });
+    let report = loop {
+        tokio::select! {
+            report = &mut run => break report??,
+            () = stops.next() => progress.stop(),
+            () = tokio::time::sleep(REPORT_INTERVAL) => {
+                println!("{} requests served, {} failed", progress.completed(), progress.failed());
+            }
+        }
+    };
+    println!("\nWhat the simulated clients saw:\n\n{report}");
+    ensure!(progress.failed() == 0, "some requests failed");
+    Ok(())
 }
 
 fn introduce(server: &Server, replicas: usize) {
@@ -94,8 +111,10 @@ Watch it at http://{admin}/ and stop it with Ctrl-C.
 }
 
 fn traffic(server: &Server, args: &Args, tokenizer: Option<&Tokenizer>) -> Result<Plan> {
-    let count = tokenizer.map(|tokenizer| |text: &str| tokenizer.encode(text).len());
-    let prose = Prose::new(count.as_ref().map(|count| count as _));
+    let prose = match tokenizer {
+        Some(tokenizer) => Prose::new(Some(&|text| tokenizer.encode(text).len())),
+        None => Prose::new(None),
+    };
     let workload = Workload::new(Source::Mix(Mix::chat()), Arrivals::Poisson(args.rate), 1);
     let target = Target::find(&format!("http://{}", server.listen))?;
     Ok(Plan::new(vec![target], ALIAS.into(), workload, Arc::new(prose), args.duration))

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use jiff::{SignedDuration, Timestamp};
 use reqwest::Method;
 
-use crate::cli::admin_client::{Gateways, Panel, escape};
+use crate::cli::admin_client::{AdminClient, Gateways, Replies, escape};
 use crate::cli::output::{print, spell_out};
 use crate::cli::usage::load_config;
 use crate::process::block_on;
@@ -74,7 +74,7 @@ pub fn run(args: Args) -> Result<()> {
 
 /// Where to look for records.
 struct Sources {
-    gateways: Option<Panel>,
+    gateways: Option<AdminClient>,
     journals: Vec<PathBuf>,
     /// The journal that `--config` names.
     own_journal: Option<PathBuf>,
@@ -84,7 +84,7 @@ impl Sources {
     fn new(journals: Vec<PathBuf>, gateways: Gateways) -> Result<Self> {
         let own_journal = gateways.config.as_deref().and_then(|path| load_config(path).ok()?.path);
         let asks_gateways = journals.is_empty() || !gateways.admin.is_empty();
-        let gateways = if asks_gateways { Some(Panel::new(gateways)?) } else { None };
+        let gateways = if asks_gateways { Some(AdminClient::new(gateways)?) } else { None };
         Ok(Self { gateways, journals, own_journal })
     }
 
@@ -93,9 +93,9 @@ impl Sources {
         let mut journals = self.journals.clone();
         if let Some(gateways) = &self.gateways {
             let route = format!("requests?{}", query(filter));
-            let (replies, outcome) =
+            let Replies { received, outcome } =
                 block_on(async { Ok(gateways.ask_all::<Vec<Line>>(Method::GET, &route, None).await) })?;
-            for (_, mut found) in replies {
+            for (_, mut found) in received {
                 lines.append(&mut found);
             }
             // A gateway that is down has left its journal.

@@ -5,7 +5,8 @@ use reqwest::Method;
 use serde_json::json;
 use shard::wire::digest::{hex, sha256};
 
-use crate::cli::admin_client::{Gateways, Panel, escape, read_settings};
+use crate::cli::admin_client::{AdminClient, Gateways, escape};
+use crate::cli::settings::read_settings;
 use crate::process::block_on;
 use crate::tenants::secret::new_key;
 
@@ -13,14 +14,14 @@ use crate::tenants::secret::new_key;
 #[command(args_conflicts_with_subcommands = true)]
 pub struct Args {
     #[command(subcommand)]
-    command: Option<Command>,
+    command: Option<KeyCommand>,
     /// Print {"key": …, "key_sha256": …}
     #[arg(long)]
     json: bool,
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
+enum KeyCommand {
     /// Make a key on running gateways, and print it once
     Add(AddArgs),
     /// List keys, without their secrets
@@ -66,26 +67,33 @@ struct AddArgs {
 pub fn run(Args { command, json }: Args) -> Result<()> {
     match command {
         None => make_for_file(json),
-        Some(Command::Add(args)) => block_on(add(args)),
-        Some(Command::List { tenant, json, gateways }) => {
-            let route = tenant.map_or("keys".to_owned(), |name| format!("keys?tenant={}", escape(&name)));
+        Some(KeyCommand::Add(args)) => block_on(add(args)),
+        Some(KeyCommand::List { tenant, json, gateways }) => {
+            let route = match tenant {
+                Some(name) => format!("keys?tenant={}", escape(&name)),
+                None => "keys".to_owned(),
+            };
             let columns = ["key_id", "tenant", "state", "source", "label", "expires", "limits", "problem"];
-            block_on(Panel::new(gateways)?.print_list(&route, "keys", &columns, json))
+            block_on(AdminClient::new(gateways)?.print_list(&route, "keys", &columns, json))
         }
-        Some(Command::Revoke { key_id, gateways }) => block_on(async {
-            let route = format!("keys/{}", escape(&key_id.trim().to_lowercase()));
-            let (_, outcome) = Panel::new(gateways)?.change(Method::DELETE, &route, None).await;
-            if outcome.is_ok() {
-                println!("the key {key_id} is revoked");
-            }
-            outcome
-        }),
+        Some(KeyCommand::Revoke { key_id, gateways }) => block_on(revoke(&key_id, gateways)),
     }
+}
+
+async fn revoke(key_id: &str, gateways: Gateways) -> Result<()> {
+    let route = format!("keys/{}", escape(&key_id.trim().to_lowercase()));
+    AdminClient::new(gateways)?.change(Method::DELETE, &route, None).await.outcome?;
+    println!("the key {key_id} is revoked");
+    Ok(())
+}
+
+fn digest_of(key: &str) -> String {
+    hex(&sha256(key.as_bytes()))
 }
 
 fn make_for_file(is_json: bool) -> Result<()> {
     let key = new_key()?;
-    let digest = hex(&sha256(key.as_bytes()));
+    let digest = digest_of(&key);
     if is_json {
         println!("{}", json!({"key": key, "key_sha256": digest}));
     } else {
@@ -98,21 +106,26 @@ fn make_for_file(is_json: bool) -> Result<()> {
 }
 
 /// The key is made here, so that only its digest travels, and every gateway gets the same.
-async fn add(AddArgs { tenant, label, expires, sha256: digest, limits, json, gateways }: AddArgs) -> Result<()> {
-    let key = digest.is_none().then(new_key).transpose()?;
-    let digest = digest.or_else(|| key.as_ref().map(|key| hex(&sha256(key.as_bytes()))));
-    let request = json!({"tenant": tenant, "label": label, "expires": expires, "key_sha256": digest, "limits": read_settings(&limits)?});
-    let (reply, outcome) = Panel::new(gateways)?.change(Method::POST, "keys", Some(&request)).await;
-    match (reply, json) {
-        (Some(mut reply), true) => {
-            reply["key"] = json!(key);
-            println!("{reply}");
+async fn add(args: AddArgs) -> Result<()> {
+    let key = if args.sha256.is_none() { Some(new_key()?) } else { None };
+    let digest = args.sha256.or(key.as_deref().map(digest_of));
+    let request = json!({
+        "tenant": args.tenant,
+        "label": args.label,
+        "expires": args.expires,
+        "key_sha256": digest,
+        "limits": read_settings(&args.limits)?,
+    });
+    let changed = AdminClient::new(args.gateways)?.change(Method::POST, "keys", Some(&request)).await;
+    let Some(mut reply) = changed.first_reply else { return changed.outcome };
+    if args.json {
+        reply["key"] = json!(key);
+        println!("{reply}");
+    } else {
+        if let Some(key) = key {
+            println!("Give this key to the tenant. It is stored nowhere:\n\nkey     {key}");
         }
-        (Some(reply), false) => {
-            key.inspect(|key| println!("Give this key to the tenant. It is stored nowhere:\n\nkey     {key}"));
-            println!("key_id  {}", reply["key_id"].as_str().unwrap_or_default());
-        }
-        (None, _) => {}
+        println!("key_id  {}", reply["key_id"].as_str().unwrap_or_default());
     }
-    outcome
+    changed.outcome
 }

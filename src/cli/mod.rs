@@ -9,6 +9,7 @@ mod key;
 mod loadgen;
 mod output;
 pub mod rig;
+mod settings;
 mod sim;
 mod tenant;
 mod usage;
@@ -58,7 +59,7 @@ enum Command {
     Key(key::Args),
     /// Make, change, list and remove the tenants of running gateways
     #[command(subcommand)]
-    Tenant(tenant::Command),
+    Tenant(tenant::TenantCommand),
     /// Say where a request's time went, or why it was refused
     Explain(explain::Args),
     /// Run simulated vLLM replicas
@@ -80,8 +81,8 @@ pub fn main() -> ExitCode {
         Command::Verify(args) => verify::run(&args),
         Command::Loadgen(args) => loadgen::run(*args),
         Command::Usage(args) => usage::run(*args),
-        Command::Reload(gateways) => control::order("reload", gateways),
-        Command::Upgrade(gateways) => control::order("upgrade", gateways),
+        Command::Reload(gateways) => control::instruct("reload", gateways),
+        Command::Upgrade(gateways) => control::instruct("upgrade", gateways),
         Command::Drain(args) => control::drain(args),
         Command::Restore(args) => control::restore(args),
         Command::Key(args) => key::run(args),
@@ -107,6 +108,7 @@ fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
 }
 
 fn write_man_pages(folder: &Path) -> anyhow::Result<()> {
-    let write = std::fs::create_dir_all(folder).and_then(|()| clap_mangen::generate_to(Cli::command(), folder));
-    write.with_context(|| format!("cannot write to {}", folder.display()))
+    let context = || format!("cannot write to {}", folder.display());
+    std::fs::create_dir_all(folder).with_context(context)?;
+    clap_mangen::generate_to(Cli::command(), folder).with_context(context)
 }

@@ -1,15 +1,16 @@
 //! `expediter sim`: simulated replicas, with a real tokenizer where there is one.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use loadgen::engine::Profile;
 use loadgen::sim::{Fleet, Settings, Tokenize};
 use shard::prompt::Tokenizer;
 use shard::wire::json::Object;
 
-use crate::config::{Address, Config, Cpus, ReplicaConfig, is_large_model};
+use crate::config::{Address, Config, Cpus, ReplicaConfig, ReplicaUrl, is_large_model};
 use crate::fleet::tokenizer_source;
 use crate::process::block_on;
 
@@ -29,12 +30,19 @@ pub struct Args {
 }
 
 pub fn run(Args { settings, config, tokenizer, cpus }: Args) -> Result<()> {
-    cpus.map(|cpus| host::cpus::pin(&cpus.0)).transpose().context("cannot run on those CPUs")?;
+    if let Some(cpus) = cpus {
+        host::cpus::pin(&cpus.0).context("cannot run on those CPUs")?;
+    }
     let fleets = match config {
         Some(path) => stand_up(&Config::load(&path)?, &settings, tokenizer.as_deref())?,
-        None => vec![start(settings.clone(), find_tokenizer(tokenizer.as_deref(), &settings, None)?)?],
+        None => {
+            let tokenizer = find_tokenizer(tokenizer.as_deref(), &settings, None)?;
+            vec![start(settings, tokenizer)?]
+        }
     };
-    fleets.iter().flat_map(Fleet::urls).for_each(|url| println!("listening on {url}"));
+    for url in fleets.iter().flat_map(Fleet::urls) {
+        println!("listening on {url}");
+    }
     Fleet::wait_for_any(fleets)
 }
 
@@ -53,12 +61,8 @@ fn stand_up(config: &Config, flags: &Settings, tokenizer: Option<&str>) -> Resul
         };
         let tokenizer = find_tokenizer(tokenizer.or(pool.tokenizer.as_deref()), &settings, pool.chat_template.clone())?;
         for ReplicaConfig { url, kv_tokens, block_size, .. } in pool.members().map(|replica| pool.filled(replica)) {
-            let is_plain = !url.is_https() && url.base_path().is_empty();
-            let listen = url.authority().parse::<Address>().ok().filter(|_| is_plain);
             let settings = Settings {
-                listen: listen
-                    .with_context(|| format!("cannot simulate {url}: it must be http://HOST:PORT, on this host"))?
-                    .0,
+                listen: address_of(&url)?,
                 kv_tokens: kv_tokens.map(|tokens| tokens.get() as usize).or(flags.kv_tokens),
                 block_size: block_size.map_or(flags.block_size, |size| size.get() as usize),
                 ..settings.clone()
@@ -69,28 +73,42 @@ fn stand_up(config: &Config, flags: &Settings, tokenizer: Option<&str>) -> Resul
     Ok(fleets)
 }
 
+fn address_of(url: &ReplicaUrl) -> Result<SocketAddr> {
+    let is_plain = !url.is_https() && url.base_path().is_empty();
+    match url.authority().parse() {
+        Ok(Address(address)) if is_plain => Ok(address),
+        _ => bail!("cannot simulate {url}: it must be http://HOST:PORT, on this host"),
+    }
+}
+
 /// A tokenizer that is named must load.
 fn find_tokenizer(
     source: Option<&str>,
     settings: &Settings,
     template: Option<String>,
 ) -> Result<Option<Arc<Tokenizer>>> {
-    Ok(match source {
-        Some(source) => Some(block_on(tokenizer_source::load(source, template))?),
-        None if settings.fixed_pace.is_some() => None,
-        None => block_on(tokenizer_source::load(&settings.model, template))
-            .inspect_err(|error| eprintln!("Splitting prompts into words: {error:#}"))
-            .ok(),
-    })
+    if let Some(source) = source {
+        return Ok(Some(block_on(tokenizer_source::load(source, template))?));
+    }
+    if settings.fixed_pace.is_some() {
+        return Ok(None);
+    }
+    match block_on(tokenizer_source::load(&settings.model, template)) {
+        Ok(tokenizer) => Ok(Some(tokenizer)),
+        Err(error) => {
+            eprintln!("Splitting prompts into words: {error:#}");
+            Ok(None)
+        }
+    }
 }
 
 pub fn start(settings: Settings, tokenizer: Option<Arc<Tokenizer>>) -> Result<Fleet> {
-    Fleet::start(settings, tokenizer.map(|tokenizer| Arc::new(Real(tokenizer)) as Arc<dyn Tokenize>))
+    Fleet::start(settings, tokenizer.map(|tokenizer| Arc::new(RealTokenizer(tokenizer)) as Arc<dyn Tokenize>))
 }
 
-struct Real(Arc<Tokenizer>);
+struct RealTokenizer(Arc<Tokenizer>);
 
-impl Tokenize for Real {
+impl Tokenize for RealTokenizer {
     fn text(&self, text: &str) -> Vec<u32> {
         self.0.encode(text)
     }

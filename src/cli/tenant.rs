@@ -3,11 +3,12 @@
 use anyhow::Result;
 use reqwest::Method;
 
-use crate::cli::admin_client::{Gateways, Panel, escape, read_settings};
+use crate::cli::admin_client::{AdminClient, Gateways, escape};
+use crate::cli::settings::read_settings;
 use crate::process::block_on;
 
 #[derive(clap::Subcommand)]
-pub enum Command {
+pub enum TenantCommand {
     /// Make a tenant, or change some of its settings
     Set {
         name: String,
@@ -32,26 +33,35 @@ pub enum Command {
     },
 }
 
-pub fn run(command: Command) -> Result<()> {
-    let route = |name: &str| format!("tenants/{}", escape(name));
-    block_on(async {
-        match command {
-            Command::Set { name, settings, gateways } => {
-                let (reply, outcome) =
-                    Panel::new(gateways)?.change(Method::PATCH, &route(&name), Some(&read_settings(&settings)?)).await;
-                reply.inspect(|reply| println!("the tenant {name} has {}", reply["settings"]));
-                outcome
-            }
-            Command::List { json, gateways } => {
-                let columns = ["name", "source", "tier", "pools", "limits", "budget_left", "problem"];
-                Panel::new(gateways)?.print_list("tenants", "tenants", &columns, json).await
-            }
-            Command::Remove { name, gateways } => {
-                let (reply, outcome) = Panel::new(gateways)?.change(Method::DELETE, &route(&name), None).await;
-                reply
-                    .inspect(|reply| println!("the tenant {name} is removed; keys revoked: {}", reply["revoked_keys"]));
-                outcome
-            }
+pub fn run(command: TenantCommand) -> Result<()> {
+    match command {
+        TenantCommand::Set { name, settings, gateways } => block_on(set(&name, &settings, gateways)),
+        TenantCommand::List { json, gateways } => {
+            let columns = ["name", "source", "tier", "pools", "limits", "budget_left", "problem"];
+            block_on(AdminClient::new(gateways)?.print_list("tenants", "tenants", &columns, json))
         }
-    })
+        TenantCommand::Remove { name, gateways } => block_on(remove(&name, gateways)),
+    }
+}
+
+async fn set(name: &str, settings: &[String], gateways: Gateways) -> Result<()> {
+    let client = AdminClient::new(gateways)?;
+    let table = read_settings(settings)?;
+    let changed = client.change(Method::PATCH, &route(name), Some(&table)).await;
+    if let Some(reply) = changed.first_reply {
+        println!("the tenant {name} has {}", reply["settings"]);
+    }
+    changed.outcome
+}
+
+async fn remove(name: &str, gateways: Gateways) -> Result<()> {
+    let changed = AdminClient::new(gateways)?.change(Method::DELETE, &route(name), None).await;
+    if let Some(reply) = changed.first_reply {
+        println!("the tenant {name} is removed; keys revoked: {}", reply["revoked_keys"]);
+    }
+    changed.outcome
+}
+
+fn route(name: &str) -> String {
+    format!("tenants/{}", escape(name))
 }

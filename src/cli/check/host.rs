@@ -1,6 +1,7 @@
 //! What the gateway needs of the host.
 
-use std::net::TcpListener;
+use std::io::ErrorKind;
+use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
 
 use anyhow::Result;
@@ -21,46 +22,52 @@ const AMPLE_BACKLOG: u64 = 4096;
 const RING_ENTRY_BYTES: u64 = 100;
 
 pub fn check(config: &Config) -> Result<Findings> {
-    let (mut findings, allowed) = (Findings::default(), cpus::allowed());
+    let mut findings = Findings::default();
+    let allowed = cpus::allowed();
     let shards = config.shards.settings(&allowed)?;
+    let shard_cpus: Vec<_> = shards.iter().map(|shard| shard.cpu).collect();
     match config.check_cpus(&allowed) {
-        Ok(()) => findings.fine(format_args!(
-            "shards on CPUs {}",
-            cpus::format(&Vec::from_iter(shards.iter().map(|shard| shard.cpu)))
-        )),
+        Ok(()) => findings.fine(format_args!("shards on CPUs {}", cpus::format(&shard_cpus))),
         Err(error) => findings.problem(error, "change `cpus`, or the process's affinity or cpuset"),
     }
     io_uring(&mut findings, &shards);
     limits(&mut findings);
-    for address in [config.server.listen.0, config.server.admin.0] {
-        match TcpListener::bind(address) {
-            Ok(_) => findings.fine(format_args!("{address} is free")),
-            Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => findings.warning(
-                format_args!("{address} is in use"),
-                "nothing, if by this gateway; otherwise choose another port",
-            ),
-            Err(error) => findings.problem(
-                format_args!("cannot listen on {address}: {error}"),
-                "use an address of this host; a port below 1024 needs CAP_NET_BIND_SERVICE or socket activation",
-            ),
-        }
-    }
+    port(&mut findings, config.server.listen.0);
+    port(&mut findings, config.server.admin.0);
     if let Some(path) = &config.usage.path {
-        let nearest = path.ancestors().find(|folder| folder.exists()).unwrap_or(Path::new("/"));
-        match nearest.is_dir() && access(nearest, Access::WRITE_OK).is_ok() {
-            true => findings.fine(format_args!("the journal can be written at {}", path.display())),
-            false => findings.problem(
-                format_args!("{} is not a writable folder", nearest.display()),
-                "change its owner, or `path` in [usage]",
-            ),
-        }
+        journal(&mut findings, path);
     }
     Ok(findings)
 }
 
+fn port(findings: &mut Findings, address: SocketAddr) {
+    match TcpListener::bind(address) {
+        Ok(_) => findings.fine(format_args!("{address} is free")),
+        Err(error) if error.kind() == ErrorKind::AddrInUse => findings
+            .warning(format_args!("{address} is in use"), "nothing, if by this gateway; otherwise choose another port"),
+        Err(error) => findings.problem(
+            format_args!("cannot listen on {address}: {error}"),
+            "use an address of this host; a port below 1024 needs CAP_NET_BIND_SERVICE or socket activation",
+        ),
+    }
+}
+
+fn journal(findings: &mut Findings, path: &Path) {
+    let nearest = path.ancestors().find(|folder| folder.exists()).unwrap_or(Path::new("/"));
+    if nearest.is_dir() && access(nearest, Access::WRITE_OK).is_ok() {
+        findings.fine(format_args!("the journal can be written at {}", path.display()));
+    } else {
+        let fix = "change its owner, or `path` in [usage]";
+        findings.problem(format_args!("{} is not a writable folder", nearest.display()), fix);
+    }
+}
+
 fn io_uring(findings: &mut Findings, shards: &[ShardSettings]) {
     let rings = || shards.iter().filter(|shard| shard.driver == Driver::IoUring).map(|shard| shard.ring_entries);
-    let Some(largest) = rings().max() else { return findings.fine("every shard is set to epoll") };
+    let Some(largest) = rings().max() else {
+        findings.fine("every shard is set to epoll");
+        return;
+    };
     match shard::try_io_uring(largest) {
         Ok(()) => findings.fine("io_uring works"),
         Err(error) => findings.warning(
@@ -105,9 +112,6 @@ fn limits(findings: &mut Findings) {
 }
 
 fn sysctl(name: &str) -> Option<Vec<u64>> {
-    std::fs::read_to_string(Path::new("/proc/sys").join(name))
-        .ok()?
-        .split_whitespace()
-        .map(|word| word.parse().ok())
-        .collect()
+    let text = std::fs::read_to_string(Path::new("/proc/sys").join(name)).ok()?;
+    text.split_whitespace().map(|word| word.parse().ok()).collect()
 }

@@ -1,6 +1,6 @@
 //! `expediter check`: says what is wrong with a file, this host or the replicas, and how to mend it.
 //!
-//! It holds a port only for a moment and writes nothing, so it can run beside the gateway that it checks.
+//! The check holds a port only for a moment and writes nothing, so it can run beside the gateway that it checks.
 
 mod host;
 mod prices;
@@ -43,43 +43,57 @@ enum Level {
 
 /// What was found about one subject.
 #[derive(Default)]
-struct Findings(Vec<(Level, String)>);
+struct Findings(Vec<Finding>);
+
+struct Finding {
+    level: Level,
+    text: String,
+}
 
 impl Findings {
     fn fine(&mut self, what: impl Display) {
-        self.0.push((Level::Fine, what.to_string()));
+        self.0.push(Finding { level: Level::Fine, text: what.to_string() });
     }
 
     fn warning(&mut self, what: impl Display, fix: impl Display) {
-        self.0.push((Level::Warning, format!("{what}\n           fix: {fix}")));
+        self.0.push(Finding { level: Level::Warning, text: format!("{what}\n           fix: {fix}") });
     }
 
     fn problem(&mut self, what: impl Display, fix: impl Display) {
-        self.0.push((Level::Problem, format!("{what}\n           fix: {fix}")));
+        self.0.push(Finding { level: Level::Problem, text: format!("{what}\n           fix: {fix}") });
     }
 }
 
+/// Prints findings as they come, and counts them.
 #[derive(Default)]
-struct Report(Vec<Level>);
+struct CheckReport {
+    warnings: usize,
+    problems: usize,
+}
 
-impl Report {
+impl CheckReport {
     fn print(&mut self, subject: impl Display, Findings(findings): Findings) {
         println!("{subject}");
-        for (level, text) in findings {
-            println!("  {:8} {text}", ["ok", "warning", "PROBLEM"][level as usize]);
-            self.0.push(level);
+        for Finding { level, text } in findings {
+            match level {
+                Level::Fine => println!("  ok       {text}"),
+                Level::Warning => {
+                    println!("  warning  {text}");
+                    self.warnings += 1;
+                }
+                Level::Problem => {
+                    println!("  PROBLEM  {text}");
+                    self.problems += 1;
+                }
+            }
         }
-    }
-
-    fn count(&self, level: Level) -> usize {
-        self.0.iter().filter(|found| **found == level).count()
     }
 }
 
 pub fn run(args: &Args) -> Result<()> {
     let config = Config::load(&args.config)?;
     config.check_door()?;
-    let mut report = Report::default();
+    let mut report = CheckReport::default();
     report.print(args.config.display(), file(&config));
     if let Some(folder) = &config.server.state {
         report.print(format_args!("The state in {}", folder.display()), state(&config, folder));
@@ -90,19 +104,17 @@ pub fn run(args: &Args) -> Result<()> {
             for (name, pool) in &config.pools {
                 replica::check_pool(&mut report, &config, name, pool, !args.no_inference).await;
             }
-            let servers = [
-                ("quotas", config.quota.redis.as_ref()),
-                ("shipping usage", config.usage.ship.as_ref().map(|ship| &ship.redis)),
-            ];
-            for (purpose, server) in servers.into_iter().filter_map(|(purpose, server)| Some((purpose, server?))) {
-                report.print(format_args!("Redis, for {purpose}"), redis(server).await);
+            if let Some(server) = &config.quota.redis {
+                report.print("Redis, for quotas", redis(server).await);
+            }
+            if let Some(ship) = &config.usage.ship {
+                report.print("Redis, for shipping usage", redis(&ship.redis).await);
             }
             Ok(())
         })?;
     }
-    let (problems, warnings) = (report.count(Level::Problem), report.count(Level::Warning));
-    println!("\nProblems: {problems}. Warnings: {warnings}.");
-    ensure!(problems == 0, "the check found problems");
+    println!("\nProblems: {}. Warnings: {}.", report.problems, report.warnings);
+    ensure!(report.problems == 0, "the check found problems");
     Ok(())
 }
 
@@ -130,18 +142,18 @@ fn file(config: &Config) -> Findings {
     if let Some(Err(error)) = config.usage.ship.as_ref().map(|ship| ship.redis.check()) {
         findings.problem(format_args!("[usage.ship]: {error:#}"), "correct its `redis` against docs/redis.md");
     }
-    config.notes.iter().for_each(|[note, fix]| findings.warning(note, fix));
-    for name in config
-        .pools
-        .iter()
-        .filter(|(_, pool)| pool.replicas.is_empty() && pool.replicas_file.is_none())
-        .map(|(name, _)| name)
-    {
-        findings
-            .warning(format_args!("[pools.{name}] has no replicas, so it serves nobody"), "list some in `replicas`");
+    for [note, fix] in &config.notes {
+        findings.warning(note, fix);
     }
     for (name, pool) in &config.pools {
-        if pool.members().next().is_some() && pool.members().all(|replica| replica.role == Role::Prefill) {
+        if pool.replicas.is_empty() && pool.replicas_file.is_none() {
+            let fix = "list some in `replicas`";
+            findings.warning(format_args!("[pools.{name}] has no replicas, so it serves nobody"), fix);
+        }
+    }
+    for (name, pool) in &config.pools {
+        let has_replicas = pool.members().next().is_some();
+        if has_replicas && pool.members().all(|replica| replica.role == Role::Prefill) {
             findings.problem(
                 format_args!("every replica of [pools.{name}] only prefills, so none can answer"),
                 "leave `role` out for some",
@@ -160,8 +172,9 @@ fn file(config: &Config) -> Findings {
 
 fn state(config: &Config, folder: &Path) -> Findings {
     let mut findings = Findings::default();
+    let file_admits_nobody = config.tenants.is_empty() && !config.is_open(false);
     match crate::tenants::inspect(config, folder) {
-        Ok((0, faults)) if faults.is_empty() && config.tenants.is_empty() && !config.is_open(false) => {
+        Ok((0, faults)) if faults.is_empty() && file_admits_nobody => {
             let fix = "make one with `expediter tenant set`, or set `allow_anonymous = true` in [server]";
             findings.warning("there is no tenant, so nobody is let in", fix);
         }
@@ -185,7 +198,11 @@ async fn redis(server: &RedisConfig) -> Findings {
         let mut connection = server.connect().await?;
         anyhow::Ok(redis::cmd("EVAL").arg("return 1").arg(0).exec_async(&mut connection).await?)
     };
-    match tokio::time::timeout(REDIS_TIMEOUT, try_script).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+    let outcome = match tokio::time::timeout(REDIS_TIMEOUT, try_script).await {
+        Ok(outcome) => outcome,
+        Err(elapsed) => Err(elapsed.into()),
+    };
+    match outcome {
         Ok(()) => findings.fine("it answers, and runs scripts"),
         Err(error) => {
             findings.problem(format_args!("{error:#}"), "check its address, password and ACL against docs/redis.md")

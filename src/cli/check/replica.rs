@@ -10,7 +10,8 @@ use shard::prompt::Tokenizer;
 use shard::vllm::OLDEST_VERSION;
 use shard::wire::json::Object;
 
-use super::{Findings, Report, schema};
+use super::{CheckReport, Findings, schema};
+use crate::config::usage::Price;
 use crate::config::{Config, PollerConfig, PoolConfig, ReplicaConfig, Timeout};
 use crate::fleet::identity::Identity;
 use crate::fleet::members::{self, Addresses};
@@ -22,39 +23,37 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 /// Digits after white space, and text outside ASCII, are where tokenizers differ.
 const SAMPLE: &str = "Steps:\n\n1. Wash  12 jars.\n\n2. Dry them: naïve, 東京, 🦀.";
 
-pub async fn check_pool(report: &mut Report, config: &Config, name: &str, pool: &PoolConfig, may_infer: bool) {
-    let (subject, mut findings) = (format!("Pool {name}"), Findings::default());
+pub async fn check_pool(report: &mut CheckReport, config: &Config, name: &str, pool: &PoolConfig, may_infer: bool) {
+    let mut findings = Findings::default();
     let poller = PollerConfig { timeout: Timeout(TIMEOUT), ..config.poller };
     let config = Config { poller, pools: [(name.to_owned(), pool.clone())].into(), ..config.clone() };
     let addresses = members::look_up(&config, &Addresses::new()).await;
     for (url, _) in addresses.iter().filter(|(_, ips)| ips.is_empty()) {
         findings.problem(format_args!("no address was found for {url}"), "correct the name, or its DNS records");
     }
-    // The file's check has said what is wrong with it.
+    // The file's check has said what is wrong with the pool's `ca_file`.
     let Ok(access) = Access::to(pool) else { return };
-    let specs = members::specs(&config, pool, &access, &addresses).unwrap_or_else(|error| {
-        findings.problem(format_args!("{error:#}"), "correct the pool's `replicas`");
-        Vec::new()
-    });
+    let specs = match members::specs(&config, pool, &access, &addresses) {
+        Ok(specs) => specs,
+        Err(error) => {
+            findings.problem(format_args!("{error:#}"), "correct the pool's `replicas`");
+            Vec::new()
+        }
+    };
     let listings = join_all(specs.iter().map(|spec| spec.prober.models())).await;
-    let root =
-        listings.iter().flatten().flatten().find(|card| card.id == pool.model).and_then(|card| card.root.clone());
+    let mut cards = listings.iter().flatten().flatten();
+    let root = cards.find(|card| card.id == pool.model).and_then(|card| card.root.clone());
     let identities =
         join_all(specs.iter().map(async |spec| Identity::ask(&spec.prober).await.unwrap_or_default())).await;
     let kind = identities.iter().find_map(|identity| identity.kind);
-    let tokenizer = tokenizer(&mut findings, pool, root, kind.is_none_or(|kind| kind == "generate")).await;
-    if let (Some(price), Some(kind)) = (config.usage.prices.pools.get(name), kind) {
-        let needed = match kind {
-            "generate" => &[("input", price.input), ("output", price.output)][..],
-            "transcribe" => &[("audio_second", price.audio_second.or(price.input))],
-            _ => &[("input", price.input)],
-        };
-        for (key, _) in needed.iter().filter(|(_, price)| price.is_none()) {
-            findings
-                .warning(format_args!("its price has no `{key}`, so some bills will be blank"), "add one, if only 0");
-        }
+    let generates = kind.is_none_or(|kind| kind == "generate");
+    let tokenizer = tokenizer(&mut findings, pool, root, generates).await;
+    if let Some(price) = config.usage.prices.pools.get(name)
+        && let Some(kind) = kind
+    {
+        check_price(&mut findings, price, kind);
     }
-    report.print(subject, findings);
+    report.print(format_args!("Pool {name}"), findings);
 
     let checks = specs.iter().zip(listings).zip(identities).map(|((spec, listing), identity)| {
         let findings = Findings::default();
@@ -63,6 +62,20 @@ pub async fn check_pool(report: &mut Report, config: &Config, name: &str, pool: 
     });
     for (spec, findings) in specs.iter().zip(join_all(checks).await) {
         report.print(format_args!("Replica {}", spec.name()), findings);
+    }
+}
+
+fn check_price(findings: &mut Findings, price: &Price, kind: &str) {
+    let needed = match kind {
+        "generate" => vec![("input", price.input), ("output", price.output)],
+        "transcribe" => vec![("audio_second", price.audio_second.or(price.input))],
+        _ => vec![("input", price.input)],
+    };
+    for (key, amount) in needed {
+        if amount.is_none() {
+            findings
+                .warning(format_args!("its price has no `{key}`, so some bills will be blank"), "add one, if only 0");
+        }
     }
 }
 
@@ -75,11 +88,11 @@ async fn tokenizer(
     let fix = "set `tokenizer` to a hub id or a folder, and HF_TOKEN for a gated model";
     match tokenizer_source::load_first(&tokenizer_source::sources(pool, root), pool.chat_template.clone()).await {
         Ok((source, tokenizer)) => {
-            match tokenizer.template_problem().filter(|_| chats) {
-                Some(cause) => {
+            match tokenizer.template_problem() {
+                Some(cause) if chats => {
                     findings.warning(format_args!("chat prompts will be estimated: {cause}"), "set `chat_template`")
                 }
-                None => findings.fine(format_args!("the tokenizer `{source}` loads")),
+                _ => findings.fine(format_args!("the tokenizer `{source}` loads")),
             }
             return Some(tokenizer);
         }
@@ -152,7 +165,8 @@ impl ReplicaCheck<'_> {
     }
 
     fn check_version(&mut self) {
-        let (Some(version), (major, minor)) = (&self.identity.version, OLDEST_VERSION) else { return };
+        let Some(version) = &self.identity.version else { return };
+        let (major, minor) = OLDEST_VERSION;
         if self.identity.is_older_than(OLDEST_VERSION) {
             let what = format!("it runs vLLM {version}, and the oldest that we support is {major}.{minor}");
             self.findings
@@ -165,7 +179,8 @@ impl ReplicaCheck<'_> {
     /// A replica may have its schemas switched off.
     async fn check_fields(&mut self) {
         let Ok((_, page)) = self.prober.get(shard::vllm::path::OPENAPI).await else { return };
-        let unknown = Vec::from_iter(schema::unclassed_fields(&serde_json::from_slice(&page).unwrap_or_default()));
+        let openapi = serde_json::from_slice(&page).unwrap_or_default();
+        let unknown = Vec::from_iter(schema::unclassed_fields(&openapi));
         if !unknown.is_empty() {
             let what = format!("its requests have fields whose cost this release does not know: {unknown:?}");
             self.findings.warning(what, "upgrade Expediter; until then, text in them is billed but not reserved");
@@ -175,28 +190,26 @@ impl ReplicaCheck<'_> {
     /// A replica shows its connector only by the metrics that come with it.
     fn check_role(&mut self, engine: &scrape::EngineScrape) {
         let is_split = self.pool.members().any(|replica| replica.role == Role::Prefill);
+        if !is_split {
+            return;
+        }
         let kv_role = if self.config.role == Role::Prefill { "kv_producer" } else { "kv_consumer" };
         let fix =
             format!(r#"give vLLM --kv-transfer-config '{{"kv_connector":"NixlConnector","kv_role":"{kv_role}"}}'"#);
-        match (is_split, engine.has_nixl, engine.running) {
-            (false, ..) => {}
-            (true, true, _) => self.findings.fine("it runs NixlConnector"),
-            (true, false, Some(_)) => {
-                self.findings.problem("its pool has prefill replicas, and it shows no sign of NixlConnector", fix)
-            }
-            (true, false, None) => {
-                self.findings.warning("without its metrics, there is no telling whether it runs NixlConnector", fix)
-            }
+        if engine.has_nixl {
+            self.findings.fine("it runs NixlConnector");
+        } else if engine.running.is_some() {
+            self.findings.problem("its pool has prefill replicas, and it shows no sign of NixlConnector", fix);
+        } else {
+            self.findings.warning("without its metrics, there is no telling whether it runs NixlConnector", fix);
         }
     }
 
     async fn check_cache(&mut self) {
-        let page = self
-            .prober
-            .get(shard::vllm::path::METRICS)
-            .await
-            .map(|(_, page)| String::from_utf8_lossy(&page).into_owned())
-            .unwrap_or_default();
+        let page = match self.prober.get(shard::vllm::path::METRICS).await {
+            Ok((_, page)) => String::from_utf8_lossy(&page).into_owned(),
+            Err(_) => String::new(),
+        };
         let engine = scrape::parse(&page).engines.into_values().next().unwrap_or_default();
         self.check_role(&engine);
         if engine.running.is_none() {
@@ -224,45 +237,48 @@ impl ReplicaCheck<'_> {
     }
 
     async fn compare_tokens(&mut self, tokenizer: &Tokenizer) {
-        let turns = [("user", SAMPLE), ("assistant", "Done."), ("user", "Thanks!")]
-            .map(|(role, content)| json!({"role": role, "content": content}));
-        let chat = json!({"model": self.pool.model, "messages": turns});
         let text = json!({"model": self.pool.model, "prompt": SAMPLE, "add_special_tokens": false});
-        let own_chat = Object::parse(&chat.to_string()).ok().and_then(|body| tokenizer.encode_chat(&body));
-        let cases = [
-            ("text", text, Some(tokenizer.encode(SAMPLE)), "set `tokenizer` to the files that vLLM loads"),
-            ("chat", chat, own_chat, "set `chat_template` to what vLLM's --chat-template names"),
-        ];
-        for (kind, request, own, fix) in cases {
-            let Some(own) = own else { continue };
-            let theirs = self
-                .ask("/tokenize", request)
-                .await
-                .map(|answer| serde_json::from_value::<Vec<u32>>(answer["tokens"].clone()).unwrap_or_default());
-            match theirs {
-                Ok(theirs) if theirs == own => {
-                    self.findings.fine(format_args!("our token ids for {kind} equal its own"))
-                }
-                Ok(theirs) => {
-                    let same = own.iter().zip(&theirs).take_while(|(a, b)| a == b).count();
-                    let (own, theirs) = (own.len(), theirs.len());
-                    self.findings.warning(
-                        format_args!(
-                            "for {kind} we count {own} tokens and it counts {theirs}; they agree on the first {same}"
-                        ),
-                        fix,
-                    );
-                }
-                Err(error) => self.findings.warning(
-                    format_args!("/tokenize: {error}"),
-                    "let the gateway's host reach that route, to compare ids",
-                ),
-            }
+        let fix = "set `tokenizer` to the files that vLLM loads";
+        self.compare_ids("text", text, &tokenizer.encode(SAMPLE), fix).await;
+
+        let messages = json!([
+            {"role": "user", "content": SAMPLE},
+            {"role": "assistant", "content": "Done."},
+            {"role": "user", "content": "Thanks!"},
+        ]);
+        let chat = json!({"model": self.pool.model, "messages": messages});
+        let own = Object::parse(&chat.to_string()).ok().and_then(|body| tokenizer.encode_chat(&body));
+        if let Some(own) = own {
+            self.compare_ids("chat", chat, &own, "set `chat_template` to what vLLM's --chat-template names").await;
         }
     }
 
+    async fn compare_ids(&mut self, kind: &str, request: Value, own: &[u32], fix: &str) {
+        let answer = match self.ask("/tokenize", request).await {
+            Ok(answer) => answer,
+            Err(error) => {
+                let fix = "let the gateway's host reach that route, to compare ids";
+                self.findings.warning(format_args!("/tokenize: {error}"), fix);
+                return;
+            }
+        };
+        let theirs: Vec<u32> = serde_json::from_value(answer["tokens"].clone()).unwrap_or_default();
+        if theirs == own {
+            self.findings.fine(format_args!("our token ids for {kind} equal its own"));
+            return;
+        }
+        let same = own.iter().zip(&theirs).take_while(|(a, b)| a == b).count();
+        let what = format!(
+            "for {kind} we count {} tokens and it counts {}; they agree on the first {same}",
+            own.len(),
+            theirs.len()
+        );
+        self.findings.warning(what, fix);
+    }
+
     async fn check_hit_counts(&mut self) {
-        match self.ask("/v1/completions", json!({"model": self.pool.model, "prompt": "Hello", "max_tokens": 1})).await {
+        let request = json!({"model": self.pool.model, "prompt": "Hello", "max_tokens": 1});
+        match self.ask("/v1/completions", request).await {
             Ok(answer) if answer["usage"]["prompt_tokens_details"].is_object() => {
                 self.findings.fine("it reports cache hits")
             }
@@ -290,6 +306,7 @@ impl ReplicaCheck<'_> {
     }
 
     async fn ask(&self, path: &str, request: Value) -> Result<Value, ProbeError> {
-        Ok(serde_json::from_slice(&self.prober.ask(path, request, TIMEOUT).await?).unwrap_or_default())
+        let answer = self.prober.ask(path, request, TIMEOUT).await?;
+        Ok(serde_json::from_slice(&answer).unwrap_or_default())
     }
 }

@@ -18,18 +18,27 @@ fn fields(openapi: &Value) -> BTreeSet<String> {
     let mut found = BTreeSet::new();
     for route in &RELAYED {
         let bodies = openapi["paths"][route.path]["post"]["requestBody"]["content"].as_object();
-        bodies.into_iter().flatten().for_each(|(_, body)| walk(openapi, &body["schema"], "", MAX_DEPTH, &mut found));
+        for (_, body) in bodies.into_iter().flatten() {
+            walk(openapi, &body["schema"], "", MAX_DEPTH, &mut found);
+        }
     }
     found
 }
 
 fn walk(openapi: &Value, schema: &Value, prefix: &str, depth: usize, found: &mut BTreeSet<String>) {
-    let Some(depth) = depth.checked_sub(1).filter(|_| schema.is_object()) else { return };
-    let referred = schema["$ref"].as_str().and_then(|place| openapi.pointer(place.strip_prefix('#')?));
-    let variants = ["anyOf", "oneOf", "allOf"].into_iter().filter_map(|key| schema[key].as_array()).flatten();
-    for inner in variants.chain(referred).chain([&schema["items"]]) {
-        walk(openapi, inner, prefix, depth, found);
+    if depth == 0 || !schema.is_object() {
+        return;
     }
+    let depth = depth - 1;
+    for key in ["anyOf", "oneOf", "allOf"] {
+        for variant in schema[key].as_array().into_iter().flatten() {
+            walk(openapi, variant, prefix, depth, found);
+        }
+    }
+    if let Some(referred) = schema["$ref"].as_str().and_then(|place| openapi.pointer(place.strip_prefix('#')?)) {
+        walk(openapi, referred, prefix, depth, found);
+    }
+    walk(openapi, &schema["items"], prefix, depth, found);
     for (name, inner) in schema["properties"].as_object().into_iter().flatten() {
         found.insert(format!("{prefix}{name}"));
         if prefix.is_empty() && name == "messages" {

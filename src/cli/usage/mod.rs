@@ -70,7 +70,10 @@ impl PeriodArgs {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let config = args.config.as_deref().map(load_config).transpose()?.unwrap_or_default();
+    let config = match &args.config {
+        Some(path) => load_config(path)?,
+        None => UsageConfig::default(),
+    };
     let period = args.period.resolve()?;
     let sections = args.sections(&config)?;
     let journals = if args.journals.is_empty() { config.path.as_slice() } else { &args.journals };
@@ -84,24 +87,38 @@ pub fn run(args: Args) -> Result<()> {
         memory_bytes: args.memory.as_u64(),
     };
     let (totals, census) = report::read(journals, &query, &config.prices)?;
-    let covered = period.narrow(totals.span(), jiff::Timestamp::now());
+    let covered = period.narrow(totals.span(), Timestamp::now());
     let sheets = sheets::build(&sections, &totals, &config, period, covered)?;
     print(|out| render::write(args.format, &sheets, covered, &census, out))
 }
 
 impl Args {
     fn sections(&self, config: &UsageConfig) -> Result<Vec<Section>> {
-        let obstacle = |section| match section {
+        let section = match self.only {
+            Some(section) => section,
+            None if self.format == Format::Csv => Section::Totals,
+            None => {
+                return Ok(Section::ALL
+                    .into_iter()
+                    .filter(|section| self.obstacle(*section, config).is_none())
+                    .collect());
+            }
+        };
+        if let Some(reason) = self.obstacle(section, config) {
+            bail!(reason);
+        }
+        Ok(vec![section])
+    }
+
+    /// Why a section cannot be printed.
+    fn obstacle(&self, section: Section, config: &UsageConfig) -> Option<&'static str> {
+        match section {
             Section::Bills if config.prices.is_empty() => Some("bills need --config with [usage.prices.pools.NAME]"),
             Section::Pools if config.costs.pools.is_empty() => {
                 Some("costs need --config with [usage.costs.pools.NAME]")
             }
             Section::Pools if self.tenant.is_some() => Some("a pool's cost is shared by all tenants; drop --tenant"),
             _ => None,
-        };
-        match self.only.or((self.format == Format::Csv).then_some(Section::Totals)) {
-            Some(section) => obstacle(section).map_or(Ok(vec![section]), |reason| bail!(reason)),
-            None => Ok(Section::ALL.into_iter().filter(|section| obstacle(*section).is_none()).collect()),
         }
     }
 }
@@ -109,12 +126,12 @@ impl Args {
 /// Reads `[usage]` alone, so that whoever bills needs none of the keys and files that the rest names.
 pub fn load_config(path: &Path) -> Result<UsageConfig> {
     #[derive(Deserialize)]
-    struct File {
+    struct UsageOnly {
         usage: UsageConfig,
     }
     let text = config::read_text(path)?;
     let file = toml::from_str(&text).map_err(|error| config::explain(&error, &text));
-    let File { mut usage } = file.with_context(|| path.display().to_string())?;
+    let UsageOnly { mut usage } = file.with_context(|| path.display().to_string())?;
     usage.anchor_paths(&path.with_file_name(""));
     Ok(usage)
 }

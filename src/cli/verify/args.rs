@@ -7,7 +7,7 @@ use clap::value_parser;
 use host::cpus;
 use loadgen::load::{parse_duration, parse_rate};
 
-use super::{Kind, Phase};
+use super::{Phase, PhaseKind};
 
 const MAX_TOKENS: i64 = 200_000;
 
@@ -79,21 +79,24 @@ pub struct Args {
 }
 
 impl Args {
-    pub(super) fn phases(&self) -> impl Iterator<Item = Phase> {
+    pub(super) fn phases(&self) -> Vec<Phase> {
         let requests = Phase {
-            kind: Kind::Requests,
+            kind: PhaseKind::Requests,
             requests_per_second: self.rate,
             prompt_tokens: self.prompt_tokens,
             output_tokens: self.output_tokens,
             pace_ms: 0,
         };
+        if self.no_streams {
+            return vec![requests];
+        }
         let streams = Phase {
-            kind: Kind::Streams,
+            kind: PhaseKind::Streams,
             requests_per_second: f64::from(self.token_rate) / f64::from(self.stream_tokens),
             output_tokens: self.stream_tokens,
             pace_ms: self.stream_pace,
             ..requests
         };
-        std::iter::once(requests).chain((!self.no_streams).then_some(streams))
+        vec![requests, streams]
     }
 }

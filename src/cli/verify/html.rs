@@ -2,33 +2,34 @@
 
 use loadgen::load::html::{Axis, Chart, Colour, Page};
 
-use super::Kind;
-use super::measure::{Round, Run};
-use super::report::Report;
+use super::PhaseKind;
+use super::measure::{Round, Side};
+use super::report::VerifyReport;
 
-type Side = (&'static str, Colour, fn(&Round) -> &Run);
-
-const SIDES: [Side; 2] =
-    [("direct", Colour::Blue, |round| &round.direct), ("gateway", Colour::Orange, |round| &round.gateway)];
-
-pub fn page(report: &Report) -> Page {
-    report.phases.iter().fold(Page::new("expediter verify", report), |page, phase| {
-        let mut distribution = Chart::new("Distribution in each round, ms", Axis::Percentile);
-        let mut medians = Chart::new("p50 through the rounds, ms", Axis::Seconds);
-        let mut tails = Chart::new("p99 through the rounds, ms", Axis::Seconds);
-        for (name, colour, side) in SIDES {
-            for (index, round) in phase.rounds.iter().enumerate() {
-                let curves = &side(round).curves;
-                let in_turn = |&(second, ms): &(f64, f64)| (index as f64 * report.round_seconds + second, ms);
-                distribution = distribution.line(name, colour, curves.distribution.clone());
-                medians = medians.line(name, colour, curves.p50.iter().map(in_turn));
-                tails = tails.line(name, colour, curves.p99.iter().map(in_turn));
-            }
-        }
+pub fn page(report: &VerifyReport) -> Page {
+    let mut page = Page::new("expediter verify", report);
+    for phase in &report.phases {
         let heading = match phase.workload.kind {
-            Kind::Requests => "Requests, each timed to its last byte",
-            Kind::Streams => "Streams, each token timed from when it was due",
+            PhaseKind::Requests => "Requests, each timed to its last byte",
+            PhaseKind::Streams => "Streams, each token timed from when it was due",
         };
-        page.section(heading, [distribution, tails, medians])
-    })
+        page = page.section(heading, charts(&phase.rounds, report.round_seconds));
+    }
+    page
+}
+
+fn charts(rounds: &[Round], round_seconds: f64) -> [Chart; 3] {
+    let mut distribution = Chart::new("Distribution in each round, ms", Axis::Percentile);
+    let mut medians = Chart::new("p50 through the rounds, ms", Axis::Seconds);
+    let mut tails = Chart::new("p99 through the rounds, ms", Axis::Seconds);
+    for (side, name, colour) in [(Side::Direct, "direct", Colour::Blue), (Side::Gateway, "gateway", Colour::Orange)] {
+        for (index, round) in rounds.iter().enumerate() {
+            let curves = &round.run(side).curves;
+            let in_turn = |&(second, ms): &(f64, f64)| (index as f64 * round_seconds + second, ms);
+            distribution = distribution.line(name, colour, curves.distribution.clone());
+            medians = medians.line(name, colour, curves.p50.iter().map(in_turn));
+            tails = tails.line(name, colour, curves.p99.iter().map(in_turn));
+        }
+    }
+    [distribution, tails, medians]
 }

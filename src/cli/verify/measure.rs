@@ -6,7 +6,7 @@ use loadgen::load::{self, Curves, Errors, Percentiles};
 use loadgen::spread::Spread;
 use serde::Serialize;
 
-use super::{Kind, Phase};
+use super::{Phase, PhaseKind};
 
 /// One side of one round. Counts of requests include the warm-up.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -33,24 +33,33 @@ pub struct Run {
 impl Run {
     pub fn new(phase: &Phase, report: &load::Report) -> Self {
         let tokens = report.token_delay_ms.unwrap_or_default();
-        let (latency_ms, rate, units_a_request) = match phase.kind {
-            Kind::Requests => (report.end_to_end_ms.unwrap_or_default(), report.completed_per_second, 1),
-            Kind::Streams => (tokens, tokens.count as f64 / report.offered_seconds, phase.output_tokens),
-        };
         let plots = report.plots.clone().unwrap_or_default();
         let asked_for = report.requests.completed * u64::from(phase.output_tokens);
         let overrun = report.elapsed_seconds - report.offered_seconds - phase.stream_time().as_secs_f64();
+        let timed = match phase.kind {
+            PhaseKind::Requests => Self {
+                latency_ms: report.end_to_end_ms.unwrap_or_default(),
+                rate: report.completed_per_second,
+                offered_rate: report.offered_per_second,
+                curves: plots.end_to_end,
+                ..Self::default()
+            },
+            PhaseKind::Streams => Self {
+                latency_ms: tokens,
+                rate: tokens.count as f64 / report.offered_seconds,
+                offered_rate: report.offered_per_second * f64::from(phase.output_tokens),
+                curves: plots.token_delay,
+                ..Self::default()
+            },
+        };
         Self {
-            latency_ms,
-            rate,
-            offered_rate: report.offered_per_second * f64::from(units_a_request),
             completed: report.warm_up.completed + report.requests.completed,
             errors: report.errors.clone(),
             missing_tokens: asked_for.saturating_sub(report.tokens.output_events),
             overrun_ms: overrun.max(0.0) * 1e3,
             send_lag_p99_ms: report.send_lag_ms.unwrap_or_default().p99,
             generator_cpu_share: report.generator_cpu_share,
-            curves: if phase.kind == Kind::Requests { plots.end_to_end } else { plots.token_delay },
+            ..timed
         }
     }
 }
@@ -60,6 +69,21 @@ pub struct Round {
     pub direct: Run,
     pub gateway: Run,
     pub gateway_cpu_seconds: f64,
+}
+
+#[derive(Clone, Copy)]
+pub enum Side {
+    Direct,
+    Gateway,
+}
+
+impl Round {
+    pub fn run(&self, side: Side) -> &Run {
+        match side {
+            Side::Direct => &self.direct,
+            Side::Gateway => &self.gateway,
+        }
+    }
 }
 
 impl fmt::Display for Round {
@@ -80,8 +104,8 @@ pub struct Tail {
 }
 
 impl Tail {
-    pub fn of(rounds: &[Round], side: fn(&Round) -> &Run) -> Self {
-        Self::each(|percentile| Spread::over(rounds, |round| percentile(&side(round).latency_ms)))
+    pub fn of(rounds: &[Round], side: Side) -> Self {
+        Self::each(|percentile| Spread::over(rounds, |round| percentile(&round.run(side).latency_ms)))
     }
 
     /// Differences are taken within a round, whose two sides ran closest in time.

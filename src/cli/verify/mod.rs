@@ -24,17 +24,17 @@ use serde::Serialize;
 
 pub use self::args::Args;
 use self::measure::{Round, Run};
-use self::report::Report;
+use self::report::VerifyReport;
 use self::rig::Rig;
 use self::setup::Setup;
-use self::verdict::Outcome;
+use self::verdict::PhaseResult;
 
 /// How long a request may outlast its stream before it counts as failed.
 const PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Kind {
+enum PhaseKind {
     /// Many requests with short answers, each timed to its last byte.
     Requests,
     /// Long answers at a steady pace, each token timed against when it was due.
@@ -44,7 +44,7 @@ enum Kind {
 /// One workload, measured on both sides.
 #[derive(Clone, Copy, Debug, Serialize)]
 struct Phase {
-    kind: Kind,
+    kind: PhaseKind,
     requests_per_second: f64,
     prompt_tokens: u32,
     output_tokens: u32,
@@ -69,18 +69,25 @@ impl Phase {
 /// Measures, prints the report, and fails if the verdict does.
 pub fn run(args: &Args) -> Result<()> {
     let setup = Setup::new(args)?;
-    args.html.as_deref().map(Page::check_writable).transpose()?;
-    let outcomes = args.phases().map(|phase| measure(args, &setup, phase)).collect::<Result<_>>()?;
-    let report = Report::new(args, &setup, outcomes);
+    if let Some(path) = &args.html {
+        Page::check_writable(path)?;
+    }
+    let mut outcomes = Vec::new();
+    for phase in args.phases() {
+        outcomes.push(measure(args, &setup, phase)?);
+    }
+    let report = VerifyReport::new(args, &setup, outcomes);
     let text = if args.json { serde_json::to_string_pretty(&report)? } else { report.to_string() };
     writeln!(io::stdout(), "{text}")?;
-    args.html.iter().try_for_each(|path| html::page(&report).save(path))?;
+    if let Some(path) = &args.html {
+        html::page(&report).save(path)?;
+    }
     ensure!(report.failures.is_empty(), "verification failed");
     ensure!(report.passed, "there is no verdict; try a quieter host, more --load-cpus, or lower rates");
     Ok(())
 }
 
-fn measure(args: &Args, setup: &Setup, phase: Phase) -> Result<Outcome> {
+fn measure(args: &Args, setup: &Setup, phase: Phase) -> Result<PhaseResult> {
     let mut rig = Rig::start(setup, &phase, args.replicas)?;
     let mut rounds = Vec::new();
     for number in 1..=args.rounds {
@@ -95,20 +102,21 @@ fn measure(args: &Args, setup: &Setup, phase: Phase) -> Result<Outcome> {
         let cpu_before = rig.gateway_cpu()?;
         let gateway = Run::new(&phase, &through.run(&Arc::default())?);
         rig.check_running()?;
-        let round = Round { direct, gateway, gateway_cpu_seconds: (rig.gateway_cpu()? - cpu_before).as_secs_f64() };
+        let cpu_time = rig.gateway_cpu()? - cpu_before;
+        let round = Round { direct, gateway, gateway_cpu_seconds: cpu_time.as_secs_f64() };
         // Progress is not worth failing for.
         let _ = writeln!(io::stderr(), "{:?}, round {number} of {}: {round}", phase.kind, args.rounds);
         rounds.push(round);
     }
-    Ok(Outcome::new(phase, rounds, rig.fallbacks()?))
+    Ok(PhaseResult::new(phase, rounds, rig.fallbacks()?))
 }
 
 /// A round's load, with no target yet.
 fn plan(args: &Args, setup: &Setup, phase: &Phase, seed: u64) -> Plan {
     // Streams start evenly, and the warm-up lasts as long as one, so the token rate is steady when timed.
-    let (arrivals, token_pace) = match phase.kind {
-        Kind::Requests => (Arrivals::Poisson(phase.requests_per_second), None),
-        Kind::Streams => (Arrivals::Even(phase.requests_per_second), Some(phase.pace())),
+    let arrivals = match phase.kind {
+        PhaseKind::Requests => Arrivals::Poisson(phase.requests_per_second),
+        PhaseKind::Streams => Arrivals::Even(phase.requests_per_second),
     };
     let workload =
         Workload { max_prompt_tokens: phase.prompt_tokens, ..Workload::new(Source::Mix(phase.mix()), arrivals, seed) };
@@ -120,7 +128,7 @@ fn plan(args: &Args, setup: &Setup, phase: &Phase, seed: u64) -> Plan {
         timeout: phase.stream_time() + PATIENCE,
         cpus: setup.cpus.load.clone(),
         max_connections: defaults.max_connections + open_streams as usize,
-        token_pace,
+        token_pace: (phase.kind == PhaseKind::Streams).then_some(phase.pace()),
         keeps_plots: args.html.is_some(),
         ..defaults
     }

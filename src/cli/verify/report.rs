@@ -1,4 +1,4 @@
-//! What `verify` prints. It serializes as JSON and displays as text.
+//! What `verify` prints. The report serializes as JSON and displays as text.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -9,12 +9,12 @@ use serde::Serialize;
 use super::measure::Tail;
 use super::setup::{Cpus, Setup};
 use super::sizing::Sizing;
-use super::verdict::{Outcome, Terms};
-use super::{Args, Kind, Phase};
+use super::verdict::{PhaseResult, Terms};
+use super::{Args, Phase, PhaseKind};
 use crate::millis;
 
 #[derive(Serialize)]
-pub struct Report {
+pub struct VerifyReport {
     pub passed: bool,
     pub failures: Vec<String>,
     /// Why the times of a phase prove nothing. With any, the run has not passed.
@@ -30,19 +30,27 @@ pub struct Report {
     debug_build: bool,
     /// Only with both phases.
     sizing: Option<Sizing>,
-    pub phases: Vec<Outcome>,
+    pub phases: Vec<PhaseResult>,
 }
 
-impl Report {
-    pub fn new(args: &Args, setup: &Setup, phases: Vec<Outcome>) -> Self {
+impl VerifyReport {
+    pub fn new(args: &Args, setup: &Setup, phases: Vec<PhaseResult>) -> Self {
         let terms = Terms { bound: args.bound, round: args.duration, allow_estimates: args.estimates };
-        let faults_of = |phase: &Outcome| {
+        let mut failures = Vec::new();
+        let mut no_verdict = Vec::new();
+        for phase in &phases {
             let kind = phase.workload.kind;
-            phase.faults(terms).into_iter().map(move |fault| format!("{kind:?}: {fault}"))
+            for fault in phase.faults(terms) {
+                failures.push(format!("{kind:?}: {fault}"));
+            }
+            if let Some(doubt) = phase.doubt(terms) {
+                no_verdict.push(format!("{kind:?}: {doubt}"));
+            }
+        }
+        let sizing = match &phases[..] {
+            [requests, streams] => Some(Sizing::new(requests.cpu_us_per_request, streams.cpu_us_per_token)),
+            _ => None,
         };
-        let failures: Vec<String> = phases.iter().flat_map(faults_of).collect();
-        let doubt = |phase: &Outcome| Some(format!("{:?}: {}", phase.workload.kind, phase.doubt(terms)?));
-        let no_verdict = Vec::from_iter(phases.iter().filter_map(doubt));
         Self {
             passed: failures.is_empty() && no_verdict.is_empty(),
             failures,
@@ -55,22 +63,21 @@ impl Report {
             rounds: args.rounds,
             round_seconds: args.duration.as_secs_f64(),
             debug_build: cfg!(debug_assertions),
-            sizing: phases
-                .first_chunk()
-                .map(|[requests, streams]| Sizing::new(requests.cpu_us_per_request, streams.cpu_us_per_token)),
+            sizing,
             phases,
         }
     }
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for VerifyReport {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let [gateway, load, replicas] =
-            [&self.cpus.gateway, &self.cpus.load, &self.cpus.replicas].map(|c| cpus::format(c));
-        let settings = self
-            .config
-            .as_ref()
-            .map_or("default settings".into(), |file| format!("the settings of {}", file.display()));
+        let gateway = cpus::format(&self.cpus.gateway);
+        let load = cpus::format(&self.cpus.load);
+        let replicas = cpus::format(&self.cpus.replicas);
+        let settings = match &self.config {
+            Some(file) => format!("the settings of {}", file.display()),
+            None => "default settings".to_owned(),
+        };
         writeln!(f, "Gateway    CPU {gateway}, one shard a CPU, with {settings}")?;
         writeln!(f, "Tenant     one, with a key, a quota and a usage journal")?;
         writeln!(f, "Tokenizer  {}", self.tokenizer.as_deref().unwrap_or("none: byte estimates, as asked"))?;
@@ -86,8 +93,12 @@ impl fmt::Display for Report {
         if self.debug_build {
             writeln!(f, "Note       this is a debug build, many times slower than a release build")?;
         }
-        self.phases.iter().try_for_each(|phase| write!(f, "\n{phase}"))?;
-        self.sizing.iter().try_for_each(|sizing| write!(f, "\n{sizing}"))?;
+        for phase in &self.phases {
+            write!(f, "\n{phase}")?;
+        }
+        if let Some(sizing) = &self.sizing {
+            write!(f, "\n{sizing}")?;
+        }
         if self.passed {
             return write!(
                 f,
@@ -95,16 +106,21 @@ impl fmt::Display for Report {
                 self.bound_ms
             );
         }
-        self.no_verdict.iter().try_for_each(|doubt| write!(f, "\nNO VERDICT: {doubt}"))?;
-        self.failures.iter().try_for_each(|failure| write!(f, "\nFAIL: {failure}"))
+        for doubt in &self.no_verdict {
+            write!(f, "\nNO VERDICT: {doubt}")?;
+        }
+        for failure in &self.failures {
+            write!(f, "\nFAIL: {failure}")?;
+        }
+        Ok(())
     }
 }
 
-impl fmt::Display for Outcome {
+impl fmt::Display for PhaseResult {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let (timed, unit, cpu_us) = match self.workload.kind {
-            Kind::Requests => ("ms a request", "request", self.cpu_us_per_request),
-            Kind::Streams => ("ms a token", "token", self.cpu_us_per_token),
+            PhaseKind::Requests => ("ms a request", "request", self.cpu_us_per_request),
+            PhaseKind::Streams => ("ms a token", "token", self.cpu_us_per_token),
         };
         writeln!(f, "{}\n  {timed:<14}{:<24}{:<24}p99.9", self.workload, "p50", "p99")?;
         for (name, Tail { p50, p99, p99_9 }) in
@@ -112,7 +128,8 @@ impl fmt::Display for Outcome {
         {
             writeln!(f, "  {name:<14}{p50:<23} {p99:<23} {p99_9}")?;
         }
-        let (rate, offered) = (self.rate.median, self.offered_rate.median);
+        let rate = self.rate.median;
+        let offered = self.offered_rate.median;
         writeln!(
             f,
             "  Reached {rate:.0} of {offered:.0} {unit}s/s offered. Gateway CPU: {cpu_us:.1} µs a {unit}, {:.2} cores.",
@@ -126,13 +143,13 @@ impl fmt::Display for Phase {
         let Self { requests_per_second: rate, prompt_tokens, output_tokens, pace_ms, .. } = *self;
         let mix = self.mix();
         match self.kind {
-            Kind::Requests => write!(
+            PhaseKind::Requests => write!(
                 f,
                 "Requests: {rate} a second, Poisson. Prompts of {prompt_tokens} tokens: {} from one of {} system\n\
                  prompts, the rest unique. Answers of {output_tokens} tokens, written back to back.",
                 mix.system_tokens, mix.system_prompts
             ),
-            Kind::Streams => write!(
+            PhaseKind::Streams => write!(
                 f,
                 "Streams: {:.0} tokens a second. The same prompts, with answers of {output_tokens} tokens, one every \
                  {pace_ms} ms:\n{:.0} streams at once. Each token is timed from when it was due.",

@@ -7,7 +7,7 @@ use loadgen::spread::Spread;
 use serde::Serialize;
 
 use super::Phase;
-use super::measure::{Round, Run, Tail};
+use super::measure::{Round, Run, Side, Tail};
 use crate::millis;
 
 /// A side that ends later than this share of a round, and than the bound, was building a backlog.
@@ -25,7 +25,7 @@ pub struct Terms {
 }
 
 #[derive(Serialize)]
-pub struct Outcome {
+pub struct PhaseResult {
     pub workload: Phase,
     pub direct_ms: Tail,
     pub gateway_ms: Tail,
@@ -40,15 +40,15 @@ pub struct Outcome {
     pub rounds: Vec<Round>,
 }
 
-impl Outcome {
+impl PhaseResult {
     pub fn new(workload: Phase, rounds: Vec<Round>, tokenizer_fallbacks: BTreeMap<String, u64>) -> Self {
         let cpu_seconds: f64 = rounds.iter().map(|round| round.gateway_cpu_seconds).sum();
         let requests: u64 = rounds.iter().map(|round| round.gateway.completed).sum();
         let cpu_us_per_request = cpu_seconds * 1e6 / requests.max(1) as f64;
         Self {
             workload,
-            direct_ms: Tail::of(&rounds, |round| &round.direct),
-            gateway_ms: Tail::of(&rounds, |round| &round.gateway),
+            direct_ms: Tail::of(&rounds, Side::Direct),
+            gateway_ms: Tail::of(&rounds, Side::Gateway),
             added_ms: Tail::added(&rounds),
             rate: Spread::over(&rounds, |round| round.gateway.rate),
             offered_rate: Spread::over(&rounds, |round| round.gateway.offered_rate),
@@ -62,60 +62,73 @@ impl Outcome {
     /// Why the host was too noisy for any verdict on the gateway's speed, if it was.
     pub fn doubt(&self, terms: Terms) -> Option<String> {
         let direct = self.direct_ms.p99.median;
-        let is_slow = direct > millis(terms.bound);
-        let slow = is_slow.then(|| format!("its p99 was {direct:.2} ms, above the bound of {:?}", terms.bound));
-        let why = self.shortfall(terms, |round| &round.direct).or(slow)?;
+        let why = match self.shortfall(terms, Side::Direct) {
+            Some(why) => why,
+            None if direct > millis(terms.bound) => {
+                format!("its p99 was {direct:.2} ms, above the bound of {:?}", terms.bound)
+            }
+            None => return None,
+        };
         Some(format!("even with no gateway, the load could not keep time: {why}"))
     }
 
     /// Every reason for which the phase fails. Times count only if there is no doubt of them.
     pub fn faults(&self, terms: Terms) -> Vec<String> {
-        let (mut faults, added) = (Vec::new(), self.added_ms.p99.median);
+        let mut faults = Vec::new();
         if self.doubt(terms).is_none() {
-            let is_slow = added > millis(terms.bound);
-            faults.extend(
-                is_slow
-                    .then(|| format!("the gateway added {added:.2} ms at p99, above the bound of {:?}", terms.bound)),
-            );
-            let shortfall = self.shortfall(terms, |round| &round.gateway);
-            faults.extend(shortfall.map(|why| format!("through the gateway, the offered rate was not reached: {why}")));
+            let added = self.added_ms.p99.median;
+            if added > millis(terms.bound) {
+                faults.push(format!("the gateway added {added:.2} ms at p99, above the bound of {:?}", terms.bound));
+            }
+            if let Some(why) = self.shortfall(terms, Side::Gateway) {
+                faults.push(format!("through the gateway, the offered rate was not reached: {why}"));
+            }
         }
-        faults.extend(self.losses(|round| &round.direct).map(|fault| format!("directly, {fault}")));
-        faults.extend(self.losses(|round| &round.gateway).map(|fault| format!("through the gateway, {fault}")));
+        for loss in self.losses(Side::Direct) {
+            faults.push(format!("directly, {loss}"));
+        }
+        for loss in self.losses(Side::Gateway) {
+            faults.push(format!("through the gateway, {loss}"));
+        }
         if !terms.allow_estimates {
-            let fault = |(cause, count)| format!("{count} requests fell back to byte estimates ({cause})");
-            faults.extend(self.tokenizer_fallbacks.iter().map(fault));
+            for (cause, count) in &self.tokenizer_fallbacks {
+                faults.push(format!("{count} requests fell back to byte estimates ({cause})"));
+            }
         }
         faults
     }
 
-    fn losses(&self, side: fn(&Round) -> &Run) -> impl Iterator<Item = String> {
-        let runs = || self.rounds.iter().map(side);
-        let mut by_cause = BTreeMap::new();
-        for errors in runs().flat_map(|run| &run.errors).filter(|errors| !errors.cause.starts_with(NOT_SENT)) {
-            by_cause.entry(&errors.cause).or_insert((0, &errors.example)).0 += errors.count;
-        }
-        let failed = |(cause, (count, example))| format!("{count} requests failed ({cause}: {example})");
-        let mut faults: Vec<String> = by_cause.into_iter().map(failed).collect();
-
-        let missing: u64 = runs().map(|run| run.missing_tokens).sum();
-        if missing > 0 {
-            faults.push(format!("{missing} tokens were missing from streams that ended well"));
-        }
-        faults.into_iter()
+    fn runs(&self, side: Side) -> impl Iterator<Item = &Run> {
+        self.rounds.iter().map(move |round| round.run(side))
     }
 
-    fn shortfall(&self, terms: Terms, side: fn(&Round) -> &Run) -> Option<String> {
-        let median = |figure: fn(&Run) -> f64| Spread::over(&self.rounds, |round| figure(side(round))).median;
-        let (lag, overrun) = (median(|run| run.send_lag_p99_ms), median(|run| run.overrun_ms));
-        if self.rounds.iter().map(side).any(|run| run.latency_ms.count == 0) {
+    fn losses(&self, side: Side) -> Vec<String> {
+        let mut by_cause = BTreeMap::new();
+        for errors in self.runs(side).flat_map(|run| &run.errors) {
+            if !errors.cause.starts_with(NOT_SENT) {
+                let (count, _example) = by_cause.entry(&errors.cause).or_insert((0, &errors.example));
+                *count += errors.count;
+            }
+        }
+        let mut losses = Vec::new();
+        for (cause, (count, example)) in by_cause {
+            losses.push(format!("{count} requests failed ({cause}: {example})"));
+        }
+        let missing: u64 = self.runs(side).map(|run| run.missing_tokens).sum();
+        if missing > 0 {
+            losses.push(format!("{missing} tokens were missing from streams that ended well"));
+        }
+        losses
+    }
+
+    fn shortfall(&self, terms: Terms, side: Side) -> Option<String> {
+        let lag = Spread::over(&self.rounds, |round| round.run(side).send_lag_p99_ms).median;
+        let overrun = Spread::over(&self.rounds, |round| round.run(side).overrun_ms).median;
+        let has_empty_round = self.runs(side).any(|run| run.latency_ms.count == 0);
+        let has_unsent = self.runs(side).flat_map(|run| &run.errors).any(|errors| errors.cause.starts_with(NOT_SENT));
+        if has_empty_round {
             Some("a round had nothing to time".to_owned())
-        } else if self
-            .rounds
-            .iter()
-            .flat_map(|round| &side(round).errors)
-            .any(|errors| errors.cause.starts_with(NOT_SENT))
-        {
+        } else if has_unsent {
             Some("some requests were too late to be sent".to_owned())
         } else if lag > millis(terms.bound) {
             // A delay of this size on both sides could hide the gateway's.
@@ -132,11 +145,16 @@ impl Outcome {
 mod tests {
     use loadgen::load::{Errors, Percentiles};
 
-    use super::super::Kind;
+    use super::super::PhaseKind;
     use super::*;
 
-    const PHASE: Phase =
-        Phase { kind: Kind::Requests, requests_per_second: 100.0, prompt_tokens: 60, output_tokens: 5, pace_ms: 0 };
+    const PHASE: Phase = Phase {
+        kind: PhaseKind::Requests,
+        requests_per_second: 100.0,
+        prompt_tokens: 60,
+        output_tokens: 5,
+        pace_ms: 0,
+    };
     const TERMS: Terms =
         Terms { bound: Duration::from_millis(10), round: Duration::from_secs(5), allow_estimates: false };
 
@@ -149,8 +167,8 @@ mod tests {
         Round { direct: run(direct_p99), gateway: run(gateway_p99), gateway_cpu_seconds: 0.05 }
     }
 
-    fn outcome(rounds: &[Round]) -> Outcome {
-        Outcome::new(PHASE, rounds.to_vec(), BTreeMap::new())
+    fn outcome(rounds: &[Round]) -> PhaseResult {
+        PhaseResult::new(PHASE, rounds.to_vec(), BTreeMap::new())
     }
 
     #[test]
@@ -203,7 +221,7 @@ mod tests {
 
     #[test]
     fn estimates_fail_unless_asked_for() {
-        let estimated = Outcome::new(PHASE, vec![round(1.0, 2.0)], [("workers_busy".to_owned(), 3)].into());
+        let estimated = PhaseResult::new(PHASE, vec![round(1.0, 2.0)], [("workers_busy".to_owned(), 3)].into());
         assert_eq!(estimated.faults(TERMS), ["3 requests fell back to byte estimates (workers_busy)"]);
         assert_eq!(estimated.faults(Terms { allow_estimates: true, ..TERMS }), [""; 0]);
     }
