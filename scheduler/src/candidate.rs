@@ -108,14 +108,14 @@ impl Candidate {
         for &adapter in &scrape.running_adapters {
             self.engine.slots.note_running(adapter, self.adapter_slots);
         }
-        self.engine.vitals.set_work(observed.work);
+        self.engine.vitals.set_activity(observed.activity);
         self.engine.vitals.set_missing(observed.census.missing(), observed.census.rises);
         self.observed = Some(observed);
     }
 
     /// The last scrape's findings, while they can be trusted.
     pub fn observed_at(&self, now: Time) -> Option<&Observed> {
-        self.observed.as_ref().filter(|observed| now.saturating_sub(observed.work.at) <= TRUSTED_FOR)
+        self.observed.as_ref().filter(|observed| now.saturating_sub(observed.activity.at) <= TRUSTED_FOR)
     }
 
     /// Either may be known without the other. A change starts a new prefix map.

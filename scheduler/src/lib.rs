@@ -29,7 +29,7 @@ pub mod vitals;
 
 mod census;
 mod estimate;
-mod evidence;
+mod feedback;
 mod offers;
 mod overload;
 mod scheduler;

@@ -30,18 +30,18 @@ pub struct Patience {
 }
 
 /// Of one pool. Every shard writes it, and of two racing votes one may be lost.
-pub struct Timeouts(Box<[Slot]>);
+pub struct Timeouts(Box<[Ballots]>);
 
 /// Each is a packed [`Ballot`].
 #[derive(Default)]
-struct Slot {
+struct Ballots {
     for_output: AtomicU64,
     for_answer: AtomicU64,
 }
 
 impl Default for Timeouts {
     fn default() -> Self {
-        Self((0..SLOTS).map(|_| Slot::default()).collect())
+        Self((0..SLOTS).map(|_| Ballots::default()).collect())
     }
 }
 
@@ -82,7 +82,7 @@ impl Timeouts {
     }
 
     /// The tag tells apart the clients that share a slot.
-    fn find(&self, client: ClientId) -> (&Slot, u64) {
+    fn find(&self, client: ClientId) -> (&Ballots, u64) {
         let hash = mix(client.0, 0);
         (&self.0[hash as usize % SLOTS], hash >> 48)
     }

@@ -37,7 +37,7 @@ pub struct TenantId(pub u64);
 
 /// Where a request's targets come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Source {
+pub(crate) enum TargetSource {
     Tier,
     /// Its client's, as far as that has been learned.
     Timeout,
@@ -47,7 +47,7 @@ pub(crate) enum Source {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Class {
     pub priority: i32,
-    pub source: Source,
+    pub source: TargetSource,
 }
 
 /// Whether a request's prefill may run on another engine than its answer.
@@ -142,7 +142,7 @@ impl Request {
     }
 
     pub(crate) fn class(&self) -> Class {
-        let source = if self.patience.is_some() { Source::Timeout } else { Source::Tier };
+        let source = if self.patience.is_some() { TargetSource::Timeout } else { TargetSource::Tier };
         Class { priority: self.tier.priority, source }
     }
 

@@ -7,7 +7,7 @@ use crate::{Time, mix};
 
 /// Credit is counted in thousandths of a retry.
 const RETRY: u64 = 1000;
-/// What the budget gains each millisecond with no traffic at all: ten retries a second.
+/// What the credit gains each millisecond with no traffic at all: ten retries a second.
 const FLOOR_PER_MILLISECOND: u64 = 10;
 const TENANT_BUCKETS: usize = 32;
 /// Enough to get past a lost zone before the probes have noticed it.
@@ -71,7 +71,7 @@ impl RetryCredit {
 
 #[derive(Default)]
 struct Credit {
-    /// What has been spent and not yet earned back, so that a new budget is full.
+    /// What has been spent and not yet earned back, so that a new credit is full.
     debt: AtomicU64,
     /// In milliseconds.
     floor_paid_until: AtomicU64,
@@ -123,21 +123,21 @@ mod tests {
 
     #[test]
     fn an_outage_gets_the_burst_and_then_only_what_is_earned() {
-        let (budget, policy) = (RetryCredit::default(), RetryPolicy { ratio: 0.2, burst: 50 });
+        let (credit, policy) = (RetryCredit::default(), RetryPolicy { ratio: 0.2, burst: 50 });
         let retried = |_: &u32| {
-            budget.note_request(TenantId(1), policy);
-            budget.spend(TenantId(1), policy, Time::ZERO)
+            credit.note_request(TenantId(1), policy);
+            credit.spend(TenantId(1), policy, Time::ZERO)
         };
         assert_eq!((0..1001).filter(retried).count(), 50 + 200);
-        assert_eq!((0..100).filter(|_| budget.spend(TenantId(1), policy, Time::from_secs(1))).count(), 10);
-        assert_eq!((0..100).filter(|_| budget.spend(TenantId(2), policy, Time::from_secs(1))).count(), 50);
+        assert_eq!((0..100).filter(|_| credit.spend(TenantId(1), policy, Time::from_secs(1))).count(), 10);
+        assert_eq!((0..100).filter(|_| credit.spend(TenantId(2), policy, Time::from_secs(1))).count(), 50);
     }
 
     #[test]
     fn each_fault_has_its_own_number_of_retries() {
-        let retries = |fault, has_budget| {
+        let retries = |fault, has_credit| {
             let mut failures = Failures::default();
-            (0..100).take_while(|_| failures.may_retry(fault, || has_budget)).count()
+            (0..100).take_while(|_| failures.may_retry(fault, || has_credit)).count()
         };
         let faults = [Fault::Request, Fault::Unreachable, Fault::Declined, Fault::Broke];
         assert_eq!(faults.map(|fault| retries(fault, true)), [0, 7, 7, 1]);

@@ -10,12 +10,12 @@ use crossbeam::utils::CachePadded;
 
 use crate::engine::Engine;
 use crate::estimate::Estimate;
-use crate::evidence::Evidence;
+use crate::feedback::Feedback;
 use crate::ledger::Load;
 use crate::offers::{Offered, Offers};
 use crate::overload::Overload;
 use crate::patience::{ClientId, Timeouts};
-use crate::request::{Class, Request, Source, Tier};
+use crate::request::{Class, Request, TargetSource, Tier};
 use crate::speed::Transfer;
 use crate::{Time, mix};
 
@@ -28,7 +28,7 @@ const OUTPUT_GAIN: f64 = 1.0 / 32.0;
 const PROTECTION: Duration = Duration::from_secs(30);
 const HIT_SHARE_GAIN: f64 = 1.0 / 256.0;
 /// Enough for 20,000 requests a second between two reviews. Beyond that, the review sees a sample.
-const MAX_EVIDENCE: usize = 4096;
+const MAX_FEEDBACK: usize = 4096;
 /// An output token counts as this many prompt tokens, as in VTC (arXiv 2401.00588).
 const OUTPUT_WEIGHT: u64 = 2;
 /// The shares of a client's patience that its first token and an answer of the usual length may take.
@@ -47,12 +47,12 @@ pub struct Scheduler {
     strictest_tpot: Strictest,
     /// By [`OutputClass`].
     answers: Box<[Answers]>,
-    /// By [`Source`]. What clients' timeouts ask for must not get requests with a tier refused.
+    /// By [`TargetSource`]. What clients' timeouts ask for must not get requests with a tier refused.
     overloads: [Overload; 2],
     pub timeouts: Timeouts,
-    evidence: ArrayQueue<Evidence>,
+    feedback: ArrayQueue<Feedback>,
     /// Each holds KV room, which bounds their number.
-    pub(crate) lapsing: SegQueue<Lapsing>,
+    pub(crate) abandoned_leases: SegQueue<AbandonedLease>,
     /// The fields of [`Transfer`].
     transfer: [Estimate; 2],
     /// The [work](Self::work_of) in the queue.
@@ -61,7 +61,7 @@ pub struct Scheduler {
 }
 
 /// KV that a prefill engine holds for a request that will never read it.
-pub(crate) struct Lapsing {
+pub(crate) struct AbandonedLease {
     pub engine: Arc<Engine>,
     pub kv_tokens: u64,
     pub until: Time,
@@ -69,7 +69,7 @@ pub(crate) struct Lapsing {
 
 /// The [work](Scheduler::work_of) that has been asked of a pool and let in since it started, and that waits now.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Work {
+pub(crate) struct WorkTotals {
     pub offered: u64,
     pub granted: u64,
     pub waiting: u64,
@@ -77,7 +77,7 @@ pub(crate) struct Work {
 
 /// What a pool has learned that belongs to no one engine.
 #[derive(serde::Deserialize, serde::Serialize)]
-pub(crate) struct Habits(Vec<f64>);
+pub(crate) struct PoolFigures(Vec<f64>);
 
 /// What answers have lately been like.
 struct Answers {
@@ -136,8 +136,8 @@ impl Scheduler {
                 .collect(),
             overloads: Default::default(),
             timeouts: Timeouts::default(),
-            evidence: ArrayQueue::new(MAX_EVIDENCE),
-            lapsing: SegQueue::new(),
+            feedback: ArrayQueue::new(MAX_FEEDBACK),
+            abandoned_leases: SegQueue::new(),
             transfer: [Transfer::USUAL.base, Transfer::USUAL.per_token].map(Estimate::new),
             waiting_work: AtomicU64::new(0),
             traffic: CachePadded::default(),
@@ -217,10 +217,10 @@ impl Scheduler {
         }
     }
 
-    pub(crate) fn work(&self) -> Work {
+    pub(crate) fn work(&self) -> WorkTotals {
         let [offered, granted, waiting] =
             [&self.traffic.offered_work, &self.traffic.granted_work, &self.waiting_work].map(|sum| sum.load(Relaxed));
-        Work { offered, granted, waiting }
+        WorkTotals { offered, granted, waiting }
     }
 
     pub fn transfer(&self) -> Transfer {
@@ -237,12 +237,12 @@ impl Scheduler {
         answers.chain(&self.transfer).chain([&self.traffic.hit_share])
     }
 
-    pub(crate) fn habits(&self) -> Habits {
-        Habits(self.estimates().map(Estimate::get).collect())
+    pub(crate) fn habits(&self) -> PoolFigures {
+        PoolFigures(self.estimates().map(Estimate::get).collect())
     }
 
     /// Those of a release that kept other figures are left out.
-    pub(crate) fn adopt(&self, Habits(figures): Habits) {
+    pub(crate) fn adopt(&self, PoolFigures(figures): PoolFigures) {
         if figures.len() == self.estimates().count() {
             self.estimates().zip(figures).for_each(|(estimate, figure)| estimate.set(figure));
         }
@@ -259,7 +259,7 @@ impl Scheduler {
 
     /// Whether any requests are refused at once when no engine can take them.
     pub fn is_overloaded(&self, now: Time) -> bool {
-        self.refuses(Class { priority: i32::MIN, source: Source::Timeout }, now)
+        self.refuses(Class { priority: i32::MIN, source: TargetSource::Timeout }, now)
     }
 
     pub(crate) fn refuses(&self, class: Class, now: Time) -> bool {
@@ -267,7 +267,7 @@ impl Scheduler {
         overloads.iter().any(|overload| overload.reaches(class.priority, || self.attempts(), now))
     }
 
-    pub(crate) fn overload(&self, source: Source) -> &Overload {
+    pub(crate) fn overload(&self, source: TargetSource) -> &Overload {
         &self.overloads[source as usize]
     }
 
@@ -292,12 +292,12 @@ impl Scheduler {
         }
     }
 
-    pub(crate) fn send_evidence(&self, evidence: Evidence) {
-        let _ = self.evidence.push(evidence);
+    pub(crate) fn send_feedback(&self, feedback: Feedback) {
+        let _ = self.feedback.push(feedback);
     }
 
-    pub(crate) fn take_evidence(&self) -> impl Iterator<Item = Evidence> {
-        std::iter::from_fn(|| self.evidence.pop()).take(MAX_EVIDENCE)
+    pub(crate) fn take_feedback(&self) -> impl Iterator<Item = Feedback> {
+        std::iter::from_fn(|| self.feedback.pop()).take(MAX_FEEDBACK)
     }
 
     /// Whether the last answer came without `cached_tokens`, so that finishing earns no discount either.

@@ -10,7 +10,7 @@ use crate::adapters::AdapterId;
 use crate::census::{Census, Gauges};
 use crate::engine::{Capacity, Engine};
 use crate::ledger::Load;
-use crate::vitals::{Presence, Work};
+use crate::vitals::{Activity, Presence};
 
 /// An older scrape says nothing about the engine's load.
 pub const TRUSTED_FOR: Duration = Duration::from_secs(5);
@@ -38,7 +38,7 @@ pub struct Observed {
     pub sharing: f64,
     /// When the foreign prefill began, on average: halfway since the scrape before.
     pub(crate) prefill_began: Time,
-    pub(crate) work: Work,
+    pub(crate) activity: Activity,
     pub(crate) census: Census,
     kv_usage: f64,
     tokens_total: Option<u64>,
@@ -92,12 +92,12 @@ impl Observed {
         };
         let counted_at = scrape.tokens_total.map(|total| match earlier {
             Some(Self { tokens_total: Some(before), .. }) if *before != total => now,
-            _ => earlier.and_then(|earlier| earlier.work.counted_at).unwrap_or_default(),
+            _ => earlier.and_then(|earlier| earlier.activity.counted_at).unwrap_or_default(),
         });
         // No token is counted during a long prefill, but each of its steps takes blocks.
         let moved_at = match earlier {
             Some(earlier) if earlier.tokens_total == scrape.tokens_total && earlier.kv_usage == usage => {
-                earlier.work.moved_at
+                earlier.activity.moved_at
             }
             _ => now,
         };
@@ -108,8 +108,8 @@ impl Observed {
         Self {
             foreign: Foreign { sequences, kv_tokens, prefill_tokens },
             sharing,
-            prefill_began: earlier.map_or(now, |earlier| (earlier.work.at + now) / 2),
-            work: Work { at: now, counted_at, moved_at, covered_at, matched_at, presence },
+            prefill_began: earlier.map_or(now, |earlier| (earlier.activity.at + now) / 2),
+            activity: Activity { at: now, counted_at, moved_at, covered_at, matched_at, presence },
             census,
             kv_usage: usage,
             tokens_total: scrape.tokens_total,

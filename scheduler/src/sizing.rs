@@ -9,7 +9,7 @@ use crate::Time;
 use crate::candidate::Candidate;
 use crate::engine::Role;
 use crate::request::{TTFT_PROMPT_TOKENS, Tier};
-use crate::scheduler::{Scheduler, Work};
+use crate::scheduler::{Scheduler, WorkTotals};
 
 /// The past fades with this time constant.
 const MEMORY: f64 = 10.0;
@@ -26,20 +26,20 @@ const SPARES: f64 = 2.1;
 #[derive(Clone, Default, Deserialize, Serialize)]
 pub struct Sizing {
     /// Both by [`Role`].
-    usages: [Usage; 2],
+    usages: [Utilisation; 2],
     needs: [Need; 2],
     /// In work a second.
     offered: f64,
     granted: f64,
     #[serde(skip)]
-    last: Option<(Time, Work)>,
+    last: Option<(Time, WorkTotals)>,
     #[serde(skip)]
     worked_at: Option<Time>,
 }
 
 /// Summed over engines, so that 1 is all of one engine.
 #[derive(Clone, Copy, Default, Deserialize, Serialize)]
-struct Usage {
+struct Utilisation {
     prefill: f64,
     /// The part of the steps that grows with their batches.
     batches: f64,
@@ -86,7 +86,7 @@ impl Sizing {
         for role in Role::ALL {
             let engines = || candidates.iter().filter(move |it| it.role == role);
             let (usage, latest) =
-                (&mut self.usages[role as usize], engines().fold(Usage::default(), |sum, it| sum.with(it, now)));
+                (&mut self.usages[role as usize], engines().fold(Utilisation::default(), |sum, it| sum.with(it, now)));
             if is_working {
                 approach(&mut usage.prefill, latest.prefill);
                 approach(&mut usage.batches, latest.batches);
@@ -117,7 +117,7 @@ impl Sizing {
     }
 }
 
-impl Usage {
+impl Utilisation {
     fn with(self, candidate: &Candidate, now: Time) -> Self {
         let (ledger, speed, observed) = (&candidate.engine.ledger, candidate.speed, candidate.observed_at(now));
         let (load, foreign) = (ledger.load(), observed.map(|observed| observed.foreign).unwrap_or_default());

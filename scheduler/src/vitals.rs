@@ -35,7 +35,7 @@ pub struct Vitals {
 
 /// What the last scrape showed of the engine's work.
 #[derive(Clone, Copy)]
-pub(crate) struct Work {
+pub(crate) struct Activity {
     pub at: Time,
     /// When its counters of tokens last rose, if it has any.
     pub counted_at: Option<Time>,
@@ -75,10 +75,10 @@ impl Vitals {
         is_news
     }
 
-    pub(crate) fn work(&self) -> Work {
+    pub(crate) fn activity(&self) -> Activity {
         use Presence::*;
         let counted_at = Some(self.counted_at.load(Relaxed)).filter(|&time| time != NO_COUNTER);
-        Work {
+        Activity {
             at: Time::from_millis(self.scraped_at.load(Relaxed)),
             counted_at: counted_at.map(Time::from_millis),
             moved_at: Time::from_millis(self.moved_at.load(Relaxed)),
@@ -88,13 +88,13 @@ impl Vitals {
         }
     }
 
-    pub(crate) fn set_work(&self, work: Work) {
-        self.scraped_at.store(millis(work.at), Relaxed);
-        self.counted_at.store(work.counted_at.map_or(NO_COUNTER, millis), Relaxed);
-        self.moved_at.store(millis(work.moved_at), Relaxed);
-        self.covered_at.store(millis(work.covered_at), Relaxed);
-        self.matched_at.store(millis(work.matched_at), Relaxed);
-        self.presence.store(work.presence as u8, Relaxed);
+    pub(crate) fn set_activity(&self, activity: Activity) {
+        self.scraped_at.store(millis(activity.at), Relaxed);
+        self.counted_at.store(activity.counted_at.map_or(NO_COUNTER, millis), Relaxed);
+        self.moved_at.store(millis(activity.moved_at), Relaxed);
+        self.covered_at.store(millis(activity.covered_at), Relaxed);
+        self.matched_at.store(millis(activity.matched_at), Relaxed);
+        self.presence.store(activity.presence as u8, Relaxed);
     }
 
     pub(crate) fn set_missing(&self, attempts: u64, rises: [Span; RISES]) {

@@ -6,9 +6,9 @@ use std::time::Duration;
 use super::Attempt;
 use crate::Time;
 use crate::engine::Engine;
-use crate::evidence::{Evidence, Finding, Stage, Witness};
+use crate::feedback::{AttemptTag, Feedback, Finding, Stage};
 use crate::ledger::Load;
-use crate::scheduler::{Lapsing, Scheduler};
+use crate::scheduler::{AbandonedLease, Scheduler};
 
 /// vLLM's `kv_lease_duration`.
 const LEASE: Duration = Duration::from_secs(30);
@@ -17,7 +17,7 @@ const LEASE: Duration = Duration::from_secs(30);
 pub struct Lease {
     pool: Arc<Scheduler>,
     engine: Arc<Engine>,
-    witness: Witness,
+    tag: AttemptTag,
     kv_tokens: u64,
     until: Time,
 }
@@ -28,13 +28,7 @@ impl Attempt {
         self.handle_event(1, now);
         let (pool, engine, held) = (Arc::clone(&self.charge.pool), Arc::clone(self.engine()), &mut self.charge.held);
         pool.note_cached_tokens(held.cached_tokens, cached_tokens);
-        Lease {
-            pool,
-            engine,
-            witness: self.witness,
-            kv_tokens: std::mem::take(&mut held.kv_tokens),
-            until: now + LEASE,
-        }
+        Lease { pool, engine, tag: self.tag, kv_tokens: std::mem::take(&mut held.kv_tokens), until: now + LEASE }
     }
 }
 
@@ -60,14 +54,14 @@ impl Lease {
     }
 
     fn report(&self, finding: Finding) {
-        self.pool.send_evidence(Evidence { witness: self.witness, finding });
+        self.pool.send_feedback(Feedback { tag: self.tag, finding });
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
         if self.kv_tokens > 0 {
-            self.pool.lapsing.push(Lapsing {
+            self.pool.abandoned_leases.push(AbandonedLease {
                 engine: Arc::clone(&self.engine),
                 kv_tokens: self.kv_tokens,
                 until: self.until,

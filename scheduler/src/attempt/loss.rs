@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::silence::GRACE;
 use super::{Attempt, Outlook};
-use crate::vitals::Work;
+use crate::vitals::Activity;
 use crate::{Time, seconds};
 
 /// A request shows in the engine's gauges after a step, and so within its TTFT or a long step, and this much more.
@@ -31,22 +31,22 @@ impl Outlook {
 impl Attempt {
     /// The earliest that it can be taken for lost.
     pub(super) fn loss_due(&self) -> Time {
-        self.witness.sent + self.outlook.preparation + seconds(self.outlook.ttft) + GRACE
+        self.tag.sent + self.outlook.preparation + seconds(self.outlook.ttft) + GRACE
     }
 
     /// `is_kept_alive` if its stream has comments, from a replica whose engine is at work.
-    pub(super) fn is_lost(&mut self, work: Work, is_kept_alive: bool, now: Time) -> bool {
-        if self.heard_at > self.witness.sent || now < self.loss_due() {
+    pub(super) fn is_lost(&mut self, activity: Activity, is_kept_alive: bool, now: Time) -> bool {
+        if self.heard_at > self.tag.sent || now < self.loss_due() {
             return false;
         }
-        if self.is_overtaken(work, now) {
+        if self.is_overtaken(activity, now) {
             self.next_look = now + SECOND_LOOK;
             return std::mem::replace(&mut self.was_overtaken, true);
         }
-        !is_kept_alive && self.may_be_missing(work, now) && self.engine().vitals.claim_missing()
+        !is_kept_alive && self.may_be_missing(activity, now) && self.engine().vitals.claim_missing()
     }
 
-    fn is_overtaken(&self, work: Work, now: Time) -> bool {
+    fn is_overtaken(&self, activity: Activity, now: Time) -> bool {
         let outlook = &self.outlook;
         let shows_by = if outlook.is_streamed && !outlook.hides_start {
             self.loss_due()
@@ -56,19 +56,19 @@ impl Attempt {
         } else {
             return false;
         };
-        let is_vouched = work.matched_at > self.witness.sent && now < work.matched_at + MATCH_VOUCHES_FOR;
-        now >= shows_by && !is_vouched && self.engine().ledger.has_started_after(self.witness.attempt)
+        let is_vouched = activity.matched_at > self.tag.sent && now < activity.matched_at + MATCH_VOUCHES_FOR;
+        now >= shows_by && !is_vouched && self.engine().ledger.has_started_after(self.tag.number)
     }
 
     /// Most of those that the engine does have are over by the time that this says so.
-    fn may_be_missing(&self, work: Work, now: Time) -> bool {
+    fn may_be_missing(&self, activity: Activity, now: Time) -> bool {
         let outlook = &self.outlook;
         let hidden_tokens = if outlook.is_streamed { 0 } else { outlook.expected_output };
         let answer = seconds(outlook.tpot * f64::from(hidden_tokens));
-        if self.engine().vitals.fell_short_at(self.witness.sent) {
+        if self.engine().vitals.fell_short_at(self.tag.sent) {
             now >= self.loss_due() + answer
         } else {
-            now >= work.covered_at.max(self.loss_due()) + 2 * answer + LIKELIER_FIRST
+            now >= activity.covered_at.max(self.loss_due()) + 2 * answer + LIKELIER_FIRST
         }
     }
 }

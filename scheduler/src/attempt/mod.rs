@@ -21,8 +21,8 @@ pub use silence::Silence;
 use crate::Time;
 use crate::blocks::BLOCK_TOKENS;
 use crate::engine::{Engine, EngineId};
-use crate::evidence::{Evidence, Fetch, Finding, FirstToken, Stage, Steps, TpotTarget, Witness};
 use crate::failings::Failing;
+use crate::feedback::{AttemptTag, Feedback, Fetch, Finding, FirstToken, Stage, Steps, TpotTarget};
 use crate::retry::Fault;
 use crate::scheduler::OutputClass;
 use crate::speed::Speed;
@@ -72,7 +72,7 @@ pub(crate) struct Outlook {
 
 pub struct Attempt {
     charge: Charge,
-    witness: Witness,
+    tag: AttemptTag,
     outlook: Outlook,
     /// The start of decoding and of its present stretch, once the prefill is known or taken to be over.
     decoding: Option<[Mark; 2]>,
@@ -80,7 +80,7 @@ pub struct Attempt {
     events: u64,
     /// When the engine last sent an event, and last showed in any way that it works on the request.
     heard_at: Time,
-    vouched_at: Time,
+    worked_at: Time,
     /// When the engine last showed, during a silence, that it was running every request that it has.
     ran_at: Time,
     next_look: Time,
@@ -106,7 +106,7 @@ struct Mark {
 /// Room on an engine for a request that has not been sent there yet.
 pub struct Booking {
     pub(crate) charge: Charge,
-    pub(crate) witness: Witness,
+    pub(crate) tag: AttemptTag,
     pub(crate) outlook: Outlook,
 }
 
@@ -116,18 +116,18 @@ impl Booking {
     }
 
     pub fn begin(self, sent: Time) -> Attempt {
-        let Self { mut charge, witness, outlook } = self;
+        let Self { mut charge, tag, outlook } = self;
         charge.await_first_token(sent + crate::seconds(outlook.ttft));
         charge.open(sent + outlook.time_to_arrive());
-        charge.engine.ledger.note_sent(charge.held.prefill_tokens, witness.attempt, sent);
+        charge.engine.ledger.note_sent(charge.held.prefill_tokens, tag.number, sent);
         let mut attempt = Attempt {
             charge,
-            witness: Witness { sent, ..witness },
+            tag: AttemptTag { sent, ..tag },
             outlook,
             decoding: None,
             events: 0,
             heard_at: sent,
-            vouched_at: sent,
+            worked_at: sent,
             ran_at: sent,
             next_look: sent,
             is_overdue: false,
@@ -155,13 +155,13 @@ impl Attempt {
     pub fn handle_event(&mut self, events: u64, now: Time) {
         let first = self.decoding.is_none().then(|| self.first_token(now)).flatten();
         if let Some(fetch) = self.outlook.fetch.filter(|_| self.decoding.is_none()) {
-            self.report(Finding::Fetched(fetch, now.saturating_sub(self.witness.sent).as_secs_f64()));
+            self.report(Finding::Fetched(fetch, now.saturating_sub(self.tag.sent).as_secs_f64()));
         }
         self.begin_decoding(now);
-        (self.heard_at, self.vouched_at, self.next_look) = (now, now, now + silence::GRACE);
+        (self.heard_at, self.worked_at, self.next_look) = (now, now, now + silence::GRACE);
         let is_first_output = std::mem::replace(&mut self.events, events) == 0 && events > 0;
         if is_first_output {
-            self.engine().ledger.note_started(self.witness.attempt);
+            self.engine().ledger.note_started(self.tag.number);
             self.engine().vitals.note_output(now);
             self.report(Finding::Started(first));
         } else if let Some(first) = first {
@@ -190,7 +190,7 @@ impl Attempt {
         // Another gateway may have sent the prompt before. Then the first token came too soon for a whole prefill.
         let timed =
             self.decoding.filter(|_| self.events > 0 && pool.cache_accuracy().actual_tokens > 0).map(|[start, _]| {
-                let seconds = start.at.saturating_sub(self.witness.sent).as_secs_f64();
+                let seconds = start.at.saturating_sub(self.tag.sent).as_secs_f64();
                 prompt.saturating_sub((2.0 * seconds / self.outlook.speed.prefill_per_token) as u64)
             });
         let cached = predicted.max(timed.unwrap_or(0)).min(prompt);
@@ -199,7 +199,7 @@ impl Attempt {
 
     /// The client was slow to read, so the stream's pace from now on is not the engine's.
     pub fn handle_slow_client(&mut self, now: Time) {
-        (self.heard_at, self.vouched_at, self.next_look) = (now, now, now + silence::GRACE);
+        (self.heard_at, self.worked_at, self.next_look) = (now, now, now + silence::GRACE);
         self.is_timed = false;
         self.charge.close();
     }
@@ -224,7 +224,7 @@ impl Attempt {
         if self.events == 0 {
             // Its first token is seen only if that is about all there is.
             let first = self.first_token(now).filter(|_| !is_streamed && tokens.is_some_and(|tokens| tokens <= 1));
-            self.engine().ledger.note_started(self.witness.attempt);
+            self.engine().ledger.note_started(self.tag.number);
             self.engine().vitals.note_output(now);
             self.report(Finding::Started(first));
         }
@@ -233,7 +233,7 @@ impl Attempt {
         }
         let end = self.mark(now);
         // An unstreamed answer may be whole before we expected its first token.
-        let start = self.decoding.map_or(Mark { at: self.witness.sent, ..end }, |[start, _]| start);
+        let start = self.decoding.map_or(Mark { at: self.tag.sent, ..end }, |[start, _]| start);
         let steps = telling_tokens.map(|tokens| Steps::between(start, end, (tokens - 1) as f64));
         self.report(Finding::Completed { steps, tpot_target, had_paused: self.was_overdue });
         self.charge.finish_prefill(now);
@@ -274,11 +274,11 @@ impl Attempt {
     }
 
     fn report(&self, finding: Finding) {
-        self.charge.pool.send_evidence(Evidence { witness: self.witness, finding });
+        self.charge.pool.send_feedback(Feedback { tag: self.tag, finding });
     }
 
     fn first_token(&self, now: Time) -> Option<FirstToken> {
-        let seconds = now.saturating_sub(self.witness.sent).as_secs_f64();
+        let seconds = now.saturating_sub(self.tag.sent).as_secs_f64();
         Some(FirstToken {
             seconds,
             is_as_promised: self.outlook.promised_ttft.map(|promised| seconds <= promised),

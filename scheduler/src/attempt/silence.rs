@@ -7,10 +7,10 @@
 use std::time::Duration;
 
 use super::{Attempt, Outlook};
-use crate::evidence::Steps;
 use crate::failings::Failing;
+use crate::feedback::Steps;
 use crate::scrape::TRUSTED_FOR;
-use crate::vitals::{Presence, Work};
+use crate::vitals::{Activity, Presence};
 use crate::{Time, seconds};
 
 /// Something is overdue after this long, on top of twice its forecast. It is also the time between looks.
@@ -39,7 +39,7 @@ pub enum Silence {
 impl Attempt {
     /// When to call [`Self::handle_silence`], unless an event comes first.
     pub fn next_look(&self, timeout: Duration) -> Time {
-        if self.next_look > self.vouched_at + timeout {
+        if self.next_look > self.worked_at + timeout {
             self.next_look.min(self.give_up(timeout))
         } else {
             self.next_look
@@ -51,30 +51,30 @@ impl Attempt {
         if !self.outlook.is_streamed {
             self.begin_decoding(now);
         }
-        let work = self.engine().vitals.work();
-        let is_counting =
-            now <= work.at + TRUSTED_FOR && work.counted_at.is_some_and(|at| !at.is_zero() && work.at <= at + GRACE);
-        let works_on_it = is_counting && (has_comments || work.presence >= Presence::Queueing);
+        let activity = self.engine().vitals.activity();
+        let is_counting = now <= activity.at + TRUSTED_FOR
+            && activity.counted_at.is_some_and(|at| !at.is_zero() && activity.at <= at + GRACE);
+        let works_on_it = is_counting && (has_comments || activity.presence >= Presence::Queueing);
         if works_on_it {
-            self.vouched_at = now;
+            self.worked_at = now;
         }
-        let runs_all = is_counting && work.presence == Presence::Running;
+        let runs_all = is_counting && activity.presence == Presence::Running;
         if runs_all {
             self.ran_at = now;
         }
         // An engine starts requests in order, so this one no longer holds up others.
-        if runs_all || self.engine().ledger.has_started_after(self.witness.attempt) {
+        if runs_all || self.engine().ledger.has_started_after(self.tag.number) {
             self.begin_decoding(now);
         }
-        let has_begun = self.heard_at > self.witness.sent || !self.outlook.is_streamed;
-        let is_excused = works_on_it || (is_counting && has_begun && work.presence >= Presence::Most);
+        let has_begun = self.heard_at > self.tag.sent || !self.outlook.is_streamed;
+        let is_excused = works_on_it || (is_counting && has_begun && activity.presence >= Presence::Most);
         let is_out = self.engine().vitals.is_out();
-        let is_late = !is_excused && (is_out || self.is_due(work, now));
+        let is_late = !is_excused && (is_out || self.is_due(activity, now));
         self.next_look = now + GRACE;
         if now < self.first_token_due() {
             self.next_look = self.next_look.min(self.first_token_due());
         }
-        let is_lost = self.is_lost(work, is_counting && has_comments, now);
+        let is_lost = self.is_lost(activity, is_counting && has_comments, now);
         if (is_late || is_lost) && !self.is_overdue {
             self.report_failure(Failing::Silent);
             self.is_overdue = true;
@@ -84,9 +84,9 @@ impl Attempt {
             // It cannot go elsewhere, so it must not make another attempt seem lost.
             self.charge.close();
         }
-        let alive_at = self.last_sign_of_life(work);
-        let has_stalled = is_late && now >= alive_at.max(self.witness.sent + self.outlook.preparation) + STALL;
-        if has_stalled || (is_lost && alive_at < self.witness.sent) {
+        let alive_at = self.last_sign_of_life(activity);
+        let has_stalled = is_late && now >= alive_at.max(self.tag.sent + self.outlook.preparation) + STALL;
+        if has_stalled || (is_lost && alive_at < self.tag.sent) {
             self.engine().vitals.note_stall(now);
         }
         if now >= self.give_up(timeout) {
@@ -100,9 +100,9 @@ impl Attempt {
         }
     }
 
-    fn last_sign_of_life(&self, work: Work) -> Time {
+    fn last_sign_of_life(&self, activity: Activity) -> Time {
         let any_output = self.engine().vitals.last_output().unwrap_or_default();
-        work.moved_at.max(any_output)
+        activity.moved_at.max(any_output)
     }
 
     /// Whether its steps have taken far longer than the engine's work explains. `tokens` is the length of the
@@ -120,7 +120,7 @@ impl Attempt {
     /// The client has left before any output. Gives the tokens that each sequence has probably had by
     /// now, or `None` if the engine has done nothing for the request.
     pub fn abandon(self, now: Time) -> Option<u32> {
-        let (work, sent) = (self.engine().vitals.work(), self.witness.sent);
+        let (activity, sent) = (self.engine().vitals.activity(), self.tag.sent);
         let due = sent + seconds(2.0 * self.outlook.ttft);
         if self.outlook.is_streamed && self.decoding.is_none() && !self.outlook.awaits_adapter && now > due {
             self.report_failure(Failing::Silent);
@@ -128,13 +128,13 @@ impl Attempt {
         if !self.outlook.is_streamed && self.is_slow(None, now) {
             self.report_failure(Failing::Slow);
         }
-        let has_had_time = work.at > due || self.engine().vitals.has_just_failed();
-        let has_counted_nothing = has_had_time && work.counted_at.is_some_and(|at| at < sent);
-        if has_counted_nothing || (self.is_overdue && self.vouched_at == sent) {
+        let has_had_time = activity.at > due || self.engine().vitals.has_just_failed();
+        let has_counted_nothing = has_had_time && activity.counted_at.is_some_and(|at| at < sent);
+        if has_counted_nothing || (self.is_overdue && self.worked_at == sent) {
             return None;
         }
         // A stream shows its tokens, unless the engine was seen to work on it in silence.
-        let until = if self.outlook.is_streamed { self.vouched_at } else { now };
+        let until = if self.outlook.is_streamed { self.worked_at } else { now };
         let decoding = until.saturating_sub(self.heard_at.max(sent + seconds(self.outlook.ttft))).as_secs_f64();
         Some(((decoding / self.outlook.tpot) as u32).min(self.outlook.output_limit))
     }
@@ -152,25 +152,26 @@ impl Attempt {
         if self.outlook.is_streamed {
             self.first_token_due().min(self.loss_due())
         } else {
-            self.witness.sent + seconds(self.outlook.ttft)
+            self.tag.sent + seconds(self.outlook.ttft)
         }
     }
 
     fn first_token_due(&self) -> Time {
-        self.witness.sent + GRACE + seconds(2.0 * self.outlook.ttft)
+        self.tag.sent + GRACE + seconds(2.0 * self.outlook.ttft)
     }
 
-    fn is_due(&self, work: Work, now: Time) -> bool {
+    fn is_due(&self, activity: Activity, now: Time) -> bool {
         let outlook = &self.outlook;
         // A prefill holds up every stream of its engine, and on slow hardware its counters too.
         let pending = self.engine().ledger.pending_prefill(now);
         let is_prefilling = pending.tokens > 0.0
             && pending.age < GRACE.as_secs_f64() + 2.0 * pending.first_tokens * outlook.speed.prefill_per_token;
-        if self.heard_at > self.witness.sent {
+        if self.heard_at > self.tag.sent {
             return !is_prefilling && now >= self.heard_at + GRACE;
         }
         let due = self.first_token_due();
-        let shows_no_work = work.at >= due && (work.counted_at.is_some() || work.presence == Presence::None);
+        let shows_no_work =
+            activity.at >= due && (activity.counted_at.is_some() || activity.presence == Presence::None);
         let whole_answer = if outlook.is_streamed { 0.0 } else { 2.0 * outlook.tpot * f64::from(outlook.output_limit) };
         !outlook.awaits_adapter && !is_prefilling && (shows_no_work || now >= due + seconds(whole_answer))
     }
@@ -179,7 +180,7 @@ impl Attempt {
         let prompt_tokens = if self.events == 0 { self.outlook.prompt_tokens } else { 0 };
         let prefill = PATIENCE_PER_PROMPT_TOKEN * prompt_tokens.try_into().unwrap_or(u32::MAX);
         let whole_answer = (prefill + PATIENCE_PER_OUTPUT_TOKEN * self.outlook.output_limit).min(MAX_PATIENCE);
-        let unvouched = if self.outlook.is_streamed { self.vouched_at + prefill } else { Time::MAX };
+        let unvouched = if self.outlook.is_streamed { self.worked_at + prefill } else { Time::MAX };
         unvouched.min(self.heard_at + whole_answer) + timeout
     }
 }

@@ -39,7 +39,7 @@ impl Waiting {
     }
 
     fn failures(&self) -> usize {
-        self.pool.take_evidence().filter(|evidence| matches!(evidence.finding, Finding::Failed { .. })).count()
+        self.pool.take_feedback().filter(|feedback| matches!(feedback.finding, Finding::Failed { .. })).count()
     }
 }
 
@@ -60,7 +60,7 @@ fn a_silence_is_reported_once_and_ends_at_its_timeout_whatever_the_comments() {
     assert_eq!(waiting.attempt.handle_silence(TIMEOUT, true, ms(12_000)), Silence::TimedOut(ms(11_000)));
     assert_eq!(waiting.failures(), 1);
     waiting.attempt.fail(Fault::Broke, ms(12_000));
-    assert_eq!(waiting.pool.take_evidence().count(), 0);
+    assert_eq!(waiting.pool.take_feedback().count(), 0);
 }
 
 #[test]
@@ -108,12 +108,12 @@ fn a_long_prefill_excuses_the_silence_of_the_streams_that_it_holds_up() {
 }
 
 #[test]
-fn a_client_that_leaves_pays_for_work_that_was_seen_and_accuses_only_when_overdue() {
+fn a_client_that_leaves_pays_for_work_that_was_seen_and_counts_as_a_failure_only_when_overdue() {
     let leave = |is_streamed, at, scrape: fn(u64) -> Scrape| {
         let mut waiting = Waiting::new(is_streamed);
         waiting.wait(1_000, at, false, scrape);
         let pool = Arc::clone(&waiting.pool);
-        (waiting.attempt.abandon(ms(at)), pool.take_evidence().count())
+        (waiting.attempt.abandon(ms(at)), pool.take_feedback().count())
     };
     assert_eq!(leave(true, 1_020, idle), (Some(0), 0));
     assert_eq!(leave(true, 1_600, idle), (None, 1));
@@ -130,8 +130,8 @@ fn events_that_carry_several_tokens_are_not_taken_for_slow_steps() {
         let mut attempt = granted(&pool, &fleet, &Request { since: ms(answer * 10_000), ..request(0..10) }).attempt;
         (1..=50).for_each(|events| attempt.handle_event(events, ms(answer * 10_000 + events * 40)));
         attempt.complete(Some(Usage { output_tokens: 200, cached_tokens: None }), ms(answer * 10_000 + 2_000));
-        for evidence in pool.take_evidence() {
-            if let Finding::Decoded(steps, _) = evidence.finding {
+        for feedback in pool.take_feedback() {
+            if let Finding::Decoded(steps, _) = feedback.finding {
                 last_step = steps.seconds / steps.count;
             }
         }

@@ -13,17 +13,17 @@ use crate::request::TenantId;
 #[derive(Default)]
 pub(super) struct Lane {
     /// Those who wait, and those who have had more than the ones who do.
-    tenants: BTreeMap<TenantId, Tenant>,
+    tenants: BTreeMap<TenantId, TenantTickets>,
     waiting_tokens: u64,
     tickets: usize,
     /// Grants to higher tiers since this one's last.
     pub passed_over: u32,
-    /// By [`Source`](crate::request::Source).
+    /// By [`TargetSource`](crate::request::TargetSource).
     pub growth: [Growth; 2],
 }
 
 #[derive(Default)]
-struct Tenant {
+struct TenantTickets {
     served_tokens: u64,
     waiting_tokens: u64,
     /// With the tokens of each. Ids rise, so this is the order of arrival.
@@ -50,7 +50,10 @@ impl Lane {
     pub fn push(&mut self, tenant: TenantId, id: TicketId, tokens: u64) {
         let level = self.waiting().map(|(_, tenant)| tenant.served_tokens).min().unwrap_or(0);
         self.tenants.retain(|_, tenant| !tenant.tickets.is_empty() || tenant.served_tokens > level);
-        let tenant = self.tenants.entry(tenant).or_insert_with(|| Tenant { served_tokens: level, ..Tenant::default() });
+        let tenant = self
+            .tenants
+            .entry(tenant)
+            .or_insert_with(|| TenantTickets { served_tokens: level, ..TenantTickets::default() });
         tenant.tickets.insert(id, tokens);
         tenant.waiting_tokens += tokens;
         self.waiting_tokens += tokens;
@@ -80,12 +83,13 @@ impl Lane {
     }
 
     pub fn turns(&self) -> Turns {
-        let first =
-            |(&name, tenant): (_, &Tenant)| Some(Reverse((tenant.served_tokens, *tenant.tickets.keys().next()?, name)));
+        let first = |(&name, tenant): (_, &TenantTickets)| {
+            Some(Reverse((tenant.served_tokens, *tenant.tickets.keys().next()?, name)))
+        };
         Turns(self.tenants.iter().filter_map(first).collect())
     }
 
-    fn waiting(&self) -> impl Iterator<Item = (&TenantId, &Tenant)> {
+    fn waiting(&self) -> impl Iterator<Item = (&TenantId, &TenantTickets)> {
         self.tenants.iter().filter(|(_, tenant)| !tenant.tickets.is_empty())
     }
 }

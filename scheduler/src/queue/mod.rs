@@ -21,7 +21,7 @@ use std::time::Duration;
 use ahash::AHashMap;
 use lane::Lane;
 use lasting::{Growth, Shedding};
-use traffic::{Appetites, Drain};
+use traffic::{GrantPace, TenantRates};
 
 use crate::Time;
 use crate::attempt::GRACE;
@@ -46,7 +46,7 @@ const RETRY_AFTER: std::ops::RangeInclusive<Duration> = Duration::from_secs(1)..
 pub struct TicketId(u64);
 
 /// A ticket's payload and its fate. Dropping an unclaimed grant releases it.
-pub type Outcome<T> = (T, Result<Grant, Refusal>);
+pub type Settled<T> = (T, Result<Grant, Refusal>);
 
 /// `T` is whatever takes the outcome back to the request.
 pub struct Queue<T> {
@@ -55,10 +55,10 @@ pub struct Queue<T> {
     tickets: AHashMap<TicketId, Ticket<T>>,
     lanes: BTreeMap<Reverse<i32>, Lane>,
     deadlines: BTreeSet<(Time, TicketId)>,
-    outcomes: Vec<Outcome<T>>,
-    drain: Drain,
-    appetites: Appetites,
-    /// By [`Source`](crate::request::Source).
+    outcomes: Vec<Settled<T>>,
+    pace: GrantPace,
+    tenant_rates: TenantRates,
+    /// By [`TargetSource`](crate::request::TargetSource).
     shedding: [Shedding; 2],
     next_id: u64,
     next_retry: Time,
@@ -84,8 +84,8 @@ impl<T> Queue<T> {
             lanes: BTreeMap::new(),
             deadlines: BTreeSet::new(),
             outcomes: Vec::new(),
-            drain: Drain::default(),
-            appetites: Appetites::default(),
+            pace: GrantPace::default(),
+            tenant_rates: TenantRates::default(),
             shedding: Default::default(),
             next_id: 0,
             next_retry: Time::ZERO,
@@ -114,12 +114,12 @@ impl<T> Queue<T> {
         let (deadline, waits_by_targets) = (request.deadline(output_tokens), request.waits_by_targets());
 
         if self.is_empty() {
-            self.drain = Drain::starting(now);
+            self.pace = GrantPace::starting(now);
         }
-        self.appetites.note_ticket(request.tenant, tokens, now);
+        self.tenant_rates.note_ticket(request.tenant, tokens, now);
         let lane = self.lanes.entry(Reverse(request.tier.priority)).or_default();
         // Whatever other tenants do, it waits behind its own.
-        let least_wait = self.drain.time_for(lane.waiting_tokens_of(request.tenant), now).unwrap_or_default();
+        let least_wait = self.pace.time_for(lane.waiting_tokens_of(request.tenant), now).unwrap_or_default();
         lane.push(request.tenant, id, tokens);
         if waits_by_targets {
             lane.growth[request.class().source as usize].note_ticket(now);
@@ -148,7 +148,7 @@ impl<T> Queue<T> {
     }
 
     /// Call it after a ticket, a wake or a new snapshot, and at [`Self::next_deadline`].
-    pub fn poll(&mut self, candidates: &[Candidate], now: Time) -> Vec<Outcome<T>> {
+    pub fn poll(&mut self, candidates: &[Candidate], now: Time) -> Vec<Settled<T>> {
         self.pool.rearm_wake();
         self.unseen_since = None;
         let is_retry = now >= self.next_retry;
@@ -198,7 +198,7 @@ impl<T> Queue<T> {
             {
                 let request = &self.tickets[&id].request;
                 let class = request.class();
-                let is_overloaded = self.pool.refuses(class, now) && !self.appetites.is_light(request.tenant, now);
+                let is_overloaded = self.pool.refuses(class, now) && !self.tenant_rates.is_light(request.tenant, now);
                 let strictness = if is_overloaded { Strictness::Overload } else { Strictness::Calm };
                 let placement = router::place(&self.pool, candidates, request, &reserved, strictness, now);
                 let Ticket { request, deadline, obstacle: last_obstacle, .. } =
@@ -247,7 +247,7 @@ impl<T> Queue<T> {
         let must_go = |Ticket { request, .. }: &Ticket<T>| {
             request.class() == class
                 && request.waits_by_targets()
-                && (was_overloaded || !self.appetites.is_light(request.tenant, now))
+                && (was_overloaded || !self.tenant_rates.is_light(request.tenant, now))
         };
         let ids = self.deadlines.iter().map(|&(_, id)| id).filter(|id| must_go(&self.tickets[id]));
         let ids = Vec::from_iter(ids);
@@ -265,7 +265,7 @@ impl<T> Queue<T> {
 
     fn grant(&mut self, id: TicketId, grant: Grant, now: Time) {
         let Ticket { request, tokens, .. } = &self.tickets[&id];
-        self.drain.note_grant(*tokens, now);
+        self.pace.note_grant(*tokens, now);
         for (Reverse(priority), lane) in &mut self.lanes {
             if *priority == request.tier.priority {
                 lane.note_grant(request.tenant, *tokens);
@@ -284,7 +284,7 @@ impl<T> Queue<T> {
         }
         let priority = request.tier.priority;
         let ahead: u64 = self.lanes.range(..=Reverse(priority)).map(|(_, lane)| lane.waiting_tokens()).sum();
-        let wait = self.drain.time_for(ahead, now).unwrap_or_default();
+        let wait = self.pace.time_for(ahead, now).unwrap_or_default();
         let retry_after = wait.clamp(*RETRY_AFTER.start(), *RETRY_AFTER.end());
         self.settle(id, Err(Refusal::Overloaded { retry_after, obstacle }));
     }

@@ -9,7 +9,7 @@ use crate::{Time, mix, seconds};
 /// Fewer grants than this say nothing about the pace.
 const TELLING_GRANTS: u32 = 16;
 /// Beyond this, the older half of the measurement is forgotten.
-const DRAIN_MEMORY: Duration = Duration::from_secs(120);
+const PACE_MEMORY: Duration = Duration::from_secs(120);
 /// Tenants that share a bucket count as one, which can only deny them a favour.
 const TENANT_BUCKETS: usize = 1024;
 /// A tenant is light if another asks for this many times as much.
@@ -17,20 +17,20 @@ const HEAVY_RATIO: f64 = 4.0;
 
 /// The pace of grants since the queue was last empty.
 #[derive(Default)]
-pub(super) struct Drain {
+pub(super) struct GrantPace {
     since: Time,
     tokens: u64,
     grants: u32,
 }
 
-impl Drain {
+impl GrantPace {
     pub fn starting(now: Time) -> Self {
         Self { since: now, ..Self::default() }
     }
 
     pub fn note_grant(&mut self, tokens: u64, now: Time) {
         let elapsed = now.saturating_sub(self.since);
-        if elapsed > DRAIN_MEMORY {
+        if elapsed > PACE_MEMORY {
             (self.since, self.tokens) = (now - elapsed / 2, self.tokens / 2);
         }
         self.tokens += tokens;
@@ -44,18 +44,18 @@ impl Drain {
 }
 
 /// The tokens that each tenant has brought to the queue lately.
-pub(super) struct Appetites {
+pub(super) struct TenantRates {
     rates: Box<[Rate<10_000>]>,
     heaviest: usize,
 }
 
-impl Default for Appetites {
+impl Default for TenantRates {
     fn default() -> Self {
         Self { rates: (0..TENANT_BUCKETS).map(|_| Rate::default()).collect(), heaviest: 0 }
     }
 }
 
-impl Appetites {
+impl TenantRates {
     pub fn note_ticket(&mut self, tenant: TenantId, tokens: u64, now: Time) {
         let rate = &self.rates[bucket(tenant)];
         rate.add(tokens as f64, now);

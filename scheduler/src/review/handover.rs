@@ -7,19 +7,19 @@ use super::learner::Learner;
 use crate::candidate::Candidate;
 use crate::engine::Rotation;
 use crate::prefix::Contents;
-use crate::scheduler::{Habits, Scheduler};
+use crate::scheduler::{PoolFigures, Scheduler};
 use crate::sizing::Sizing;
 use crate::speed::Speed;
 
 #[derive(Deserialize, Serialize)]
 pub struct Handover {
-    habits: Habits,
+    habits: PoolFigures,
     sizing: Sizing,
-    engines: Vec<Known>,
+    engines: Vec<EngineHandover>,
 }
 
 #[derive(Deserialize, Serialize)]
-struct Known {
+struct EngineHandover {
     name: String,
     speed: Speed,
     learner: Learner,
@@ -29,11 +29,11 @@ struct Known {
 
 impl Review {
     pub fn hand_over(&mut self, pool: &Scheduler, candidates: &[&mut Candidate]) -> Handover {
-        self.open_files(candidates);
-        let known = |candidate: &&mut Candidate| Known {
+        self.track(candidates);
+        let known = |candidate: &&mut Candidate| EngineHandover {
             name: candidate.engine.name.clone(),
             speed: candidate.speed,
-            learner: self.files[&candidate.engine.id].learner.clone(),
+            learner: self.engines[&candidate.engine.id].learner.clone(),
             is_in_rotation: candidate.rotation == Rotation::In,
             prefixes: candidate.prefixes.contents(),
         };
@@ -47,15 +47,15 @@ impl Review {
         pool: &Scheduler,
         candidates: &mut [&mut Candidate],
     ) {
-        self.open_files(candidates);
+        self.track(candidates);
         self.sizing = sizing;
         pool.adopt(habits);
-        for Known { name, speed, learner, is_in_rotation, prefixes } in engines {
+        for EngineHandover { name, speed, learner, is_in_rotation, prefixes } in engines {
             let Some(candidate) = candidates.iter_mut().find(|it| it.engine.name == name) else { continue };
             (candidate.speed, candidate.rotation) =
                 (speed, if is_in_rotation { Rotation::In } else { Rotation::Trial });
             candidate.prefixes.fill(prefixes);
-            self.files.entry(candidate.engine.id).or_default().learner = learner;
+            self.engines.entry(candidate.engine.id).or_default().learner = learner;
         }
     }
 }

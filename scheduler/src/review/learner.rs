@@ -4,7 +4,7 @@
 //! a wait that grows with the streams is learned as a delay, and prefill keeps its own speed.
 
 use super::fit::{Fit, Term};
-use crate::evidence::{FirstToken, Steps};
+use crate::feedback::{FirstToken, Steps};
 use crate::speed::{SLOW, Speed};
 
 /// Without these, prefill that we know of may explain all of a stretch.

@@ -1,14 +1,14 @@
 //! Turns what happened on a pool's engines into what the router believes of them.
 //!
-//! Attempts send their [evidence](crate::evidence) through a bounded queue. One owner takes it every
+//! Attempts send their [feedback](crate::feedback) through a bounded queue. One owner takes it every
 //! [`INTERVAL`], learns each engine's speed, and decides which engines are in rotation. The results
 //! go into the [`Candidate`]s, so shards see them with the next snapshot.
 
-mod blame;
+mod ejection;
 mod fit;
 mod handover;
 mod learner;
-mod rotation;
+mod outliers;
 mod splits;
 mod strain;
 mod surge;
@@ -18,10 +18,10 @@ mod tests;
 use std::time::Duration;
 
 use ahash::{AHashMap, AHashSet};
-use blame::{Outcome, Outcomes};
+use ejection::Ejection;
 pub use handover::Handover;
 use learner::Learner;
-use rotation::Sentence;
+use outliers::{Outcome, Outcomes};
 use splits::Splits;
 use strain::Strain;
 use surge::Surge;
@@ -30,9 +30,9 @@ use crate::Time;
 use crate::attempt::GRACE;
 use crate::candidate::Candidate;
 use crate::engine::{EngineId, Role, Rotation};
-use crate::evidence::{Evidence, Finding, FirstToken, Stage, Steps, TpotTarget, Witness};
 use crate::failings::Failing;
-use crate::request::Source;
+use crate::feedback::{AttemptTag, Feedback, Finding, FirstToken, Stage, Steps, TpotTarget};
+use crate::request::TargetSource;
 use crate::scheduler::Scheduler;
 use crate::sizing::Sizing;
 use crate::speed::{SLOW, Speed};
@@ -47,7 +47,7 @@ const STAGES: [Stage; 2] = [Stage::BeforeOutput, Stage::AfterOutput];
 
 #[derive(Default)]
 pub struct Review {
-    files: AHashMap<EngineId, File>,
+    engines: AHashMap<EngineId, Tracked>,
     /// By [`Stage`].
     outcomes: [Outcomes; 2],
     /// Among the engines in rotation that have been measured.
@@ -60,9 +60,9 @@ pub struct Review {
 
 /// What is kept on one engine.
 #[derive(Default)]
-struct File {
+struct Tracked {
     learner: Learner,
-    sentence: Sentence,
+    ejection: Ejection,
     /// Its place among the candidates of this run.
     index: usize,
 }
@@ -71,14 +71,14 @@ impl Review {
     /// Takes all of the pool's candidates. Says whether any may have changed.
     pub fn run(&mut self, pool: &Scheduler, candidates: &mut [&mut Candidate], now: Time) -> bool {
         let before = Vec::from_iter(candidates.iter().map(|it| (it.rotation, it.failures, it.speed)));
-        self.open_files(candidates);
+        self.track(candidates);
         let mut resumed = AHashSet::new();
-        for Evidence { witness, finding } in pool.take_evidence() {
+        for Feedback { tag, finding } in pool.take_feedback() {
             if let Finding::Prefilled(first) | Finding::Started(Some(first)) = finding {
                 first
                     .is_as_promised
                     .into_iter()
-                    .for_each(|is_in_time| pool.overload(Source::Tier).note_first_token(is_in_time));
+                    .for_each(|is_in_time| pool.overload(TargetSource::Tier).note_first_token(is_in_time));
             }
             if let Finding::Decoded(steps, Some(target)) = finding
                 && self.strain.note_stretch(target.class, steps.seconds > steps.count * target.seconds, now)
@@ -91,56 +91,56 @@ impl Review {
                     now,
                 );
             }
-            match (finding, self.files.get(&witness.engine)) {
-                (Finding::Resumed, _) => drop(resumed.insert(witness.attempt)),
+            match (finding, self.engines.get(&tag.engine)) {
+                (Finding::Resumed, _) => drop(resumed.insert(tag.number)),
                 (Finding::Fetched(fetch, seconds), _) => self.splits.handle_fetch(pool, fetch, seconds),
-                (finding, Some(file)) => self.hear(candidates[file.index], witness, finding),
+                (finding, Some(tracked)) => self.handle_finding(candidates[tracked.index], tag, finding),
                 (_, None) => {}
             }
         }
         let serving = candidates.iter().filter(|candidate| candidate.is_serving()).count();
         for outcomes in &mut self.outcomes {
             if !resumed.is_empty() {
-                outcomes.forget(|witness, outcome| outcome == Outcome::Silent && resumed.contains(&witness.attempt));
+                outcomes.forget(|tag, outcome| outcome == Outcome::Silent && resumed.contains(&tag.number));
             }
-            outcomes.weigh(serving);
+            outcomes.update_scores(serving);
         }
         self.rotate(candidates, now);
         self.lend_speeds(candidates);
         if let Some(typical) = self.typical
             && let Some(priority) = self.surge.handle_tick(pool, candidates, typical, now)
         {
-            pool.overload(Source::Tier).set(priority, now + strain::HOLD, pool.attempts(), false, now);
+            pool.overload(TargetSource::Tier).set(priority, now + strain::HOLD, pool.attempts(), false, now);
         }
         self.splits.handle_tick(pool, now);
         self.sizing.handle_tick(pool, candidates, now);
         !candidates.iter().map(|it| (it.rotation, it.failures, it.speed)).eq(before)
     }
 
-    fn open_files(&mut self, candidates: &[&mut Candidate]) {
+    fn track(&mut self, candidates: &[&mut Candidate]) {
         for (index, candidate) in candidates.iter().enumerate() {
-            self.files.entry(candidate.engine.id).or_default().index = index;
+            self.engines.entry(candidate.engine.id).or_default().index = index;
         }
-        self.files.retain(|id, file| candidates.get(file.index).is_some_and(|it| it.engine.id == *id));
+        self.engines.retain(|id, tracked| candidates.get(tracked.index).is_some_and(|it| it.engine.id == *id));
     }
 
-    fn hear(&mut self, candidate: &mut Candidate, witness: Witness, finding: Finding) {
-        let file = self.files.get_mut(&witness.engine).expect("every candidate has a file");
-        let is_on_trial = candidate.rotation == Rotation::Trial && file.sentence.is_trial(witness.sent);
+    fn handle_finding(&mut self, candidate: &mut Candidate, tag: AttemptTag, finding: Finding) {
+        let tracked = self.engines.get_mut(&tag.engine).expect("every candidate is tracked");
+        let is_on_trial = candidate.rotation == Rotation::Trial && tracked.ejection.is_trial(tag.sent);
         let is_late = |steps, target| is_late(self.typical, steps, target);
         let (stage, outcome) = match finding {
-            Finding::Prefilled(first) => return file.learner.handle_first_token(&mut candidate.speed, first),
+            Finding::Prefilled(first) => return tracked.learner.handle_first_token(&mut candidate.speed, first),
             Finding::Started(first) => {
-                first.into_iter().for_each(|first| file.learner.handle_first_token(&mut candidate.speed, first));
+                first.into_iter().for_each(|first| tracked.learner.handle_first_token(&mut candidate.speed, first));
                 // The tests of a slow engine keep it prefilling, so that its streams show little more.
-                let is_in_doubt = self.outcomes[Stage::AfterOutput as usize].case(witness.engine).failures > 0;
+                let is_in_doubt = self.outcomes[Stage::AfterOutput as usize].score(tag.engine).failures > 0;
                 match self.typical.zip(first).filter(|_| is_in_doubt) {
                     Some((typical, first)) if starts_late(typical, first) => (Stage::AfterOutput, Outcome::Failed),
                     _ => (Stage::BeforeOutput, Outcome::Served),
                 }
             }
             Finding::Decoded(steps, target) => {
-                file.learner.handle_steps(&mut candidate.speed, steps);
+                tracked.learner.handle_steps(&mut candidate.speed, steps);
                 // One slow second may be a prefill that we did not see, so in rotation the learned speed must agree.
                 let step = |speed: Speed| speed.step(steps.weight);
                 let is_slow = self.typical.is_some_and(|typical| step(candidate.speed) > FAR_SLOWER * step(typical));
@@ -150,10 +150,10 @@ impl Review {
                 (Stage::AfterOutput, Outcome::Failed)
             }
             Finding::Completed { steps, tpot_target, had_paused } => {
-                steps.into_iter().for_each(|steps| file.learner.handle_steps(&mut candidate.speed, steps));
+                steps.into_iter().for_each(|steps| tracked.learner.handle_steps(&mut candidate.speed, steps));
                 let is_sound = !steps.is_some_and(|steps| is_late(steps, tpot_target));
                 if is_sound && (is_on_trial || had_paused) {
-                    file.sentence.note_pass();
+                    tracked.ejection.note_pass();
                 }
                 (Stage::AfterOutput, if is_sound { Outcome::Served } else { Outcome::Failed })
             }
@@ -166,7 +166,7 @@ impl Review {
             candidate.engine.failings.note(Failing::Slow);
         }
         if candidate.rotation == Rotation::In || is_on_trial {
-            self.outcomes[stage as usize].push(witness, outcome);
+            self.outcomes[stage as usize].push(tag, outcome);
         }
     }
 
@@ -174,23 +174,24 @@ impl Review {
         // A prefill engine is judged beside those that answer, since they can do without it. It stands in for none.
         let is_in = |candidate: &Candidate| candidate.can_answer() && candidate.rotation == Rotation::In;
         let mut peers = Vec::from_iter(candidates.iter().filter(|it| is_in(it)).map(|it| it.engine.id));
-        let failures = |outcomes: &[Outcomes; 2], id| outcomes.iter().map(|stage| stage.case(id).failures).sum::<u32>();
+        let failures =
+            |outcomes: &[Outcomes; 2], id| outcomes.iter().map(|stage| stage.score(id).failures).sum::<u32>();
         let has_sound_peer = peers.iter().any(|&peer| failures(&self.outcomes, peer) == 0);
         for candidate in candidates {
             let (id, was) = (candidate.engine.id, candidate.rotation);
-            let file = self.files.get_mut(&id).expect("every candidate has a file");
+            let tracked = self.engines.get_mut(&id).expect("every candidate is tracked");
             let fails_at = |stage: &Stage| match (was, &self.outcomes[*stage as usize]) {
-                (Rotation::In, outcomes) => outcomes.is_guilty(id, peers.iter().copied()),
-                (Rotation::Trial, outcomes) => has_sound_peer && outcomes.case(id).failures > 0,
+                (Rotation::In, outcomes) => outcomes.is_outlier(id, peers.iter().copied()),
+                (Rotation::Trial, outcomes) => has_sound_peer && outcomes.score(id).failures > 0,
                 (Rotation::Ejected, _) => false,
             };
             candidate.rotation = match STAGES.into_iter().rfind(fails_at) {
-                Some(stage) => file.sentence.eject(stage, was, now),
-                None if was != Rotation::In && (file.sentence.has_passed() || peers.is_empty()) => Rotation::In,
+                Some(stage) => tracked.ejection.eject(stage, was, now),
+                None if was != Rotation::In && (tracked.ejection.has_passed() || peers.is_empty()) => Rotation::In,
                 // Once the others fail too, it may be the best that the pool has.
-                None if was == Rotation::Ejected && (file.sentence.is_served(now) || !has_sound_peer) => {
-                    file.learner = Learner::default();
-                    file.sentence.begin_trial(now)
+                None if was == Rotation::Ejected && (tracked.ejection.is_over(now) || !has_sound_peer) => {
+                    tracked.learner = Learner::default();
+                    tracked.ejection.begin_trial(now)
                 }
                 None => was,
             };
@@ -199,7 +200,7 @@ impl Review {
                 Rotation::In => candidate.ramp_start = Some(now),
                 Rotation::Ejected => {
                     peers.retain(|&peer| peer != id);
-                    self.outcomes.iter_mut().for_each(|stage| stage.forget(|witness, _| witness.engine == id));
+                    self.outcomes.iter_mut().for_each(|stage| stage.forget(|tag, _| tag.engine == id));
                 }
                 Rotation::Trial => {}
             }
@@ -210,7 +211,7 @@ impl Review {
 
     /// An engine of which little is known is taken to be like the others.
     fn lend_speeds(&mut self, candidates: &mut [&mut Candidate]) {
-        let is_taught = |candidate: &Candidate| self.files[&candidate.engine.id].learner.is_taught();
+        let is_taught = |candidate: &Candidate| self.engines[&candidate.engine.id].learner.is_taught();
         let measured = candidates
             .iter()
             .filter(|it| it.healthy && it.rotation == Rotation::In && it.role == Role::Decode && is_taught(it));
@@ -219,7 +220,7 @@ impl Review {
         for candidate in candidates {
             let (load, learner) = (
                 candidate.engine.ledger.load(),
-                &mut self.files.get_mut(&candidate.engine.id).expect("every candidate has a file").learner,
+                &mut self.engines.get_mut(&candidate.engine.id).expect("every candidate is tracked").learner,
             );
             if !learner.is_taught() {
                 candidate.speed = typical;

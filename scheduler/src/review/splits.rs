@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use super::fit::{Fit, Term};
 use crate::Time;
-use crate::evidence::Fetch;
+use crate::feedback::Fetch;
 use crate::ledger::Load;
-use crate::scheduler::{Lapsing, Scheduler};
+use crate::scheduler::{AbandonedLease, Scheduler};
 use crate::speed::Transfer;
 
 /// With no transfer for this long, what was learned is forgotten. A slow spell would otherwise end splitting for good.
@@ -19,7 +19,7 @@ pub(super) struct Splits {
     fit: Fit,
     has_news: bool,
     heard_at: Option<Time>,
-    lapsing: Vec<Lapsing>,
+    abandoned_leases: Vec<AbandonedLease>,
 }
 
 impl Splits {
@@ -41,8 +41,9 @@ impl Splits {
             self.fit = Fit::default();
             pool.set_transfer(Transfer::USUAL);
         }
-        self.lapsing.extend(std::iter::from_fn(|| pool.lapsing.pop()));
-        for Lapsing { engine, kv_tokens, .. } in self.lapsing.extract_if(.., |lease| lease.until <= now) {
+        self.abandoned_leases.extend(std::iter::from_fn(|| pool.abandoned_leases.pop()));
+        for AbandonedLease { engine, kv_tokens, .. } in self.abandoned_leases.extract_if(.., |lease| lease.until <= now)
+        {
             engine.ledger.subtract(Load { kv_tokens, ..Load::default() });
         }
     }

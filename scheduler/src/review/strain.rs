@@ -14,10 +14,10 @@ pub(super) const HOLD: Duration = Duration::from_secs(10);
 
 /// Each class has its own target.
 #[derive(Default)]
-pub(super) struct Strain(BTreeMap<Class, Tally>);
+pub(super) struct Strain(BTreeMap<Class, Lateness>);
 
 #[derive(Default)]
-struct Tally {
+struct Lateness {
     period_start: Time,
     /// Late stretches of decoding in this period, less those in time.
     balance: i32,
@@ -27,13 +27,13 @@ struct Tally {
 impl Strain {
     /// Says whether the strain has now lasted.
     pub fn note_stretch(&mut self, class: Class, is_late: bool, now: Time) -> bool {
-        let tally = self.0.entry(class).or_default();
-        tally.balance += if is_late { 1 } else { -1 };
-        if now < tally.period_start + PERIOD {
+        let lateness = self.0.entry(class).or_default();
+        lateness.balance += if is_late { 1 } else { -1 };
+        if now < lateness.period_start + PERIOD {
             return false;
         }
-        let goes_on = std::mem::take(&mut tally.balance) > 0 && now < tally.period_start + 2 * PERIOD;
-        (tally.period_start, tally.late_periods) = (now, if goes_on { tally.late_periods + 1 } else { 0 });
-        tally.late_periods >= PERIODS
+        let goes_on = std::mem::take(&mut lateness.balance) > 0 && now < lateness.period_start + 2 * PERIOD;
+        (lateness.period_start, lateness.late_periods) = (now, if goes_on { lateness.late_periods + 1 } else { 0 });
+        lateness.late_periods >= PERIODS
     }
 }

@@ -10,7 +10,7 @@ use super::split::Prefiller;
 use crate::adapters::Residency;
 use crate::attempt::{Attempt, Booking, Charge, Outlook};
 use crate::candidate::Candidate;
-use crate::evidence::{Fetch, TpotTarget, Witness};
+use crate::feedback::{AttemptTag, Fetch, TpotTarget};
 use crate::mix;
 use crate::scheduler::OutputClass;
 use crate::speed::Transfer;
@@ -93,8 +93,8 @@ fn book(question: &Question, candidate: &Candidate, charge: Charge, outlook: Out
     candidate.prefixes.note_unknown_tokens((charge.held.kv_tokens - prompt_tokens).min(MAX_FORECAST_OUTPUT_TOKENS));
     let end = request.demand.prompts.first().and_then(|prompt| prompt.hashes.last()).copied().unwrap_or(0);
     let prompt = mix(mix(request.tenant.0, end), prompt_tokens);
-    let witness = Witness { engine: candidate.engine.id, attempt, tenant: request.tenant, prompt, sent: now };
-    Booking { charge, witness, outlook }
+    let tag = AttemptTag { engine: candidate.engine.id, number: attempt, tenant: request.tenant, prompt, sent: now };
+    Booking { charge, tag, outlook }
 }
 
 fn outlook(question: &Question, gate: &Gate, candidate: &Candidate, forecast: &Forecast) -> Outlook {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::Time;
 use crate::engine::Rotation;
-use crate::evidence::Stage;
+use crate::feedback::Stage;
 
 /// A trial that fails before output costs its client nothing, so the next may come soon. One that
 /// fails later breaks an answer.
@@ -15,14 +15,14 @@ const LONGEST_EJECTION: Duration = Duration::from_secs(40);
 const PASSES: u32 = 3;
 
 #[derive(Default)]
-pub(super) struct Sentence {
+pub(super) struct Ejection {
     /// How long the last ejection was, and when it ended or will.
     length: Duration,
     until: Time,
     passes: u32,
 }
 
-impl Sentence {
+impl Ejection {
     pub fn eject(&mut self, stage: Stage, was: Rotation, now: Time) -> Rotation {
         let is_relapse = was == Rotation::Trial || now < self.until + 2 * LONGEST_EJECTION;
         let doubled = if is_relapse { 2 * self.length } else { Duration::ZERO };
@@ -36,7 +36,7 @@ impl Sentence {
         Rotation::Trial
     }
 
-    pub fn is_served(&self, now: Time) -> bool {
+    pub fn is_over(&self, now: Time) -> bool {
         now >= self.until
     }
 

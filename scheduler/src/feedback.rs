@@ -4,17 +4,17 @@ use crate::Time;
 use crate::engine::EngineId;
 use crate::request::{Class, TenantId};
 
-pub(crate) struct Evidence {
-    pub witness: Witness,
+pub(crate) struct Feedback {
+    pub tag: AttemptTag,
     pub finding: Finding,
 }
 
 /// The attempt that a finding comes from.
 #[derive(Clone, Copy)]
-pub(crate) struct Witness {
+pub(crate) struct AttemptTag {
     pub engine: EngineId,
     /// Unique within the pool.
-    pub attempt: u64,
+    pub number: u64,
     pub tenant: TenantId,
     /// The same for a tenant's equal prompts, and so for every attempt of one request.
     pub prompt: u64,
