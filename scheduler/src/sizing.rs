@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::Time;
 use crate::candidate::Candidate;
 use crate::engine::Role;
-use crate::request::{TTFT_PROMPT_TOKENS, Tier};
+use crate::request::TTFT_PROMPT_TOKENS;
 use crate::scheduler::{Scheduler, WorkTotals};
 
 /// The past fades with this time constant.
@@ -82,7 +82,8 @@ impl Sizing {
         }
         let scale = (self.offered + work.waiting as f64 / MINUTE) / self.granted.max(1e-9);
         let scale = scale.clamp(if is_working { 1.0 } else { 0.0 }, MAX_SCALE);
-        let (ttft, tpot) = pool.strictest_targets(&Tier::default(), now);
+        let ttft = pool.strictest_ttft(None, now);
+        let tpot = pool.strictest_tpot(None, now);
         for role in Role::ALL {
             let engines = || candidates.iter().filter(move |it| it.role == role);
             let (usage, latest) =

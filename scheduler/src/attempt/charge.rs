@@ -48,7 +48,7 @@ impl Charge {
         if let Some(due) = self.due.take() {
             self.engine.ledger.end_awaited(due);
             self.engine.ledger.finish_prefill(std::mem::take(&mut self.held.prefill_tokens), now);
-            self.pool.wake_queue();
+            self.pool.waiters.wake();
         }
     }
 }
@@ -61,6 +61,6 @@ impl Drop for Charge {
         if let Some(slot) = self.slot.take() {
             self.engine.slots.release(slot);
         }
-        self.pool.wake_queue();
+        self.pool.waiters.wake();
     }
 }

@@ -27,7 +27,7 @@ impl Attempt {
     pub fn hand_over(mut self, cached_tokens: Option<u64>, now: Time) -> Lease {
         self.handle_event(1, now);
         let (pool, engine, held) = (Arc::clone(&self.charge.pool), Arc::clone(self.engine()), &mut self.charge.held);
-        pool.note_cached_tokens(held.cached_tokens, cached_tokens);
+        pool.traffic.note_cached_tokens(held.cached_tokens, cached_tokens);
         Lease { pool, engine, tag: self.tag, kv_tokens: std::mem::take(&mut held.kv_tokens), until: now + LEASE }
     }
 }

@@ -194,7 +194,7 @@ impl Attempt {
                 prompt.saturating_sub((2.0 * seconds / self.outlook.speed.prefill_per_token) as u64)
             });
         let cached = predicted.max(timed.unwrap_or(0)).min(prompt);
-        (cached >= BLOCK_TOKENS as u64 && !pool.hides_cache_hits()).then(|| cached as f64 / prompt as f64)
+        (cached >= BLOCK_TOKENS as u64 && !pool.traffic.hides_cache_hits()).then(|| cached as f64 / prompt as f64)
     }
 
     /// The client was slow to read, so the stream's pace from now on is not the engine's.
@@ -210,7 +210,7 @@ impl Attempt {
         let (pool, held) = (&self.charge.pool, self.charge.held);
         let tokens = usage.map(|usage| usage.output_tokens / held.sequences.max(1));
         if let Some(tokens) = tokens.filter(|_| self.outlook.output_limit > 0) {
-            pool.note_answer(
+            pool.answers.note(
                 output_class,
                 tokens,
                 Some(self.events).filter(|&events| events > 0 && held.sequences == 1),
@@ -218,7 +218,7 @@ impl Attempt {
         }
         usage
             .filter(|_| self.outlook.fetch.is_none())
-            .inspect(|usage| pool.note_cached_tokens(held.cached_tokens, usage.cached_tokens));
+            .inspect(|usage| pool.traffic.note_cached_tokens(held.cached_tokens, usage.cached_tokens));
         let telling_tokens =
             tokens.filter(|&tokens| tokens >= TELLING_OUTPUT_TOKENS && self.is_timed && !self.was_overdue);
         if self.events == 0 {
@@ -266,7 +266,8 @@ impl Attempt {
     }
 
     fn report_stretch(&self, from: Mark, to: Mark) {
-        let tokens = (to.events - from.events) as f64 * self.charge.pool.tokens_per_event(self.outlook.output_class);
+        let tokens =
+            (to.events - from.events) as f64 * self.charge.pool.answers.tokens_per_event(self.outlook.output_class);
         // Fewer events may be a pause in which a parser held the text back.
         if self.is_timed && self.charge.held.sequences == 1 && to.events - from.events > 1 {
             self.report(Finding::Decoded(Steps::between(from, to, tokens), self.outlook.tpot_target));

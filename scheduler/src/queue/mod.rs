@@ -149,7 +149,7 @@ impl<T> Queue<T> {
 
     /// Call it after a ticket, a wake or a new snapshot, and at [`Self::next_deadline`].
     pub fn poll(&mut self, candidates: &[Candidate], now: Time) -> Vec<Settled<T>> {
-        self.pool.rearm_wake();
+        self.pool.waiters.rearm_wake();
         self.unseen_since = None;
         let is_retry = now >= self.next_retry;
         if is_retry {
@@ -309,12 +309,12 @@ impl<T> Queue<T> {
     fn publish(&mut self) {
         self.lanes.retain(|_, lane| !lane.is_empty());
         let work = self.lanes.values().map(Lane::waiting_tokens).sum();
-        self.pool.set_waiting(self.lanes.keys().next().map(|priority| priority.0), work);
+        self.pool.waiters.set(self.lanes.keys().next().map(|priority| priority.0), work);
     }
 }
 
 impl<T> Drop for Queue<T> {
     fn drop(&mut self) {
-        self.pool.set_waiting(None, 0);
+        self.pool.waiters.set(None, 0);
     }
 }

@@ -107,7 +107,7 @@ fn a_cancelled_ticket_leaves_at_once() {
     let id = full.push("gone", 0, 1, 100);
     assert_eq!((full.queue.handle_cancel(id), full.queue.handle_cancel(id)), (Some("gone"), None));
     assert_eq!((full.poll(ms(0)), full.queue.next_deadline()), ((vec![], vec![]), None));
-    assert!(!full.queue.pool.has_waiters_from(i32::MIN));
+    assert!(!full.queue.pool.waiters.any_from(i32::MIN));
 }
 
 #[test]

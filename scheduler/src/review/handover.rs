@@ -37,7 +37,11 @@ impl Review {
             is_in_rotation: candidate.rotation == Rotation::In,
             prefixes: candidate.prefixes.contents(),
         };
-        Handover { habits: pool.habits(), sizing: self.sizing.clone(), engines: candidates.iter().map(known).collect() }
+        Handover {
+            habits: pool.figures(),
+            sizing: self.sizing.clone(),
+            engines: candidates.iter().map(known).collect(),
+        }
     }
 
     /// An engine that was out of rotation starts on trial.
@@ -49,7 +53,7 @@ impl Review {
     ) {
         self.track(candidates);
         self.sizing = sizing;
-        pool.adopt(habits);
+        pool.set_figures(habits);
         for EngineHandover { name, speed, learner, is_in_rotation, prefixes } in engines {
             let Some(candidate) = candidates.iter_mut().find(|it| it.engine.name == name) else { continue };
             (candidate.speed, candidate.rotation) =

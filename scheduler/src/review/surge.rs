@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use crate::Time;
 use crate::candidate::Candidate;
-use crate::request::Tier;
 use crate::scheduler::Scheduler;
 use crate::speed::Speed;
 
@@ -44,10 +43,10 @@ impl Surge {
             return None;
         }
         let seconds = (now - std::mem::replace(&mut self.period_start, now)).as_secs_f64();
-        let offered = pool.take_offers();
+        let offered = pool.traffic.offers.take();
         let asked = offered.prefill_tokens * speed.prefill_per_token + offered.step_weight * speed.step_per_weight;
         // The stricter the target, the more steps an engine must make, and each reads the weights once.
-        let (_, tpot) = pool.strictest_targets(&Tier::default(), now);
+        let tpot = pool.strictest_tpot(None, now);
         let reading = tpot.map_or(0.0, |target| speed.step_base / target.as_secs_f64());
         let engines = candidates.iter().filter(|candidate| candidate.is_serving()).count();
         let capacity = seconds * engines as f64 * (1.0 - reading);

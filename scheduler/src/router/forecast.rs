@@ -83,7 +83,7 @@ impl<'a> Question<'a> {
 
     /// How much of a prompt like this is usually found in a cache.
     pub fn usual_hit(&self) -> f64 {
-        self.pool.hit_share() * self.prompt_tokens as f64
+        self.pool.traffic.hit_share.get() * self.prompt_tokens as f64
     }
 
     /// For each candidate. A loop that does nothing else lets their waits for memory overlap.

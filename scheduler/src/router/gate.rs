@@ -81,7 +81,8 @@ impl Gate {
         // One client's timeout must hold nobody else back.
         let is_implied = request.patience.is_some();
         let binding = if is_implied { Tier::default() } else { request.tier };
-        let (strictest_ttft, strictest_tpot) = pool.strictest_targets(&binding, now);
+        let strictest_ttft = pool.strictest_ttft(binding.ttft, now);
+        let strictest_tpot = pool.strictest_tpot(binding.tpot, now);
         let strictest_ttft = strictest_ttft.or(request.tier.ttft);
         let least_tpot = if is_implied { LEAST_IMPLIED_TPOT * survey.usual_step } else { 0.0 };
         let tpot = request.tier.tpot.map(|target| target.as_secs_f64().max(least_tpot));

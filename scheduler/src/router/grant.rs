@@ -87,7 +87,7 @@ pub(super) fn grant(
 
 fn book(question: &Question, candidate: &Candidate, charge: Charge, outlook: Outlook) -> Booking {
     let Question { pool, request, prompt_tokens, now, .. } = *question;
-    let attempt = pool.note_attempt(charge.held, prompt_tokens);
+    let attempt = pool.traffic.note_attempt(charge.held, prompt_tokens);
     request.demand.prompts.iter().for_each(|prompt| candidate.prefixes.insert(prompt));
     // The engine may yet refuse the request for free, so no one request may age the map by much.
     candidate.prefixes.note_unknown_tokens((charge.held.kv_tokens - prompt_tokens).min(MAX_FORECAST_OUTPUT_TOKENS));

@@ -61,7 +61,7 @@ pub enum Refusal {
 /// Decides on a request that has just arrived, or whose last attempt has just failed.
 pub fn admit(pool: &Arc<Scheduler>, candidates: &[Candidate], request: &Request, now: Time) -> Admission {
     pool.note_offer(request);
-    if pool.has_waiters_from(request.tier.priority) {
+    if pool.waiters.any_from(request.tier.priority) {
         let eligibility = Eligibility::new(candidates, request, pool.expected_output(request));
         let is_servable = candidates.iter().any(|candidate| eligibility.allows(candidate));
         return match (!is_servable).then(|| without_engine(&eligibility, candidates, request)) {
