@@ -24,14 +24,15 @@ pub struct Candidate {
     pub engine: Arc<Engine>,
     pub prefixes: Arc<PrefixMap>,
     pub role: Role,
-    /// Whether the poller would send it requests: it answers its probes, is awake, and is not drained.
+    /// Whether the poller would send the engine requests: it answers its probes, is awake, and is not drained.
     pub healthy: bool,
-    /// It does not answer, or sleeps, so the requests that it has will get nowhere.
+    /// The engine does not answer, or sleeps, so the requests that it has will get nowhere.
     pub is_unresponsive: bool,
-    /// When it joined a serving pool, or came back to one.
+    /// When the engine joined a serving pool, or came back to one.
     pub ramp_start: Option<Time>,
-    /// These four are set by the [review](crate::review). `failures` are those that no success has made up for.
+    /// This and the next three are set by the [review](crate::review).
     pub rotation: Rotation,
+    /// Those that no success has made up for.
     pub failures: u32,
     pub speed: Speed,
     /// How many times as long its steps take as they used to, or as its peers' do.
@@ -73,14 +74,15 @@ impl Candidate {
         }
     }
 
-    /// One that comes back starts with a part of its share.
+    /// An engine that comes back starts with a part of its share.
     pub fn set_healthy(&mut self, healthy: bool, now: Time) {
-        if !std::mem::replace(&mut self.healthy, healthy) && healthy {
+        if healthy && !self.healthy {
             self.ramp_start = Some(now);
         }
+        self.healthy = healthy;
     }
 
-    /// Whether it gets requests, if only on trial.
+    /// Whether the engine gets requests, if only on trial.
     pub fn is_serving(&self) -> bool {
         self.healthy && self.rotation != Rotation::Ejected
     }
@@ -89,15 +91,20 @@ impl Candidate {
         self.is_serving() && self.role == Role::Decode
     }
 
-    /// Whether it is worth leaving another engine for.
+    /// Whether this engine is worth leaving another for.
     pub fn is_live(&self, now: Time) -> bool {
         self.can_answer() && !self.engine.is_stalled(now)
     }
 
-    /// In (0, 1]: the part of a full share of the traffic that it should get.
+    /// In (0, 1]: the part of a full share of the traffic that the engine should get.
     pub fn ramp(&self, now: Time) -> f64 {
-        let ramp = |start| now.saturating_sub(start).div_duration_f64(RAMP).clamp(FIRST_SHARE, 1.0);
-        if self.rotation == Rotation::Trial { FIRST_SHARE } else { self.ramp_start.map_or(1.0, ramp) }
+        if self.rotation == Rotation::Trial {
+            return FIRST_SHARE;
+        }
+        match self.ramp_start {
+            Some(start) => now.saturating_sub(start).div_duration_f64(RAMP).clamp(FIRST_SHARE, 1.0),
+            None => 1.0,
+        }
     }
 
     /// Call it as soon as the metrics arrive, since it compares them with the ledger as it is now.
@@ -122,11 +129,12 @@ impl Candidate {
     pub fn set_capacity(&mut self, kv_tokens: Option<u64>, block_size: Option<u32>) {
         let block_size = block_size.unwrap_or(USUAL_CAPACITY.block_size);
         let capacity = kv_tokens.map(|kv_tokens| Capacity { kv_tokens, block_size });
-        if std::mem::replace(&mut self.capacity, capacity) != capacity
-            || self.prefixes.block_tokens() != (block_size as usize).max(1).next_multiple_of(BLOCK_TOKENS)
-        {
-            self.prefixes = Arc::new(PrefixMap::new(capacity.unwrap_or(Capacity { block_size, ..USUAL_CAPACITY })));
+        let block_tokens = (block_size as usize).max(1).next_multiple_of(BLOCK_TOKENS);
+        if capacity != self.capacity || block_tokens != self.prefixes.block_tokens() {
+            let assumed = capacity.unwrap_or(Capacity { block_size, ..USUAL_CAPACITY });
+            self.prefixes = Arc::new(PrefixMap::new(assumed));
         }
+        self.capacity = capacity;
     }
 
     /// The engine has lost its cache and its adapters.

@@ -1,6 +1,6 @@
-//! Holds an engine's gauges against the attempts that we have there.
+//! Compares an engine's gauges with the attempts that we have there.
 //!
-//! Fewer than we sent means that it has lost some. A queue of its own means that it needs no more.
+//! Fewer than we sent means that the engine has lost some. A queue of its own means that it needs no more.
 
 use crate::Time;
 use crate::ledger::Ledger;
@@ -27,15 +27,17 @@ pub(crate) struct Span {
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Census {
-    /// The attempts that it lacks, as seen while none was on its way there, and how often that has been seen again.
+    /// The attempts that the engine lacks, as seen while none was on its way there.
     shortfall: u64,
+    /// How often that shortfall has been seen again.
     confirmations: u32,
     /// When the shortfall was last seen to be no larger.
     steady_at: Time,
-    /// The latest spans in which it grew, newest first. What the engine lacks was probably sent in them.
+    /// The latest spans in which the shortfall grew, newest first. What the engine lacks was probably sent in them.
     pub rises: [Span; RISES],
-    /// When the gauges last covered all our attempts, and when they last showed ours and no others.
+    /// When the gauges last covered all our attempts.
     pub covered_at: Time,
+    /// When the gauges last showed our attempts and no others.
     pub matched_at: Time,
     ended_attempts: u64,
     /// The open attempts beyond which more would only wait in the engine.
@@ -48,37 +50,49 @@ impl Census {
         let open = ledger.open_attempts();
         // Whatever lacks vLLM's counters may have made its gauges up.
         let shortfall = if gauges.has_counters { open.saturating_sub(present) } else { 0 };
-        let have_all_arrived = ledger.have_all_arrived(now);
-        if have_all_arrived && shortfall > self.shortfall {
+        self.note_shortfall(shortfall, ledger.have_all_arrived(now), now);
+        if present == ledger.load().sequences {
+            self.matched_at = now;
+        }
+        self.limit_attempts(open, gauges.waiting, ledger.ended_attempts());
+        self
+    }
+
+    fn note_shortfall(&mut self, shortfall: u64, have_all_arrived: bool, now: Time) {
+        if shortfall > self.shortfall {
+            if !have_all_arrived {
+                return;
+            }
             self.rises.rotate_right(1);
             self.rises[0] = Span { start: self.steady_at, end: now };
         }
-        if have_all_arrived || shortfall <= self.shortfall {
-            let confirmed = self.confirmations.saturating_add(have_all_arrived.into());
-            self.confirmations = if shortfall == self.shortfall { confirmed } else { 0 };
-            self.shortfall = shortfall;
-            self.steady_at = now;
+        if shortfall != self.shortfall {
+            self.confirmations = 0;
+        } else if have_all_arrived {
+            self.confirmations = self.confirmations.saturating_add(1);
         }
+        self.shortfall = shortfall;
+        self.steady_at = now;
         if shortfall == 0 {
             self.covered_at = now;
             self.rises = Default::default();
         }
-        if present == ledger.load().sequences {
-            self.matched_at = now;
-        }
+    }
 
-        let ended_before = std::mem::replace(&mut self.ended_attempts, ledger.ended_attempts());
-        let queue = LEAST_QUEUE + 2 * (self.ended_attempts - ended_before);
-        self.max_attempts = if gauges.waiting > 0 {
-            Some(open.saturating_sub(gauges.waiting) + queue)
+    fn limit_attempts(&mut self, open: u64, waiting: u64, ended_attempts: u64) {
+        let newly_ended = ended_attempts - self.ended_attempts;
+        self.ended_attempts = ended_attempts;
+        self.max_attempts = if waiting > 0 {
+            let queue = LEAST_QUEUE + 2 * newly_ended;
+            Some(open.saturating_sub(waiting) + queue)
         } else {
             self.max_attempts.filter(|most| *most <= 2 * open).map(|most| 2 * most)
         };
-        self
     }
 
     /// How many of our attempts the engine surely lacks.
     pub fn missing(&self) -> u64 {
-        if u64::from(self.confirmations) > self.shortfall.min(MAX_DOUBT) { self.shortfall } else { 0 }
+        let is_confirmed = u64::from(self.confirmations) > self.shortfall.min(MAX_DOUBT);
+        if is_confirmed { self.shortfall } else { 0 }
     }
 }

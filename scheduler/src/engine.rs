@@ -13,13 +13,13 @@ use crate::ledger::Ledger;
 use crate::vitals::Vitals;
 
 /// A stalled engine that has been sent nothing for this long is worth another try.
-const STALL_TRIAL: Duration = Duration::from_secs(10);
+const STALL_RETRY: Duration = Duration::from_secs(10);
 
 /// Unique within the process, and never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct EngineId(u64);
 
-/// One engine: a data-parallel server has several. It outlives snapshots, so that a charge is
+/// One engine: a data-parallel server has several. An engine outlives snapshots, so that a charge is
 /// always released where it was made.
 pub struct Engine {
     pub id: EngineId,
@@ -46,10 +46,10 @@ impl Engine {
         })
     }
 
-    /// Whether it has left a request waiting in vain or failed many, and has given none any output since.
+    /// Whether the engine has left a request waiting in vain or failed many, and has given none any output since.
     pub fn is_stalled(&self, now: Time) -> bool {
-        let (_, last_sent) = self.ledger.last_sent();
-        self.vitals.stalled_at() > self.vitals.last_output() && now < last_sent + STALL_TRIAL
+        let is_due_a_try = now >= self.ledger.last_sent() + STALL_RETRY;
+        self.vitals.stalled_at() > self.vitals.last_output() && !is_due_a_try
     }
 }
 
@@ -66,9 +66,9 @@ pub struct Capacity {
 pub enum Rotation {
     #[default]
     In,
-    /// It did clearly worse than its peers, and gets nothing.
+    /// The engine did clearly worse than its peers, and gets nothing.
     Ejected,
-    /// It gets a request now and then, until a few have been answered.
+    /// The engine gets a request now and then, until a few have been answered.
     Trial,
 }
 
@@ -76,10 +76,10 @@ pub enum Rotation {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
-    /// It answers requests, and prefills those that are not worth splitting.
+    /// The engine answers requests, and prefills those that are not worth splitting.
     #[default]
     Decode,
-    /// It only prefills, and another engine reads the result from it.
+    /// The engine only prefills, and another engine reads the result from it.
     Prefill,
 }
 
@@ -87,6 +87,9 @@ impl Role {
     pub const ALL: [Self; 2] = [Self::Decode, Self::Prefill];
 
     pub fn name(self) -> &'static str {
-        ["decode", "prefill"][self as usize]
+        match self {
+            Self::Decode => "decode",
+            Self::Prefill => "prefill",
+        }
     }
 }

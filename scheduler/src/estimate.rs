@@ -55,7 +55,8 @@ impl<const WINDOW_MS: u32> Rate<WINDOW_MS> {
         let elapsed_ms = if elapsed_ms > u32::MAX - Self::SKEW_MS { 0 } else { elapsed_ms };
         // (1 − x/64)⁶⁴ is within 0.005 of e⁻ˣ, and several times quicker.
         let root = (1.0 - elapsed_ms as f32 * (1.0 / 64.0 / WINDOW_MS as f32)).max(0.0);
-        f32::from_bits((packed >> 32) as u32) * (0..6).fold(root, |power, _| power * power)
+        let fading = (0..6).fold(root, |power, _| power * power);
+        f32::from_bits((packed >> 32) as u32) * fading
     }
 }
 
@@ -71,8 +72,11 @@ mod tests {
 
     #[test]
     fn a_rate_settles_and_fades_even_as_its_clock_wraps() {
-        let (rate, start) = (Rate::<1000>::default(), u64::from(u32::MAX) - 5_000);
-        (0..1000).for_each(|tick| rate.add(2.0, ms(start + tick * 10)));
+        let rate = Rate::<1000>::default();
+        let start = u64::from(u32::MAX) - 5_000;
+        for tick in 0..1000 {
+            rate.add(2.0, ms(start + tick * 10));
+        }
         assert!((rate.per_second(ms(start + 10_000)) - 200.0).abs() < 2.0);
         assert!(rate.per_second(ms(start + 9_000)) < 205.0);
         assert!(rate.per_second(ms(start + 20_000)) < 0.1);

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 pub enum Failing {
     Unreachable,
     Declined,
-    /// It gave an error, or something that is no answer.
+    /// The engine gave an error, or something that is no answer.
     Error,
-    /// After its first output.
+    /// After the request's first output.
     Broke,
     Silent,
     Slow,
@@ -28,7 +28,7 @@ impl Failing {
         }
     }
 
-    /// Follows "it".
+    /// The rest of a sentence that starts with "it".
     pub fn habit(self) -> &'static str {
         match self {
             Self::Unreachable => "cannot be reached",
@@ -66,7 +66,7 @@ impl Failings {
         (self.counts[latest].load(Relaxed) > 0).then_some(Failing::ALL[latest])
     }
 
-    /// Whether its steps now take much longer than they did, or than its peers' do.
+    /// Whether the engine's steps now take much longer than they did, or than its peers' do.
     pub fn is_slow(&self) -> bool {
         self.is_slow.load(Relaxed)
     }

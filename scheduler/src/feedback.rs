@@ -1,8 +1,9 @@
-//! What attempts find out about engines. Shards send it, and the pool's [review](crate::review) weighs it.
+//! What attempts find out about engines. Shards send this feedback to the pool's [review](crate::review).
 
 use crate::Time;
 use crate::engine::EngineId;
 use crate::request::{Class, TenantId};
+use crate::speed::Speed;
 
 pub(crate) struct Feedback {
     pub tag: AttemptTag,
@@ -28,9 +29,15 @@ pub(crate) enum Finding {
     /// The first output has come, with its time if that tells of the engine's speed.
     Started(Option<FirstToken>),
     /// The first event came after so many seconds, for a prompt that was prefilled elsewhere.
-    Fetched(Fetch, f64),
+    Fetched {
+        fetch: Fetch,
+        seconds: f64,
+    },
     /// A stretch of a stream.
-    Decoded(Steps, Option<TpotTarget>),
+    Decoded {
+        steps: Steps,
+        tpot_target: Option<TpotTarget>,
+    },
     /// The answer is whole. `had_paused` if it was overdue on the way.
     Completed {
         steps: Option<Steps>,
@@ -41,7 +48,7 @@ pub(crate) enum Finding {
         stage: Stage,
         is_silence: bool,
     },
-    /// It was reported as silent, and now has output after all.
+    /// The attempt was reported as silent, and now has output after all.
     Resumed,
 }
 
@@ -52,22 +59,29 @@ pub(crate) struct TpotTarget {
     pub class: Class,
 }
 
-/// An engine may fail at one and not the other, so success at one does not make up for the other.
+/// An engine may fail at one stage and not the other, so success at one does not make up for the other.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Stage {
     BeforeOutput,
     AfterOutput,
 }
 
-/// It came after `seconds`, behind `prefill_tokens` that include its own, in a batch of `streams` and `weight`.
+/// The token came after `seconds`, behind `prefill_tokens` that include its own, in a batch of `streams` and `weight`.
 #[derive(Clone, Copy)]
 pub(crate) struct FirstToken {
     pub seconds: f64,
-    /// Whether it came within its target, if admission had counted on that in overload.
+    /// Whether the token came within its target, if admission had counted on that in overload.
     pub is_as_promised: Option<bool>,
     pub prefill_tokens: f64,
     pub streams: f64,
     pub weight: f64,
+}
+
+impl FirstToken {
+    /// What the same first token takes an engine of this speed.
+    pub fn seconds_at(&self, speed: Speed) -> f64 {
+        speed.delay(self.streams) + self.prefill_tokens * speed.prefill_per_token + speed.step(self.weight)
+    }
 }
 
 /// `count` decode steps at about `weight` took `seconds`, in which the engine also did `prefill_tokens`.
@@ -79,6 +93,14 @@ pub(crate) struct Steps {
     pub prefill_tokens: f64,
     /// Prefill that was under way at either end, of which an unknown part fell within.
     pub unsure_tokens: f64,
+}
+
+impl Steps {
+    /// The longest that these steps and the prefill among them take an engine of this speed.
+    pub fn seconds_at(&self, speed: Speed) -> f64 {
+        let prefill = (self.prefill_tokens + self.unsure_tokens) * speed.prefill_per_token;
+        prefill + self.count * speed.step(self.weight)
+    }
 }
 
 /// `tokens` come from another engine, and all else before the first token should take `other_seconds`.

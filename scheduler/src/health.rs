@@ -6,8 +6,8 @@ use crate::Time;
 
 /// A busy engine may miss a probe or two. A refused connection or an error status counts at once.
 const MAX_MISSED_PROBES: u32 = 3;
-/// How long output vouches for an engine whose probes fail.
-const OUTPUT_VOUCHES_FOR: Duration = Duration::from_secs(2);
+/// For this long after any output, an engine is up although its probes fail.
+const UP_AFTER_OUTPUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Probe {
@@ -19,9 +19,9 @@ pub enum Probe {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Verdict {
     Up,
-    /// Its probes fail, or have never passed. It may still be finishing what it has.
+    /// The probes fail, or have never passed. The engine may still be finishing what it has.
     Down,
-    /// Its probes get no answer, and its requests no output.
+    /// The probes get no answer, and the requests no output.
     Unresponsive,
 }
 
@@ -47,11 +47,13 @@ impl Health {
             Probe::Missed => self.missed_probes.saturating_add(1),
             Probe::Failed => MAX_MISSED_PROBES,
         };
-        let is_delivering = last_output.is_some_and(|time| now < time + OUTPUT_VOUCHES_FOR);
-        self.verdict = match probe {
-            _ if self.missed_probes < MAX_MISSED_PROBES || is_delivering => Verdict::Up,
-            Probe::Missed => Verdict::Unresponsive,
-            _ => Verdict::Down,
+        let is_delivering = last_output.is_some_and(|time| now < time + UP_AFTER_OUTPUT);
+        self.verdict = if self.missed_probes < MAX_MISSED_PROBES || is_delivering {
+            Verdict::Up
+        } else if probe == Probe::Missed {
+            Verdict::Unresponsive
+        } else {
+            Verdict::Down
         };
     }
 }

@@ -58,15 +58,22 @@ impl Mirror {
     /// Applies the next batch. One that was already applied is ignored, and one that follows a gap
     /// is refused: offer it again after the replay.
     pub fn handle_batch(&mut self, sequence: u64, events: &[Event], map: &PrefixMap) -> Result<(), Gap> {
-        match self.next_sequence {
-            Some(next) if sequence > next => return Err(Gap { replay_from: next }),
-            Some(next) if sequence < next => return Ok(()),
-            _ => self.next_sequence = Some(sequence.saturating_add(1)),
+        let expected = self.next_sequence.unwrap_or(sequence);
+        if sequence > expected {
+            return Err(Gap { replay_from: expected });
         }
+        if sequence < expected {
+            return Ok(());
+        }
+        self.next_sequence = Some(sequence.saturating_add(1));
         for event in events {
             match event {
                 Event::Stored { hashes, parent, token_ids } => self.store(hashes, *parent, token_ids, map),
-                Event::Removed(hashes) => hashes.iter().for_each(|&hash| self.remove(hash, map)),
+                Event::Removed(hashes) => {
+                    for &hash in hashes {
+                        self.remove(hash, map);
+                    }
+                }
                 Event::Cleared => {
                     self.blocks.clear();
                     map.clear();
@@ -83,24 +90,28 @@ impl Mirror {
     }
 
     fn store(&mut self, hashes: &[EngineHash], parent: Parent, token_ids: &[u32], map: &PrefixMap) {
-        let start = match parent {
-            Parent::Root(root) => Some((root, None)),
-            Parent::Block(hash) => self.blocks.get(&hash).map(|block| (block.place.hash, Some(block.place))),
-        };
-        // Blocks under a parent that we never saw, or of another size than the map's, tell us nothing.
-        let Some((parent, mut previous)) = start.filter(|_| token_ids.len() == hashes.len() * map.block_tokens())
-        else {
+        // Blocks of another size than the map's tell us nothing, and nor do those under a parent that we never saw.
+        if token_ids.len() != hashes.len() * map.block_tokens() {
             return;
+        }
+        let (parent, mut previous) = match parent {
+            Parent::Root(root) => (root, None),
+            Parent::Block(hash) => {
+                let Some(block) = self.blocks.get(&hash) else { return };
+                (block.place.hash, Some(block.place))
+            }
         };
         // Only unreported removals can leave us with so many more blocks than the engine has.
         if self.blocks.len() + hashes.len() > 2 * map.capacity_blocks() {
             self.blocks.clear();
-            return map.doubt_all();
+            map.doubt_all();
+            return;
         }
         let stride = map.block_tokens() / BLOCK_TOKENS;
         let ours = blocks::hash_tokens(parent, token_ids).skip(stride - 1).step_by(stride);
         for (&theirs, hash) in hashes.iter().zip(ours) {
-            let place = *previous.insert(Place::after(previous, hash));
+            let place = Place::after(previous, hash);
+            previous = Some(place);
             let block = self.blocks.entry(theirs).or_insert(Block { place, copies: 0 });
             block.copies = block.copies.saturating_add(1);
             map.confirm(place);
@@ -134,12 +145,15 @@ mod tests {
     }
 
     fn flush(map: &PrefixMap) {
-        (1..20).for_each(|round| map.insert(&prompt(round * 1000..round * 1000 + 320)));
+        for round in 1..20 {
+            map.insert(&prompt(round * 1000..round * 1000 + 320));
+        }
     }
 
     #[test]
     fn events_add_and_remove_blocks_that_another_gateway_sent() {
-        let (map, mut mirror) = (map(), Mirror::default());
+        let map = map();
+        let mut mirror = Mirror::default();
         let events = [stored(1..3, Parent::Root(0), 0..64), stored(3..4, Parent::Block(2), 64..96)];
         mirror.handle_batch(0, &events, &map).unwrap();
         assert_eq!(map.cached_tokens(&prompt(0..200)), 96);
@@ -151,7 +165,8 @@ mod tests {
 
     #[test]
     fn a_long_run_is_confirmed_and_evicted_block_by_block() {
-        let (map, mut mirror) = (map(), Mirror::default());
+        let map = map();
+        let mut mirror = Mirror::default();
         mirror.handle_batch(0, &[stored(0..20, Parent::Root(0), 0..640)], &map).unwrap();
         for left in (0..20).rev() {
             mirror.handle_batch(20 - left, &[Event::Removed(vec![left])], &map).unwrap();
@@ -161,8 +176,10 @@ mod tests {
 
     #[test]
     fn a_block_stored_twice_stays_until_removed_twice() {
-        let (map, mut mirror) = (map(), Mirror::default());
-        let (store, remove) = (stored(1..2, Parent::Root(0), 0..32), Event::Removed(vec![1]));
+        let map = map();
+        let mut mirror = Mirror::default();
+        let store = stored(1..2, Parent::Root(0), 0..32);
+        let remove = Event::Removed(vec![1]);
         mirror.handle_batch(0, &[store.clone(), store, remove.clone()], &map).unwrap();
         assert_eq!(map.cached_tokens(&prompt(0..40)), 32);
         mirror.handle_batch(1, &[remove], &map).unwrap();
@@ -171,7 +188,8 @@ mod tests {
 
     #[test]
     fn a_confirmed_block_ages_only_once_events_are_lost() {
-        let (map, mut mirror) = (map(), Mirror::default());
+        let map = map();
+        let mut mirror = Mirror::default();
         mirror.handle_batch(0, &[stored(1..2, Parent::Root(0), 0..32)], &map).unwrap();
         flush(&map);
         assert_eq!(map.cached_tokens(&prompt(0..40)), 32);
@@ -182,7 +200,8 @@ mod tests {
 
     #[test]
     fn affinity_survives_an_engine_that_tokenizes_differently() {
-        let (map, mut mirror) = (map(), Mirror::default());
+        let map = map();
+        let mut mirror = Mirror::default();
         map.insert(&prompt(0..70));
         mirror.handle_batch(0, &[stored(1..3, Parent::Root(0), 500..564)], &map).unwrap();
         assert_eq!(map.cached_tokens(&prompt(0..70)), 64);
@@ -190,7 +209,8 @@ mod tests {
 
     #[test]
     fn a_gap_asks_for_a_replay_and_a_repeat_is_ignored() {
-        let (map, mut mirror) = (map(), Mirror::default());
+        let map = map();
+        let mut mirror = Mirror::default();
         mirror.handle_batch(5, &[stored(1..2, Parent::Root(0), 0..32)], &map).unwrap();
         assert_eq!(mirror.handle_batch(8, &[Event::Cleared], &map), Err(Gap { replay_from: 6 }));
         assert_eq!(mirror.handle_batch(5, &[Event::Cleared], &map), Ok(()));
@@ -199,7 +219,8 @@ mod tests {
 
     #[test]
     fn the_table_stays_bounded_when_nothing_is_ever_removed() {
-        let (map, mut mirror) = (map(), Mirror::default());
+        let map = map();
+        let mut mirror = Mirror::default();
         for n in 0..5_000 {
             mirror.handle_batch(n, &[stored(n..n + 1, Parent::Root(n), 0..32)], &map).unwrap();
             assert!(mirror.blocks.len() <= 200);

@@ -30,11 +30,12 @@ pub struct Ledger {
     /// The attempts that await a first token in the low [`COUNT_BITS`], and above them the sum of the
     /// milliseconds at which each is due, which may wrap. One word, so that the two always agree.
     awaited: AtomicU64,
-    /// The number of the last attempt that was sent, and in microseconds when.
+    /// The number of the last attempt that was sent.
     last_attempt: AtomicU64,
+    /// In microseconds: when that was.
     last_sent: AtomicU64,
-    /// The attempts that have been sent, and those of them that the engine need no longer have.
     sent_attempts: AtomicU64,
+    /// Those of the sent attempts that the engine need no longer have.
     ended_attempts: AtomicU64,
     /// In microseconds: when all that has been sent should show in the engine's gauges.
     arrived_by: AtomicU64,
@@ -87,16 +88,20 @@ impl Ledger {
 
     pub(crate) fn pending_prefill(&self, now: Time) -> PendingPrefill {
         let tokens = self.prefill_tokens.load(Relaxed);
-        let age = micros(now).saturating_sub(self.prefill_since.load(Relaxed)) as f64 / 1e6;
-        let first_tokens = self.first_prefill_tokens.load(Relaxed).min(tokens) as f64;
-        PendingPrefill { tokens: tokens as f64, age: if tokens == 0 { 0.0 } else { age }, first_tokens }
+        let age_micros = micros(now).saturating_sub(self.prefill_since.load(Relaxed));
+        PendingPrefill {
+            tokens: tokens as f64,
+            age: if tokens == 0 { 0.0 } else { age_micros as f64 / 1e6 },
+            first_tokens: self.first_prefill_tokens.load(Relaxed).min(tokens) as f64,
+        }
     }
 
     /// Seconds by which the first tokens that are awaited are late, on average.
     pub(crate) fn lateness(&self, now: Time) -> f64 {
         let awaited = self.awaited.load(Relaxed);
         let count = awaited & ((1 << COUNT_BITS) - 1);
-        let late_ms = awaited_at(now).wrapping_mul(count).wrapping_sub(awaited).cast_signed() >> COUNT_BITS;
+        let if_due_now = awaited_at(now).wrapping_mul(count);
+        let late_ms = if_due_now.wrapping_sub(awaited).cast_signed() >> COUNT_BITS;
         late_ms.max(0) as f64 / 1e3 / count.max(1) as f64
     }
 
@@ -108,9 +113,14 @@ impl Ledger {
         self.awaited.fetch_sub(awaited_at(due), Relaxed);
     }
 
-    /// The number and the time of the last attempt that was sent.
-    pub(crate) fn last_sent(&self) -> (u64, Time) {
-        (self.last_attempt.load(Relaxed), Time::from_micros(self.last_sent.load(Relaxed)))
+    /// The number of the last attempt that was sent.
+    pub(crate) fn last_attempt(&self) -> u64 {
+        self.last_attempt.load(Relaxed)
+    }
+
+    /// When the last attempt was sent.
+    pub(crate) fn last_sent(&self) -> Time {
+        Time::from_micros(self.last_sent.load(Relaxed))
     }
 
     /// The attempts that the engine should have, or soon will.
@@ -202,7 +212,8 @@ impl Ledger {
 
     pub(crate) fn finish_prefill(&self, tokens: u64, now: Time) {
         self.done_prefill_tokens.fetch_add(tokens, Relaxed);
-        self.turn_to_prefill(self.prefill_tokens.fetch_sub(tokens, Relaxed) - tokens, now);
+        let pending_before = self.prefill_tokens.fetch_sub(tokens, Relaxed);
+        self.turn_to_prefill(pending_before - tokens, now);
     }
 
     fn turn_to_prefill(&self, tokens: u64, now: Time) {

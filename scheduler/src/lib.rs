@@ -1,7 +1,7 @@
 //! Every decision that the gateway makes. Nothing here has a socket, a clock or a runtime:
 //! callers pass the time in, so the same code runs on a shard and in virtual time.
 //!
-//! It routes to *engines*. A replica is one engine, unless it is data-parallel and has several.
+//! The scheduler routes to *engines*. A replica is one engine, unless it is data-parallel and has several.
 
 pub mod adapters;
 pub mod attempt;
@@ -52,4 +52,11 @@ fn seconds(seconds: f64) -> Duration {
 fn mix(a: u64, b: u64) -> u64 {
     let product = u128::from(a ^ 0x9e37_79b9_7f4a_7c15) * u128::from(b ^ 0xbf58_476d_1ce4_e5b9);
     (product >> 64) as u64 ^ product as u64
+}
+
+/// Of two in the middle, the lesser.
+fn median(figures: &mut [f64]) -> Option<f64> {
+    let middle = figures.len().checked_sub(1)? / 2;
+    let (_, median, _) = figures.select_nth_unstable_by(middle, f64::total_cmp);
+    Some(*median)
 }

@@ -36,9 +36,14 @@ struct Registration {
 }
 
 struct Call<T> {
-    /// `None` while unloading.
-    loading: Option<Source>,
+    purpose: Purpose,
+    /// Each with the adapter that it wants.
     waiters: Vec<(Source, T)>,
+}
+
+enum Purpose {
+    Load(Source),
+    Unload,
 }
 
 impl<T> Default for Loader<T> {
@@ -65,12 +70,9 @@ impl<T> Loader<T> {
     /// A request's grant said `must_load_adapter`, or the engine answered it with a 404.
     pub fn handle_need(&mut self, source: Source, waiter: T) {
         if !self.calls.contains_key(&source.name) {
-            match self.registered.get(&source.name).filter(|known| known.source != source) {
-                Some(stale) => self.unload(stale.source.clone()),
-                None => {
-                    self.calls.insert(source.name.clone(), Call { loading: Some(source.clone()), waiters: Vec::new() });
-                    self.actions.push_back(Action::Load(source.clone()));
-                }
+            match self.registered.get(&source.name) {
+                Some(known) if known.source != source => self.unload(known.source.clone()),
+                _ => self.load(source.clone()),
             }
         }
         if let Some(call) = self.calls.get_mut(&source.name) {
@@ -80,21 +82,35 @@ impl<T> Loader<T> {
 
     /// The call for `name` has ended.
     pub fn handle_done(&mut self, name: &str, succeeded: bool, now: Time) {
-        let Some(Call { loading, waiters }) = self.calls.remove(name) else { return };
-        match (&loading, succeeded) {
-            (Some(source), true) => {
+        let Some(Call { purpose, waiters }) = self.calls.remove(name) else { return };
+        if !succeeded {
+            let waiters = waiters.into_iter().map(|(_, waiter)| waiter).collect();
+            self.resume(waiters, false);
+            return;
+        }
+        let loaded = match purpose {
+            Purpose::Load(source) => {
                 self.registered.insert(name.to_owned(), Registration { source: source.clone(), last_resident: now });
+                Some(source)
             }
-            (None, true) => drop(self.registered.remove(name)),
-            (_, false) => {}
+            Purpose::Unload => {
+                self.registered.remove(name);
+                None
+            }
+        };
+        let mut served = Vec::new();
+        let mut unserved = Vec::new();
+        for (wanted, waiter) in waiters {
+            if loaded.as_ref() == Some(&wanted) {
+                served.push(waiter);
+            } else {
+                unserved.push((wanted, waiter));
+            }
         }
-        let (settled, unsettled): (Vec<_>, Vec<_>) =
-            waiters.into_iter().partition(|(wanted, _)| !succeeded || loading.as_ref() == Some(wanted));
-        if !settled.is_empty() {
-            let waiters = settled.into_iter().map(|(_, waiter)| waiter).collect();
-            self.actions.push_back(Action::Resume { waiters, is_loaded: succeeded });
+        self.resume(served, true);
+        for (wanted, waiter) in unserved {
+            self.handle_need(wanted, waiter);
         }
-        unsettled.into_iter().for_each(|(wanted, waiter)| self.handle_need(wanted, waiter));
     }
 
     /// A scrape shows the adapter at work on some engine, perhaps for another gateway.
@@ -108,20 +124,23 @@ impl<T> Loader<T> {
     pub fn handle_tick(&mut self, engines: &[&Candidate], configured: &[Source], now: Time) {
         let mut idle = Vec::new();
         for (name, Registration { source, last_resident }) in &mut self.registered {
-            let residency =
-                |candidate: &&Candidate| candidate.engine.slots.residency(source.id(), candidate.adapter_slots);
-            if engines.iter().map(residency).any(|residency| residency == Residency::Resident) {
+            let has_it_resident = |candidate: &&Candidate| {
+                candidate.engine.slots.residency(source.id(), candidate.adapter_slots) == Residency::Resident
+            };
+            if engines.iter().any(has_it_resident) {
                 *last_resident = now;
-            } else if now.saturating_sub(*last_resident) >= IDLE
-                && !self.calls.contains_key(name)
-                && configured.iter().any(|known| known.name == *name)
-            {
+                continue;
+            }
+            let is_idle = now.saturating_sub(*last_resident) >= IDLE && !self.calls.contains_key(name);
+            if is_idle && configured.iter().any(|known| known.name == *name) {
                 // Should the call fail, the next one is as far off.
                 *last_resident = now;
                 idle.push(source.clone());
             }
         }
-        idle.into_iter().for_each(|source| self.unload(source));
+        for source in idle {
+            self.unload(source);
+        }
     }
 
     /// Call it until it returns `None` after each `handle_*`.
@@ -129,8 +148,19 @@ impl<T> Loader<T> {
         self.actions.pop_front()
     }
 
+    fn resume(&mut self, waiters: Vec<T>, is_loaded: bool) {
+        if !waiters.is_empty() {
+            self.actions.push_back(Action::Resume { waiters, is_loaded });
+        }
+    }
+
+    fn load(&mut self, source: Source) {
+        self.calls.insert(source.name.clone(), Call { purpose: Purpose::Load(source.clone()), waiters: Vec::new() });
+        self.actions.push_back(Action::Load(source));
+    }
+
     fn unload(&mut self, source: Source) {
-        self.calls.insert(source.name.clone(), Call { loading: None, waiters: Vec::new() });
+        self.calls.insert(source.name.clone(), Call { purpose: Purpose::Unload, waiters: Vec::new() });
         self.actions.push_back(Action::Unload(source));
     }
 }
@@ -151,7 +181,9 @@ mod tests {
     #[test]
     fn many_requests_cause_one_load() {
         let mut loader = Loader::default();
-        (0..3).for_each(|waiter| loader.handle_need(source("a", "/1"), waiter));
+        for waiter in 0..3 {
+            loader.handle_need(source("a", "/1"), waiter);
+        }
         assert_eq!(actions(&mut loader), [Action::Load(source("a", "/1"))]);
         loader.handle_done("a", true, ms(0));
         assert_eq!(actions(&mut loader), [Action::Resume { waiters: vec![0, 1, 2], is_loaded: true }]);
@@ -181,7 +213,8 @@ mod tests {
 
     #[test]
     fn only_a_configured_adapter_that_lost_its_slot_is_unloaded() {
-        let (candidate, mut loader) = (fleet(1).remove(0), Loader::default());
+        let candidate = fleet(1).remove(0);
+        let mut loader = Loader::default();
         let listed = ["resident", "idle", "static"].map(|name| source(name, "/"));
         candidate.engine.slots.note_running(listed[0].id(), None);
         loader.handle_listing(listed.to_vec(), ms(0));

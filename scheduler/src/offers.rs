@@ -45,9 +45,10 @@ impl Offers {
         let sequences = request.demand.sequences();
         let kv_tokens = prompt_tokens.saturating_add(sequences.saturating_mul(output_tokens.into()));
         let weight = Load { sequences, kv_tokens, ..Load::default() }.weight();
+        let step_weight = (weight * f64::from(output_tokens)).min(u32::MAX.into());
         self.requests.fetch_add(1, Relaxed);
         self.prompt_tokens.fetch_add(prompt_tokens.min(LONG_PREFILL_TOKENS), Relaxed);
-        self.step_weight.fetch_add((weight * f64::from(output_tokens)).min(u32::MAX.into()) as u64, Relaxed);
+        self.step_weight.fetch_add(step_weight as u64, Relaxed);
         self.lowest_priority.fetch_min(request.tier.priority, Relaxed);
     }
 

@@ -10,17 +10,21 @@ use crate::estimate::Estimate;
 const LATE_SHARE: f64 = 0.03;
 const MARGIN_GAIN: f64 = 0.02;
 const LEAST_MARGIN: f64 = 0.4;
-/// On a slow pool, some seconds with no refusal prove nothing. It must grant this many first, or stay quiet this long.
+/// On a slow pool, some seconds with no refusal prove nothing.
+/// The pool must grant this many first, or stay quiet this long.
 const FEW_GRANTS: u64 = 20;
 const LONGEST_DOUBT: Duration = Duration::from_secs(60);
+/// No count of attempts is ever this.
+const NEVER: u64 = u64::MAX;
 
 pub(crate) struct Overload {
     /// The highest priority for which the pool is overloaded.
     priority: AtomicI32,
     /// In milliseconds.
     until: AtomicU64,
-    /// The pool's count of attempts when it last refused a request, and one with no long prefill.
+    /// The pool's count of attempts when it last refused a request.
     refused_at: AtomicU64,
+    /// The same if that request had no long prefill, or else [`NEVER`].
     short_refused_at: AtomicU64,
     ttft_margin: Estimate,
 }
@@ -31,19 +35,25 @@ impl Default for Overload {
             priority: 0.into(),
             until: 0.into(),
             refused_at: 0.into(),
-            short_refused_at: u64::MAX.into(),
+            short_refused_at: NEVER.into(),
             ttft_margin: Estimate::new(LEAST_MARGIN.midpoint(1.0)),
         }
     }
 }
 
 impl Overload {
+    /// Whether the pool is overloaded for this priority. Every shard writes the count of `attempts`, so it is read
+    /// only when it matters.
     pub fn reaches(&self, priority: i32, attempts: impl FnOnce() -> u64, now: Time) -> bool {
         let until = Time::from_millis(self.until.load(Relaxed));
-        let has_had_few = || {
-            !until.is_zero() && now < until + LONGEST_DOUBT && attempts() < self.refused_at.load(Relaxed) + FEW_GRANTS
-        };
-        (now < until || has_had_few()) && priority <= self.priority.load(Relaxed)
+        if priority > self.priority.load(Relaxed) {
+            return false;
+        }
+        if now < until {
+            return true;
+        }
+        let has_just_ended = !until.is_zero() && now < until + LONGEST_DOUBT;
+        has_just_ended && attempts() < self.refused_at.load(Relaxed) + FEW_GRANTS
     }
 
     /// Whether the pool's last decision was to refuse a request with no long prefill.
@@ -61,13 +71,17 @@ impl Overload {
         self.ttft_margin.set((self.ttft_margin() + change).clamp(LEAST_MARGIN, 1.0));
     }
 
-    /// An overload of a higher priority is left to end by itself.
+    /// `is_short` if the cause is the refusal of a request with no long prefill. An overload of a higher
+    /// priority is left to end by itself.
     pub fn set(&self, priority: i32, until: Time, attempts: u64, is_short: bool, now: Time) {
-        if !priority.checked_add(1).is_some_and(|higher| self.reaches(higher, || attempts, now)) {
-            self.priority.store(priority, Relaxed);
-            self.until.fetch_max(until.as_millis() as u64, Relaxed);
-            self.refused_at.store(attempts, Relaxed);
-            self.short_refused_at.store(if is_short { attempts } else { u64::MAX }, Relaxed);
+        if let Some(higher) = priority.checked_add(1)
+            && self.reaches(higher, || attempts, now)
+        {
+            return;
         }
+        self.priority.store(priority, Relaxed);
+        self.until.fetch_max(until.as_millis() as u64, Relaxed);
+        self.refused_at.store(attempts, Relaxed);
+        self.short_refused_at.store(if is_short { attempts } else { NEVER }, Relaxed);
     }
 }

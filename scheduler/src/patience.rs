@@ -29,7 +29,7 @@ pub struct Patience {
     pub for_answer: Option<Duration>,
 }
 
-/// Of one pool. Every shard writes it, and of two racing votes one may be lost.
+/// Of one pool. Every shard writes the table, and of two racing votes one may be lost.
 pub struct Timeouts(Box<[Ballots]>);
 
 /// Each is a packed [`Ballot`].
@@ -75,7 +75,8 @@ impl Timeouts {
         let (slot, tag) = self.find(client);
         for (packed, waited) in [(&slot.for_output, first_output), (&slot.for_answer, whole)] {
             let ballot = Ballot::read(packed, now);
-            if ballot.tag == tag && ballot.votes > 0 && waited > ballot.timeout.mul_f64(1.0 + TOLERANCE) {
+            let is_own = ballot.tag == tag && ballot.votes > 0;
+            if is_own && waited > ballot.timeout.mul_f64(1.0 + TOLERANCE) {
                 Ballot { votes: ballot.votes / 2, ..ballot }.write(packed);
             }
         }
@@ -121,12 +122,15 @@ impl Ballot {
     fn cast(self, packed: &AtomicU64, now: Time) {
         let leader = Self::read(packed, now);
         let agrees = leader.tag == self.tag && are_alike(leader.timeout, self.timeout);
-        let result = match leader.votes {
-            0 => self,
+        let result = if leader.votes == 0 {
+            self
+        } else if !agrees {
+            Self { votes: leader.votes - 1, ..leader }
+        } else if leader.lapses.as_secs() == self.lapses.as_secs() {
             // A program that is stopped drops all its requests at once, which says no more than one would.
-            _ if agrees && leader.lapses.as_secs() == self.lapses.as_secs() => leader,
-            votes if agrees => Self { votes: (votes + 1).min(MAX_VOTES), ..self },
-            votes => Self { votes: votes - 1, ..leader },
+            leader
+        } else {
+            Self { votes: (leader.votes + 1).min(MAX_VOTES), ..self }
         };
         result.write(packed);
     }

@@ -39,7 +39,7 @@ pub struct TenantId(pub u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum TargetSource {
     Tier,
-    /// Its client's, as far as that has been learned.
+    /// Its client's timeout, as far as that has been learned.
     Timeout,
 }
 
@@ -66,7 +66,7 @@ pub struct Request {
     pub tenant: TenantId,
     pub adapter: Option<AdapterId>,
     pub is_streamed: bool,
-    /// Its stream may show nothing while the engine works on it.
+    /// The stream may show nothing while the engine works on it.
     pub hides_start: bool,
     /// How long its replica may need before the engine has it, as to fetch media.
     pub preparation: Duration,
@@ -80,12 +80,12 @@ pub struct Request {
     pub tried: Vec<EngineId>,
     /// Whether any attempt has been made.
     pub is_retry: bool,
-    /// It goes there while that engine serves, to show whose fault its last attempt was.
+    /// The request goes there while that engine serves, to show whose fault its last attempt was.
     pub returns_to: Option<EngineId>,
     pub splitting: Splitting,
-    /// What an engine had cached of it before a split, after which the prefix map claims that it has all.
+    /// What an engine had cached of the prompt before a split, after which the prefix map claims that it has all.
     pub cached_before: Option<(EngineId, u64)>,
-    /// With no engine in rotation, it waits for one.
+    /// With no engine in rotation, the request waits for one.
     pub awaits_engine: bool,
     /// Whether its grant should carry every candidate's figures.
     pub explain: bool,
@@ -115,24 +115,28 @@ impl Request {
         }
     }
 
-    /// Readies it for another engine. It has missed its target already, and a late answer is better
+    /// Readies the request for another engine. Its target is missed already, and a late answer is better
     /// than none, so it may now wait for `patience`, or as long as its tier would have if that is more.
     pub fn retry(&mut self, failed: EngineId, patience: Duration, now: Time) {
         self.tried.push(failed);
         self.start_again(patience, now);
     }
 
-    /// It was taken for lost. In case that was wrong, the next attempt gets longer.
+    /// The request was taken for lost. In case that was wrong, the next attempt gets longer.
     pub fn note_loss(&mut self, stays_on_engine: bool) {
         let factor = if stays_on_engine { 2 } else { 1 };
         self.preparation = factor * self.preparation + Duration::from_secs(1);
     }
 
-    /// Readies it again, with no engine ruled out. What has failed once is not split.
+    /// Readies the request again, with no engine ruled out. What has failed once is not split.
     pub fn start_again(&mut self, patience: Duration, now: Time) {
-        (self.since, self.is_retry, self.awaits_engine) = (now, true, false);
-        (self.splitting, self.returns_to) = (Splitting::Never, None);
-        self.tier.max_queue = Some(self.tier.max_queue.or(self.tier.ttft).unwrap_or(MAX_WAIT).max(patience));
+        self.since = now;
+        self.is_retry = true;
+        self.awaits_engine = false;
+        self.splitting = Splitting::Never;
+        self.returns_to = None;
+        let tier_wait = self.tier.max_queue.or(self.tier.ttft).unwrap_or(MAX_WAIT);
+        self.tier.max_queue = Some(tier_wait.max(patience));
     }
 
     /// The tier's TTFT for a prompt of this size, in seconds. A client's patience does not grow with the prompt.
@@ -146,21 +150,28 @@ impl Request {
         Class { priority: self.tier.priority, source }
     }
 
-    /// Whether its tier's targets decide how long it waits. Lasting overload then refuses it at once.
+    /// Whether the tier's targets decide how long the request waits. Lasting overload then refuses it at once.
     pub(crate) fn waits_by_targets(&self) -> bool {
-        self.tier.max_queue.is_none() && self.tier.ttft.is_some() && (self.is_streamed || self.tier.tpot.is_some())
+        let has_targets = self.tier.ttft.is_some() && (self.is_streamed || self.tier.tpot.is_some());
+        has_targets && self.tier.max_queue.is_none()
     }
 
     /// When the request stops waiting. By its targets, that is when the whole answer was due.
     pub(crate) fn deadline(&self, expected_output: u32) -> Time {
-        if let Some(patience) = self.patience.filter(|_| self.waits_by_targets()) {
-            return self.since + patience.mul_f64(QUEUE_SHARE);
+        self.since.saturating_add(self.longest_wait(expected_output))
+    }
+
+    fn longest_wait(&self, expected_output: u32) -> Duration {
+        if !self.waits_by_targets() {
+            return self.tier.max_queue.unwrap_or(MAX_WAIT);
         }
-        let by_targets = self.ttft_target().filter(|_| self.waits_by_targets()).map_or(MAX_WAIT, |ttft| {
-            let output_tokens = f64::from(self.demand.output_limit.unwrap_or(expected_output));
-            crate::seconds(ttft + output_tokens * self.tier.tpot.unwrap_or_default().as_secs_f64()).min(MAX_WAIT)
-        });
-        self.since.saturating_add(self.tier.max_queue.unwrap_or(by_targets))
+        if let Some(patience) = self.patience {
+            return patience.mul_f64(QUEUE_SHARE);
+        }
+        let ttft = self.ttft_target().unwrap_or_default();
+        let tpot = self.tier.tpot.unwrap_or_default().as_secs_f64();
+        let output_tokens = f64::from(self.demand.output_limit.unwrap_or(expected_output));
+        crate::seconds(ttft + output_tokens * tpot).min(MAX_WAIT)
     }
 }
 

@@ -43,10 +43,10 @@ impl Default for RetryPolicy {
     }
 }
 
-/// One for each pool. It keeps retries from multiplying an outage.
+/// One for each pool, to keep retries from multiplying an outage.
 #[derive(Default)]
 pub struct RetryCredit {
-    /// It may owe two bursts and a tenant only one, so that no tenant's bad requests use up the others' retries.
+    /// The pool may owe two bursts and a tenant only one, so that no tenant's bad requests use up the others' retries.
     pool: Credit,
     tenants: [Credit; TENANT_BUCKETS],
 }
@@ -80,7 +80,8 @@ struct Credit {
 impl Credit {
     fn spend(&self, burst: u64, now: Time) -> bool {
         let now = now.as_millis() as u64;
-        self.earn(now.saturating_sub(self.floor_paid_until.fetch_max(now, Relaxed)) * FLOOR_PER_MILLISECOND);
+        let paid_until = self.floor_paid_until.fetch_max(now, Relaxed);
+        self.earn(now.saturating_sub(paid_until) * FLOOR_PER_MILLISECOND);
         let borrow = |debt: u64| Some(debt + RETRY).filter(|debt| *debt <= burst * RETRY);
         self.debt.fetch_update(Relaxed, Relaxed, borrow).is_ok()
     }
@@ -101,12 +102,20 @@ impl Failures {
     /// Notes a failure, and says whether to try again. An attempt that cost no engine anything is free.
     pub fn may_retry(&mut self, fault: Fault, spend: impl FnOnce() -> bool) -> bool {
         self.attempts += 1;
-        self.breaks += u32::from(fault == Fault::Broke);
-        let is_hopeful = fault != Fault::Request && self.attempts < MAX_ATTEMPTS && self.breaks < MAX_BREAKS;
-        is_hopeful && (matches!(fault, Fault::Unreachable | Fault::Lost) || spend())
+        if fault == Fault::Broke {
+            self.breaks += 1;
+        }
+        if self.attempts >= MAX_ATTEMPTS || self.breaks >= MAX_BREAKS {
+            return false;
+        }
+        match fault {
+            Fault::Request => false,
+            Fault::Unreachable | Fault::Lost => true,
+            Fault::Declined | Fault::Broke => spend(),
+        }
     }
 
-    /// Whether it has broken on as many engines as it may, and no more.
+    /// Whether the request has broken on as many engines as it may, and no more.
     pub fn has_just_broken_out(&self) -> bool {
         self.breaks == MAX_BREAKS
     }
@@ -123,7 +132,8 @@ mod tests {
 
     #[test]
     fn an_outage_gets_the_burst_and_then_only_what_is_earned() {
-        let (credit, policy) = (RetryCredit::default(), RetryPolicy { ratio: 0.2, burst: 50 });
+        let credit = RetryCredit::default();
+        let policy = RetryPolicy { ratio: 0.2, burst: 50 };
         let retried = |_: &u32| {
             credit.note_request(TenantId(1), policy);
             credit.spend(TenantId(1), policy, Time::ZERO)

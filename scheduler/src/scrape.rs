@@ -42,8 +42,14 @@ pub struct Observed {
     pub(crate) census: Census,
     kv_usage: f64,
     tokens_total: Option<u64>,
-    /// The engine's count of prefill tokens and the ledger's, as of the same requests.
-    prefill_totals: Option<(u64, u64)>,
+    prefill_totals: Option<PrefillTotals>,
+}
+
+/// The engine's count of prefill tokens and the ledger's, as of the same requests.
+#[derive(Clone, Copy)]
+struct PrefillTotals {
+    begun: u64,
+    sent: u64,
 }
 
 /// Load that the ledger does not explain.
@@ -83,33 +89,24 @@ impl Observed {
 
         let (prefill_tokens, prefill_totals) =
             foreign_prefill(scrape, earlier, own, engine.ledger.sent_prefill_tokens());
-        let presence = match all_sequences {
-            0 => Presence::None,
-            _ if scrape.running >= own.sequences => Presence::Running,
-            all if 2 * all < own.sequences => Presence::Few,
-            _ if scrape.waiting > 0 => Presence::Queueing,
-            _ => Presence::Most,
-        };
-        let counted_at = scrape.tokens_total.map(|total| match earlier {
-            Some(Self { tokens_total: Some(before), .. }) if *before != total => now,
-            _ => earlier.and_then(|earlier| earlier.activity.counted_at).unwrap_or_default(),
-        });
-        // No token is counted during a long prefill, but each of its steps takes blocks.
-        let moved_at = match earlier {
-            Some(earlier) if earlier.tokens_total == scrape.tokens_total && earlier.kv_usage == usage => {
-                earlier.activity.moved_at
-            }
-            _ => now,
-        };
+
         let gauges =
             Gauges { running: scrape.running, waiting: scrape.waiting, has_counters: scrape.tokens_total.is_some() };
-        let census = earlier.map(|earlier| earlier.census).unwrap_or_default().after(gauges, &engine.ledger, now);
-        let Census { covered_at, matched_at, .. } = census;
+        let earlier_census = earlier.map(|earlier| earlier.census).unwrap_or_default();
+        let census = earlier_census.after(gauges, &engine.ledger, now);
+        let activity = Activity {
+            at: now,
+            counted_at: counted_at(scrape, earlier, now),
+            moved_at: moved_at(scrape, usage, earlier, now),
+            covered_at: census.covered_at,
+            matched_at: census.matched_at,
+            presence: presence(scrape, all_sequences, own),
+        };
         Self {
             foreign: Foreign { sequences, kv_tokens, prefill_tokens },
             sharing,
             prefill_began: earlier.map_or(now, |earlier| (earlier.activity.at + now) / 2),
-            activity: Activity { at: now, counted_at, moved_at, covered_at, matched_at, presence },
+            activity,
             census,
             kv_usage: usage,
             tokens_total: scrape.tokens_total,
@@ -118,12 +115,46 @@ impl Observed {
     }
 }
 
-fn foreign_prefill(scrape: &Scrape, earlier: Option<&Observed>, own: Load, sent: u64) -> (u64, Option<(u64, u64)>) {
+fn presence(scrape: &Scrape, all_sequences: u64, own: Load) -> Presence {
+    if all_sequences == 0 {
+        Presence::None
+    } else if scrape.running >= own.sequences {
+        Presence::Running
+    } else if 2 * all_sequences < own.sequences {
+        Presence::Few
+    } else if scrape.waiting > 0 {
+        Presence::Queueing
+    } else {
+        Presence::Most
+    }
+}
+
+fn counted_at(scrape: &Scrape, earlier: Option<&Observed>, now: Time) -> Option<Time> {
+    let total = scrape.tokens_total?;
+    let Some(earlier) = earlier else { return Some(Time::ZERO) };
+    if earlier.tokens_total.is_some_and(|before| before != total) {
+        Some(now)
+    } else {
+        Some(earlier.activity.counted_at.unwrap_or(Time::ZERO))
+    }
+}
+
+/// No token is counted during a long prefill, but each of its steps takes blocks.
+fn moved_at(scrape: &Scrape, kv_usage: f64, earlier: Option<&Observed>, now: Time) -> Time {
+    let Some(earlier) = earlier else { return now };
+    let is_unchanged = earlier.tokens_total == scrape.tokens_total && earlier.kv_usage == kv_usage;
+    if is_unchanged { earlier.activity.moved_at } else { now }
+}
+
+/// The prefill tokens that others have sent since the `earlier` scrape, and the totals to compare the next with.
+fn foreign_prefill(scrape: &Scrape, earlier: Option<&Observed>, own: Load, sent: u64) -> (u64, Option<PrefillTotals>) {
     let Some(begun) = scrape.prefill_tokens_total else { return (0, None) };
-    let earlier = earlier.and_then(|observed| observed.prefill_totals);
-    let (begun_before, sent_before) = earlier.unwrap_or((begun, sent.wrapping_sub(own.prefill_tokens)));
-    let (newly_begun, newly_sent) = (begun.saturating_sub(begun_before), sent.wrapping_sub(sent_before));
+    let before = earlier.and_then(|observed| observed.prefill_totals);
+    let before = before.unwrap_or(PrefillTotals { begun, sent: sent.wrapping_sub(own.prefill_tokens) });
+    let newly_begun = begun.saturating_sub(before.begun);
+    let newly_sent = sent.wrapping_sub(before.sent);
+    let foreign_tokens = newly_begun.saturating_sub(newly_sent).min(MAX_PREFILL_TOKENS);
     // What we sent and the engine has yet to begin belongs to the next interval.
     let not_begun = newly_sent.saturating_sub(newly_begun).min(own.prefill_tokens);
-    (newly_begun.saturating_sub(newly_sent).min(MAX_PREFILL_TOKENS), Some((begun, sent.wrapping_sub(not_begun))))
+    (foreign_tokens, Some(PrefillTotals { begun, sent: sent.wrapping_sub(not_begun) }))
 }

@@ -32,9 +32,15 @@ pub struct Sizing {
     offered: f64,
     granted: f64,
     #[serde(skip)]
-    last: Option<(Time, WorkTotals)>,
+    last: Option<Tick>,
     #[serde(skip)]
     worked_at: Option<Time>,
+}
+
+#[derive(Clone, Copy)]
+struct Tick {
+    at: Time,
+    work: WorkTotals,
 }
 
 /// Summed over engines, so that 1 is all of one engine.
@@ -58,7 +64,7 @@ impl Need {
         self.engines.ceil() as u64
     }
 
-    /// Offered work over what the pool can serve within its targets. With no engine, it is as if there were one.
+    /// Offered work over what the pool can serve within its targets. A pool with no engine counts as having one.
     pub fn load_ratio(&self) -> f64 {
         self.engines / self.serving.max(1) as f64
     }
@@ -71,66 +77,97 @@ impl Sizing {
 
     pub(crate) fn handle_tick(&mut self, pool: &Scheduler, candidates: &[&mut Candidate], now: Time) {
         let work = pool.work();
-        let Some((then, before)) = self.last.replace((now, work)).filter(|(then, _)| *then < now) else { return };
-        let seconds = (now - then).as_secs_f64();
-        let approach = |figure: &mut f64, sample: f64| *figure += (sample - *figure) * (seconds / MEMORY).min(1.0);
-        approach(&mut self.offered, (work.offered - before.offered) as f64 / seconds);
+        let Some(last) = self.last.replace(Tick { at: now, work }) else { return };
+        if last.at >= now {
+            return;
+        }
+        let seconds = (now - last.at).as_secs_f64();
+        let gain = (seconds / MEMORY).min(1.0);
+        approach(&mut self.offered, (work.offered - last.work.offered) as f64 / seconds, gain);
         // With no engine at work, what the work took is remembered, so that the demand can still be sized.
         let is_working = candidates.iter().any(|candidate| candidate.is_live(now));
         if is_working {
-            approach(&mut self.granted, (work.granted - before.granted) as f64 / seconds);
+            approach(&mut self.granted, (work.granted - last.work.granted) as f64 / seconds, gain);
         }
         let scale = (self.offered + work.waiting as f64 / MINUTE) / self.granted.max(1e-9);
-        let scale = scale.clamp(if is_working { 1.0 } else { 0.0 }, MAX_SCALE);
-        let ttft = pool.strictest_ttft(None, now);
-        let tpot = pool.strictest_tpot(None, now);
+        let least_scale = if is_working { 1.0 } else { 0.0 };
+        let scale = scale.clamp(least_scale, MAX_SCALE);
+        let has_demand = work.offered > last.work.offered || work.waiting > 0;
+
         for role in Role::ALL {
-            let engines = || candidates.iter().filter(move |it| it.role == role);
-            let (usage, latest) =
-                (&mut self.usages[role as usize], engines().fold(Utilisation::default(), |sum, it| sum.with(it, now)));
-            if is_working {
-                approach(&mut usage.prefill, latest.prefill);
-                approach(&mut usage.batches, latest.batches);
-                approach(&mut usage.memory, latest.memory);
+            let engines = Vec::from_iter(candidates.iter().map(|it| &**it).filter(|it| it.role == role));
+            let mut latest = Utilisation::default();
+            for candidate in &engines {
+                latest.add(candidate, now);
             }
-            if work.offered > before.offered || work.waiting > 0 || latest.batches > 0.0 {
+            let usage = &mut self.usages[role as usize];
+            if is_working {
+                approach(&mut usage.prefill, latest.prefill, gain);
+                approach(&mut usage.batches, latest.batches, gain);
+                approach(&mut usage.memory, latest.memory, gain);
+            }
+            if has_demand || latest.batches > 0.0 {
                 self.worked_at = Some(now);
             }
-            let mean = |figure: fn(&Candidate) -> f64| {
-                engines().map(|it| figure(it)).sum::<f64>() / engines().count().max(1) as f64
-            };
-            let longest_prefill = mean(|it| it.speed.prefill_per_token) * TTFT_PROMPT_TOKENS as f64;
-            let tightness = ttft.map_or(0.0, |target| (longest_prefill / target.as_secs_f64()).min(1.0));
-            // More engines do nothing for a target that an empty step would miss.
-            let empty_step = tpot
-                .map(|target| mean(|it| it.speed.step_base) / target.as_secs_f64())
-                .filter(|share| *share < MAX_BUSY);
-            let (prefill, busy) = (scale * usage.prefill, scale * (usage.prefill + usage.batches));
-            let by_ttft = busy / MAX_BUSY + SPARES * tightness * prefill.sqrt();
-            let by_tpot = busy / (1.0 - empty_step.unwrap_or(0.0));
-            let by_memory = busy + scale * usage.memory / (1.0 - pool.headroom());
-            let serving = engines().filter(|it| it.is_serving()).count();
+
+            let serving = engines.iter().filter(|it| it.is_serving()).count();
             let least = if serving == 0 && role == Role::Decode { 1.0 } else { f64::EPSILON };
             let is_in_use = self.worked_at.is_some_and(|at| (now - at).as_secs_f64() < MINUTE);
-            let engines = if is_in_use { by_ttft.max(by_tpot).max(by_memory).max(least) } else { 0.0 };
-            self.needs[role as usize] = Need { engines, serving };
+            let needed = if is_in_use { usage.engines_needed(scale, pool, &engines, now).max(least) } else { 0.0 };
+            self.needs[role as usize] = Need { engines: needed, serving };
         }
     }
 }
 
 impl Utilisation {
-    fn with(self, candidate: &Candidate, now: Time) -> Self {
-        let (ledger, speed, observed) = (&candidate.engine.ledger, candidate.speed, candidate.observed_at(now));
-        let (load, foreign) = (ledger.load(), observed.map(|observed| observed.foreign).unwrap_or_default());
+    fn add(&mut self, candidate: &Candidate, now: Time) {
+        let ledger = &candidate.engine.ledger;
+        let speed = candidate.speed;
+        let load = ledger.load();
+        let observed = candidate.observed_at(now);
+        let foreign = observed.map(|observed| observed.foreign).unwrap_or_default();
+
         let prefill = (ledger.prefill_rate(now) * speed.prefill_per_token).min(1.0);
-        let weights = (1.0 - prefill) * (speed.step_base / speed.step(load.weight() + foreign.weight()).max(1e-9));
-        let shared = observed.map_or(0.0, |observed| observed.sharing) * load.cached_tokens as f64;
-        let held = (load.kv_tokens as f64 + foreign.kv_tokens as f64 - shared).max(0.0);
-        Self {
-            prefill: self.prefill + prefill,
-            batches: self.batches + (1.0 - prefill - weights),
-            memory: self.memory
-                + candidate.capacity.map_or(0.0, |capacity| weights * held / capacity.kv_tokens.max(1) as f64),
+        let step = speed.step(load.weight() + foreign.weight()).max(1e-9);
+        let reading_weights = (1.0 - prefill) * (speed.step_base / step);
+        self.prefill += prefill;
+        self.batches += 1.0 - prefill - reading_weights;
+
+        if let Some(capacity) = candidate.capacity {
+            let shared = observed.map_or(0.0, |observed| observed.sharing) * load.cached_tokens as f64;
+            let held = (load.kv_tokens as f64 + foreign.kv_tokens as f64 - shared).max(0.0);
+            self.memory += reading_weights * held / capacity.kv_tokens.max(1) as f64;
         }
     }
+
+    /// How many like these `engines` it takes to do `scale` times as much within the pool's targets.
+    fn engines_needed(&self, scale: f64, pool: &Scheduler, engines: &[&Candidate], now: Time) -> f64 {
+        let mean = |figure: fn(&Candidate) -> f64| {
+            engines.iter().map(|it| figure(it)).sum::<f64>() / engines.len().max(1) as f64
+        };
+        let prefill = scale * self.prefill;
+        let busy = scale * (self.prefill + self.batches);
+
+        let longest_prefill = mean(|it| it.speed.prefill_per_token) * TTFT_PROMPT_TOKENS as f64;
+        let tightness = match pool.strictest_ttft(None, now) {
+            Some(target) => (longest_prefill / target.as_secs_f64()).min(1.0),
+            None => 0.0,
+        };
+        let by_ttft = busy / MAX_BUSY + SPARES * tightness * prefill.sqrt();
+
+        let empty_step_share = match pool.strictest_tpot(None, now) {
+            Some(target) => mean(|it| it.speed.step_base) / target.as_secs_f64(),
+            None => 0.0,
+        };
+        // More engines do nothing for a target that an empty step would miss.
+        let by_tpot = if empty_step_share < MAX_BUSY { busy / (1.0 - empty_step_share) } else { busy };
+
+        let by_memory = busy + scale * self.memory / (1.0 - pool.headroom());
+        by_ttft.max(by_tpot).max(by_memory)
+    }
+}
+
+/// Moves `figure` by `gain` of the way to `sample`.
+fn approach(figure: &mut f64, sample: f64, gain: f64) {
+    *figure += (sample - *figure) * gain;
 }

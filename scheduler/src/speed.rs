@@ -46,7 +46,7 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    /// An 8B model over a link of 400 Gbit/s. It errs fast, since only a split can correct it.
+    /// An 8B model over a link of 400 Gbit/s. The guess errs fast, since only a split can correct it.
     pub const USUAL: Self = Self { base: 0.005, per_token: 2.6e-6 };
 
     /// Two engines' first transfer starts with a handshake, which no forecast knows of.

@@ -25,7 +25,7 @@ pub fn prompt(tokens: impl IntoIterator<Item = u32>) -> Prompt {
     Prompt { tokens: tokens.len() as u32, hashes: hash_tokens(0, &tokens).collect() }
 }
 
-/// It arrives at time zero, and is expected to produce 300 tokens.
+/// The request arrives at time zero, and is expected to produce 300 tokens.
 pub fn request(tokens: Range<u32>) -> Request {
     Request::new(Demand { prompts: vec![prompt(tokens)], choices: 1, output_limit: None }, ms(0))
 }

@@ -21,8 +21,8 @@ pub struct Vitals {
     moved_at: AtomicU64,
     covered_at: AtomicU64,
     matched_at: AtomicU64,
-    /// The start and end of each of the census's rises.
-    rises: [[AtomicU64; 2]; RISES],
+    /// As in [`Census`](crate::census::Census).
+    rises: [AtomicSpan; RISES],
     stalled_at: AtomicU64,
     failed_at: AtomicU64,
     /// With no output in between.
@@ -33,13 +33,19 @@ pub struct Vitals {
     is_out: AtomicBool,
 }
 
+#[derive(Default)]
+struct AtomicSpan {
+    start: AtomicU64,
+    end: AtomicU64,
+}
+
 /// What the last scrape showed of the engine's work.
 #[derive(Clone, Copy)]
 pub(crate) struct Activity {
     pub at: Time,
-    /// When its counters of tokens last rose, if it has any.
+    /// When the counters of tokens last rose, or zero if they never have. `None` if the engine has none.
     pub counted_at: Option<Time>,
-    /// When its counters or its KV usage last changed.
+    /// When the counters or the KV usage last changed.
     pub moved_at: Time,
     /// As in [`Census`](crate::census::Census).
     pub covered_at: Time,
@@ -54,16 +60,20 @@ pub(crate) enum Presence {
     Few,
     /// At least half. Some are always on their way in or out.
     Most,
-    /// As many, and it says that some wait their turn.
+    /// As many, and the engine says that some wait their turn.
     Queueing,
     /// All, and none waits.
     Running,
 }
 
+impl Presence {
+    const ALL: [Self; 5] = [Self::None, Self::Few, Self::Most, Self::Queueing, Self::Running];
+}
+
 impl Vitals {
     /// When a request last got output from the engine.
     pub fn last_output(&self) -> Option<Time> {
-        Some(Time::from_millis(self.output_at.load(Relaxed))).filter(|time| !time.is_zero())
+        time_if_set(&self.output_at)
     }
 
     /// Says whether this was news.
@@ -76,15 +86,17 @@ impl Vitals {
     }
 
     pub(crate) fn activity(&self) -> Activity {
-        use Presence::*;
-        let counted_at = Some(self.counted_at.load(Relaxed)).filter(|&time| time != NO_COUNTER);
+        let counted_at = match self.counted_at.load(Relaxed) {
+            NO_COUNTER => None,
+            millis => Some(Time::from_millis(millis)),
+        };
         Activity {
             at: Time::from_millis(self.scraped_at.load(Relaxed)),
-            counted_at: counted_at.map(Time::from_millis),
+            counted_at,
             moved_at: Time::from_millis(self.moved_at.load(Relaxed)),
             covered_at: Time::from_millis(self.covered_at.load(Relaxed)),
             matched_at: Time::from_millis(self.matched_at.load(Relaxed)),
-            presence: [None, Few, Most, Queueing, Running][usize::from(self.presence.load(Relaxed))],
+            presence: Presence::ALL[usize::from(self.presence.load(Relaxed))],
         }
     }
 
@@ -99,7 +111,7 @@ impl Vitals {
 
     pub(crate) fn set_missing(&self, attempts: u64, rises: [Span; RISES]) {
         self.missing.store(attempts, Relaxed);
-        for ([start, end], rise) in self.rises.iter().zip(rises) {
+        for (AtomicSpan { start, end }, rise) in self.rises.iter().zip(rises) {
             start.store(millis(rise.start), Relaxed);
             end.store(millis(rise.end), Relaxed);
         }
@@ -107,7 +119,7 @@ impl Vitals {
 
     /// Whether the engine came to lack one more attempt at about this time.
     pub(crate) fn fell_short_at(&self, time: Time) -> bool {
-        self.rises.iter().any(|[start, end]| (start.load(Relaxed)..end.load(Relaxed)).contains(&millis(time)))
+        self.rises.iter().any(|rise| (rise.start.load(Relaxed)..rise.end.load(Relaxed)).contains(&millis(time)))
     }
 
     /// Whether the caller may be an attempt that the engine lacks. No more are told so than it does lack.
@@ -116,10 +128,10 @@ impl Vitals {
     }
 
     pub(crate) fn stalled_at(&self) -> Option<Time> {
-        Some(Time::from_millis(self.stalled_at.load(Relaxed))).filter(|time| !time.is_zero())
+        time_if_set(&self.stalled_at)
     }
 
-    /// Whether it has failed a request, and has given none any output since.
+    /// Whether the engine has failed a request, and has given none any output since.
     pub(crate) fn has_just_failed(&self) -> bool {
         self.failed_at.load(Relaxed) > self.output_at.load(Relaxed)
     }
@@ -129,7 +141,8 @@ impl Vitals {
             self.failures_in_a_row.store(0, Relaxed);
         }
         self.failed_at.store(millis(now), Relaxed);
-        if self.failures_in_a_row.fetch_add(1, Relaxed) + 1 >= HOPELESS_FAILURES {
+        let in_a_row = self.failures_in_a_row.fetch_add(1, Relaxed) + 1;
+        if in_a_row >= HOPELESS_FAILURES {
             self.note_stall(now);
         }
     }
@@ -152,4 +165,12 @@ impl Vitals {
 
 fn millis(time: Time) -> u64 {
     time.as_millis() as u64
+}
+
+/// Zero stands for never.
+fn time_if_set(millis: &AtomicU64) -> Option<Time> {
+    match millis.load(Relaxed) {
+        0 => None,
+        millis => Some(Time::from_millis(millis)),
+    }
 }

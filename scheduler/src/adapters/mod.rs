@@ -3,8 +3,8 @@
 //! An adapter is *registered* on an engine that accepts requests for it, and *resident* while it
 //! also has one of the engine's few slots. The router prices both, so an adapter stays where it is
 //! until waiting there costs more than loading it elsewhere: that is how a hot one spreads. A grant
-//! says when its engine must register the adapter first, and the [`Loader`](crate::loader::Loader) turns any number of
-//! such needs into one call.
+//! says when its engine must register the adapter first, and the [`Loader`](crate::loader::Loader)
+//! turns any number of such needs into one call.
 
 mod slots;
 
@@ -25,8 +25,9 @@ pub struct Source {
 impl Source {
     /// A path is the same with a slash at its end.
     pub fn new(name: &str, path: &str) -> Self {
-        let short = Some(path.trim().trim_end_matches('/')).filter(|short| !short.is_empty());
-        Self { name: name.to_owned(), path: short.unwrap_or(path).to_owned() }
+        let short = path.trim().trim_end_matches('/');
+        let path = if short.is_empty() { path } else { short };
+        Self { name: name.to_owned(), path: path.to_owned() }
     }
 
     pub fn id(&self) -> AdapterId {

@@ -55,15 +55,22 @@ impl Slots {
     pub fn acquire(&self, adapter: AdapterId, slots: Option<u32>) -> Option<Slot> {
         let (index, _) = self.place(adapter, slots)?;
         let key = u64::from(adapter.bits());
-        let claim = |entry: u64| match entry >> 32 == key {
-            true => Some(entry + 1),
-            false => (entry & USERS == 0).then_some(key << 32 | 1),
+        let claim = |entry: u64| {
+            if entry >> 32 == key {
+                Some(entry + 1)
+            } else if entry & USERS == 0 {
+                Some(key << 32 | 1)
+            } else {
+                None
+            }
         };
-        self.entries[index].try_update(Relaxed, Relaxed, claim).ok().map(|_| Slot(index))
+        self.entries[index].try_update(Relaxed, Relaxed, claim).ok()?;
+        Some(Slot(index))
     }
 
     pub fn release(&self, Slot(index): Slot) {
-        self.last_used[index].store(self.clock.fetch_add(1, Relaxed), Relaxed);
+        let tick = self.clock.fetch_add(1, Relaxed);
+        self.last_used[index].store(tick, Relaxed);
         self.entries[index].fetch_sub(1, Relaxed);
     }
 
@@ -91,7 +98,8 @@ impl Slots {
             return Some((index, Residency::Vacancy));
         }
         let idle = entries().enumerate().filter(|(_, entry)| entry & USERS == 0).map(|(index, _)| index);
-        Some((idle.min_by_key(|&index| self.last_used[index].load(Relaxed))?, Residency::Eviction))
+        let least_recent = idle.min_by_key(|&index| self.last_used[index].load(Relaxed))?;
+        Some((least_recent, Residency::Eviction))
     }
 }
 
@@ -101,10 +109,12 @@ mod tests {
 
     #[test]
     fn the_least_recently_used_idle_adapter_loses_its_slot() {
-        let (slots, two) = (Slots::default(), Some(2));
+        let slots = Slots::default();
+        let two = Some(2);
         let [a, b, c] = ["a", "b", "c"].map(|name| AdapterId::new(name, "/"));
         assert_eq!(slots.residency(a, two), Residency::Vacancy);
-        let (first, second) = (slots.acquire(a, two).unwrap(), slots.acquire(b, two).unwrap());
+        let first = slots.acquire(a, two).unwrap();
+        let second = slots.acquire(b, two).unwrap();
         assert_eq!(slots.residency(c, two), Residency::Full);
         assert!(slots.acquire(c, two).is_none());
         slots.release(second);

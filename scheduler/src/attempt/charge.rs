@@ -8,15 +8,15 @@ use crate::engine::Engine;
 use crate::ledger::Load;
 use crate::scheduler::Scheduler;
 
-/// Dropping it releases whatever is left, and wakes the pool's queue if anyone waits.
+/// Dropping a charge releases whatever is left, and wakes the pool's queue if anyone waits.
 pub(crate) struct Charge {
     pub pool: Arc<Scheduler>,
     pub engine: Arc<Engine>,
     pub held: Load,
     slot: Option<Slot>,
-    /// When its first token is due, until that has come.
+    /// When the request's first token is due, until that has come.
     due: Option<Time>,
-    /// Whether the engine's gauges should count it.
+    /// Whether the engine's gauges should count the request.
     is_open: bool,
 }
 
@@ -24,11 +24,13 @@ impl Charge {
     /// Also returns the load that the ledger held just before, for the caller to check again.
     pub fn new(pool: &Arc<Scheduler>, engine: &Arc<Engine>, held: Load, slot: Option<Slot>, now: Time) -> (Self, Load) {
         let before = engine.ledger.add(held, now);
-        (Self { pool: Arc::clone(pool), engine: Arc::clone(engine), held, slot, due: None, is_open: false }, before)
+        let charge = Self { pool: Arc::clone(pool), engine: Arc::clone(engine), held, slot, due: None, is_open: false };
+        (charge, before)
     }
 
     pub fn await_first_token(&mut self, due: Time) {
-        self.engine.ledger.note_awaited(*self.due.insert(due));
+        self.due = Some(due);
+        self.engine.ledger.note_awaited(due);
     }
 
     pub fn open(&mut self, arrives_by: Time) {
@@ -38,7 +40,8 @@ impl Charge {
 
     /// The engine may be done with the request, although we are not. Later calls do nothing.
     pub fn close(&mut self) {
-        if std::mem::take(&mut self.is_open) {
+        if self.is_open {
+            self.is_open = false;
             self.engine.ledger.end_attempt();
         }
     }
@@ -47,7 +50,8 @@ impl Charge {
     pub fn finish_prefill(&mut self, now: Time) {
         if let Some(due) = self.due.take() {
             self.engine.ledger.end_awaited(due);
-            self.engine.ledger.finish_prefill(std::mem::take(&mut self.held.prefill_tokens), now);
+            self.engine.ledger.finish_prefill(self.held.prefill_tokens, now);
+            self.held.prefill_tokens = 0;
             self.pool.waiters.wake();
         }
     }
@@ -56,7 +60,9 @@ impl Charge {
 impl Drop for Charge {
     fn drop(&mut self) {
         self.close();
-        self.due.inspect(|&due| self.engine.ledger.end_awaited(due));
+        if let Some(due) = self.due {
+            self.engine.ledger.end_awaited(due);
+        }
         self.engine.ledger.subtract(self.held);
         if let Some(slot) = self.slot.take() {
             self.engine.slots.release(slot);

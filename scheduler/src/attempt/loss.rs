@@ -15,8 +15,8 @@ const TRANSIT: Duration = Duration::from_millis(100);
 const LONG_STEP: Duration = Duration::from_millis(400);
 /// Two first tokens of one step may reach us in either order, so an overtaken request looks once more.
 const SECOND_LOOK: Duration = Duration::from_millis(500);
-/// Gauges that showed all our requests and no others vouch for each of them for this long.
-const MATCH_VOUCHES_FOR: Duration = Duration::from_secs(2);
+/// After gauges that showed all our requests and no others, none of them is taken for lost for this long.
+const MATCH_HOLDS_FOR: Duration = Duration::from_secs(2);
 /// A request that was not sent just before the gauges fell short gives the likelier ones this long to leave first.
 const LIKELIER_FIRST: Duration = Duration::from_secs(5);
 /// An answer may take this many times its forecast, if the load rises meanwhile.
@@ -29,21 +29,26 @@ impl Outlook {
 }
 
 impl Attempt {
-    /// The earliest that it can be taken for lost.
+    /// The earliest that the request can be taken for lost.
     pub(super) fn loss_due(&self) -> Time {
         self.tag.sent + self.outlook.preparation + seconds(self.outlook.ttft) + GRACE
     }
 
-    /// `is_kept_alive` if its stream has comments, from a replica whose engine is at work.
-    pub(super) fn is_lost(&mut self, activity: Activity, is_kept_alive: bool, now: Time) -> bool {
-        if self.heard_at > self.tag.sent || now < self.loss_due() {
+    /// `is_kept_alive` if the stream has comments, from a replica whose engine is at work.
+    pub(super) fn check_loss(&mut self, activity: Activity, is_kept_alive: bool, now: Time) -> bool {
+        if self.has_been_heard() || now < self.loss_due() {
             return false;
         }
         if self.is_overtaken(activity, now) {
+            let is_second_look = self.was_overtaken;
+            self.was_overtaken = true;
             self.next_look = now + SECOND_LOOK;
-            return std::mem::replace(&mut self.was_overtaken, true);
+            return is_second_look;
         }
-        !is_kept_alive && self.may_be_missing(activity, now) && self.engine().vitals.claim_missing()
+        if is_kept_alive || !self.may_be_missing(activity, now) {
+            return false;
+        }
+        self.engine().vitals.claim_missing()
     }
 
     fn is_overtaken(&self, activity: Activity, now: Time) -> bool {
@@ -56,11 +61,11 @@ impl Attempt {
         } else {
             return false;
         };
-        let is_vouched = activity.matched_at > self.tag.sent && now < activity.matched_at + MATCH_VOUCHES_FOR;
-        now >= shows_by && !is_vouched && self.engine().ledger.has_started_after(self.tag.number)
+        let is_in_gauges = activity.matched_at > self.tag.sent && now < activity.matched_at + MATCH_HOLDS_FOR;
+        now >= shows_by && !is_in_gauges && self.engine().ledger.has_started_after(self.tag.number)
     }
 
-    /// Most of those that the engine does have are over by the time that this says so.
+    /// Most of the requests that the engine does have are over by the time that this says so.
     fn may_be_missing(&self, activity: Activity, now: Time) -> bool {
         let outlook = &self.outlook;
         let hidden_tokens = if outlook.is_streamed { 0 } else { outlook.expected_output };

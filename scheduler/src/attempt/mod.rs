@@ -1,7 +1,7 @@
 //! One request on one engine: the load that it holds there, and what its progress shows of the engine.
 //!
-//! The caller tells it what arrives, and calls [`Attempt::handle_silence`] when nothing has by
-//! [`Attempt::next_look`]. Dropping it releases the load and says nothing of the engine.
+//! The caller tells an attempt what arrives, and calls [`Attempt::handle_silence`] when nothing has by
+//! [`Attempt::next_look`]. Dropping an attempt releases the load and says nothing of the engine.
 
 mod charge;
 mod lease;
@@ -48,12 +48,12 @@ pub(crate) struct Outlook {
     pub speed: Speed,
     pub ttft: f64,
     pub tpot: f64,
-    /// Its target, if it was admitted in overload because it should meet that.
+    /// The request's target, if it was admitted in overload because it should meet that.
     pub promised_ttft: Option<f64>,
     /// Prefill tokens before the first token, if we can tell.
     pub prefill_tokens: Option<f64>,
     pub fetch: Option<Fetch>,
-    /// It waits for its adapter too, for a time that we cannot tell.
+    /// The request waits for its adapter too, for a time that we cannot tell.
     pub awaits_adapter: bool,
     pub streams: f64,
     pub foreign_weight: f64,
@@ -74,23 +74,31 @@ pub struct Attempt {
     charge: Charge,
     tag: AttemptTag,
     outlook: Outlook,
-    /// The start of decoding and of its present stretch, once the prefill is known or taken to be over.
-    decoding: Option<[Mark; 2]>,
+    /// Set once the prefill is known or taken to be over.
+    decoding: Option<Decoding>,
     /// The events with output that have come.
     events: u64,
-    /// When the engine last sent an event, and last showed in any way that it works on the request.
+    /// When the engine last sent an event.
     heard_at: Time,
+    /// When the engine last showed in any way that it works on the request.
     worked_at: Time,
     /// When the engine last showed, during a silence, that it was running every request that it has.
     ran_at: Time,
     next_look: Time,
-    /// Whether its present silence has been reported, and whether any has.
+    /// Whether the present silence has been reported.
     is_overdue: bool,
+    /// Whether any silence has been reported.
     was_overdue: bool,
-    /// Whether its last look found that a later request had started.
+    /// Whether a look has found that a later request had started.
     was_overtaken: bool,
-    /// False once anything but the engine has held it up.
+    /// False once anything but the engine has held the answer up.
     is_timed: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Decoding {
+    start: Mark,
+    stretch_start: Mark,
 }
 
 /// The state of an attempt and its engine at one moment.
@@ -153,90 +161,124 @@ impl Attempt {
     /// An event has come that the engine sends only once the prefill is over, with or without output.
     /// `events` have had output so far, or that many tokens where the engine says so.
     pub fn handle_event(&mut self, events: u64, now: Time) {
-        let first = self.decoding.is_none().then(|| self.first_token(now)).flatten();
-        if let Some(fetch) = self.outlook.fetch.filter(|_| self.decoding.is_none()) {
-            self.report(Finding::Fetched(fetch, now.saturating_sub(self.tag.sent).as_secs_f64()));
+        let mut first_token = None;
+        if self.decoding.is_none() {
+            first_token = self.first_token(now);
+            if let Some(fetch) = self.outlook.fetch {
+                self.report(Finding::Fetched { fetch, seconds: self.seconds_until(now) });
+            }
+            self.begin_decoding(now);
         }
-        self.begin_decoding(now);
-        (self.heard_at, self.worked_at, self.next_look) = (now, now, now + silence::GRACE);
-        let is_first_output = std::mem::replace(&mut self.events, events) == 0 && events > 0;
+        self.restart_silence(now);
+
+        let is_first_output = self.events == 0 && events > 0;
+        self.events = events;
         if is_first_output {
-            self.engine().ledger.note_started(self.tag.number);
-            self.engine().vitals.note_output(now);
-            self.report(Finding::Started(first));
-        } else if let Some(first) = first {
-            self.report(Finding::Prefilled(first));
+            self.report_start(first_token, now);
+        } else if let Some(first_token) = first_token {
+            self.report(Finding::Prefilled(first_token));
         }
         if self.is_overdue && events > 0 {
             self.is_overdue = false;
             self.report(Finding::Resumed);
         }
-        if let Some([start, stretch]) =
-            self.decoding.filter(|[_, stretch]| stretch.at + STRETCH <= now || is_first_output)
-        {
+
+        let Some(Decoding { start, stretch_start }) = self.decoding else { return };
+        if is_first_output {
+            self.decoding = Some(Decoding { start, stretch_start: self.mark(now) });
+        } else if now >= stretch_start.at + STRETCH {
             let end = self.mark(now);
-            self.decoding = Some([start, end]);
-            if !is_first_output && self.engine().vitals.note_output(now) {
-                self.report_stretch(stretch, end);
+            self.decoding = Some(Decoding { start, stretch_start: end });
+            let is_news = self.engine().vitals.note_output(now);
+            if is_news {
+                self.report_stretch(stretch_start, end);
             }
         }
     }
 
-    /// The share of the prompt that the engine probably had cached, for a request that ends before it says.
-    /// It errs high, so that stopping costs no more than finishing. `None` if there is no sign of any.
+    /// The share of the prompt that the engine probably had cached, for a request that ends before the engine says.
+    /// The share errs high, so that stopping costs no more than finishing. `None` if there is no sign of any.
     pub fn cached_share(&self) -> Option<f64> {
-        let (pool, predicted, prompt) = (&self.charge.pool, self.charge.held.cached_tokens, self.outlook.prompt_tokens);
-        let predicted = if predicted > 0 { predicted + MAX_SHORTFALL_TOKENS } else { 0 };
-        // Another gateway may have sent the prompt before. Then the first token came too soon for a whole prefill.
-        let timed =
-            self.decoding.filter(|_| self.events > 0 && pool.cache_accuracy().actual_tokens > 0).map(|[start, _]| {
-                let seconds = start.at.saturating_sub(self.tag.sent).as_secs_f64();
-                prompt.saturating_sub((2.0 * seconds / self.outlook.speed.prefill_per_token) as u64)
-            });
-        let cached = predicted.max(timed.unwrap_or(0)).min(prompt);
-        (cached >= BLOCK_TOKENS as u64 && !pool.traffic.hides_cache_hits()).then(|| cached as f64 / prompt as f64)
+        let prompt_tokens = self.outlook.prompt_tokens;
+        let by_prefix_map = match self.charge.held.cached_tokens {
+            0 => 0,
+            predicted => predicted + MAX_SHORTFALL_TOKENS,
+        };
+        let cached = by_prefix_map.max(self.cached_tokens_by_timing()).min(prompt_tokens);
+        if cached < BLOCK_TOKENS as u64 || self.charge.pool.traffic.hides_cache_hits() {
+            return None;
+        }
+        Some(cached as f64 / prompt_tokens as f64)
+    }
+
+    /// Another gateway may have sent the prompt before. Then the first token came too soon for a whole prefill.
+    fn cached_tokens_by_timing(&self) -> u64 {
+        let Some(decoding) = self.decoding else { return 0 };
+        if self.events == 0 || self.charge.pool.cache_accuracy().actual_tokens == 0 {
+            return 0;
+        }
+        let most_prefilled = 2.0 * self.seconds_until(decoding.start.at) / self.outlook.speed.prefill_per_token;
+        self.outlook.prompt_tokens.saturating_sub(most_prefilled as u64)
     }
 
     /// The client was slow to read, so the stream's pace from now on is not the engine's.
     pub fn handle_slow_client(&mut self, now: Time) {
-        (self.heard_at, self.worked_at, self.next_look) = (now, now, now + silence::GRACE);
+        self.restart_silence(now);
         self.is_timed = false;
         self.charge.close();
     }
 
     /// The answer is whole.
     pub fn complete(mut self, usage: Option<Usage>, now: Time) {
-        let Outlook { is_streamed, output_class, tpot_target, .. } = self.outlook;
-        let (pool, held) = (&self.charge.pool, self.charge.held);
-        let tokens = usage.map(|usage| usage.output_tokens / held.sequences.max(1));
-        if let Some(tokens) = tokens.filter(|_| self.outlook.output_limit > 0) {
-            pool.answers.note(
-                output_class,
-                tokens,
-                Some(self.events).filter(|&events| events > 0 && held.sequences == 1),
-            );
+        if let Some(usage) = usage {
+            self.note_usage(usage);
         }
-        usage
-            .filter(|_| self.outlook.fetch.is_none())
-            .inspect(|usage| pool.traffic.note_cached_tokens(held.cached_tokens, usage.cached_tokens));
-        let telling_tokens =
-            tokens.filter(|&tokens| tokens >= TELLING_OUTPUT_TOKENS && self.is_timed && !self.was_overdue);
+        let tokens = usage.map(|usage| self.tokens_per_sequence(usage));
         if self.events == 0 {
-            // Its first token is seen only if that is about all there is.
-            let first = self.first_token(now).filter(|_| !is_streamed && tokens.is_some_and(|tokens| tokens <= 1));
-            self.engine().ledger.note_started(self.tag.number);
-            self.engine().vitals.note_output(now);
-            self.report(Finding::Started(first));
+            // An unstreamed answer shows the time of its first token only if that is about all there is.
+            let is_one_token = !self.outlook.is_streamed && tokens.is_some_and(|tokens| tokens <= 1);
+            let first_token = if is_one_token { self.first_token(now) } else { None };
+            self.report_start(first_token, now);
         }
         if self.is_overdue {
             self.report(Finding::Resumed);
         }
-        let end = self.mark(now);
-        // An unstreamed answer may be whole before we expected its first token.
-        let start = self.decoding.map_or(Mark { at: self.tag.sent, ..end }, |[start, _]| start);
-        let steps = telling_tokens.map(|tokens| Steps::between(start, end, (tokens - 1) as f64));
-        self.report(Finding::Completed { steps, tpot_target, had_paused: self.was_overdue });
+        self.report(Finding::Completed {
+            steps: tokens.and_then(|tokens| self.steps_of_answer(tokens, now)),
+            tpot_target: self.outlook.tpot_target,
+            had_paused: self.was_overdue,
+        });
         self.charge.finish_prefill(now);
+    }
+
+    fn note_usage(&self, usage: Usage) {
+        let Charge { pool, held, .. } = &self.charge;
+        if self.outlook.output_limit > 0 {
+            let is_one_stream = self.events > 0 && held.sequences == 1;
+            let events = is_one_stream.then_some(self.events);
+            pool.answers.note(self.outlook.output_class, self.tokens_per_sequence(usage), events);
+        }
+        if self.outlook.fetch.is_none() {
+            pool.traffic.note_cached_tokens(held.cached_tokens, usage.cached_tokens);
+        }
+    }
+
+    fn tokens_per_sequence(&self, usage: Usage) -> u64 {
+        usage.output_tokens / self.charge.held.sequences.max(1)
+    }
+
+    /// `None` unless the whole answer tells of the engine's speed.
+    fn steps_of_answer(&self, tokens: u64, now: Time) -> Option<Steps> {
+        if tokens < TELLING_OUTPUT_TOKENS || !self.is_timed || self.was_overdue {
+            return None;
+        }
+        let end = self.mark(now);
+        let start = match self.decoding {
+            Some(decoding) => decoding.start,
+            // An unstreamed answer may be whole before we expected its first token.
+            None => Mark { at: self.tag.sent, ..end },
+        };
+        Some(Steps::between(start, end, (tokens - 1) as f64))
     }
 
     /// The engine was unreachable, declined the request, broke off, or sent what is no answer.
@@ -265,12 +307,19 @@ impl Attempt {
         self.report(Finding::Failed { stage, is_silence: failing == Failing::Silent });
     }
 
+    fn report_start(&self, first_token: Option<FirstToken>, now: Time) {
+        self.engine().ledger.note_started(self.tag.number);
+        self.engine().vitals.note_output(now);
+        self.report(Finding::Started(first_token));
+    }
+
     fn report_stretch(&self, from: Mark, to: Mark) {
-        let tokens =
-            (to.events - from.events) as f64 * self.charge.pool.answers.tokens_per_event(self.outlook.output_class);
+        let events = to.events - from.events;
         // Fewer events may be a pause in which a parser held the text back.
-        if self.is_timed && self.charge.held.sequences == 1 && to.events - from.events > 1 {
-            self.report(Finding::Decoded(Steps::between(from, to, tokens), self.outlook.tpot_target));
+        if self.is_timed && self.charge.held.sequences == 1 && events > 1 {
+            let tokens = events as f64 * self.charge.pool.answers.tokens_per_event(self.outlook.output_class);
+            let steps = Steps::between(from, to, tokens);
+            self.report(Finding::Decoded { steps, tpot_target: self.outlook.tpot_target });
         }
     }
 
@@ -278,8 +327,23 @@ impl Attempt {
         self.charge.pool.send_feedback(Feedback { tag: self.tag, finding });
     }
 
+    /// From the sending of the request.
+    fn seconds_until(&self, time: Time) -> f64 {
+        time.saturating_sub(self.tag.sent).as_secs_f64()
+    }
+
+    fn has_been_heard(&self) -> bool {
+        self.heard_at > self.tag.sent
+    }
+
+    fn restart_silence(&mut self, now: Time) {
+        self.heard_at = now;
+        self.worked_at = now;
+        self.next_look = now + GRACE;
+    }
+
     fn first_token(&self, now: Time) -> Option<FirstToken> {
-        let seconds = now.saturating_sub(self.tag.sent).as_secs_f64();
+        let seconds = self.seconds_until(now);
         Some(FirstToken {
             seconds,
             is_as_promised: self.outlook.promised_ttft.map(|promised| seconds <= promised),
@@ -292,18 +356,18 @@ impl Attempt {
     fn begin_decoding(&mut self, now: Time) {
         if self.decoding.is_none() {
             self.charge.finish_prefill(now);
-            self.decoding = Some([self.mark(now); 2]);
+            let start = self.mark(now);
+            self.decoding = Some(Decoding { start, stretch_start: start });
         }
     }
 
     fn mark(&self, at: Time) -> Mark {
-        let (ledger, events) = (&self.engine().ledger, self.events);
+        let ledger = &self.engine().ledger;
         let load = ledger.load();
-        let weight = load.weight() + self.outlook.foreign_weight;
         Mark {
             at,
-            events,
-            weight,
+            events: self.events,
+            weight: load.weight() + self.outlook.foreign_weight,
             pending_prefill_tokens: load.prefill_tokens,
             done_prefill_tokens: ledger.done_prefill_tokens(),
         }

@@ -13,7 +13,7 @@ use crate::scrape::TRUSTED_FOR;
 use crate::vitals::{Activity, Presence};
 use crate::{Time, seconds};
 
-/// Something is overdue after this long, on top of twice its forecast. It is also the time between looks.
+/// Something is overdue after this long, on top of twice its forecast. This is also the time between looks.
 pub(crate) const GRACE: Duration = Duration::from_secs(1);
 /// An engine has stalled once it has shown no sign of life for this long, while a request is overdue.
 const STALL: Duration = Duration::from_secs(3);
@@ -32,7 +32,7 @@ pub enum Silence {
     Stalled,
     /// The engine does not have the request. Go elsewhere, or else send it again.
     Lost,
-    /// It has lasted for this long, which is all that is allowed.
+    /// The silence has lasted for this long, which is all that is allowed.
     TimedOut(Duration),
 }
 
@@ -52,8 +52,7 @@ impl Attempt {
             self.begin_decoding(now);
         }
         let activity = self.engine().vitals.activity();
-        let is_counting = now <= activity.at + TRUSTED_FOR
-            && activity.counted_at.is_some_and(|at| !at.is_zero() && activity.at <= at + GRACE);
+        let is_counting = is_counting_tokens(activity, now);
         let works_on_it = is_counting && (has_comments || activity.presence >= Presence::Queueing);
         if works_on_it {
             self.worked_at = now;
@@ -66,29 +65,35 @@ impl Attempt {
         if runs_all || self.engine().ledger.has_started_after(self.tag.number) {
             self.begin_decoding(now);
         }
-        let has_begun = self.heard_at > self.tag.sent || !self.outlook.is_streamed;
-        let is_excused = works_on_it || (is_counting && has_begun && activity.presence >= Presence::Most);
-        let is_out = self.engine().vitals.is_out();
-        let is_late = !is_excused && (is_out || self.is_due(activity, now));
+
         self.next_look = now + GRACE;
         if now < self.first_token_due() {
             self.next_look = self.next_look.min(self.first_token_due());
         }
-        let is_lost = self.is_lost(activity, is_counting && has_comments, now);
+
+        let has_begun = self.has_been_heard() || !self.outlook.is_streamed;
+        let probably_works_on_it = is_counting && has_begun && activity.presence >= Presence::Most;
+        let is_explained = works_on_it || probably_works_on_it;
+        let is_out = self.engine().vitals.is_out();
+        let is_late = !is_explained && (is_out || self.is_due(activity, now));
+        let is_lost = self.check_loss(activity, is_counting && has_comments, now);
         if (is_late || is_lost) && !self.is_overdue {
             self.report_failure(Failing::Silent);
             self.is_overdue = true;
             self.was_overdue = true;
         }
         if self.is_overdue && self.events > 0 {
-            // It cannot go elsewhere, so it must not make another attempt seem lost.
+            // A stream that has had output cannot go elsewhere, so it must not make another attempt seem lost.
             self.charge.close();
         }
+
         let alive_at = self.last_sign_of_life(activity);
-        let has_stalled = is_late && now >= alive_at.max(self.tag.sent + self.outlook.preparation) + STALL;
+        let quiet_since = alive_at.max(self.tag.sent + self.outlook.preparation);
+        let has_stalled = is_late && now >= quiet_since + STALL;
         if has_stalled || (is_lost && alive_at < self.tag.sent) {
             self.engine().vitals.note_stall(now);
         }
+
         if now >= self.give_up(timeout) {
             Silence::TimedOut(now - self.heard_at)
         } else if is_lost {
@@ -105,38 +110,45 @@ impl Attempt {
         activity.moved_at.max(any_output)
     }
 
-    /// Whether its steps have taken far longer than the engine's work explains. `tokens` is the length of the
-    /// whole answer, if that has come.
+    /// Whether the answer's steps have taken far longer than the engine's work explains. `tokens` is the
+    /// length of the whole answer, if that has come.
     pub fn is_slow(&self, tokens: Option<u64>, now: Time) -> bool {
-        let Some([start, _]) = self.decoding.filter(|_| self.is_timed && !self.was_overdue) else { return false };
+        let Some(decoding) = self.decoding else { return false };
+        if !self.is_timed || self.was_overdue {
+            return false;
+        }
         let Outlook { speed, expected_output, is_streamed, .. } = self.outlook;
         let so_far = if is_streamed { self.events } else { expected_output.into() };
-        let steps = Steps::between(start, self.mark(now), tokens.unwrap_or(so_far) as f64);
-        let prefill = (steps.prefill_tokens + steps.unsure_tokens) * speed.prefill_per_token;
-        let usual = prefill + steps.count * speed.step(steps.weight);
-        steps.seconds > GRACE.as_secs_f64() + SLOW_ANSWER * usual
+        let steps = Steps::between(decoding.start, self.mark(now), tokens.unwrap_or(so_far) as f64);
+        steps.seconds > GRACE.as_secs_f64() + SLOW_ANSWER * steps.seconds_at(speed)
     }
 
     /// The client has left before any output. Gives the tokens that each sequence has probably had by
     /// now, or `None` if the engine has done nothing for the request.
     pub fn abandon(self, now: Time) -> Option<u32> {
-        let (activity, sent) = (self.engine().vitals.activity(), self.tag.sent);
-        let due = sent + seconds(2.0 * self.outlook.ttft);
-        if self.outlook.is_streamed && self.decoding.is_none() && !self.outlook.awaits_adapter && now > due {
-            self.report_failure(Failing::Silent);
-        }
-        if !self.outlook.is_streamed && self.is_slow(None, now) {
+        let outlook = &self.outlook;
+        let activity = self.engine().vitals.activity();
+        let sent = self.tag.sent;
+        let due = sent + seconds(2.0 * outlook.ttft);
+        if outlook.is_streamed {
+            if self.decoding.is_none() && !outlook.awaits_adapter && now > due {
+                self.report_failure(Failing::Silent);
+            }
+        } else if self.is_slow(None, now) {
             self.report_failure(Failing::Slow);
         }
+
         let has_had_time = activity.at > due || self.engine().vitals.has_just_failed();
         let has_counted_nothing = has_had_time && activity.counted_at.is_some_and(|at| at < sent);
-        if has_counted_nothing || (self.is_overdue && self.worked_at == sent) {
+        let has_shown_no_work = self.is_overdue && self.worked_at == sent;
+        if has_counted_nothing || has_shown_no_work {
             return None;
         }
+        let from = self.heard_at.max(sent + seconds(outlook.ttft));
         // A stream shows its tokens, unless the engine was seen to work on it in silence.
-        let until = if self.outlook.is_streamed { self.worked_at } else { now };
-        let decoding = until.saturating_sub(self.heard_at.max(sent + seconds(self.outlook.ttft))).as_secs_f64();
-        Some(((decoding / self.outlook.tpot) as u32).min(self.outlook.output_limit))
+        let until = if outlook.is_streamed { self.worked_at } else { now };
+        let tokens = until.saturating_sub(from).as_secs_f64() / outlook.tpot;
+        Some((tokens as u32).min(outlook.output_limit))
     }
 
     /// The tokens that each sequence of a stream has probably had since its last event, without showing them.
@@ -160,27 +172,40 @@ impl Attempt {
         self.tag.sent + GRACE + seconds(2.0 * self.outlook.ttft)
     }
 
+    /// Whether something should have arrived by now.
     fn is_due(&self, activity: Activity, now: Time) -> bool {
         let outlook = &self.outlook;
         // A prefill holds up every stream of its engine, and on slow hardware its counters too.
         let pending = self.engine().ledger.pending_prefill(now);
-        let is_prefilling = pending.tokens > 0.0
-            && pending.age < GRACE.as_secs_f64() + 2.0 * pending.first_tokens * outlook.speed.prefill_per_token;
-        if self.heard_at > self.tag.sent {
-            return !is_prefilling && now >= self.heard_at + GRACE;
+        let longest_prefill = GRACE.as_secs_f64() + 2.0 * pending.first_tokens * outlook.speed.prefill_per_token;
+        if pending.tokens > 0.0 && pending.age < longest_prefill {
+            return false;
+        }
+        if self.has_been_heard() {
+            return now >= self.heard_at + GRACE;
+        }
+        if outlook.awaits_adapter {
+            return false;
         }
         let due = self.first_token_due();
-        let shows_no_work =
-            activity.at >= due && (activity.counted_at.is_some() || activity.presence == Presence::None);
+        let scrape_can_tell = activity.counted_at.is_some() || activity.presence == Presence::None;
+        let shows_no_work = activity.at >= due && scrape_can_tell;
         let whole_answer = if outlook.is_streamed { 0.0 } else { 2.0 * outlook.tpot * f64::from(outlook.output_limit) };
-        !outlook.awaits_adapter && !is_prefilling && (shows_no_work || now >= due + seconds(whole_answer))
+        shows_no_work || now >= due + seconds(whole_answer)
     }
 
+    /// When the silence has lasted for all that is allowed.
     fn give_up(&self, timeout: Duration) -> Time {
         let prompt_tokens = if self.events == 0 { self.outlook.prompt_tokens } else { 0 };
         let prefill = PATIENCE_PER_PROMPT_TOKEN * prompt_tokens.try_into().unwrap_or(u32::MAX);
         let whole_answer = (prefill + PATIENCE_PER_OUTPUT_TOKEN * self.outlook.output_limit).min(MAX_PATIENCE);
-        let unvouched = if self.outlook.is_streamed { self.worked_at + prefill } else { Time::MAX };
-        unvouched.min(self.heard_at + whole_answer) + timeout
+        let answer_due = self.heard_at + whole_answer;
+        if self.outlook.is_streamed { answer_due.min(self.worked_at + prefill) + timeout } else { answer_due + timeout }
     }
+}
+
+/// Whether a scrape that can be trusted has just seen the engine's counters of tokens rise.
+fn is_counting_tokens(activity: Activity, now: Time) -> bool {
+    let is_trusted = now <= activity.at + TRUSTED_FOR;
+    is_trusted && activity.counted_at.is_some_and(|at| !at.is_zero() && activity.at <= at + GRACE)
 }

@@ -16,7 +16,8 @@ struct Waiting {
 
 impl Waiting {
     fn new(is_streamed: bool) -> Self {
-        let (pool, mut fleet) = (pool(), fleet(1));
+        let pool = pool();
+        let mut fleet = fleet(1);
         let mut request = Request { is_streamed, since: ms(1_000), ..request(0..100) };
         Arc::make_mut(&mut request.demand).output_limit = Some(200);
         Self { attempt: granted(&pool, &fleet, &request).attempt, pool, candidate: fleet.remove(0) }
@@ -124,14 +125,17 @@ fn a_client_that_leaves_pays_for_work_that_was_seen_and_counts_as_a_failure_only
 
 #[test]
 fn events_that_carry_several_tokens_are_not_taken_for_slow_steps() {
-    let (pool, fleet) = (pool(), fleet(1));
+    let pool = pool();
+    let fleet = fleet(1);
     let mut last_step = 0.0;
     for answer in 0..100 {
         let mut attempt = granted(&pool, &fleet, &Request { since: ms(answer * 10_000), ..request(0..10) }).attempt;
-        (1..=50).for_each(|events| attempt.handle_event(events, ms(answer * 10_000 + events * 40)));
+        for events in 1..=50 {
+            attempt.handle_event(events, ms(answer * 10_000 + events * 40));
+        }
         attempt.complete(Some(Usage { output_tokens: 200, cached_tokens: None }), ms(answer * 10_000 + 2_000));
         for feedback in pool.take_feedback() {
-            if let Finding::Decoded(steps, _) = feedback.finding {
+            if let Finding::Decoded { steps, .. } = feedback.finding {
                 last_step = steps.seconds / steps.count;
             }
         }

@@ -2,25 +2,29 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{CONFIRMED, PrefixMap, WAYS};
+use super::epochs::SavedEpochs;
+use super::{CONFIRMED, Entry, PrefixMap, WAYS};
 
+/// The order within each array and tuple is a format between releases.
 #[derive(serde::Deserialize, serde::Serialize)]
 pub(crate) struct Contents {
     /// The stride, the blocks and the buckets, which must all be the same in the new map.
     shape: [usize; 3],
-    /// The oldest and the current one, and the count of each.
-    epochs: ([u32; 2], Vec<i32>),
-    /// The place of each entry without the map's shift, its head and its bytes.
+    epochs: SavedEpochs,
+    /// The position of each entry without the map's shift, its head and its bytes.
     entries: Vec<(usize, u64, u64)>,
 }
 
 impl PrefixMap {
     pub(crate) fn contents(&self) -> Contents {
-        let entry = |place: usize| {
-            let entry = self.bucket((place / WAYS) as u64).entry(place % WAYS);
-            Some((place, entry.head.load(Relaxed), entry.bytes.load(Relaxed))).filter(|(_, head, _)| *head != 0)
-        };
-        let entries = (0..self.buckets.len() * WAYS).filter_map(entry).collect();
+        let mut entries = Vec::new();
+        for position in 0..self.buckets.len() * WAYS {
+            let entry = self.entry_at(position);
+            let head = entry.head.load(Relaxed);
+            if head != 0 {
+                entries.push((position, head, entry.bytes.load(Relaxed)));
+            }
+        }
         Contents { shape: self.shape(), epochs: self.epochs.save(), entries }
     }
 
@@ -30,11 +34,15 @@ impl PrefixMap {
             return;
         }
         self.epochs.restore(epochs);
-        for (place, head, bytes) in entries {
-            let entry = self.bucket((place / WAYS) as u64).entry(place % WAYS);
+        for (position, head, bytes) in entries {
+            let entry = self.entry_at(position);
             entry.head.store(head & !CONFIRMED, Relaxed);
             entry.bytes.store(bytes, Relaxed);
         }
+    }
+
+    fn entry_at(&self, position: usize) -> Entry<'_> {
+        self.bucket((position / WAYS) as u64).entry(position % WAYS)
     }
 
     fn shape(&self) -> [usize; 3] {

@@ -10,6 +10,9 @@ const EPOCHS_PER_CAPACITY: u32 = 64;
 /// Hits drain old epochs without ending them, so more can be alive than would fill the capacity.
 const MAX_EPOCHS: u32 = 1024;
 
+/// The oldest epoch and the current one, and then the count of each epoch.
+pub(super) type SavedEpochs = ([u32; 2], Vec<i32>);
+
 pub(super) struct Epochs {
     pub capacity_blocks: u32,
     oldest: AtomicU32,
@@ -44,8 +47,10 @@ impl Epochs {
         let full = self.capacity_blocks.div_ceil(EPOCHS_PER_CAPACITY);
         let mut left = blocks.min(self.capacity_blocks);
         while left > 0 {
-            let (epoch, run) = (self.current(), left.min(full).cast_signed());
-            if self.count(epoch).fetch_add(run, Relaxed).wrapping_add(run) >= full.cast_signed() {
+            let epoch = self.current();
+            let run = left.min(full).cast_signed();
+            let before = self.count(epoch).fetch_add(run, Relaxed);
+            if before.wrapping_add(run) >= full.cast_signed() {
                 self.end(epoch);
             }
             left -= run.cast_unsigned();
@@ -53,19 +58,26 @@ impl Epochs {
     }
 
     pub fn clear(&self) {
-        self.counts.iter().for_each(|count| count.store(0, Relaxed));
+        for count in &self.counts {
+            count.store(0, Relaxed);
+        }
     }
 
-    pub fn save(&self) -> ([u32; 2], Vec<i32>) {
-        ([self.oldest.load(Relaxed), self.current()], self.counts.iter().map(|count| count.load(Relaxed)).collect())
+    pub fn save(&self) -> SavedEpochs {
+        let bounds = [self.oldest.load(Relaxed), self.current()];
+        let counts = self.counts.iter().map(|count| count.load(Relaxed)).collect();
+        (bounds, counts)
     }
 
-    pub fn restore(&self, ([oldest, current], counts): ([u32; 2], Vec<i32>)) {
+    pub fn restore(&self, ([oldest, current], counts): SavedEpochs) {
         self.oldest.store(oldest, Relaxed);
         self.current.store(current, Relaxed);
-        self.counts.iter().zip(counts).for_each(|(own, count)| own.store(count, Relaxed));
+        for (own, count) in self.counts.iter().zip(counts) {
+            own.store(count, Relaxed);
+        }
     }
 
+    /// Starts the next epoch, and lets those lapse that no longer fit.
     fn end(&self, ended: u32) {
         let next = ended.wrapping_add(1);
         if self.current.compare_exchange(ended, next, Relaxed, Relaxed).is_err() {
@@ -74,11 +86,16 @@ impl Epochs {
         self.count(next.wrapping_add(1)).store(0, Relaxed);
         let alive = next.wrapping_sub(self.oldest.load(Relaxed)).min(MAX_EPOCHS - 2);
         let mut room = i64::from(self.capacity_blocks);
-        let fits = |age: &u32| {
-            room -= i64::from(self.count(ended.wrapping_sub(*age)).load(Relaxed).max(0));
-            room >= 0
-        };
-        self.oldest.store(next.wrapping_sub((0..alive).take_while(fits).count() as u32), Relaxed);
+        let mut kept = 0;
+        while kept < alive {
+            let blocks = self.count(ended.wrapping_sub(kept)).load(Relaxed);
+            room -= i64::from(blocks.max(0));
+            if room < 0 {
+                break;
+            }
+            kept += 1;
+        }
+        self.oldest.store(next.wrapping_sub(kept), Relaxed);
     }
 
     fn count(&self, epoch: u32) -> &AtomicI32 {

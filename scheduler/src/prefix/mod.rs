@@ -3,9 +3,9 @@
 //! A fixed table, shared by every shard without locks, that evicts as the engine does. What a KV
 //! event confirmed stays until another removes it.
 //!
-//! Lookups wait for memory, so one entry stands for a *group* of eight consecutive blocks. It is
-//! found by the hash of the first, and keeps one byte of each block's hash. Where prompts part within
-//! a group it remembers the latest; their later groups have entries of their own. That, racing
+//! Lookups wait for memory, so one entry stands for a *group* of eight consecutive blocks. An entry
+//! is found by the hash of the first, and keeps one byte of each block's hash. Where prompts part within
+//! a group, the entry remembers the latest; their later groups have entries of their own. That, racing
 //! writers and full buckets lose blocks, so a match is an estimate.
 
 mod contents;
@@ -31,7 +31,7 @@ pub struct PrefixMap {
     /// How many of a prompt's hashes make one of this engine's blocks.
     stride: usize,
     epochs: Epochs,
-    /// Without it, one prompt's buckets in a pool's maps would all compete for one set of the CPU's cache.
+    /// Without a shift, one prompt's buckets in a pool's maps would all compete for one set of the CPU's cache.
     shift: usize,
 }
 
@@ -60,9 +60,11 @@ pub(crate) struct Place {
 
 impl Place {
     pub fn after(parent: Option<Self>, hash: BlockHash) -> Self {
-        match parent.filter(|parent| usize::from(parent.offset) + 1 < GROUP_BLOCKS) {
-            Some(parent) => Self { hash, group: parent.group, offset: parent.offset + 1 },
-            None => Self { hash, group: hash, offset: 0 },
+        match parent {
+            Some(parent) if usize::from(parent.offset) + 1 < GROUP_BLOCKS => {
+                Self { hash, group: parent.group, offset: parent.offset + 1 }
+            }
+            _ => Self { hash, group: hash, offset: 0 },
         }
     }
 
@@ -95,36 +97,55 @@ impl PrefixMap {
     pub(crate) fn cached_tokens_near(&self, prompt: &Prompt, guess: u32) -> u32 {
         let group_hashes = GROUP_BLOCKS * self.stride;
         let cached = |group: usize| {
-            let entry = self.find(*prompt.hashes.get(group * group_hashes + self.stride - 1)?)?;
+            let first_block = prompt.hashes.get(group * group_hashes + self.stride - 1)?;
+            let entry = self.find(*first_block)?;
             let head = entry.head.load(Relaxed);
-            (head & CONFIRMED != 0 || self.epochs.is_alive(head as u32)).then_some(entry)
+            let is_cached = head & CONFIRMED != 0 || self.epochs.is_alive(head as u32);
+            is_cached.then_some(entry)
         };
         // Most engines have none of a prompt, which one probe shows.
         let Some(mut entry) = cached(0) else { return 0 };
-        let (mut last, mut beyond) = (0, prompt.hashes.len().div_ceil(group_hashes));
+
+        // A binary search for the last group that is cached, which first tries either side of the guess.
+        let mut last = 0;
+        let mut beyond = prompt.hashes.len().div_ceil(group_hashes);
         let guessed = guess.saturating_sub(1) as usize / (group_hashes * BLOCK_TOKENS);
         while beyond - last > 1 {
-            let is_open = |group: &usize| guess > 0 && (last + 1..beyond).contains(group);
-            let probe = [guessed, guessed + 1].into_iter().find(is_open).unwrap_or(last.midpoint(beyond));
+            let unknown = last + 1..beyond;
+            let probe = if guess > 0 && unknown.contains(&guessed) {
+                guessed
+            } else if guess > 0 && unknown.contains(&(guessed + 1)) {
+                guessed + 1
+            } else {
+                last.midpoint(beyond)
+            };
             match cached(probe) {
-                Some(found) => (last, entry) = (probe, found),
+                Some(found) => {
+                    last = probe;
+                    entry = found;
+                }
                 None => beyond = probe,
             }
         }
+
         let wanted = self.bytes_of(&prompt.hashes[last * group_hashes..]);
         let blocks = last * GROUP_BLOCKS + common_blocks(wanted, entry.bytes.load(Relaxed)) as usize;
         // The engine always recomputes the last token.
-        (blocks.min(prompt.tokens.saturating_sub(1) as usize / self.block_tokens()) * self.block_tokens()) as u32
+        let most_blocks = prompt.tokens.saturating_sub(1) as usize / self.block_tokens();
+        (blocks.min(most_blocks) * self.block_tokens()) as u32
     }
 
     /// Notes that the prompt was sent to the engine.
     pub fn insert(&self, prompt: &Prompt) {
         let blocks = (prompt.hashes.len() / self.stride).min(self.capacity_blocks());
         let groups = prompt.hashes[..blocks * self.stride].chunks(GROUP_BLOCKS * self.stride);
-        groups.clone().for_each(|group| self.prefetch(group[self.stride - 1]));
+        for group in groups.clone() {
+            self.prefetch(group[self.stride - 1]);
+        }
         // Last group first: like the engine, we then forget a prompt's tail before its head.
         for group in groups.rev() {
-            let (wanted, blocks) = (self.bytes_of(group), (group.len() / self.stride) as u32);
+            let wanted = self.bytes_of(group);
+            let blocks = (group.len() / self.stride) as u32;
             let (entry, last_used) = self.touch(group[self.stride - 1], 0);
             let common = common_blocks(wanted, entry.bytes.load(Relaxed));
             if common < blocks {
@@ -143,7 +164,9 @@ impl PrefixMap {
     }
 
     pub fn clear(&self) {
-        self.heads().for_each(|head| head.store(0, Relaxed));
+        for head in self.heads() {
+            head.store(0, Relaxed);
+        }
         self.epochs.clear();
     }
 
@@ -151,6 +174,7 @@ impl PrefixMap {
     #[inline]
     pub(crate) fn prepare(&self, prompt: &Prompt, tokens: u32) {
         let group_hashes = GROUP_BLOCKS * self.stride;
+        // Most calls are for a prompt's start, and the `if` spares them a division.
         let start =
             if tokens == 0 { 0 } else { (tokens as usize).div_ceil(BLOCK_TOKENS).next_multiple_of(group_hashes) };
         if let Some(&group) = prompt.hashes.get(start + self.stride - 1) {
@@ -196,19 +220,23 @@ impl PrefixMap {
     /// Stamps the group's entry, making one if need be. Also returns the epoch that it had.
     fn touch(&self, group: BlockHash, flag: u64) -> (Entry<'_>, Option<u32>) {
         let stamped = fingerprint(group) << 33 | flag | u64::from(self.epochs.current());
-        // Each write is made only over the head that was judged, so a racing one is never undone.
+        // Each write is made only over the head that was read, so a racing one is never undone.
         loop {
             let bucket = self.bucket(group);
             let heads: [u64; WAYS] = std::array::from_fn(|way| bucket.heads[way].load(Relaxed));
-            let own = heads.iter().position(|head| head >> 33 == fingerprint(group));
-            // Empty entries go first, then the oldest, and confirmed ones last.
-            let worth = |&way: &usize| (heads[way] & (CONFIRMED | u64::from(u32::MAX))) + u64::from(heads[way] != 0);
-            let way = own.or_else(|| (0..WAYS).min_by_key(worth)).unwrap_or(0);
-            let (entry, head) = (bucket.entry(way), heads[way]);
-            let new = stamped | own.map_or(0, |_| head & CONFIRMED);
-            if new == head || entry.head.compare_exchange(head, new, Relaxed, Relaxed).is_ok() {
-                own.is_none().then(|| entry.bytes.store(0, Relaxed));
-                return (entry, own.map(|_| head as u32));
+            if let Some(way) = heads.iter().position(|head| head >> 33 == fingerprint(group)) {
+                let entry = bucket.entry(way);
+                let head = heads[way];
+                if entry.replace_head(head, stamped | (head & CONFIRMED)) {
+                    return (entry, Some(head as u32));
+                }
+            } else {
+                let way = (0..WAYS).min_by_key(|&way| worth(heads[way])).unwrap_or(0);
+                let entry = bucket.entry(way);
+                if entry.replace_head(heads[way], stamped) {
+                    entry.bytes.store(0, Relaxed);
+                    return (entry, None);
+                }
             }
         }
     }
@@ -246,6 +274,18 @@ impl Bucket {
     }
 }
 
+impl Entry<'_> {
+    /// Fails if another shard has changed the head. One that would stay the same is not written.
+    fn replace_head(self, old: u64, new: u64) -> bool {
+        new == old || self.head.compare_exchange(old, new, Relaxed, Relaxed).is_ok()
+    }
+}
+
+/// The entry that is worth least makes room: an empty one first, then the oldest, and a confirmed one last.
+fn worth(head: u64) -> u64 {
+    (head & (CONFIRMED | u64::from(u32::MAX))) + u64::from(head != 0)
+}
+
 fn fingerprint(group: BlockHash) -> u64 {
     group >> 33 | 1
 }
@@ -256,7 +296,9 @@ fn byte(hash: BlockHash) -> u8 {
 
 /// How many of the `wanted` blocks, from the first on, are `stored`.
 fn common_blocks(wanted: u64, stored: u64) -> u32 {
-    ((wanted ^ stored).trailing_zeros() / 8).min(8 - wanted.leading_zeros() / 8)
+    let equal_blocks = (wanted ^ stored).trailing_zeros() / 8;
+    let wanted_blocks = 8 - wanted.leading_zeros() / 8;
+    equal_blocks.min(wanted_blocks)
 }
 
 #[cfg(test)]
@@ -287,7 +329,9 @@ mod tests {
     fn unique_prompts_of_ten_times_the_capacity_leave_only_the_last() {
         let map = PrefixMap::new(Capacity { kv_tokens: 32_000, block_size: 16 });
         let prompts: Vec<_> = (0..200).map(|n| prompt(n * 2_000..n * 2_000 + 1_601)).collect();
-        prompts.iter().for_each(|prompt| map.insert(prompt));
+        for prompt in &prompts {
+            map.insert(prompt);
+        }
         let cached: u32 = prompts.iter().map(|prompt| map.cached_tokens(prompt)).sum();
         assert!((30_000..34_000).contains(&cached), "{cached}");
     }
@@ -295,7 +339,8 @@ mod tests {
     #[test]
     fn old_prompts_are_evicted_and_used_ones_stay() {
         let map = PrefixMap::new(Capacity { kv_tokens: 16_000, block_size: 16 });
-        let (cold, hot) = (prompt(0..161), prompt(1000..1161));
+        let cold = prompt(0..161);
+        let hot = prompt(1000..1161);
         map.insert(&cold);
         for round in 2..100 {
             map.insert(&hot);
@@ -315,7 +360,8 @@ mod tests {
     #[test]
     fn hits_on_older_prompts_push_out_a_newer_one() {
         let map = PrefixMap::new(Capacity { kv_tokens: 16_000, block_size: 16 });
-        let (older, newer) = (prompt(0..12_000), prompt(20_000..21_601));
+        let older = prompt(0..12_000);
+        let newer = prompt(20_000..21_601);
         for sent in [&older, &newer, &older, &prompt(30_000..34_800)] {
             map.insert(sent);
         }

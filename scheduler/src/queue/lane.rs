@@ -30,9 +30,17 @@ struct TenantTickets {
     tickets: BTreeMap<TicketId, u64>,
 }
 
-/// One pass over a lane, which may lose tickets meanwhile. It holds each tenant's next ticket, under
-/// the tokens that the tenant will have had by then.
-pub(super) struct Turns(BinaryHeap<Reverse<(u64, TicketId, TenantId)>>);
+/// One pass over a lane, which may lose tickets meanwhile. The heap holds each tenant's next turn.
+pub(super) struct Turns(BinaryHeap<Reverse<Turn>>);
+
+/// Turns are ordered by their fields.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Turn {
+    /// What the tenant will have had by then.
+    served_tokens: u64,
+    ticket: TicketId,
+    tenant: TenantId,
+}
 
 impl Lane {
     pub fn is_empty(&self) -> bool {
@@ -48,7 +56,7 @@ impl Lane {
     }
 
     pub fn push(&mut self, tenant: TenantId, id: TicketId, tokens: u64) {
-        let level = self.waiting().map(|(_, tenant)| tenant.served_tokens).min().unwrap_or(0);
+        let level = self.waiting().map(|tenant| tenant.served_tokens).min().unwrap_or(0);
         self.tenants.retain(|_, tenant| !tenant.tickets.is_empty() || tenant.served_tokens > level);
         let tenant = self
             .tenants
@@ -77,30 +85,40 @@ impl Lane {
 
     /// The newest ticket of the tenant that has the most tickets.
     pub fn last_of_longest(&self) -> Option<TicketId> {
-        let lasts =
-            self.waiting().filter_map(|(_, tenant)| Some((tenant.tickets.len(), *tenant.tickets.keys().last()?)));
-        lasts.max().map(|(_, id)| id)
+        let longest = self.waiting().max_by_key(|tenant| (tenant.tickets.len(), tenant.last_ticket()))?;
+        longest.last_ticket()
     }
 
     pub fn turns(&self) -> Turns {
-        let first = |(&name, tenant): (_, &TenantTickets)| {
-            Some(Reverse((tenant.served_tokens, *tenant.tickets.keys().next()?, name)))
-        };
-        Turns(self.tenants.iter().filter_map(first).collect())
+        let mut turns = Vec::new();
+        for (&tenant, TenantTickets { served_tokens, tickets, .. }) in &self.tenants {
+            if let Some(&ticket) = tickets.keys().next() {
+                turns.push(Reverse(Turn { served_tokens: *served_tokens, ticket, tenant }));
+            }
+        }
+        Turns(turns.into())
     }
 
-    fn waiting(&self) -> impl Iterator<Item = (&TenantId, &TenantTickets)> {
-        self.tenants.iter().filter(|(_, tenant)| !tenant.tickets.is_empty())
+    fn waiting(&self) -> impl Iterator<Item = &TenantTickets> {
+        self.tenants.values().filter(|tenant| !tenant.tickets.is_empty())
+    }
+}
+
+impl TenantTickets {
+    fn last_ticket(&self) -> Option<TicketId> {
+        self.tickets.keys().next_back().copied()
     }
 }
 
 impl Turns {
     pub fn next(&mut self, lane: &Lane) -> Option<TicketId> {
-        let Reverse((served_tokens, id, tenant)) = self.0.pop()?;
-        let mut tickets = lane.tenants[&tenant].tickets.range(id..);
-        if let (Some((_, tokens)), Some((&next, _))) = (tickets.next(), tickets.next()) {
-            self.0.push(Reverse((served_tokens + tokens, next, tenant)));
+        let Reverse(Turn { served_tokens, ticket, tenant }) = self.0.pop()?;
+        let mut tickets = lane.tenants[&tenant].tickets.range(ticket..);
+        if let Some((_, tokens)) = tickets.next()
+            && let Some((&next, _)) = tickets.next()
+        {
+            self.0.push(Reverse(Turn { served_tokens: served_tokens + tokens, ticket: next, tenant }));
         }
-        Some(id)
+        Some(ticket)
     }
 }

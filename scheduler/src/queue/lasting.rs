@@ -32,7 +32,8 @@ impl Growth {
         if self.tickets == 0 {
             *self = Self { period_start: now, ..Self::default() };
         }
-        (self.tickets, self.arrivals) = (self.tickets + 1, self.arrivals + 1);
+        self.tickets += 1;
+        self.arrivals += 1;
     }
 
     pub fn note_leaving(&mut self) {
@@ -43,16 +44,20 @@ impl Growth {
         self.forced += 1;
     }
 
-    /// Ask it when an engine has just taken a request, so that a period never ends within a stall.
-    pub fn is_lasting(&mut self, now: Time) -> bool {
+    /// Ends the period if that is due, and says whether the queue's growth has lasted. Call it when an engine
+    /// has just taken a request, so that a period never ends within a stall.
+    pub fn check(&mut self, now: Time) -> bool {
         if now < self.period_start + PERIOD {
             return false;
         }
-        let unplaced = self.tickets + std::mem::take(&mut self.forced);
-        let has_grown = self.tickets_at_start.replace(self.tickets).is_some_and(|before| unplaced > before);
+        let unplaced = self.tickets + self.forced;
+        let has_grown = self.tickets_at_start.is_some_and(|before| unplaced > before);
+        let is_telling = unplaced as f64 >= TELLING_SHARE * self.arrivals as f64;
         self.period_start = now;
-        let arrivals = std::mem::take(&mut self.arrivals);
-        has_grown && unplaced as f64 >= TELLING_SHARE * arrivals as f64
+        self.tickets_at_start = Some(self.tickets);
+        self.arrivals = 0;
+        self.forced = 0;
+        has_grown && is_telling
     }
 }
 
@@ -61,7 +66,7 @@ impl Growth {
 pub(super) struct Shedding {
     refusals: Rate<MEMORY_MS>,
     grants: Rate<MEMORY_MS>,
-    /// The pool's count of them, as of the last refusal.
+    /// The pool's count of grants, as of the last refusal.
     grants_seen: u64,
     until: Time,
 }
@@ -69,15 +74,17 @@ pub(super) struct Shedding {
 impl Shedding {
     /// Gives the time at which the overload is over, unless more is refused.
     pub fn note_refusal(&mut self, grants: u64, now: Time) -> Time {
-        let new_grants = grants - std::mem::replace(&mut self.grants_seen, grants);
+        let new_grants = grants - self.grants_seen;
+        self.grants_seen = grants;
         // The grants since an earlier overload are no part of this one.
         if now < self.until {
             self.grants.add(new_grants as f64, now);
         }
         self.refusals.add(1.0, now);
-        let excess =
-            self.refusals.per_second(now) / (FEW_REFUSALS * self.grants.per_second(now)).max(f64::MIN_POSITIVE);
-        self.until = now + seconds(f64::from(MEMORY_MS) / 1e3 * excess.min(1.0 / FEW_REFUSALS).ln());
+        let few_refusals = (FEW_REFUSALS * self.grants.per_second(now)).max(f64::MIN_POSITIVE);
+        let excess = (self.refusals.per_second(now) / few_refusals).min(1.0 / FEW_REFUSALS);
+        // The rate of refusals fades exponentially, so it takes this long to come down to a few.
+        self.until = now + seconds(f64::from(MEMORY_MS) / 1e3 * excess.ln());
         self.until
     }
 }

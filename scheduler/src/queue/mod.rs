@@ -1,4 +1,4 @@
-//! Where a pool's requests wait while no engine can take them. It has one owner, its own thread.
+//! Where a pool's requests wait while no engine can take them. A queue has one owner, its own thread.
 //!
 //! Tickets are tried by tier, and within a tier fairly between tenants. An engine is chosen only on
 //! leaving. A ticket that waits for room keeps the emptiest engine from those behind it, so that small
@@ -71,8 +71,16 @@ struct Ticket<T> {
     payload: T,
     tokens: u64,
     deadline: Time,
-    /// Why it could not go when it was last tried.
+    /// Why the request could not go when it was last tried.
     obstacle: Option<Obstacle>,
+}
+
+impl<T> Ticket<T> {
+    /// Keeping an engine makes those behind the ticket late too, so that is for when time runs short.
+    fn may_reserve(&self, now: Time) -> bool {
+        let since = self.request.since;
+        !self.request.waits_by_targets() || now >= since + self.deadline.saturating_sub(since) / 2
+    }
 }
 
 impl<T> Queue<T> {
@@ -110,15 +118,16 @@ impl<T> Queue<T> {
     pub fn handle_ticket(&mut self, request: Request, payload: T, now: Time) -> TicketId {
         let id = TicketId(self.next_id);
         self.next_id += 1;
-        let (output_tokens, tokens) = (self.pool.expected_output(&request), self.pool.work_of(&request));
-        let (deadline, waits_by_targets) = (request.deadline(output_tokens), request.waits_by_targets());
+        let tokens = self.pool.work_of(&request);
+        let deadline = request.deadline(self.pool.expected_output(&request));
+        let waits_by_targets = request.waits_by_targets();
 
         if self.is_empty() {
             self.pace = GrantPace::starting(now);
         }
         self.tenant_rates.note_ticket(request.tenant, tokens, now);
         let lane = self.lanes.entry(Reverse(request.tier.priority)).or_default();
-        // Whatever other tenants do, it waits behind its own.
+        // Whatever other tenants do, a ticket waits behind its own.
         let least_wait = self.pace.time_for(lane.waiting_tokens_of(request.tenant), now).unwrap_or_default();
         lane.push(request.tenant, id, tokens);
         if waits_by_targets {
@@ -155,27 +164,12 @@ impl<T> Queue<T> {
         if is_retry {
             self.next_retry = now + RETRY;
         }
-        self.serve(candidates, if is_retry { MAX_BLOCKED } else { MAX_BLOCKED_BETWEEN }, now);
-        while let Some(&(_, id)) = self.deadlines.first().filter(|(deadline, _)| *deadline <= now) {
-            let request = &self.tickets[&id].request;
-            let place = || router::place(&self.pool, candidates, request, &[], Strictness::LastChance, now);
-            // Late is better than refused, unless the client will have left.
-            let has_last_chance = request.waits_by_targets() && request.patience.is_none();
-            match has_last_chance.then(place) {
-                Some(Placement::Granted(grant)) => {
-                    let class = request.class();
-                    let is_stall = grant.attempt.engine().ledger.pending_prefill(now).age > GRACE.as_secs_f64();
-                    self.grant(id, grant, now);
-                    if !is_stall {
-                        if let Some(growth) = self.growth(class) {
-                            growth.note_forced();
-                        }
-                        self.check_growth(class, now);
-                    }
-                }
-                None if request.waits_by_targets() => self.shed(id, now),
-                _ => self.refuse(id, now),
-            }
+        let max_blocked = if is_retry { MAX_BLOCKED } else { MAX_BLOCKED_BETWEEN };
+        self.serve(candidates, max_blocked, now);
+        while let Some(&(deadline, id)) = self.deadlines.first()
+            && deadline <= now
+        {
+            self.expire(id, candidates, now);
         }
         self.publish();
         std::mem::take(&mut self.outcomes)
@@ -183,53 +177,92 @@ impl<T> Queue<T> {
 
     /// When to poll if nothing else happens.
     pub fn next_deadline(&self) -> Option<Time> {
-        self.unseen_since.or_else(|| self.deadlines.first().map(|&(deadline, _)| deadline.min(self.next_retry)))
+        if self.unseen_since.is_some() {
+            return self.unseen_since;
+        }
+        let &(deadline, _) = self.deadlines.first()?;
+        Some(deadline.min(self.next_retry))
     }
 
     fn serve(&mut self, candidates: &[Candidate], max_blocked: usize, now: Time) {
-        let mut order: Vec<_> =
-            self.lanes.iter().map(|(&key, lane)| (lane.passed_over < MAX_PASSED_OVER, key)).collect();
-        order.sort_unstable();
-        let (mut reserved, mut blocked) = (Vec::new(), 0);
-        for (_, key) in order {
+        let mut reserved = Vec::new();
+        let mut blocked = 0;
+        for key in self.lane_order() {
             let mut turns = self.lanes[&key].turns();
             while blocked < max_blocked
                 && let Some(id) = turns.next(&self.lanes[&key])
             {
-                let request = &self.tickets[&id].request;
+                let ticket = self.tickets.get_mut(&id).expect("every ticket of a lane is in the queue");
+                let request = &ticket.request;
                 let class = request.class();
                 let is_overloaded = self.pool.refuses(class, now) && !self.tenant_rates.is_light(request.tenant, now);
                 let strictness = if is_overloaded { Strictness::Overload } else { Strictness::Calm };
-                let placement = router::place(&self.pool, candidates, request, &reserved, strictness, now);
-                let Ticket { request, deadline, obstacle: last_obstacle, .. } =
-                    self.tickets.get_mut(&id).expect("it was just seen");
-                if let Placement::Blocked { obstacle, .. } = placement {
-                    *last_obstacle = obstacle;
-                }
-                match placement {
+                match router::place(&self.pool, candidates, request, &reserved, strictness, now) {
                     Placement::Granted(grant) => {
                         self.grant(id, grant, now);
-                        if self.check_growth(class, now) {
+                        let has_shed = self.check_growth(class, now);
+                        if has_shed {
                             break;
                         }
                     }
                     Placement::Refused(refusal) => self.settle(id, Err(refusal)),
-                    Placement::Blocked { .. } if is_overloaded && request.waits_by_targets() => self.shed(id, now),
-                    Placement::Blocked { reserve, .. } => {
+                    Placement::Blocked { reserve, obstacle } => {
+                        ticket.obstacle = obstacle;
+                        if is_overloaded && request.waits_by_targets() {
+                            self.shed(id, now);
+                            continue;
+                        }
                         blocked += 1;
-                        // Keeping an engine makes those behind it late too, so that is for when time runs short.
-                        let is_early = request.waits_by_targets()
-                            && now < request.since + deadline.saturating_sub(request.since) / 2;
-                        reserved.extend(reserve.filter(|_| !is_early));
+                        if let Some(engine) = reserve
+                            && ticket.may_reserve(now)
+                        {
+                            reserved.push(engine);
+                        }
                     }
                 }
             }
         }
     }
 
+    /// By priority, except that lanes which have been passed over too often go first.
+    fn lane_order(&self) -> Vec<Reverse<i32>> {
+        let mut keys = Vec::from_iter(self.lanes.keys().copied());
+        keys.sort_unstable_by_key(|key| (self.lanes[key].passed_over < MAX_PASSED_OVER, *key));
+        keys
+    }
+
+    /// Settles a ticket whose deadline has come.
+    fn expire(&mut self, id: TicketId, candidates: &[Candidate], now: Time) {
+        let request = &self.tickets[&id].request;
+        if !request.waits_by_targets() {
+            self.refuse(id, now);
+            return;
+        }
+        // Late is better than refused, unless the client will have left.
+        if request.patience.is_some() {
+            self.shed(id, now);
+            return;
+        }
+        let class = request.class();
+        let placement = router::place(&self.pool, candidates, request, &[], Strictness::LastChance, now);
+        let Placement::Granted(grant) = placement else {
+            self.refuse(id, now);
+            return;
+        };
+        let is_stall = grant.attempt.engine().ledger.pending_prefill(now).age > GRACE.as_secs_f64();
+        self.grant(id, grant, now);
+        if !is_stall {
+            if let Some(growth) = self.growth(class) {
+                growth.note_forced();
+            }
+            self.check_growth(class, now);
+        }
+    }
+
     /// Says whether the queue has shown overload, and so has lost tickets.
     fn check_growth(&mut self, class: Class, now: Time) -> bool {
-        let is_lasting = self.growth(class).is_some_and(|growth| growth.is_lasting(now));
+        let Some(growth) = self.growth(class) else { return false };
+        let is_lasting = growth.check(now);
         if is_lasting {
             self.begin_overload(class, now);
         }
@@ -237,23 +270,28 @@ impl<T> Queue<T> {
     }
 
     fn growth(&mut self, class: Class) -> Option<&mut Growth> {
-        Some(&mut self.lanes.get_mut(&Reverse(class.priority))?.growth[class.source as usize])
+        let lane = self.lanes.get_mut(&Reverse(class.priority))?;
+        Some(&mut lane.growth[class.source as usize])
     }
 
     /// Those who wait are late already, and would make everyone after them late too. Light tenants are
     /// spared, unless they are what is left of the queue in an overload that is already known.
     fn begin_overload(&mut self, class: Class, now: Time) {
         let was_overloaded = self.pool.refuses(class, now);
-        let must_go = |Ticket { request, .. }: &Ticket<T>| {
-            request.class() == class
-                && request.waits_by_targets()
-                && (was_overloaded || !self.tenant_rates.is_light(request.tenant, now))
-        };
-        let ids = self.deadlines.iter().map(|&(_, id)| id).filter(|id| must_go(&self.tickets[id]));
-        let ids = Vec::from_iter(ids);
-        ids.into_iter().for_each(|id| self.shed(id, now));
+        let mut must_go = Vec::new();
+        for &(_, id) in &self.deadlines {
+            let request = &self.tickets[&id].request;
+            let is_spared = !was_overloaded && self.tenant_rates.is_light(request.tenant, now);
+            if request.class() == class && request.waits_by_targets() && !is_spared {
+                must_go.push(id);
+            }
+        }
+        for id in must_go {
+            self.shed(id, now);
+        }
     }
 
+    /// Refuses a ticket for overload, which the refusal begins or prolongs.
     fn shed(&mut self, id: TicketId, now: Time) {
         let request = &self.tickets[&id].request;
         let Class { priority, source } = request.class();
@@ -280,7 +318,8 @@ impl<T> Queue<T> {
     fn refuse(&mut self, id: TicketId, now: Time) {
         let Ticket { ref request, obstacle, .. } = self.tickets[&id];
         if obstacle == Some(Obstacle::NoEngine) {
-            return self.settle(id, Err(Refusal::NoHealthyReplica));
+            self.settle(id, Err(Refusal::NoHealthyReplica));
+            return;
         }
         let priority = request.tier.priority;
         let ahead: u64 = self.lanes.range(..=Reverse(priority)).map(|(_, lane)| lane.waiting_tokens()).sum();
@@ -309,7 +348,8 @@ impl<T> Queue<T> {
     fn publish(&mut self) {
         self.lanes.retain(|_, lane| !lane.is_empty());
         let work = self.lanes.values().map(Lane::waiting_tokens).sum();
-        self.pool.waiters.set(self.lanes.keys().next().map(|priority| priority.0), work);
+        let highest_priority = self.lanes.keys().next().map(|priority| priority.0);
+        self.pool.waiters.set(highest_priority, work);
     }
 }
 

@@ -18,7 +18,8 @@ impl Full {
     fn new(max_tickets: usize) -> Self {
         let wakes = Arc::new(AtomicU32::new(0));
         let counter = Arc::clone(&wakes);
-        let (pool, fleet) = (Scheduler::new(move || _ = counter.fetch_add(1, Relaxed)), fleet(1));
+        let pool = Scheduler::new(move || _ = counter.fetch_add(1, Relaxed));
+        let fleet = fleet(1);
         let holder = Some(granted(&pool, &fleet, &request(1_000_000..1_090_000)));
         Self { fleet, queue: Queue::new(pool, max_tickets), holder, wakes }
     }
@@ -46,8 +47,12 @@ impl Full {
 fn tiers_go_in_order_and_tenants_take_turns_by_tokens() {
     let mut full = Full::new(100);
     full.push("low", 0, 1, 100);
-    (0..3).for_each(|_| _ = full.push("large", 5, 1, 2_300));
-    (0..4).for_each(|_| _ = full.push("small", 5, 2, 400));
+    for _ in 0..3 {
+        full.push("large", 5, 1, 2_300);
+    }
+    for _ in 0..4 {
+        full.push("small", 5, 2, 400);
+    }
     assert_eq!(full.drain(), ["large", "small", "small", "small", "large", "small", "large", "low"]);
 }
 
@@ -55,7 +60,9 @@ fn tiers_go_in_order_and_tenants_take_turns_by_tokens() {
 fn a_low_tier_is_not_starved() {
     let mut full = Full::new(100);
     full.push("low", 0, 1, 60_000);
-    (0..40).for_each(|_| _ = full.push("high", 5, 2, 60_000));
+    for _ in 0..40 {
+        full.push("high", 5, 2, 60_000);
+    }
     assert_eq!(full.drain().iter().position(|&name| name == "low"), Some(MAX_PASSED_OVER as usize));
 }
 
@@ -95,7 +102,9 @@ fn a_release_wakes_the_queue_once_and_only_if_someone_waits() {
 #[test]
 fn a_full_queue_sheds_the_flood_and_not_the_newcomer() {
     let mut full = Full::new(3);
-    (0..3).for_each(|_| _ = full.push("flood", 0, 1, 100));
+    for _ in 0..3 {
+        full.push("flood", 0, 1, 100);
+    }
     full.push("newcomer", 0, 2, 100);
     assert_eq!(full.poll(ms(0)), (vec![], vec!["flood"]));
     assert_eq!(full.queue.len(), 3);
@@ -131,7 +140,8 @@ fn stream(number: u32, output_limit: u32, since: Time) -> Request {
 
 #[test]
 fn a_stream_behind_a_long_prefill_waits_for_it_or_goes_at_its_deadline() {
-    let (pool, fleet) = (pool(), fleet(1));
+    let pool = pool();
+    let fleet = fleet(1);
     let mut long = granted(&pool, &fleet, &request(100_000..130_000));
     let mut queue = Queue::new(pool, 10);
     queue.handle_ticket(stream(0, 2, ms(0)), "short", ms(0));
@@ -144,7 +154,8 @@ fn a_stream_behind_a_long_prefill_waits_for_it_or_goes_at_its_deadline() {
 
 #[test]
 fn a_stream_is_refused_at_its_deadline_rather_than_sent_to_a_silent_engine() {
-    let (pool, fleet) = (pool(), fleet(1));
+    let pool = pool();
+    let fleet = fleet(1);
     let _lost = granted(&pool, &fleet, &request(100_000..100_100));
     let mut queue = Queue::new(pool, 10);
     queue.handle_ticket(stream(0, 2, ms(3_000)), (), ms(3_000));
@@ -154,9 +165,12 @@ fn a_stream_is_refused_at_its_deadline_rather_than_sent_to_a_silent_engine() {
 /// Offers ten streams a second to an engine with room for twenty, each of which it keeps for `hold` steps
 /// of 100 ms. Gives the steps at which each refused stream came and was refused.
 fn refusals(tier: Tier, hold: impl Fn(u64) -> u64) -> Vec<(u64, u64)> {
-    let (pool, mut fleet) = (pool(), fleet(1));
+    let pool = pool();
+    let mut fleet = fleet(1);
     fleet[0].set_capacity(Some(9_500), None);
-    let (mut queue, mut running, mut refusals) = (Queue::new(pool, 10_000), Vec::new(), Vec::new());
+    let mut queue = Queue::new(pool, 10_000);
+    let mut running = Vec::new();
+    let mut refusals = Vec::new();
     for step in 0..600 {
         let now = ms(100 * step);
         running.retain(|(end, _)| *end > step);
@@ -192,9 +206,13 @@ fn a_burst_that_drains_and_a_tier_with_max_queue_are_not_refused() {
 #[test]
 fn a_hopeless_ticket_is_refused_at_once_and_told_when_the_queue_will_have_drained() {
     let mut full = Full::new(100);
-    (0..50).for_each(|_| _ = full.push("ahead", 0, 1, 60_000));
+    for _ in 0..50 {
+        full.push("ahead", 0, 1, 60_000);
+    }
     full.holder = None;
-    (1..=20).for_each(|second| assert_eq!(full.poll(ms(second * 1_000)).0, ["ahead"]));
+    for second in 1..=20 {
+        assert_eq!(full.poll(ms(second * 1_000)).0, ["ahead"]);
+    }
     let tier = Tier { max_queue: Some(ms(5_000)), ..Tier::default() };
     let impatient = Request { tier, tenant: TenantId(1), since: ms(20_000), ..request(0..10) };
     full.queue.handle_ticket(impatient, "impatient", ms(20_000));

@@ -31,15 +31,19 @@ impl GrantPace {
     pub fn note_grant(&mut self, tokens: u64, now: Time) {
         let elapsed = now.saturating_sub(self.since);
         if elapsed > PACE_MEMORY {
-            (self.since, self.tokens) = (now - elapsed / 2, self.tokens / 2);
+            self.since = now - elapsed / 2;
+            self.tokens /= 2;
         }
         self.tokens += tokens;
         self.grants = self.grants.saturating_add(1);
     }
 
     pub fn time_for(&self, tokens: u64, now: Time) -> Option<Duration> {
+        if self.grants < TELLING_GRANTS {
+            return None;
+        }
         let per_token = now.saturating_sub(self.since).as_secs_f64() / self.tokens.max(1) as f64;
-        (self.grants >= TELLING_GRANTS).then(|| seconds(tokens as f64 * per_token))
+        Some(seconds(tokens as f64 * per_token))
     }
 }
 

@@ -6,34 +6,38 @@ use crate::Time;
 use crate::engine::Rotation;
 use crate::feedback::Stage;
 
-/// A trial that fails before output costs its client nothing, so the next may come soon. One that
-/// fails later breaks an answer.
-const FIRST_EJECTION: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(20)];
+/// A trial that fails before output costs its client nothing, so the next may come soon.
+const FIRST_EJECTION_BEFORE_OUTPUT: Duration = Duration::from_secs(2);
+/// A trial that fails later breaks an answer.
+const FIRST_EJECTION_AFTER_OUTPUT: Duration = Duration::from_secs(20);
 /// Each ejection soon after another lasts twice as long, up to this.
 const LONGEST_EJECTION: Duration = Duration::from_secs(40);
 /// Whole answers that end a trial.
 const PASSES: u32 = 3;
 
+/// An engine's last ejection, and the trial after it.
 #[derive(Default)]
 pub(super) struct Ejection {
-    /// How long the last ejection was, and when it ended or will.
     length: Duration,
+    /// When the ejection ended, or will.
     until: Time,
     passes: u32,
 }
 
 impl Ejection {
-    pub fn eject(&mut self, stage: Stage, was: Rotation, now: Time) -> Rotation {
+    pub fn begin(&mut self, stage: Stage, was: Rotation, now: Time) {
+        let shortest = match stage {
+            Stage::BeforeOutput => FIRST_EJECTION_BEFORE_OUTPUT,
+            Stage::AfterOutput => FIRST_EJECTION_AFTER_OUTPUT,
+        };
         let is_relapse = was == Rotation::Trial || now < self.until + 2 * LONGEST_EJECTION;
-        let doubled = if is_relapse { 2 * self.length } else { Duration::ZERO };
-        self.length = doubled.clamp(FIRST_EJECTION[stage as usize], LONGEST_EJECTION);
-        (self.until, self.passes) = (now + self.length, 0);
-        Rotation::Ejected
+        self.length = if is_relapse { (2 * self.length).clamp(shortest, LONGEST_EJECTION) } else { shortest };
+        self.until = now + self.length;
+        self.passes = 0;
     }
 
-    pub fn begin_trial(&mut self, now: Time) -> Rotation {
+    pub fn begin_trial(&mut self, now: Time) {
         self.until = now;
-        Rotation::Trial
     }
 
     pub fn is_over(&self, now: Time) -> bool {

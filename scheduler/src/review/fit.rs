@@ -36,24 +36,36 @@ impl Fit {
     /// cannot give up is asked of the next. Gives the share of the error that went to the last term.
     pub fn update<const N: usize>(&mut self, terms: [Term; N], known: f64, measured: f64) -> f64 {
         let expected = terms.iter().map(|term| *term.coefficient * term.amount).sum::<f64>() + known + SHORTEST;
+        let change = self.change_for(expected, measured);
+
+        let variance = |term: &Term| (term.doubt * term.amount).powi(2);
+        let total = terms.iter().map(variance).sum::<f64>() + SHORTEST.powi(2);
+        let mut share = 0.0;
+        let mut owed = 0.0;
+        for (index, term) in terms.into_iter().enumerate().filter(|(_, term)| term.amount > 0.0) {
+            share = variance(&term) / total;
+            let part = *term.coefficient * term.amount;
+            let wanted = share * change + owed;
+            let is_last = index + 1 == N;
+            let largest_cut = if is_last { part * OUTLIER } else { part };
+            let made = wanted.max(-largest_cut);
+            *term.coefficient = (part + made) / term.amount;
+            owed = wanted - made;
+        }
+        share
+    }
+
+    /// Counts a sample, and says by how much the sum of the terms should change for it.
+    fn change_for(&mut self, expected: f64, measured: f64) -> f64 {
+        let error = measured - expected;
         let outlier = OUTLIER * expected;
-        let side = ((measured - expected) / outlier).clamp(-1.0, 1.0) as i32;
+        // Zero unless the sample is an outlier.
+        let side = (error / outlier).clamp(-1.0, 1.0) as i32;
         self.run = if side * self.run > 0 { self.run.saturating_add(side) } else { side };
         self.samples = self.samples.saturating_add(1);
         let settled = GAIN * f64::from(self.run.abs() - CHANGE).max(0.0).exp2();
         let gain = settled.max(1.0 / f64::from(self.samples));
         let limit = outlier * gain.clamp(1.0, 4.0);
-        let change = gain.min(1.0) * (measured - expected).clamp(-limit, limit);
-
-        let variance = |term: &Term| (term.doubt * term.amount).powi(2);
-        let total = terms.iter().map(variance).sum::<f64>() + SHORTEST.powi(2);
-        let (mut share, mut owed) = (0.0, 0.0);
-        for (index, term) in terms.into_iter().enumerate().filter(|(_, term)| term.amount > 0.0) {
-            share = variance(&term) / total;
-            let (part, wanted) = (*term.coefficient * term.amount, share * change + owed);
-            let made = wanted.max(if index + 1 < N { -part } else { -part * OUTLIER });
-            (*term.coefficient, owed) = ((part + made) / term.amount, wanted - made);
-        }
-        share
+        gain.min(1.0) * error.clamp(-limit, limit)
     }
 }

@@ -1,4 +1,6 @@
 //! What one process has learned of a pool, for the process that replaces it.
+//!
+//! The names of the fields here, and in the types that they hold, are a format between releases.
 
 use serde::{Deserialize, Serialize};
 
@@ -30,36 +32,30 @@ struct EngineHandover {
 impl Review {
     pub fn hand_over(&mut self, pool: &Scheduler, candidates: &[&mut Candidate]) -> Handover {
         self.track(candidates);
-        let known = |candidate: &&mut Candidate| EngineHandover {
-            name: candidate.engine.name.clone(),
-            speed: candidate.speed,
-            learner: self.engines[&candidate.engine.id].learner.clone(),
-            is_in_rotation: candidate.rotation == Rotation::In,
-            prefixes: candidate.prefixes.contents(),
-        };
-        Handover {
-            habits: pool.figures(),
-            sizing: self.sizing.clone(),
-            engines: candidates.iter().map(known).collect(),
+        let mut engines = Vec::new();
+        for candidate in candidates {
+            engines.push(EngineHandover {
+                name: candidate.engine.name.clone(),
+                speed: candidate.speed,
+                learner: self.tracked(candidate.engine.id).learner.clone(),
+                is_in_rotation: candidate.rotation == Rotation::In,
+                prefixes: candidate.prefixes.contents(),
+            });
         }
+        Handover { habits: pool.figures(), sizing: self.sizing.clone(), engines }
     }
 
     /// An engine that was out of rotation starts on trial.
-    pub fn inherit(
-        &mut self,
-        Handover { habits, sizing, engines }: Handover,
-        pool: &Scheduler,
-        candidates: &mut [&mut Candidate],
-    ) {
+    pub fn inherit(&mut self, handover: Handover, pool: &Scheduler, candidates: &mut [&mut Candidate]) {
         self.track(candidates);
-        self.sizing = sizing;
-        pool.set_figures(habits);
-        for EngineHandover { name, speed, learner, is_in_rotation, prefixes } in engines {
-            let Some(candidate) = candidates.iter_mut().find(|it| it.engine.name == name) else { continue };
-            (candidate.speed, candidate.rotation) =
-                (speed, if is_in_rotation { Rotation::In } else { Rotation::Trial });
-            candidate.prefixes.fill(prefixes);
-            self.engines.entry(candidate.engine.id).or_default().learner = learner;
+        self.sizing = handover.sizing;
+        pool.set_figures(handover.habits);
+        for engine in handover.engines {
+            let Some(candidate) = candidates.iter_mut().find(|it| it.engine.name == engine.name) else { continue };
+            candidate.speed = engine.speed;
+            candidate.rotation = if engine.is_in_rotation { Rotation::In } else { Rotation::Trial };
+            candidate.prefixes.fill(engine.prefixes);
+            self.tracked(candidate.engine.id).learner = engine.learner;
         }
     }
 }

@@ -4,7 +4,7 @@
 //! a wait that grows with the streams is learned as a delay, and prefill keeps its own speed.
 
 use super::fit::{Fit, Term};
-use crate::feedback::{FirstToken, Steps};
+use crate::feedback::{Finding, FirstToken, Steps};
 use crate::speed::{SLOW, Speed};
 
 /// Without these, prefill that we know of may explain all of a stretch.
@@ -31,10 +31,33 @@ pub(super) struct Learner {
     #[serde(default)]
     prefill_discount: f64,
     has_clean_steps: bool,
-    /// Over the long run: the weight of its batches, the time of their steps, and the reviews that went into both.
-    usual: [f64; 3],
+    usual: LongRun,
     #[serde(default)]
     usual_step_per_weight: f64,
+}
+
+/// An engine's means over the long run. The hand-over holds them as an array.
+#[derive(Clone, Copy, Default, serde::Deserialize, serde::Serialize)]
+#[serde(from = "[f64; 3]", into = "[f64; 3]")]
+struct LongRun {
+    /// Of a batch.
+    weight: f64,
+    /// The time of a step.
+    step: f64,
+    /// How many went into both.
+    reviews: f64,
+}
+
+impl From<[f64; 3]> for LongRun {
+    fn from([weight, step, reviews]: [f64; 3]) -> Self {
+        Self { weight, step, reviews }
+    }
+}
+
+impl From<LongRun> for [f64; 3] {
+    fn from(LongRun { weight, step, reviews }: LongRun) -> Self {
+        [weight, step, reviews]
+    }
 }
 
 impl Learner {
@@ -42,31 +65,48 @@ impl Learner {
         !self.first_token.is_new() || !self.step.is_new()
     }
 
-    /// How many times as long as in the long run a step takes now. Call it at each review.
-    ///
-    /// A fit holds only near the weights that it saw, so this must show at the usual weight and at the present one.
-    pub fn slowness(&mut self, speed: Speed, weight: f64) -> f64 {
-        let [usual_weight, usual_step, reviews] = &mut self.usual;
+    /// Adds the present to the long run, and gives the [slowness](Self::slowness) before that. Call it at each review.
+    pub fn update_slowness(&mut self, speed: Speed, weight: f64) -> f64 {
         if !self.has_clean_steps {
             return 1.0;
         }
-        let usual_step_here = *usual_step + self.usual_step_per_weight * (weight - *usual_weight).max(0.0);
-        let step_here = speed.step(weight.max(*usual_weight));
-        let slowness = if *reviews > 0.0 {
-            f64::min(speed.step(*usual_weight) / *usual_step, step_here / usual_step_here)
-        } else {
-            1.0
-        };
+        let slowness = self.slowness(speed, weight);
+        let usual = &mut self.usual;
         // A slow spell must not soon become what is usual.
-        *reviews = if slowness < SLOW { (*reviews + 1.0).min(LONG_MEMORY) } else { LONG_MEMORY };
-        *usual_weight += (weight - *usual_weight) / *reviews;
-        *usual_step += (speed.step(weight) - *usual_step) / *reviews;
-        self.usual_step_per_weight += (speed.step_per_weight - self.usual_step_per_weight) / *reviews;
+        usual.reviews = if slowness < SLOW { (usual.reviews + 1.0).min(LONG_MEMORY) } else { LONG_MEMORY };
+        usual.weight += (weight - usual.weight) / usual.reviews;
+        usual.step += (speed.step(weight) - usual.step) / usual.reviews;
+        self.usual_step_per_weight += (speed.step_per_weight - self.usual_step_per_weight) / usual.reviews;
         slowness
     }
 
-    pub fn handle_first_token(&mut self, speed: &mut Speed, first: FirstToken) {
-        let (step, prefill) = (speed.step(first.weight), speed.prefill_per_token.max(usual_prefill(speed)));
+    /// How many times as long as in the long run a step takes now.
+    ///
+    /// A fit holds only near the weights that it saw, so this must show at the usual weight and at the present one.
+    fn slowness(&self, speed: Speed, weight: f64) -> f64 {
+        let usual = self.usual;
+        if usual.reviews == 0.0 {
+            return 1.0;
+        }
+        let at_usual_weight = speed.step(usual.weight) / usual.step;
+        let usual_step_here = usual.step + self.usual_step_per_weight * (weight - usual.weight).max(0.0);
+        let at_present_weight = speed.step(weight.max(usual.weight)) / usual_step_here;
+        at_usual_weight.min(at_present_weight)
+    }
+
+    pub fn handle_finding(&mut self, speed: &mut Speed, finding: Finding) {
+        match finding {
+            Finding::Prefilled(first) | Finding::Started(Some(first)) => self.handle_first_token(speed, first),
+            Finding::Decoded { steps, .. } | Finding::Completed { steps: Some(steps), .. } => {
+                self.handle_steps(speed, steps);
+            }
+            _ => {}
+        }
+    }
+
+    fn handle_first_token(&mut self, speed: &mut Speed, first: FirstToken) {
+        let step = speed.step(first.weight);
+        let prefill = speed.prefill_per_token.max(usual_prefill(speed));
         let delay = step + speed.delay_base;
         let terms = [
             Term { coefficient: &mut speed.delay_per_stream, amount: first.streams, doubt: delay / FEW_STREAMS },
@@ -77,17 +117,20 @@ impl Learner {
                 doubt: PREFILL_DOUBT * prefill,
             },
         ];
-        self.prefill_samples += self.first_token.update(terms, step.min(first.seconds), first.seconds);
+        let share_of_prefill = self.first_token.update(terms, step.min(first.seconds), first.seconds);
+        self.prefill_samples += share_of_prefill;
     }
 
-    pub fn handle_steps(&mut self, speed: &mut Speed, steps: Steps) {
+    fn handle_steps(&mut self, speed: &mut Speed, steps: Steps) {
         let Some(measured) = step_time(speed, steps) else { return };
         // Where prefill took much of the time, an error in its speed would pass for one in the empty step.
         let is_clean = measured * steps.count >= (1.0 - MAX_UNSURE_SHARE) * steps.seconds;
-        if is_clean && !std::mem::replace(&mut self.has_clean_steps, true) {
+        if is_clean && !self.has_clean_steps {
+            self.has_clean_steps = true;
             // The first sample says more of the engine than any guess did.
             let ratio = measured.max(1e-6) / speed.step(steps.weight);
-            (speed.step_base, speed.step_per_weight) = (speed.step_base * ratio, speed.step_per_weight * ratio);
+            speed.step_base *= ratio;
+            speed.step_per_weight *= ratio;
         }
         let base = speed.step_base.max(1e-6);
         let terms = [
@@ -111,24 +154,25 @@ fn usual_prefill(speed: &Speed) -> f64 {
 }
 
 /// What one of the steps took, prefill aside, if that can be told.
-pub(super) fn step_time(speed: &Speed, steps: Steps) -> Option<f64> {
+fn step_time(speed: &Speed, steps: Steps) -> Option<f64> {
     let share = |tokens: f64| tokens * speed.prefill_per_token / steps.seconds;
-    let decoding = 1.0 - share(steps.prefill_tokens).min(MAX_PREFILL_SHARE);
-    (share(steps.unsure_tokens) <= MAX_UNSURE_SHARE).then(|| decoding * steps.seconds / steps.count)
+    if share(steps.unsure_tokens) <= MAX_UNSURE_SHARE {
+        let decoding = 1.0 - share(steps.prefill_tokens).min(MAX_PREFILL_SHARE);
+        Some(decoding * steps.seconds / steps.count)
+    } else {
+        None
+    }
 }
 
 /// The median of each figure. Of two, that is the faster.
 pub(super) fn typical(speeds: &[Speed]) -> Option<Speed> {
-    let median = |figure: fn(&Speed) -> f64| {
-        let mut figures = Vec::from_iter(speeds.iter().map(figure));
-        *figures.select_nth_unstable_by((speeds.len() - 1) / 2, f64::total_cmp).1
-    };
-    (!speeds.is_empty()).then(|| Speed {
-        prefill_per_token: median(|speed| speed.prefill_per_token),
-        step_base: median(|speed| speed.step_base),
-        step_per_weight: median(|speed| speed.step_per_weight),
-        delay_base: median(|speed| speed.delay_base),
-        delay_per_stream: median(|speed| speed.delay_per_stream),
+    let median = |figure: fn(&Speed) -> f64| crate::median(&mut Vec::from_iter(speeds.iter().map(figure)));
+    Some(Speed {
+        prefill_per_token: median(|speed| speed.prefill_per_token)?,
+        step_base: median(|speed| speed.step_base)?,
+        step_per_weight: median(|speed| speed.step_per_weight)?,
+        delay_base: median(|speed| speed.delay_base)?,
+        delay_per_stream: median(|speed| speed.delay_per_stream)?,
     })
 }
 

@@ -32,7 +32,7 @@ use crate::candidate::Candidate;
 use crate::engine::{EngineId, Role, Rotation};
 use crate::failings::Failing;
 use crate::feedback::{AttemptTag, Feedback, Finding, FirstToken, Stage, Steps, TpotTarget};
-use crate::request::TargetSource;
+use crate::request::{Class, TargetSource};
 use crate::scheduler::Scheduler;
 use crate::sizing::Sizing;
 use crate::speed::{SLOW, Speed};
@@ -43,13 +43,12 @@ pub const INTERVAL: Duration = Duration::from_millis(100);
 const MEMORY: Duration = Duration::from_secs(20);
 /// An answer that misses its TPOT is the engine's failure if its steps took this many times the typical.
 const FAR_SLOWER: f64 = 3.0;
-const STAGES: [Stage; 2] = [Stage::BeforeOutput, Stage::AfterOutput];
 
 #[derive(Default)]
 pub struct Review {
     engines: AHashMap<EngineId, Tracked>,
-    /// By [`Stage`].
-    outcomes: [Outcomes; 2],
+    before_output: Outcomes,
+    after_output: Outcomes,
     /// Among the engines in rotation that have been measured.
     typical: Option<Speed>,
     strain: Strain,
@@ -63,60 +62,46 @@ pub struct Review {
 struct Tracked {
     learner: Learner,
     ejection: Ejection,
-    /// Its place among the candidates of this run.
+    /// The engine's place among the candidates of this run.
     index: usize,
+}
+
+/// The part of a candidate whose change calls for a new snapshot.
+#[derive(PartialEq)]
+struct Published {
+    rotation: Rotation,
+    failures: u32,
+    speed: Speed,
+}
+
+impl Published {
+    fn of(candidate: &Candidate) -> Self {
+        Self { rotation: candidate.rotation, failures: candidate.failures, speed: candidate.speed }
+    }
 }
 
 impl Review {
     /// Takes all of the pool's candidates. Says whether any may have changed.
     pub fn run(&mut self, pool: &Scheduler, candidates: &mut [&mut Candidate], now: Time) -> bool {
-        let before = Vec::from_iter(candidates.iter().map(|it| (it.rotation, it.failures, it.speed)));
+        let before = Vec::from_iter(candidates.iter().map(|it| Published::of(it)));
         self.track(candidates);
-        let mut resumed = AHashSet::new();
-        for Feedback { tag, finding } in pool.take_feedback() {
-            if let Finding::Prefilled(first) | Finding::Started(Some(first)) = finding {
-                first
-                    .is_as_promised
-                    .into_iter()
-                    .for_each(|is_in_time| pool.overload(TargetSource::Tier).note_first_token(is_in_time));
-            }
-            if let Finding::Decoded(steps, Some(target)) = finding
-                && self.strain.note_stretch(target.class, steps.seconds > steps.count * target.seconds, now)
-            {
-                pool.overload(target.class.source).set(
-                    target.class.priority,
-                    now + strain::HOLD,
-                    pool.attempts(),
-                    false,
-                    now,
-                );
-            }
-            match (finding, self.engines.get(&tag.engine)) {
-                (Finding::Resumed, _) => drop(resumed.insert(tag.number)),
-                (Finding::Fetched(fetch, seconds), _) => self.splits.handle_fetch(pool, fetch, seconds),
-                (finding, Some(tracked)) => self.handle_finding(candidates[tracked.index], tag, finding),
-                (_, None) => {}
-            }
-        }
+        self.take_feedback(pool, candidates, now);
         let serving = candidates.iter().filter(|candidate| candidate.is_serving()).count();
-        for outcomes in &mut self.outcomes {
-            if !resumed.is_empty() {
-                outcomes.forget(|tag, outcome| outcome == Outcome::Silent && resumed.contains(&tag.number));
-            }
-            outcomes.update_scores(serving);
-        }
+        self.before_output.update_scores(serving);
+        self.after_output.update_scores(serving);
         self.rotate(candidates, now);
         self.lend_speeds(candidates);
         if let Some(typical) = self.typical
             && let Some(priority) = self.surge.handle_tick(pool, candidates, typical, now)
         {
-            pool.overload(TargetSource::Tier).set(priority, now + strain::HOLD, pool.attempts(), false, now);
+            begin_overload(pool, Class { priority, source: TargetSource::Tier }, now);
         }
         self.splits.handle_tick(pool, now);
         self.sizing.handle_tick(pool, candidates, now);
-        !candidates.iter().map(|it| (it.rotation, it.failures, it.speed)).eq(before)
+        candidates.iter().zip(before).any(|(candidate, before)| Published::of(candidate) != before)
     }
 
+    /// Starts to track the engines that have joined, and forgets those that have left.
     fn track(&mut self, candidates: &[&mut Candidate]) {
         for (index, candidate) in candidates.iter().enumerate() {
             self.engines.entry(candidate.engine.id).or_default().index = index;
@@ -124,126 +109,191 @@ impl Review {
         self.engines.retain(|id, tracked| candidates.get(tracked.index).is_some_and(|it| it.engine.id == *id));
     }
 
-    fn handle_finding(&mut self, candidate: &mut Candidate, tag: AttemptTag, finding: Finding) {
-        let tracked = self.engines.get_mut(&tag.engine).expect("every candidate is tracked");
-        let is_on_trial = candidate.rotation == Rotation::Trial && tracked.ejection.is_trial(tag.sent);
-        let is_late = |steps, target| is_late(self.typical, steps, target);
-        let (stage, outcome) = match finding {
-            Finding::Prefilled(first) => return tracked.learner.handle_first_token(&mut candidate.speed, first),
-            Finding::Started(first) => {
-                first.into_iter().for_each(|first| tracked.learner.handle_first_token(&mut candidate.speed, first));
-                // The tests of a slow engine keep it prefilling, so that its streams show little more.
-                let is_in_doubt = self.outcomes[Stage::AfterOutput as usize].score(tag.engine).failures > 0;
-                match self.typical.zip(first).filter(|_| is_in_doubt) {
-                    Some((typical, first)) if starts_late(typical, first) => (Stage::AfterOutput, Outcome::Failed),
-                    _ => (Stage::BeforeOutput, Outcome::Served),
+    fn tracked(&mut self, engine: EngineId) -> &mut Tracked {
+        self.engines.get_mut(&engine).expect("every candidate is tracked")
+    }
+
+    fn take_feedback(&mut self, pool: &Scheduler, candidates: &mut [&mut Candidate], now: Time) {
+        let mut resumed = AHashSet::new();
+        for Feedback { tag, finding } in pool.take_feedback() {
+            self.check_targets(pool, finding, now);
+            match finding {
+                Finding::Resumed => {
+                    resumed.insert(tag.number);
+                }
+                Finding::Fetched { fetch, seconds } => self.splits.handle_fetch(pool, fetch, seconds),
+                _ => {
+                    let Some(tracked) = self.engines.get_mut(&tag.engine) else { continue };
+                    let candidate = &mut *candidates[tracked.index];
+                    tracked.learner.handle_finding(&mut candidate.speed, finding);
+                    self.record_outcome(candidate, tag, finding);
                 }
             }
-            Finding::Decoded(steps, target) => {
-                tracked.learner.handle_steps(&mut candidate.speed, steps);
-                // One slow second may be a prefill that we did not see, so in rotation the learned speed must agree.
-                let step = |speed: Speed| speed.step(steps.weight);
-                let is_slow = self.typical.is_some_and(|typical| step(candidate.speed) > FAR_SLOWER * step(typical));
-                if !((is_on_trial || is_slow) && is_late(steps, target)) {
-                    return;
-                }
-                (Stage::AfterOutput, Outcome::Failed)
-            }
-            Finding::Completed { steps, tpot_target, had_paused } => {
-                steps.into_iter().for_each(|steps| tracked.learner.handle_steps(&mut candidate.speed, steps));
-                let is_sound = !steps.is_some_and(|steps| is_late(steps, tpot_target));
-                if is_sound && (is_on_trial || had_paused) {
-                    tracked.ejection.note_pass();
-                }
-                (Stage::AfterOutput, if is_sound { Outcome::Served } else { Outcome::Failed })
-            }
-            Finding::Failed { stage, is_silence } => {
-                (stage, if is_silence { Outcome::Silent } else { Outcome::Failed })
-            }
-            Finding::Resumed | Finding::Fetched(..) => return,
-        };
-        if outcome == Outcome::Failed && !matches!(finding, Finding::Failed { .. }) {
-            candidate.engine.failings.note(Failing::Slow);
         }
-        if candidate.rotation == Rotation::In || is_on_trial {
-            self.outcomes[stage as usize].push(tag, outcome);
+        if !resumed.is_empty() {
+            self.forget_outcomes(|tag, outcome| outcome == Outcome::Silent && resumed.contains(&tag.number));
         }
     }
 
-    fn rotate(&mut self, candidates: &mut [&mut Candidate], now: Time) {
-        // A prefill engine is judged beside those that answer, since they can do without it. It stands in for none.
-        let is_in = |candidate: &Candidate| candidate.can_answer() && candidate.rotation == Rotation::In;
-        let mut peers = Vec::from_iter(candidates.iter().filter(|it| is_in(it)).map(|it| it.engine.id));
-        let failures =
-            |outcomes: &[Outcomes; 2], id| outcomes.iter().map(|stage| stage.score(id).failures).sum::<u32>();
-        let has_sound_peer = peers.iter().any(|&peer| failures(&self.outcomes, peer) == 0);
-        for candidate in candidates {
-            let (id, was) = (candidate.engine.id, candidate.rotation);
-            let tracked = self.engines.get_mut(&id).expect("every candidate is tracked");
-            let fails_at = |stage: &Stage| match (was, &self.outcomes[*stage as usize]) {
-                (Rotation::In, outcomes) => outcomes.is_outlier(id, peers.iter().copied()),
-                (Rotation::Trial, outcomes) => has_sound_peer && outcomes.score(id).failures > 0,
-                (Rotation::Ejected, _) => false,
-            };
-            candidate.rotation = match STAGES.into_iter().rfind(fails_at) {
-                Some(stage) => tracked.ejection.eject(stage, was, now),
-                None if was != Rotation::In && (tracked.ejection.has_passed() || peers.is_empty()) => Rotation::In,
-                // Once the others fail too, it may be the best that the pool has.
-                None if was == Rotation::Ejected && (tracked.ejection.is_over(now) || !has_sound_peer) => {
-                    tracked.learner = Learner::default();
-                    tracked.ejection.begin_trial(now)
+    /// What a finding says of the pool's load.
+    fn check_targets(&mut self, pool: &Scheduler, finding: Finding, now: Time) {
+        match finding {
+            Finding::Prefilled(first) | Finding::Started(Some(first)) => {
+                if let Some(is_in_time) = first.is_as_promised {
+                    pool.overload(TargetSource::Tier).note_first_token(is_in_time);
                 }
-                None => was,
-            };
-            match candidate.rotation {
-                same if same == was => {}
-                Rotation::In => candidate.ramp_start = Some(now),
-                Rotation::Ejected => {
-                    peers.retain(|&peer| peer != id);
-                    self.outcomes.iter_mut().for_each(|stage| stage.forget(|tag, _| tag.engine == id));
-                }
-                Rotation::Trial => {}
             }
-            candidate.failures = failures(&self.outcomes, id);
+            Finding::Decoded { steps, tpot_target: Some(target) } => {
+                let is_late = steps.seconds > steps.count * target.seconds;
+                let has_lasted = self.strain.note_stretch(target.class, is_late, now);
+                if has_lasted {
+                    begin_overload(pool, target.class, now);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn record_outcome(&mut self, candidate: &Candidate, tag: AttemptTag, finding: Finding) {
+        let was_sent_on_trial = self.tracked(tag.engine).ejection.is_trial(tag.sent);
+        let is_on_trial = candidate.rotation == Rotation::Trial && was_sent_on_trial;
+        let (stage, outcome) = match finding {
+            Finding::Failed { stage, is_silence: true } => (stage, Outcome::Silent),
+            Finding::Failed { stage, is_silence: false } => (stage, Outcome::Failed),
+            _ if self.shows_slowness(candidate, finding, is_on_trial) => {
+                candidate.engine.failings.note(Failing::Slow);
+                (Stage::AfterOutput, Outcome::Failed)
+            }
+            Finding::Started(_) => (Stage::BeforeOutput, Outcome::Served),
+            Finding::Completed { had_paused, .. } => {
+                if is_on_trial || had_paused {
+                    self.tracked(tag.engine).ejection.note_pass();
+                }
+                (Stage::AfterOutput, Outcome::Served)
+            }
+            Finding::Prefilled(_) | Finding::Decoded { .. } | Finding::Fetched { .. } | Finding::Resumed => return,
+        };
+        if candidate.rotation == Rotation::In || is_on_trial {
+            match stage {
+                Stage::BeforeOutput => self.before_output.push(tag, outcome),
+                Stage::AfterOutput => self.after_output.push(tag, outcome),
+            }
+        }
+    }
+
+    /// Whether the engine was so much slower than its peers that this counts as a failure.
+    fn shows_slowness(&self, candidate: &Candidate, finding: Finding, is_on_trial: bool) -> bool {
+        let Some(typical) = self.typical else { return false };
+        match finding {
+            // The tests of a slow engine keep it prefilling, so that its streams show little more.
+            Finding::Started(Some(first)) => {
+                let is_in_doubt = self.after_output.score(candidate.engine.id).failures > 0;
+                is_in_doubt && starts_late(typical, first)
+            }
+            // One slow second may be a prefill that we did not see, so in rotation the learned speed must agree.
+            Finding::Decoded { steps, tpot_target: Some(target) } => {
+                let is_known_slow = candidate.speed.step(steps.weight) > FAR_SLOWER * typical.step(steps.weight);
+                (is_on_trial || is_known_slow) && decodes_late(typical, steps, target)
+            }
+            Finding::Completed { steps: Some(steps), tpot_target: Some(target), .. } => {
+                decodes_late(typical, steps, target)
+            }
+            _ => false,
+        }
+    }
+
+    fn forget_outcomes(&mut self, is_void: impl Fn(&AttemptTag, Outcome) -> bool) {
+        self.before_output.forget(&is_void);
+        self.after_output.forget(&is_void);
+    }
+
+    fn failures(&self, engine: EngineId) -> u32 {
+        self.before_output.score(engine).failures + self.after_output.score(engine).failures
+    }
+
+    fn rotate(&mut self, candidates: &mut [&mut Candidate], now: Time) {
+        // A prefill engine is compared with those that answer, since they can do without it. It is nobody's peer.
+        let is_peer = |candidate: &Candidate| candidate.can_answer() && candidate.rotation == Rotation::In;
+        let mut peers = Vec::from_iter(candidates.iter().filter(|it| is_peer(it)).map(|it| it.engine.id));
+        let has_sound_peer = peers.iter().any(|&peer| self.failures(peer) == 0);
+        for candidate in candidates {
+            let id = candidate.engine.id;
+            let failing_stage = self.failing_stage(candidate, &peers, has_sound_peer);
+            let tracked = self.tracked(id);
+            let may_return = tracked.ejection.has_passed() || peers.is_empty();
+            // Once the others fail too, an ejected engine may be the best that the pool has.
+            let may_begin_trial = tracked.ejection.is_over(now) || !has_sound_peer;
+            if let Some(stage) = failing_stage {
+                tracked.ejection.begin(stage, candidate.rotation, now);
+                candidate.rotation = Rotation::Ejected;
+                peers.retain(|&peer| peer != id);
+                self.forget_outcomes(|tag, _| tag.engine == id);
+            } else if candidate.rotation != Rotation::In && may_return {
+                candidate.rotation = Rotation::In;
+                candidate.ramp_start = Some(now);
+            } else if candidate.rotation == Rotation::Ejected && may_begin_trial {
+                tracked.ejection.begin_trial(now);
+                tracked.learner = Learner::default();
+                candidate.rotation = Rotation::Trial;
+            }
+            candidate.failures = self.failures(id);
             candidate.engine.vitals.set_out(candidate.is_unresponsive || candidate.rotation != Rotation::In);
+        }
+    }
+
+    /// The later of the stages at which the engine does badly enough to be ejected.
+    fn failing_stage(&self, candidate: &Candidate, peers: &[EngineId], has_sound_peer: bool) -> Option<Stage> {
+        let id = candidate.engine.id;
+        let fails = |outcomes: &Outcomes| match candidate.rotation {
+            Rotation::In => outcomes.is_outlier(id, peers),
+            Rotation::Trial => has_sound_peer && outcomes.score(id).failures > 0,
+            Rotation::Ejected => false,
+        };
+        if fails(&self.after_output) {
+            Some(Stage::AfterOutput)
+        } else if fails(&self.before_output) {
+            Some(Stage::BeforeOutput)
+        } else {
+            None
         }
     }
 
     /// An engine of which little is known is taken to be like the others.
     fn lend_speeds(&mut self, candidates: &mut [&mut Candidate]) {
-        let is_taught = |candidate: &Candidate| self.engines[&candidate.engine.id].learner.is_taught();
-        let measured = candidates
-            .iter()
-            .filter(|it| it.healthy && it.rotation == Rotation::In && it.role == Role::Decode && is_taught(it));
-        self.typical = learner::typical(&Vec::from_iter(measured.map(|it| it.speed))).or(self.typical);
+        let mut measured = Vec::new();
+        for candidate in candidates.iter() {
+            let is_peer = candidate.healthy && candidate.rotation == Rotation::In && candidate.role == Role::Decode;
+            if is_peer && self.tracked(candidate.engine.id).learner.is_taught() {
+                measured.push(candidate.speed);
+            }
+        }
+        self.typical = learner::typical(&measured).or(self.typical);
         let Some(typical) = self.typical else { return };
         for candidate in candidates {
-            let (load, learner) = (
-                candidate.engine.ledger.load(),
-                &mut self.engines.get_mut(&candidate.engine.id).expect("every candidate is tracked").learner,
-            );
+            let load = candidate.engine.ledger.load();
+            let learner = &mut self.tracked(candidate.engine.id).learner;
             if !learner.is_taught() {
                 candidate.speed = typical;
             } else if load.sequences == 0 {
                 candidate.speed = learner::between(candidate.speed, typical, INTERVAL.div_duration_f64(MEMORY));
             } else {
                 let beside_peers = candidate.speed.step(load.weight()) / typical.step(load.weight());
-                candidate.slowness = learner.slowness(candidate.speed, load.weight()).max(beside_peers);
+                let beside_usual = learner.update_slowness(candidate.speed, load.weight());
+                candidate.slowness = beside_usual.max(beside_peers);
                 candidate.engine.failings.set_slow(candidate.slowness >= SLOW);
             }
         }
     }
 }
 
-fn is_late(typical: Option<Speed>, steps: Steps, target: Option<TpotTarget>) -> bool {
-    typical.zip(target).is_some_and(|(typical, target)| {
-        let prefill = (steps.prefill_tokens + steps.unsure_tokens) * typical.prefill_per_token;
-        let usual = prefill + steps.count * typical.step(steps.weight);
-        steps.seconds > (steps.count * target.seconds).max(FAR_SLOWER * usual)
-    })
+fn begin_overload(pool: &Scheduler, class: Class, now: Time) {
+    pool.overload(class.source).set(class.priority, now + strain::HOLD, pool.attempts(), false, now);
 }
 
-fn starts_late(typical: Speed, FirstToken { seconds, prefill_tokens, streams, weight, .. }: FirstToken) -> bool {
-    let usual = typical.delay(streams) + prefill_tokens * typical.prefill_per_token + typical.step(weight);
-    seconds > GRACE.as_secs_f64().max(FAR_SLOWER * usual)
+fn decodes_late(typical: Speed, steps: Steps, target: TpotTarget) -> bool {
+    steps.seconds > (steps.count * target.seconds).max(FAR_SLOWER * steps.seconds_at(typical))
+}
+
+fn starts_late(typical: Speed, first: FirstToken) -> bool {
+    first.seconds > GRACE.as_secs_f64().max(FAR_SLOWER * first.seconds_at(typical))
 }

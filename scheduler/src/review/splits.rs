@@ -35,13 +35,17 @@ impl Splits {
     }
 
     pub fn handle_tick(&mut self, pool: &Scheduler, now: Time) {
-        if std::mem::take(&mut self.has_news) {
+        if self.has_news {
+            self.has_news = false;
             self.heard_at = Some(now);
-        } else if self.heard_at.take_if(|at| *at + MEMORY < now).is_some() {
+        } else if self.heard_at.is_some_and(|at| at + MEMORY < now) {
+            self.heard_at = None;
             self.fit = Fit::default();
             pool.set_transfer(Transfer::USUAL);
         }
-        self.abandoned_leases.extend(std::iter::from_fn(|| pool.abandoned_leases.pop()));
+        while let Some(lease) = pool.abandoned_leases.pop() {
+            self.abandoned_leases.push(lease);
+        }
         for AbandonedLease { engine, kv_tokens, .. } in self.abandoned_leases.extract_if(.., |lease| lease.until <= now)
         {
             engine.ledger.subtract(Load { kv_tokens, ..Load::default() });

@@ -32,8 +32,15 @@ impl Strain {
         if now < lateness.period_start + PERIOD {
             return false;
         }
-        let goes_on = std::mem::take(&mut lateness.balance) > 0 && now < lateness.period_start + 2 * PERIOD;
-        (lateness.period_start, lateness.late_periods) = (now, if goes_on { lateness.late_periods + 1 } else { 0 });
+        let was_late = lateness.balance > 0;
+        let follows_the_last = now < lateness.period_start + 2 * PERIOD;
+        if was_late && follows_the_last {
+            lateness.late_periods += 1;
+        } else {
+            lateness.late_periods = 0;
+        }
+        lateness.period_start = now;
+        lateness.balance = 0;
         lateness.late_periods >= PERIODS
     }
 }

@@ -42,7 +42,8 @@ impl Surge {
         if now < self.period_start + PERIOD {
             return None;
         }
-        let seconds = (now - std::mem::replace(&mut self.period_start, now)).as_secs_f64();
+        let seconds = (now - self.period_start).as_secs_f64();
+        self.period_start = now;
         let offered = pool.traffic.offers.take();
         let asked = offered.prefill_tokens * speed.prefill_per_token + offered.step_weight * speed.step_per_weight;
         // The stricter the target, the more steps an engine must make, and each reads the weights once.
@@ -59,6 +60,7 @@ impl Surge {
         }
         self.high_periods += 1;
         self.requests += offered.requests;
-        (self.high_periods >= PERIODS && self.requests >= TELLING_REQUESTS).then_some(offered.lowest_priority)
+        let has_lasted = self.high_periods >= PERIODS && self.requests >= TELLING_REQUESTS;
+        has_lasted.then_some(offered.lowest_priority)
     }
 }

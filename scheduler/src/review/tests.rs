@@ -23,7 +23,8 @@ impl Reviewed {
     /// A new attempt, whose prompt is like no other.
     fn tag(&mut self, engine: usize, tenant: u64) -> AttemptTag {
         self.attempts += 1;
-        let (engine, attempt) = (self.fleet[engine].engine.id, self.attempts);
+        let engine = self.fleet[engine].engine.id;
+        let attempt = self.attempts;
         AttemptTag { engine, number: attempt, tenant: TenantId(tenant), prompt: attempt, sent: self.now }
     }
 
@@ -72,7 +73,9 @@ fn engines_that_fail_what_others_serve_are_ejected_even_if_they_are_half() {
         for _ in 0..rounds {
             reviewed.rounds(1, sick, BROKEN);
             // What the sick ones lose.
-            (0..10).for_each(|_| reviewed.serve(3, 0));
+            for _ in 0..10 {
+                reviewed.serve(3, 0);
+            }
         }
         assert_eq!(reviewed.ejected(), Vec::from_iter(0..sick));
     }
@@ -83,7 +86,9 @@ fn first_tokens_do_not_clear_an_engine_that_breaks_afterwards() {
     let mut reviewed = Reviewed::new(4);
     reviewed.rounds(30, 0, BROKEN);
     for _ in 0..4 {
-        (0..20).for_each(|_| reviewed.report_new(0, 0, Finding::Started(None)));
+        for _ in 0..20 {
+            reviewed.report_new(0, 0, Finding::Started(None));
+        }
         reviewed.rounds(1, 1, BROKEN);
     }
     assert_eq!(reviewed.ejected(), [0]);
@@ -105,7 +110,8 @@ fn failures_that_fall_on_all_engines_alike_eject_nobody() {
     for (share, tenants) in [(0.01, 1), (0.1, 1), (0.3, 1), (0.1, 1_000)] {
         let mut reviewed = Reviewed::new(4);
         for _ in 0..1_500 {
-            let (engine, tenant) = (random.usize(..4), random.u64(..tenants));
+            let engine = random.usize(..4);
+            let tenant = random.u64(..tenants);
             if random.f64() < share {
                 reviewed.report_new(engine, tenant, EARLY)
             } else {
@@ -134,7 +140,9 @@ fn one_tenants_or_one_prompts_failures_eject_nobody_though_all_fall_on_one_engin
 fn a_tenant_that_fails_everywhere_moves_no_traffic_and_hides_no_sick_engine() {
     let mut reviewed = Reviewed::new(4);
     for round in 0..34 {
-        (0..4).for_each(|engine| reviewed.report_new(engine, 7, BROKEN));
+        for engine in 0..4 {
+            reviewed.report_new(engine, 7, BROKEN);
+        }
         reviewed.rounds(1, usize::from(round >= 28), BROKEN);
         assert!(!(2..28).contains(&round) || reviewed.fleet.iter().all(|candidate| candidate.failures == 0));
     }
@@ -154,7 +162,11 @@ fn an_engine_earns_its_way_back_and_a_relapse_keeps_it_out_for_longer() {
         reviewed.report_new(0, 0, EARLY);
     }
     reviewed.pass(ms(40_000));
-    let rotations = [(); 3].map(|()| (reviewed.serve(0, 0), reviewed.fleet[0].rotation).1);
+    let mut rotations = Vec::new();
+    for _ in 0..3 {
+        reviewed.serve(0, 0);
+        rotations.push(reviewed.fleet[0].rotation);
+    }
     assert_eq!(rotations, [Rotation::Trial, Rotation::Trial, Rotation::In]);
     assert_eq!([0, 5_000, 20_000].map(|later| reviewed.fleet[0].ramp(reviewed.now + ms(later))), [0.1, 0.5, 1.0]);
 }
@@ -182,7 +194,9 @@ fn a_pause_that_ends_is_no_failure() {
     let mut reviewed = Reviewed::new(4);
     reviewed.rounds(30, 0, SILENT);
     let streams = [(); 5].map(|()| reviewed.tag(0, 0));
-    streams.iter().for_each(|&stream| reviewed.report(stream, SILENT));
+    for &stream in &streams {
+        reviewed.report(stream, SILENT);
+    }
     reviewed.serve(1, 0);
     assert_eq!(reviewed.ejected(), [0]);
     for &stream in &streams[..3] {
@@ -208,14 +222,15 @@ fn teach(reviewed: &mut Reviewed, truth: Speed, streams: std::ops::Range<u32>, s
     let mut random = fastrand::Rng::with_seed(reviewed.attempts);
     for _ in 0..samples {
         let streams = f64::from(random.u32(streams.clone()));
-        let (weight, prefill_tokens) = (2_500.0 * streams, if random.bool() { 200.0 } else { 2_000.0 });
+        let weight = 2_500.0 * streams;
+        let prefill_tokens = if random.bool() { 200.0 } else { 2_000.0 };
         let mut noise = || 0.9 + 0.2 * random.f64();
         let seconds = noise() * (prefill_tokens * truth.prefill_per_token + truth.step(weight) + truth.delay(streams));
         let first = FirstToken { seconds, is_as_promised: None, prefill_tokens, streams, weight };
         reviewed.report_new(0, 0, Finding::Started(Some(first)));
         let count = noise() / truth.step(weight);
         let steps = Steps { seconds: 1.0, count, weight, prefill_tokens: 0.0, unsure_tokens: 0.0 };
-        reviewed.report_new(0, 0, Finding::Decoded(steps, None));
+        reviewed.report_new(0, 0, Finding::Decoded { steps, tpot_target: None });
     }
 }
 
@@ -242,7 +257,9 @@ fn slow_and_fast_hardware_are_both_learned_and_lent_to_the_unmeasured() {
     for truth in [H200, cpu] {
         let mut reviewed = Reviewed::new(2);
         teach(&mut reviewed, truth, 0..10, 200);
-        reviewed.fleet.iter().for_each(|candidate| assert_near(candidate.speed, truth, 5.0));
+        for candidate in &reviewed.fleet {
+            assert_near(candidate.speed, truth, 5.0);
+        }
     }
 }
 
@@ -272,7 +289,7 @@ fn one_wild_sample_changes_little_and_none_breaks_the_fit() {
         reviewed.report_new(0, 0, Finding::Started(Some(first)));
         let steps =
             Steps { seconds: any(), count: any().max(1.0), weight: any(), prefill_tokens: any(), unsure_tokens: any() };
-        reviewed.report_new(0, 0, Finding::Decoded(steps, None));
+        reviewed.report_new(0, 0, Finding::Decoded { steps, tpot_target: None });
     }
     teach(&mut reviewed, H200, 0..10, 600);
     assert_near(reviewed.fleet[0].speed, H200, 5.0);

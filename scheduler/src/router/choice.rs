@@ -26,7 +26,7 @@ pub enum Obstacle {
     Detour,
     /// More requests would get no more done there.
     Saturated,
-    /// It is on trial, and has had its test.
+    /// The engine is on trial, and has had its test.
     Trial,
     /// There is no engine in rotation at all.
     NoEngine,
@@ -34,7 +34,16 @@ pub enum Obstacle {
 
 impl Obstacle {
     pub fn name(self) -> &'static str {
-        ["kv_room", "adapter_slot", "ttft", "tpot", "detour", "saturated", "trial", "no_replica"][self as usize]
+        match self {
+            Self::KvRoom => "kv_room",
+            Self::AdapterSlot => "adapter_slot",
+            Self::Ttft => "ttft",
+            Self::Tpot => "tpot",
+            Self::Detour => "detour",
+            Self::Saturated => "saturated",
+            Self::Trial => "trial",
+            Self::NoEngine => "no_replica",
+        }
     }
 }
 

@@ -18,6 +18,7 @@ pub(super) struct Eligibility<'a> {
     longest_prompt: u32,
     /// The least context that an engine must have.
     context: u32,
+    /// The one engine that is allowed, if the request [returns to it](Request::returns_to).
     only: Option<EngineId>,
 }
 
@@ -26,15 +27,26 @@ impl<'a> Eligibility<'a> {
         let longest_prompt = request.demand.prompts.iter().map(|prompt| prompt.tokens).max().unwrap_or(0);
         let mut eligibility = Self { request, longest_prompt, context: 0, only: None };
         let with_answer = longest_prompt.saturating_add(request.demand.output_limit.unwrap_or(expected_output));
-        let context = |candidate: &Candidate| candidate.context.unwrap_or(u32::MAX);
-        if candidates.iter().any(|candidate| context(candidate) < with_answer) {
-            // What fits nowhere goes to the longest context, where the engine clamps it or says why not.
-            let longest = candidates.iter().map(context).max().unwrap_or(0);
-            let longest_usable = candidates.iter().filter(|it| eligibility.allows(it)).map(context).max().unwrap_or(0);
-            eligibility.context = with_answer.min(longest_usable).max(longest_prompt.saturating_add(1).min(longest));
+        eligibility.context = eligibility.least_context(candidates, with_answer);
+        if let Some(id) = request.returns_to
+            && candidates.iter().any(|it| it.engine.id == id && eligibility.allows(it))
+        {
+            eligibility.only = Some(id);
         }
-        let is_allowed = |id: &EngineId| candidates.iter().any(|it| it.engine.id == *id && eligibility.allows(it));
-        Self { only: request.returns_to.filter(is_allowed), ..eligibility }
+        eligibility
+    }
+
+    /// What fits nowhere goes to the longest context, where the engine clamps it or says why not.
+    fn least_context(&self, candidates: &[Candidate], with_answer: u32) -> u32 {
+        let context = |candidate: &Candidate| candidate.context.unwrap_or(u32::MAX);
+        if candidates.iter().all(|candidate| context(candidate) >= with_answer) {
+            return 0;
+        }
+        let longest = candidates.iter().map(context).max().unwrap_or(0);
+        let longest_usable = candidates.iter().filter(|it| self.allows(it)).map(context).max().unwrap_or(0);
+        let for_answer = with_answer.min(longest_usable);
+        let for_prompt = self.longest_prompt.saturating_add(1).min(longest);
+        for_answer.max(for_prompt)
     }
 
     pub fn allows(&self, candidate: &Candidate) -> bool {
@@ -51,8 +63,11 @@ impl<'a> Eligibility<'a> {
 
     /// Why no candidate is allowed.
     pub fn refusal(&self, candidates: &[Candidate]) -> Refusal {
+        if candidates.iter().any(|candidate| self.could_hold(candidate)) {
+            return Refusal::NoHealthyReplica;
+        }
         let largest = candidates.iter().filter_map(|it| it.capacity).map(|capacity| capacity.kv_tokens).max();
-        match largest.filter(|_| !candidates.iter().any(|candidate| self.could_hold(candidate))) {
+        match largest {
             Some(kv_tokens) => Refusal::NeverFits { prompt_tokens: self.longest_prompt.into(), kv_tokens },
             None => Refusal::NoHealthyReplica,
         }
@@ -70,11 +85,16 @@ pub(super) fn untested_for(candidate: &Candidate, request: &Request, attempts: u
     if !request.is_streamed && candidate.engine.ledger.open_attempts() > 0 {
         return None;
     }
-    let interval = match candidate.rotation {
-        Rotation::Trial => TRIAL_INTERVAL,
-        _ if candidate.failures > 0 => TEST_INTERVAL,
-        _ => return None,
+    let interval = if candidate.rotation == Rotation::Trial {
+        TRIAL_INTERVAL
+    } else if candidate.failures > 0 {
+        TEST_INTERVAL
+    } else {
+        return None;
     };
-    let (attempt, sent) = candidate.engine.ledger.last_sent();
-    (now >= sent + interval).then(|| attempts.saturating_sub(attempt))
+    let ledger = &candidate.engine.ledger;
+    if now < ledger.last_sent() + interval {
+        return None;
+    }
+    Some(attempts.saturating_sub(ledger.last_attempt()))
 }

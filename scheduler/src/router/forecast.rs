@@ -54,7 +54,7 @@ pub struct Forecast {
     pub(super) has_queue: bool,
 }
 
-/// What is the same on every engine.
+/// The request that is being placed, and all else of a forecast that is the same on every engine.
 pub(super) struct Question<'a> {
     pub pool: &'a Arc<Scheduler>,
     pub request: &'a Request,
@@ -90,33 +90,44 @@ impl<'a> Question<'a> {
     pub fn cached_tokens(&self) -> Vec<u64> {
         let mut totals = vec![0; self.candidates.len()];
         for prompt in &self.request.demand.prompts {
-            self.candidates.iter().for_each(|candidate| candidate.prefixes.prepare(prompt, 0));
-            let (mut guess, mut holders) = (0, 0);
+            for candidate in self.candidates {
+                candidate.prefixes.prepare(prompt, 0);
+            }
+            let mut guess = 0;
+            let mut holders = 0;
             for (index, candidate) in self.candidates.iter().enumerate() {
                 let tokens = candidate.prefixes.cached_tokens_near(prompt, guess);
-                if tokens > 0 {
-                    totals[index] += u64::from(tokens);
-                    (guess, holders) = (tokens, holders + 1);
-                    if holders == POPULAR {
-                        self.candidates[index..].iter().for_each(|candidate| candidate.prefixes.prepare(prompt, guess));
+                if tokens == 0 {
+                    continue;
+                }
+                totals[index] += u64::from(tokens);
+                guess = tokens;
+                holders += 1;
+                if holders == POPULAR {
+                    for later in &self.candidates[index..] {
+                        later.prefixes.prepare(prompt, guess);
                     }
                 }
             }
         }
-        if let Some((engine, tokens)) = self.request.cached_before {
-            let place = self.candidates.iter().position(|candidate| candidate.engine.id == engine);
-            place.into_iter().for_each(|index| totals[index] = totals[index].min(tokens));
+        if let Some((engine, tokens)) = self.request.cached_before
+            && let Some(index) = self.candidates.iter().position(|candidate| candidate.engine.id == engine)
+        {
+            totals[index] = totals[index].min(tokens);
         }
         totals
     }
 
     #[inline(always)]
     pub fn forecast(&self, candidate: &Candidate, load: Load, cached_tokens: u64) -> Forecast {
-        let (engine, now) = (&candidate.engine, self.now);
+        let engine = &candidate.engine;
+        let now = self.now;
         let speed = candidate.speed;
         let observed = candidate.observed_at(now);
-        let usual = || *self.usual_foreign.get_or_init(|| usual_foreign(self.candidates, now));
-        let foreign = observed.map_or_else(usual, |observed| observed.foreign);
+        let foreign = match observed {
+            Some(observed) => observed.foreign,
+            None => *self.usual_foreign.get_or_init(|| usual_foreign(self.candidates, now)),
+        };
         let added = Load {
             prefill_tokens: self.prompt_tokens - cached_tokens,
             sequences: self.sequences,
@@ -124,18 +135,22 @@ impl<'a> Question<'a> {
             cached_tokens,
         };
         let weight = load.weight() + foreign.weight();
-        let (delay, own_step) = (speed.delay((load.sequences + foreign.sequences) as f64), speed.step(weight));
+        let delay = speed.delay((load.sequences + foreign.sequences) as f64);
+        let own_step = speed.step(weight);
 
         let pending = engine.ledger.pending_prefill(now);
-        let first = pending.first_tokens * speed.prefill_per_token;
+        let under_way = pending.age.min(pending.first_tokens * speed.prefill_per_token);
+        let own_pending = pending.tokens * speed.prefill_per_token - under_way;
         // A prefill that is overdue waits for something that we cannot see, and so would ours.
         let overdue = engine.ledger.lateness(now);
-        let foreign_age = observed
-            .filter(|_| foreign.prefill_tokens > 0)
-            .map_or(0.0, |observed| now.saturating_sub(observed.prefill_began).as_secs_f64());
-        let foreign_pending = foreign.prefill_tokens as f64 * speed.prefill_per_token - foreign_age;
-        let backlog =
-            pending.tokens * speed.prefill_per_token - pending.age.min(first) + overdue + foreign_pending.max(0.0);
+        let foreign_pending = match observed {
+            Some(observed) if foreign.prefill_tokens > 0 => {
+                let age = now.saturating_sub(observed.prefill_began).as_secs_f64();
+                (foreign.prefill_tokens as f64 * speed.prefill_per_token - age).max(0.0)
+            }
+            _ => 0.0,
+        };
+        let backlog = own_pending + overdue + foreign_pending;
 
         let prefill = added.prefill_tokens as f64 * speed.prefill_per_token;
         let prefill_share = (engine.ledger.prefill_rate(now) * speed.prefill_per_token).min(MAX_PREFILL_SHARE);
@@ -185,15 +200,17 @@ impl Forecast {
     }
 }
 
-/// Stands in where an engine's metrics cannot be read: it is as busy as its neighbours, not idle.
+/// Stands in where an engine's metrics cannot be read: the engine is as busy as its neighbours, not idle.
 fn usual_foreign(candidates: &[Candidate], now: Time) -> Foreign {
-    let (mut scraped, mut sequences, mut kv_tokens) = (0, 0, 0u64);
-    for observed in
-        candidates.iter().filter(|it| it.healthy && it.role == Role::Decode).filter_map(|c| c.observed_at(now))
-    {
-        scraped += 1;
-        sequences += observed.foreign.sequences;
-        kv_tokens = kv_tokens.saturating_add(observed.foreign.kv_tokens);
+    let mut scraped = 0;
+    let mut sequences = 0;
+    let mut kv_tokens = 0u64;
+    for candidate in candidates.iter().filter(|it| it.healthy && it.role == Role::Decode) {
+        if let Some(observed) = candidate.observed_at(now) {
+            scraped += 1;
+            sequences += observed.foreign.sequences;
+            kv_tokens = kv_tokens.saturating_add(observed.foreign.kv_tokens);
+        }
     }
     Foreign { sequences: sequences / scraped.max(1), kv_tokens: kv_tokens / scraped.max(1), prefill_tokens: 0 }
 }

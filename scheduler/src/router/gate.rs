@@ -1,7 +1,7 @@
 //! Whether an engine may take a request now. Times are in seconds.
 //!
 //! Memory and slots are plain facts. The two targets are judged by forecasts, which rest on what the
-//! engine's last requests really took. `docs/study.md` says what each constant is worth.
+//! engine's last requests really took.
 
 use super::choice::{Choice, Obstacle};
 use super::forecast::{Forecast, Question};
@@ -14,19 +14,24 @@ use crate::request::Tier;
 /// An engine cannot meet a TPOT target that leaves less than this over its empty step.
 const REACH_MARGIN: f64 = 1.15;
 /// The TPOT forecast may be this many times the target in calm: a burst passes before it shows in an answer's mean.
+/// Simulated capacity on *Agent*: 11.9 requests/s, and 11.3 without this.
 const CALM_LIMIT: f64 = 1.4;
 /// In overload the pool stays at its limit, so that must be one that nearly all answers meet.
 /// Lower tiers stop there too, which leaves room for a higher one.
+/// Simulated in overload: 99% of the admitted requests are in time, and 91% without this.
 const OVERLOAD_LIMIT: f64 = 0.8;
 /// In overload, each second of its own prefill counts against a request as a TPOT that much higher, up to
 /// this. Favouring cached prompts serves more in time than the pool does at its capacity.
+/// Simulated in overload: 59.7% of the offered requests are served in time, and 53.4% without this.
 const MAX_PREFILL_PENALTY: f64 = 0.2;
 /// A wait of this share of the TTFT target is no great matter.
 const BRIEF: f64 = 0.5;
 /// A long prefill may wait this many times its target behind another, rather than stall a second engine.
+/// Simulated capacity on *Shared*: 53.4 requests/s, and 46.2 without this.
 const LONG_WAIT: f64 = 2.0;
 /// An engine that costs this much more than one that is full is not worth going to. Sending requests
 /// away from their caches adds prefill, which fills the pool, which sends more away.
+/// Simulated capacity on *Shared*: 53.4 requests/s, and 49.6 without this.
 const MAX_DETOUR: f64 = 0.27;
 /// In empty steps. If a client's timeout asks for less than this, it is not load that makes its answers late.
 const LEAST_IMPLIED_TPOT: f64 = 2.2;
@@ -57,9 +62,11 @@ pub(super) struct Gate {
     is_out_of_reach: bool,
     /// The most that an engine's TPOT may be, for the request's sake or for a stricter tier's.
     tpot_limit: Option<f64>,
-    /// Of the pool's strictest tier.
+    /// The wait that is [`BRIEF`] for the pool's strictest tier.
     brief_wait: f64,
     ttft_margin: f64,
+    /// A long prefill's own target is so loose that it would always pass. So in overload a long prefill is held
+    /// back whenever the pool has just refused an ordinary request.
     takes_long_prefill: bool,
 }
 
@@ -73,59 +80,81 @@ fn is_saturated(forecast: &Forecast) -> bool {
     forecast.has_queue || (is_past_knee && forecast.load.sequences > 0)
 }
 
+/// Closes the engines that cost far more than one that is only full for the moment.
+fn find_detours(choices: &mut [Choice]) {
+    let is_full = |choice: &&Choice| matches!(choice.obstacle, Some(Obstacle::Tpot | Obstacle::KvRoom));
+    let Some(full) = choices.iter().filter(is_full).min_by(Choice::by_cost) else { return };
+    let limit = full.cost + MAX_DETOUR;
+    for choice in choices {
+        if choice.obstacle.is_none() && choice.cost > limit && choice.forecast.sequences() > 0.0 {
+            choice.obstacle = Some(Obstacle::Detour);
+        }
+    }
+}
+
 impl Gate {
     pub fn new(question: &Question, survey: &Survey, strictness: Strictness) -> Self {
         let Question { pool, request, now, .. } = *question;
         let overload = pool.overload(request.class().source);
         let is_overload = strictness == Strictness::Overload;
-        // One client's timeout must hold nobody else back.
         let is_implied = request.patience.is_some();
+        // One client's timeout must hold nobody else back.
         let binding = if is_implied { Tier::default() } else { request.tier };
-        let strictest_ttft = pool.strictest_ttft(binding.ttft, now);
-        let strictest_tpot = pool.strictest_tpot(binding.tpot, now);
-        let strictest_ttft = strictest_ttft.or(request.tier.ttft);
+        let strictest_ttft = pool.strictest_ttft(binding.ttft, now).or(request.tier.ttft);
+        let strictest_tpot = pool.strictest_tpot(binding.tpot, now).map(|target| target.as_secs_f64());
+
         let least_tpot = if is_implied { LEAST_IMPLIED_TPOT * survey.usual_step } else { 0.0 };
         let tpot = request.tier.tpot.map(|target| target.as_secs_f64().max(least_tpot));
-        let is_stricter =
-            |&target: &f64| tpot.is_none_or(|own| own > target) && reaches_tpot(survey.usual_step, target);
-        let protected = strictest_tpot.map(|target| target.as_secs_f64()).filter(is_stricter);
-        let own_limit = tpot.map(|target| target * if is_overload { OVERLOAD_LIMIT } else { CALM_LIMIT });
+        let is_protected = |target| tpot.is_none_or(|own| own > target) && reaches_tpot(survey.usual_step, target);
+        let tpot_limit = match strictest_tpot {
+            Some(target) if is_protected(target) => Some(target * OVERLOAD_LIMIT),
+            _ if is_overload => tpot.map(|target| target * OVERLOAD_LIMIT),
+            _ => tpot.map(|target| target * CALM_LIMIT),
+        };
         Self {
             strictness,
             max_kv_usage: if strictness == Strictness::LastChance { 1.0 } else { 1.0 - pool.headroom() },
             ttft: request.ttft_target(),
             tpot,
             is_out_of_reach: tpot.is_some_and(|target| !reaches_tpot(survey.usual_step, target)),
-            tpot_limit: protected.map(|target| target * OVERLOAD_LIMIT).or(own_limit),
+            tpot_limit,
             brief_wait: strictest_ttft.map_or(f64::INFINITY, |target| BRIEF * target.as_secs_f64()),
             ttft_margin: if is_overload { overload.ttft_margin() } else { 1.0 },
-            // Its own target is so loose that it would always pass. So it fares as the last ordinary request did.
             takes_long_prefill: !(is_overload && overload.has_just_refused(pool.attempts())),
         }
     }
 
     pub fn obstacle(&self, forecast: &Forecast) -> Option<Obstacle> {
         if forecast.sequences() == 0.0 {
-            None
-        } else if forecast.kv_usage.is_some_and(|usage| usage > self.max_kv_usage) {
-            Some(Obstacle::KvRoom)
-        } else if forecast.adapter == Some(Residency::Full) {
-            Some(Obstacle::AdapterSlot)
-        } else if self.strictness == Strictness::LastChance {
-            (forecast.overdue > GRACE.as_secs_f64()).then_some(Obstacle::Ttft)
-        } else if self.ttft.is_none() && is_saturated(forecast) {
-            Some(Obstacle::Saturated)
-        } else if self.is_out_of_reach || (forecast.load.sequences == 0 && forecast.backlog == 0.0) {
-            // Even beside others' load, one request of our own must run, or what we have learned would never change.
-            None
-        } else if forecast.wait() > self.allowed_wait(forecast) || (forecast.is_long() && !self.takes_long_prefill) {
-            Some(Obstacle::Ttft)
-        } else {
-            // Long prefills are thinned already.
-            let is_penalised = self.strictness == Strictness::Overload && !forecast.is_long();
-            let penalty = if is_penalised { forecast.prefill.min(MAX_PREFILL_PENALTY) } else { 0.0 };
-            self.tpot_limit.is_some_and(|limit| forecast.tpot * (1.0 + penalty) > limit).then_some(Obstacle::Tpot)
+            return None;
         }
+        if forecast.kv_usage.is_some_and(|usage| usage > self.max_kv_usage) {
+            return Some(Obstacle::KvRoom);
+        }
+        if forecast.adapter == Some(Residency::Full) {
+            return Some(Obstacle::AdapterSlot);
+        }
+        if self.strictness == Strictness::LastChance {
+            let is_stuck = forecast.overdue > GRACE.as_secs_f64();
+            return is_stuck.then_some(Obstacle::Ttft);
+        }
+        if self.ttft.is_none() && is_saturated(forecast) {
+            return Some(Obstacle::Saturated);
+        }
+        // Even beside others' load, one request of our own must run, or what we have learned would never change.
+        let would_be_our_only = forecast.load.sequences == 0 && forecast.backlog == 0.0;
+        if self.is_out_of_reach || would_be_our_only {
+            return None;
+        }
+        let is_held_back = forecast.is_long() && !self.takes_long_prefill;
+        if is_held_back || forecast.wait() > self.allowed_wait(forecast) {
+            return Some(Obstacle::Ttft);
+        }
+        // Long prefills are thinned already.
+        let is_penalised = self.strictness == Strictness::Overload && !forecast.is_long();
+        let penalty = if is_penalised { forecast.prefill.min(MAX_PREFILL_PENALTY) } else { 0.0 };
+        let is_too_slow = self.tpot_limit.is_some_and(|limit| forecast.tpot * (1.0 + penalty) > limit);
+        is_too_slow.then_some(Obstacle::Tpot)
     }
 
     /// Sets the obstacle of every choice.
@@ -135,15 +164,8 @@ impl Gate {
             let is_on_trial = has_proven && candidate.rotation == Rotation::Trial;
             *obstacle = if is_on_trial { Some(Obstacle::Trial) } else { self.obstacle(forecast) };
         }
-        let is_full = |choice: &&Choice| matches!(choice.obstacle, Some(Obstacle::Tpot | Obstacle::KvRoom));
-        let weighs_detours =
-            self.tpot_limit.is_some() && !self.is_out_of_reach && self.strictness != Strictness::LastChance;
-        let Some(full) = choices.iter().filter(is_full).min_by(Choice::by_cost).filter(|_| weighs_detours) else {
-            return;
-        };
-        let limit = full.cost + MAX_DETOUR;
-        for choice in choices.iter_mut().filter(|choice| choice.cost > limit && choice.forecast.sequences() > 0.0) {
-            choice.obstacle.get_or_insert(Obstacle::Detour);
+        if self.tpot_limit.is_some() && !self.is_out_of_reach && self.strictness != Strictness::LastChance {
+            find_detours(choices);
         }
     }
 
@@ -153,24 +175,25 @@ impl Gate {
 
     /// The request's TTFT target, if it is admitted in overload because it should meet that.
     pub fn promised_ttft(&self, forecast: &Forecast) -> Option<f64> {
-        self.ttft.filter(|target| self.strictness == Strictness::Overload && forecast.ttft <= *target)
+        if self.strictness != Strictness::Overload {
+            return None;
+        }
+        self.ttft.filter(|target| forecast.ttft <= *target)
     }
 
     pub fn reachable_tpot(&self) -> Option<f64> {
-        self.tpot.filter(|_| !self.is_out_of_reach)
+        if self.is_out_of_reach { None } else { self.tpot }
     }
 
     fn allowed_wait(&self, forecast: &Forecast) -> f64 {
-        match self.ttft {
-            None if self.tpot_limit.is_some() => self.brief_wait,
-            None => f64::INFINITY,
-            Some(target) if self.strictness == Strictness::Calm => {
-                target * if forecast.is_long() { LONG_WAIT } else { 1.0 }
-            }
-            // One whose own prefill takes most of its target is still served, perhaps late.
-            Some(target) => {
-                (self.ttft_margin * target - (forecast.ttft - forecast.wait())).max(self.ttft_margin * self.brief_wait)
-            }
+        let Some(target) = self.ttft else {
+            return if self.tpot_limit.is_some() { self.brief_wait } else { f64::INFINITY };
+        };
+        if self.strictness == Strictness::Calm {
+            return if forecast.is_long() { target * LONG_WAIT } else { target };
         }
+        let own_part = forecast.ttft - forecast.wait();
+        // A request whose own prefill takes most of its target is still served, perhaps late.
+        (self.ttft_margin * target - own_part).max(self.ttft_margin * self.brief_wait)
     }
 }

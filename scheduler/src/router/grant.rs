@@ -46,70 +46,87 @@ pub(super) fn grant(
         None => None,
     };
     let (charge, before) = Charge::new(pool, &candidate.engine, forecast.added, slot, now);
-    let whole = |load| question.forecast(candidate, load, forecast.added.cached_tokens);
-    let now_forecast = || prefiller.map_or(whole(before), |prefiller| prefiller.forecast(question, whole(before)));
-    if before != forecast.load && gate.obstacle(&now_forecast()).is_some() {
-        return None;
+    let whole = || question.forecast(candidate, before, forecast.added.cached_tokens);
+    let has_raced = before != forecast.load;
+    if has_raced {
+        let anew = match prefiller {
+            Some(prefiller) => prefiller.forecast(question, whole()),
+            None => whole(),
+        };
+        if gate.obstacle(&anew).is_some() {
+            return None;
+        }
     }
     pool.note_grant(request);
+
     let must_load_adapter = forecast.must_load_adapter;
-    let Some(Prefiller { choice: first, is_tested }) = prefiller else {
-        let attempt = book(question, candidate, charge, outlook(question, gate, candidate, forecast)).begin(now);
-        return Some(Grant {
-            attempt,
-            grounds: Grounds::new(best, reason),
-            second_leg: None,
-            must_load_adapter,
-            explanation: None,
-        });
+    let Some(prefiller) = prefiller else {
+        let outlook = outlook(question, gate, candidate, forecast);
+        let attempt = book(question, candidate, charge, outlook).begin(now);
+        let grounds = Grounds::new(forecast, reason);
+        return Some(Grant { attempt, grounds, second_leg: None, must_load_adapter, explanation: None });
     };
 
-    let whole = whole(before);
-    let (tokens, other_seconds) = (whole.added.prefill_tokens as f64, whole.ttft - whole.prefill - whole.overdue);
-    let rest = Forecast { backlog: whole.backlog, ttft: forecast.ttft - first.forecast.ttft, ..*forecast };
+    let whole = whole();
+    let first = &prefiller.choice.forecast;
+    let rest = Forecast { backlog: whole.backlog, ttft: forecast.ttft - first.ttft, ..*forecast };
+    let fetch =
+        Fetch { tokens: whole.added.prefill_tokens as f64, other_seconds: whole.ttft - whole.prefill - whole.overdue };
     let answering = Outlook {
-        fetch: Some(Fetch { tokens, other_seconds }),
+        fetch: Some(fetch),
         prefill_tokens: None,
         promised_ttft: None,
         preparation: request.preparation + Transfer::HANDSHAKE,
         ..outlook(question, gate, candidate, &rest)
     };
-    let second_leg =
-        (book(question, candidate, charge, answering), Grounds::new(&Choice::new(candidate, rest), reason));
-    let (charge, _) = Charge::new(pool, &first.candidate.engine, first.forecast.added, None, now);
-    // It is sent unstreamed, but its one token is all of its answer.
-    let prefilling =
-        Outlook { output_limit: 0, is_streamed: true, ..outlook(question, gate, first.candidate, &first.forecast) };
-    let attempt = book(question, first.candidate, charge, prefilling).begin(now);
-    let grounds = Grounds::new(first, if *is_tested { Reason::Test } else { Reason::Split });
-    Some(Grant { attempt, grounds, second_leg: Some(Box::new(second_leg)), must_load_adapter, explanation: None })
+    let booking = book(question, candidate, charge, answering);
+    let attempt = begin_prefill(question, gate, &prefiller.choice);
+    Some(Grant {
+        attempt,
+        grounds: Grounds::new(first, if prefiller.is_tested { Reason::Test } else { Reason::Split }),
+        second_leg: Some(Box::new((booking, Grounds::new(&rest, reason)))),
+        must_load_adapter,
+        explanation: None,
+    })
+}
+
+/// The first leg of a split request.
+fn begin_prefill(question: &Question, gate: &Gate, Choice { candidate, forecast, .. }: &Choice) -> Attempt {
+    let (charge, _) = Charge::new(question.pool, &candidate.engine, forecast.added, None, question.now);
+    // The prefill is sent unstreamed, but its one token is all of its answer.
+    let outlook = Outlook { output_limit: 0, is_streamed: true, ..outlook(question, gate, candidate, forecast) };
+    book(question, candidate, charge, outlook).begin(question.now)
 }
 
 fn book(question: &Question, candidate: &Candidate, charge: Charge, outlook: Outlook) -> Booking {
     let Question { pool, request, prompt_tokens, now, .. } = *question;
-    let attempt = pool.traffic.note_attempt(charge.held, prompt_tokens);
-    request.demand.prompts.iter().for_each(|prompt| candidate.prefixes.insert(prompt));
+    let number = pool.traffic.note_attempt(charge.held, prompt_tokens);
+    for prompt in &request.demand.prompts {
+        candidate.prefixes.insert(prompt);
+    }
     // The engine may yet refuse the request for free, so no one request may age the map by much.
-    candidate.prefixes.note_unknown_tokens((charge.held.kv_tokens - prompt_tokens).min(MAX_FORECAST_OUTPUT_TOKENS));
-    let end = request.demand.prompts.first().and_then(|prompt| prompt.hashes.last()).copied().unwrap_or(0);
-    let prompt = mix(mix(request.tenant.0, end), prompt_tokens);
-    let tag = AttemptTag { engine: candidate.engine.id, number: attempt, tenant: request.tenant, prompt, sent: now };
+    let output_tokens = (charge.held.kv_tokens - prompt_tokens).min(MAX_FORECAST_OUTPUT_TOKENS);
+    candidate.prefixes.note_unknown_tokens(output_tokens);
+    let last_block = request.demand.prompts.first().and_then(|prompt| prompt.hashes.last()).copied().unwrap_or(0);
+    let prompt = mix(mix(request.tenant.0, last_block), prompt_tokens);
+    let tag = AttemptTag { engine: candidate.engine.id, number, tenant: request.tenant, prompt, sent: now };
     Booking { charge, tag, outlook }
 }
 
 fn outlook(question: &Question, gate: &Gate, candidate: &Candidate, forecast: &Forecast) -> Outlook {
     let Question { request, prompt_tokens, .. } = *question;
-    let is_ready = !forecast.must_load_adapter && forecast.adapter.is_none_or(|is| is == Residency::Resident);
+    let has_slot = forecast.adapter.is_none_or(|residency| residency == Residency::Resident);
+    let is_ready = has_slot && !forecast.must_load_adapter;
     let prefill_tokens = (forecast.backlog - forecast.overdue + forecast.prefill) / forecast.speed.prefill_per_token;
     // Another gateway may have put the prompt in that cache, which would pass for quick prefill.
-    let may_be_cached = forecast.foreign.sequences > forecast.load.sequences / 2
-        && (forecast.added.cached_tokens as f64) < question.usual_hit() / 2.0
-        && !forecast.is_long();
+    let is_shared = forecast.foreign.sequences > forecast.load.sequences / 2;
+    let has_little_cached = (forecast.added.cached_tokens as f64) < question.usual_hit() / 2.0;
+    let may_be_cached = is_shared && has_little_cached && !forecast.is_long();
     Outlook {
         speed: forecast.speed,
         ttft: forecast.ttft - forecast.overdue,
         tpot: forecast.tpot,
-        promised_ttft: gate.promised_ttft(forecast).filter(|_| request.patience.is_none()),
+        promised_ttft: if request.patience.is_none() { gate.promised_ttft(forecast) } else { None },
         prefill_tokens: (is_ready && !may_be_cached).then_some(prefill_tokens),
         fetch: None,
         awaits_adapter: !is_ready,

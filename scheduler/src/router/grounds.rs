@@ -2,6 +2,7 @@
 
 use super::choice::Choice;
 use super::cost::{CLOSE, PREFILL_WEIGHT, TPOT_WEIGHT};
+use super::forecast::Forecast;
 use crate::adapters::Residency;
 
 /// Prompts share this many tokens through their chat template alone.
@@ -12,7 +13,7 @@ const TEMPLATE_TOKENS: u64 = 32;
 #[serde(rename_all = "snake_case")]
 pub enum Reason {
     OnlyOne,
-    /// It is in doubt, and gets a request now and then.
+    /// The engine is in doubt, and gets a request now and then.
     Test,
     /// A cheaper one could not take the request.
     OtherWasFull,
@@ -44,7 +45,7 @@ pub struct Grounds {
 }
 
 impl Grounds {
-    pub(super) fn new(Choice { forecast, .. }: &Choice, reason: Reason) -> Self {
+    pub(super) fn new(forecast: &Forecast, reason: Reason) -> Self {
         Self {
             reason,
             ttft: forecast.ttft as f32,
@@ -62,24 +63,31 @@ pub(super) fn reason(best: &Choice, choices: &[Choice]) -> Reason {
     if rival.cost < best.cost {
         return Reason::OtherWasFull;
     }
-    let (own, other) = (&best.forecast, &rival.forecast);
+    let own = &best.forecast;
+    let other = &rival.forecast;
     let has_adapter = |choice: &Choice| f64::from(choice.forecast.adapter == Some(Residency::Resident));
     let has_more_cached = own.added.cached_tokens > other.added.cached_tokens + TEMPLATE_TOKENS;
     let spared = own.added.cached_tokens.saturating_sub(other.added.cached_tokens) as f64 * own.speed.prefill_per_token;
+    let by_cache = if has_more_cached { PREFILL_WEIGHT * spared } else { 0.0 };
     let steps = if own.weight() < other.weight() { Reason::LighterBatch } else { Reason::Faster };
     let advantages = [
         (Reason::FewerFailures, f64::from(rival.candidate.failures) - f64::from(best.candidate.failures)),
         (Reason::Adapter, has_adapter(best) - has_adapter(rival)),
-        (Reason::Cache, f64::from(has_more_cached) * PREFILL_WEIGHT * spared),
+        (Reason::Cache, by_cache),
         (Reason::LessPrefill, other.backlog - own.backlog),
         (steps, TPOT_WEIGHT * (other.tpot - own.tpot) + other.delay - own.delay),
     ];
     let is_telling = |(_, advantage): &(Reason, f64)| *advantage > (CLOSE - 1.0) * best.cost.abs();
-    match advantages.into_iter().filter(is_telling).max_by(|a, b| a.1.total_cmp(&b.1)) {
-        Some((reason, _)) => reason,
-        None if own.is_long() => Reason::LongPrefill,
-        None if best.candidate.is_local && !rival.candidate.is_local => Reason::Zone,
-        None if own.sequences() < other.sequences() => Reason::LighterBatch,
-        None => Reason::Tie,
+    let largest = advantages.into_iter().filter(is_telling).max_by(|(_, a), (_, b)| a.total_cmp(b));
+    if let Some((reason, _)) = largest {
+        reason
+    } else if own.is_long() {
+        Reason::LongPrefill
+    } else if best.candidate.is_local && !rival.candidate.is_local {
+        Reason::Zone
+    } else if own.sequences() < other.sequences() {
+        Reason::LighterBatch
+    } else {
+        Reason::Tie
     }
 }

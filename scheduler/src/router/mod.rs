@@ -63,19 +63,14 @@ pub fn admit(pool: &Arc<Scheduler>, candidates: &[Candidate], request: &Request,
     pool.note_offer(request);
     if pool.waiters.any_from(request.tier.priority) {
         let eligibility = Eligibility::new(candidates, request, pool.expected_output(request));
-        let is_servable = candidates.iter().any(|candidate| eligibility.allows(candidate));
-        return match (!is_servable).then(|| without_engine(&eligibility, candidates, request)) {
-            Some(Placement::Refused(refusal)) => Admission::Refused(refusal),
-            _ => Admission::Wait,
-        };
+        if candidates.iter().any(|candidate| eligibility.allows(candidate)) {
+            return Admission::Wait;
+        }
+        return without_engine(&eligibility, candidates, request).into();
     }
     let is_overloaded = pool.refuses(request.class(), now);
     let strictness = if is_overloaded { Strictness::Overload } else { Strictness::Calm };
-    match place(pool, candidates, request, &[], strictness, now) {
-        Placement::Granted(grant) => Admission::Granted(grant),
-        Placement::Blocked { .. } => Admission::Wait,
-        Placement::Refused(refusal) => Admission::Refused(refusal),
-    }
+    place(pool, candidates, request, &[], strictness, now).into()
 }
 
 /// Whether an engine other than `own` could take the request, and shows signs of life.
@@ -103,8 +98,9 @@ pub fn is_out_of_reach(candidates: &[Candidate], tier: &Tier) -> bool {
     let reaches = |candidate: &Candidate| {
         let speed = candidate.speed;
         let ttft = speed.step_base + speed.prefill_per_token * TTFT_PROMPT_TOKENS as f64;
-        tier.tpot.is_none_or(|target| gate::reaches_tpot(speed.step_base, target.as_secs_f64()))
-            && tier.ttft.is_none_or(|target| ttft <= target.as_secs_f64())
+        let reaches_tpot = tier.tpot.is_none_or(|target| gate::reaches_tpot(speed.step_base, target.as_secs_f64()));
+        let reaches_ttft = tier.ttft.is_none_or(|target| ttft <= target.as_secs_f64());
+        reaches_tpot && reaches_ttft
     };
     let healthy = || candidates.iter().filter(|candidate| candidate.can_answer());
     2 * healthy().filter(|candidate| reaches(candidate)).count() < healthy().count()
@@ -113,12 +109,22 @@ pub fn is_out_of_reach(candidates: &[Candidate], tier: &Tier) -> bool {
 #[expect(clippy::large_enum_variant, reason = "a grant is the usual case, and is not worth an allocation")]
 pub(crate) enum Placement {
     Granted(Grant),
-    /// With the engine to keep for it, if it waits for room that others could take.
+    /// With the engine to keep for the request, if it waits for room that others could take.
     Blocked {
         reserve: Option<EngineId>,
         obstacle: Option<Obstacle>,
     },
     Refused(Refusal),
+}
+
+impl From<Placement> for Admission {
+    fn from(placement: Placement) -> Self {
+        match placement {
+            Placement::Granted(grant) => Self::Granted(grant),
+            Placement::Blocked { .. } => Self::Wait,
+            Placement::Refused(refusal) => Self::Refused(refusal),
+        }
+    }
 }
 
 /// `reserved` engines are kept for requests ahead of this one.
@@ -134,49 +140,69 @@ pub(crate) fn place(
     let eligibility = Eligibility::new(candidates, request, question.output_tokens);
     let cached_tokens = question.cached_tokens();
     for _ in 0..MAX_RACES {
-        let mut choices = Vec::with_capacity(candidates.len());
-        let eligible = candidates.iter().zip(&cached_tokens).filter(|(candidate, _)| eligibility.allows(candidate));
-        for (candidate, &cached_tokens) in eligible {
-            let forecast = question.forecast(candidate, candidate.engine.ledger.load(), cached_tokens);
-            choices.push(Choice::new(candidate, forecast));
-        }
-        if choices.is_empty() {
+        let mut choices = eligible_choices(&question, &eligibility, &cached_tokens);
+        let engines = choices.len();
+        if engines == 0 {
             return without_engine(&eligibility, candidates, request);
         }
         let survey = Survey::of(&choices);
         let gate = Gate::new(&question, &survey, strictness);
         cost::price(&mut choices, &question, &survey);
-        let (prefiller, engines) = (Prefiller::find(&question, &eligibility, &gate, &cached_tokens), choices.len());
-        prefiller.iter().for_each(|prefiller| prefiller.add_choices(&mut choices, &question, &survey));
+        let prefiller = Prefiller::find(&question, &eligibility, &gate, &cached_tokens);
+        if let Some(prefiller) = &prefiller {
+            prefiller.add_choices(&mut choices, &question, &survey);
+        }
         // Usually the cheapest is open, and the gate need not look at the rest.
-        let is_open =
-            |choice: &Choice| choice.candidate.rotation == Rotation::In && gate.obstacle(&choice.forecast).is_none();
-        if request.explain || !reserved.is_empty() || !choices.iter().min_by(Choice::by_cost).is_some_and(is_open) {
+        if request.explain || !reserved.is_empty() || !is_cheapest_open(&choices, &gate) {
             gate.find_obstacles(&mut choices);
         }
 
         let unreserved = || choices.iter().filter(|choice| !reserved.contains(&choice.candidate.engine.id));
         let cheapest = unreserved().filter(|choice| choice.obstacle.is_none()).min_by(Choice::by_cost);
         let turns = if cheapest.is_some() { engines as u64 - 1 } else { 0 };
-        let is_due_a_test = |choice: &&Choice| {
-            untested_for(choice.candidate, request, pool.attempts(), now).is_some_and(|attempts| attempts >= turns)
-                && gate.has_room(&choice.forecast)
-        };
-        // A request that has failed once is not put at risk again.
-        let tested = unreserved().find(is_due_a_test).filter(|_| !request.is_retry);
+        let tested = unreserved().find(|choice| is_due_a_test(choice, &question, &gate, turns));
         let Some(best) = tested.or(cheapest) else {
             let obstacle = unreserved().min_by(Choice::by_cost).and_then(|choice| choice.obstacle);
             return Placement::Blocked { reserve: to_reserve(unreserved()), obstacle };
         };
+
         let reason = if tested.is_some() { Reason::Test } else { grounds::reason(best, &choices) };
-        if let Some(mut grant) =
-            grant::grant(&question, &gate, best, reason, prefiller.as_ref().filter(|_| best.is_split))
-        {
-            grant.explanation = request.explain.then(|| choices.iter().map(|choice| choice.explain(best)).collect());
-            return Placement::Granted(grant);
+        let prefiller = if best.is_split { prefiller.as_ref() } else { None };
+        let Some(mut grant) = grant::grant(&question, &gate, best, reason, prefiller) else { continue };
+        if request.explain {
+            grant.explanation = Some(choices.iter().map(|choice| choice.explain(best)).collect());
         }
+        return Placement::Granted(grant);
     }
     Placement::Blocked { reserve: None, obstacle: None }
+}
+
+/// `cached_tokens` has a count for each candidate.
+fn eligible_choices<'a>(question: &Question<'a>, eligibility: &Eligibility, cached_tokens: &[u64]) -> Vec<Choice<'a>> {
+    let mut choices = Vec::with_capacity(question.candidates.len());
+    for (candidate, &cached_tokens) in question.candidates.iter().zip(cached_tokens) {
+        if eligibility.allows(candidate) {
+            let forecast = question.forecast(candidate, candidate.engine.ledger.load(), cached_tokens);
+            choices.push(Choice::new(candidate, forecast));
+        }
+    }
+    choices
+}
+
+fn is_cheapest_open(choices: &[Choice], gate: &Gate) -> bool {
+    let Some(cheapest) = choices.iter().min_by(Choice::by_cost) else { return false };
+    cheapest.candidate.rotation == Rotation::In && gate.obstacle(&cheapest.forecast).is_none()
+}
+
+/// Whether the engine is in doubt, and the others have had their `turns` since its last request.
+fn is_due_a_test(choice: &Choice, question: &Question, gate: &Gate, turns: u64) -> bool {
+    let Question { pool, request, now, .. } = *question;
+    // A request that has failed once is not put at risk again.
+    if request.is_retry {
+        return false;
+    }
+    let Some(attempts) = untested_for(choice.candidate, request, pool.attempts(), now) else { return false };
+    attempts >= turns && gate.has_room(&choice.forecast)
 }
 
 fn without_engine(eligibility: &Eligibility, candidates: &[Candidate], request: &Request) -> Placement {

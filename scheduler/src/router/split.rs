@@ -1,5 +1,7 @@
 //! A request's prefill on one engine and its answer on another, as further choices in the same cost.
 
+use std::cmp::Ordering;
+
 use super::choice::Choice;
 use super::cost::{self, PREFILL_WEIGHT};
 use super::eligible::{Eligibility, untested_for};
@@ -12,13 +14,14 @@ use crate::ledger::Load;
 use crate::request::Splitting;
 
 /// A split request waits for a step on two engines, and either may take on a long prefill meanwhile. No forecast
-/// shows that, so it has a price in seconds. `docs/study.md` says what it is worth.
+/// shows that, so it has a price in seconds.
+/// Simulated capacity on Azure, with two prefill replicas: 36.1 requests/s, and 10.9 without this.
 const SECOND_WAIT: f64 = 1.0;
 
 /// The engine that would prefill the request, if it were split.
 pub(super) struct Prefiller<'a> {
     pub choice: Choice<'a>,
-    /// It is in doubt, and gets the request to show that it is well.
+    /// The engine is in doubt, and gets the request to show that it is well.
     pub is_tested: bool,
 }
 
@@ -29,29 +32,38 @@ impl<'a> Prefiller<'a> {
         gate: &Gate,
         cached_tokens: &[u64],
     ) -> Option<Self> {
-        let Question { pool, request, candidates, now, .. } = *question;
-        let offer = |(candidate, &cached_tokens): (&'a Candidate, &u64)| {
-            let mut forecast = question.forecast(candidate, candidate.engine.ledger.load(), cached_tokens);
-            forecast.added.kv_tokens = question.prompt_tokens;
-            // Its prefill also holds up whoever comes next.
-            let cost = forecast.ttft + forecast.prefill + f64::from(candidate.failures);
-            let is_tested = untested_for(candidate, request, pool.attempts(), now).is_some();
-            let is_open = gate.has_room(&forecast) && (is_tested || candidate.rotation == Rotation::In);
-            is_open.then_some(Self { choice: Choice { cost, ..Choice::new(candidate, forecast) }, is_tested })
-        };
-        let may_split = request.splitting != Splitting::Never;
-        let allowed = candidates
-            .iter()
-            .zip(cached_tokens)
-            .filter(|(it, _)| may_split && eligibility.allows_as(Role::Prefill, it));
-        allowed
-            .filter_map(offer)
-            .min_by(|a, b| b.is_tested.cmp(&a.is_tested).then(a.choice.cost.total_cmp(&b.choice.cost)))
+        if question.request.splitting == Splitting::Never {
+            return None;
+        }
+        let candidates = question.candidates.iter().zip(cached_tokens);
+        candidates
+            .filter(|(candidate, _)| eligibility.allows_as(Role::Prefill, candidate))
+            .filter_map(|(candidate, &cached_tokens)| Self::if_open(candidate, cached_tokens, question, gate))
+            .min_by(Self::tested_then_cheapest)
+    }
+
+    fn if_open(candidate: &'a Candidate, cached_tokens: u64, question: &Question, gate: &Gate) -> Option<Self> {
+        let Question { pool, request, now, .. } = *question;
+        let mut forecast = question.forecast(candidate, candidate.engine.ledger.load(), cached_tokens);
+        forecast.added.kv_tokens = question.prompt_tokens;
+        let is_tested = untested_for(candidate, request, pool.attempts(), now).is_some();
+        let is_open = gate.has_room(&forecast) && (is_tested || candidate.rotation == Rotation::In);
+        if !is_open {
+            return None;
+        }
+        // The request's prefill also holds up whoever comes next.
+        let cost = forecast.ttft + forecast.prefill + f64::from(candidate.failures);
+        Some(Self { choice: Choice { cost, ..Choice::new(candidate, forecast) }, is_tested })
+    }
+
+    fn tested_then_cheapest(a: &Self, b: &Self) -> Ordering {
+        b.is_tested.cmp(&a.is_tested).then(a.choice.cost.total_cmp(&b.choice.cost))
     }
 
     /// What `whole` becomes when its engine is spared the prefill.
     pub fn forecast(&self, question: &Question, whole: Forecast) -> Forecast {
-        let (own, transfer) = (&self.choice.forecast, question.pool.transfer().time(whole.added.prefill_tokens as f64));
+        let own = &self.choice.forecast;
+        let transfer = question.pool.transfer().time(whole.added.prefill_tokens as f64);
         Forecast {
             added: Load { prefill_tokens: 0, ..whole.added },
             backlog: whole.backlog + own.backlog,

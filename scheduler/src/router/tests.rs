@@ -33,7 +33,8 @@ fn with_adapter(name: &str, tokens: std::ops::Range<u32>) -> Request {
 
 #[test]
 fn a_follow_up_goes_to_its_prefix_although_that_engine_is_busier() {
-    let (pool, fleet) = (pool(), fleet(70));
+    let pool = pool();
+    let fleet = fleet(70);
     let mut first = granted(&pool, &fleet, &request(0..2000));
     first.attempt.handle_event(1, ms(180));
     let second = granted(&pool, &fleet, &request(0..2100));
@@ -42,14 +43,16 @@ fn a_follow_up_goes_to_its_prefix_although_that_engine_is_busier() {
 
 #[test]
 fn a_long_prefill_outweighs_a_cached_prefix() {
-    let (pool, fleet) = (pool(), fleet(2));
+    let pool = pool();
+    let fleet = fleet(2);
     let long = granted(&pool, &fleet, &request(0..30_000));
     assert_ne!(place_of(&granted(&pool, &fleet, &request(0..1000)), &fleet), place_of(&long, &fleet));
 }
 
 #[test]
 fn the_only_engine_known_to_be_fast_does_not_get_everything() {
-    let (pool, mut fleet) = (pool(), fleet(8));
+    let pool = pool();
+    let mut fleet = fleet(8);
     fleet[0].speed.step_base = 0.004;
     let start = |n: u32| {
         let mut grant = granted(&pool, &fleet, &request(n * 100..n * 100 + 10));
@@ -63,7 +66,8 @@ fn the_only_engine_known_to_be_fast_does_not_get_everything() {
 
 #[test]
 fn a_restarted_engine_has_no_cache_credit() {
-    let (pool, mut fleet) = (pool(), fleet(1));
+    let pool = pool();
+    let mut fleet = fleet(1);
     drop(granted(&pool, &fleet, &request(0..2000)));
     fleet[0].handle_restart();
     assert_eq!(cached_tokens(&granted(&pool, &fleet, &request(0..2000))), 0);
@@ -80,9 +84,12 @@ fn unknown_or_stale_load_is_not_read_as_none() {
 
 #[test]
 fn ten_streams_stay_ten_across_twenty_scrapes() {
-    let (pool, mut fleet) = (pool(), fleet(1));
+    let pool = pool();
+    let mut fleet = fleet(1);
     let _streams: Vec<_> = (0..10).map(|n| granted(&pool, &fleet, &request(n..n + 1_700))).collect();
-    (0..20).for_each(|poll| fleet[0].handle_scrape(&running(10), ms(poll * 500)));
+    for poll in 0..20 {
+        fleet[0].handle_scrape(&running(10), ms(poll * 500));
+    }
     assert_eq!((fleet[0].engine.ledger.load().sequences, fleet[0].observed.unwrap().foreign.sequences), (10, 0));
 }
 
@@ -97,7 +104,8 @@ fn unhealthy_and_tried_engines_get_nothing() {
 
 #[test]
 fn only_an_exact_count_can_refuse_a_prompt_for_good() {
-    let (mut fleet, huge) = (fleet(2), request(0..120_000));
+    let mut fleet = fleet(2);
+    let huge = request(0..120_000);
     assert_eq!(refused(&fleet, &huge), Some(Refusal::NeverFits { prompt_tokens: 120_000, kv_tokens: 100_000 }));
     assert_eq!(refused(&fleet, &Request { is_estimated: true, ..huge.clone() }), None);
     fleet[0].set_capacity(None, None);
@@ -107,7 +115,8 @@ fn only_an_exact_count_can_refuse_a_prompt_for_good() {
 
 #[test]
 fn the_headroom_holds_except_on_an_idle_engine() {
-    let (pool, fleet) = (pool(), fleet(1));
+    let pool = pool();
+    let fleet = fleet(1);
     drop(granted(&pool, &fleet, &request(0..95_000)));
     let _first = granted(&pool, &fleet, &request(100_000..150_000));
     assert!(waits(&pool, &fleet, &request(200_000..236_000)));
@@ -117,7 +126,8 @@ fn the_headroom_holds_except_on_an_idle_engine() {
 
 #[test]
 fn racing_shards_never_overfill_an_engine_and_every_charge_returns() {
-    let (pool, fleet) = (pool(), fleet(1));
+    let pool = pool();
+    let fleet = fleet(1);
     let barrier = std::sync::Barrier::new(4);
     let race = |shard: u32| {
         let request = request(shard * 100_000..shard * 100_000 + 30_000);
@@ -134,14 +144,17 @@ fn racing_shards_never_overfill_an_engine_and_every_charge_returns() {
     };
     std::thread::scope(|scope| {
         let shards = [0, 1, 2, 3].map(|shard| scope.spawn(move || race(shard)));
-        shards.into_iter().for_each(|shard| assert_eq!(shard.join().unwrap(), Some(2)));
+        for shard in shards {
+            assert_eq!(shard.join().unwrap(), Some(2));
+        }
     });
     assert_eq!(fleet[0].engine.ledger.load(), Load::default());
 }
 
 #[test]
 fn answers_teach_the_expected_output_and_the_cache_accuracy() {
-    let (pool, fleet) = (pool(), fleet(1));
+    let pool = pool();
+    let fleet = fleet(1);
     for _ in 0..200 {
         let usage = Usage { output_tokens: 2_000, cached_tokens: Some(80) };
         granted(&pool, &fleet, &request(0..100)).attempt.complete(Some(usage), ms(20_000));
@@ -154,7 +167,8 @@ fn answers_teach_the_expected_output_and_the_cache_accuracy() {
 
 #[test]
 fn a_pool_that_is_slower_than_its_tier_says_so_and_keeps_serving() {
-    let (pool, mut fleet) = (pool(), fleet(1));
+    let pool = pool();
+    let mut fleet = fleet(1);
     assert!(!is_out_of_reach(&fleet, &INTERACTIVE));
     let mut first = granted(&pool, &fleet, &request(0..2_000));
     first.attempt.handle_event(1, ms(750));
@@ -167,8 +181,11 @@ fn a_pool_that_is_slower_than_its_tier_says_so_and_keeps_serving() {
 
 #[test]
 fn one_engine_that_seems_quick_does_not_hold_a_slow_pool_to_its_tier() {
-    let (pool, mut fleet) = (pool(), fleet(3));
-    fleet[1..].iter_mut().for_each(|candidate| candidate.speed.step_base = 0.055);
+    let pool = pool();
+    let mut fleet = fleet(3);
+    for candidate in &mut fleet[1..] {
+        candidate.speed.step_base = 0.055;
+    }
     assert!(is_out_of_reach(&fleet, &INTERACTIVE) && !is_out_of_reach(&fleet[..2], &INTERACTIVE));
     let send = |n| granted(&pool, &fleet, &Request { tier: INTERACTIVE, ..request(n..n + 2_000) });
     let _all_served: Vec<_> = (1..30).map(send).collect();
@@ -176,7 +193,8 @@ fn one_engine_that_seems_quick_does_not_hold_a_slow_pool_to_its_tier() {
 
 #[test]
 fn the_own_zone_wins_only_a_close_call() {
-    let (pool, mut fleet) = (pool(), fleet(8));
+    let pool = pool();
+    let mut fleet = fleet(8);
     fleet[5].is_local = true;
     assert_eq!(place_of(&granted(&pool, &fleet, &request(0..100)), &fleet), 5);
     fleet[2].prefixes.insert(&prompt(1_000..3_000));
@@ -185,8 +203,11 @@ fn the_own_zone_wins_only_a_close_call() {
 
 #[test]
 fn an_adapter_stays_where_it_is_and_waits_for_a_slot() {
-    let (pool, mut fleet) = (pool(), fleet(2));
-    fleet.iter_mut().for_each(|candidate| candidate.adapter_slots = Some(1));
+    let pool = pool();
+    let mut fleet = fleet(2);
+    for candidate in &mut fleet {
+        candidate.adapter_slots = Some(1);
+    }
     let first = granted(&pool, &fleet, &with_adapter("a", 0..100));
     assert!(first.must_load_adapter);
     let home = place_of(&first, &fleet);
@@ -210,7 +231,8 @@ fn an_explanation_lists_every_candidate_and_marks_the_choice() {
 
 #[test]
 fn a_scrape_reveals_another_gateways_long_prefill() {
-    let (pool, mut fleet) = (pool(), fleet(2));
+    let pool = pool();
+    let mut fleet = fleet(2);
     fleet[0].prefixes.insert(&prompt(0..1_000));
     for (total, now) in [(0, ms(0)), (30_000, ms(500))] {
         fleet[0].handle_scrape(&Scrape { prefill_tokens_total: Some(total), ..running(1) }, now);
@@ -222,7 +244,8 @@ fn a_scrape_reveals_another_gateways_long_prefill() {
 
 #[test]
 fn a_ramping_engine_gets_less_than_its_share() {
-    let (pool, mut fleet) = (pool(), fleet(4));
+    let pool = pool();
+    let mut fleet = fleet(4);
     fleet[0].ramp_start = Some(ms(0));
     let _grants: Vec<_> = (0..100).map(|n| granted(&pool, &fleet, &request(n * 100..n * 100 + 100))).collect();
     assert!((1..10).contains(&fleet[0].engine.ledger.load().sequences));
@@ -230,7 +253,8 @@ fn a_ramping_engine_gets_less_than_its_share() {
 
 #[test]
 fn untiered_work_leaves_room_for_a_tier_that_used_the_pool_lately() {
-    let (pool, fleet) = (pool(), fleet(1));
+    let pool = pool();
+    let fleet = fleet(1);
     drop(granted(&pool, &fleet, &Request { tier: INTERACTIVE, ..request(0..10) }));
     let _long = granted(&pool, &fleet, &request(100..10_000));
     assert!(waits(&pool, &fleet, &request(0..10)));
@@ -239,7 +263,8 @@ fn untiered_work_leaves_room_for_a_tier_that_used_the_pool_lately() {
 
 #[test]
 fn prefill_that_is_overdue_counts_as_more_however_it_trickled_in() {
-    let (pool, fleet) = (pool(), fleet(1));
+    let pool = pool();
+    let fleet = fleet(1);
     let stream =
         |n: u32| Request { tier: INTERACTIVE, since: ms(52 * u64::from(n)), ..request(n * 500..n * 500 + 500) };
     let admissions: Vec<_> = (0..95).map(|n| admit(&pool, &fleet, &stream(n), stream(n).since)).collect();
@@ -248,8 +273,11 @@ fn prefill_that_is_overdue_counts_as_more_however_it_trickled_in() {
 
 #[test]
 fn a_request_goes_to_a_context_that_fits_and_else_to_the_longest() {
-    let (pool, mut fleet) = (pool(), fleet(2));
-    (fleet[0].context, fleet[0].is_local, fleet[1].context) = (Some(2_048), true, Some(8_192));
+    let pool = pool();
+    let mut fleet = fleet(2);
+    fleet[0].context = Some(2_048);
+    fleet[0].is_local = true;
+    fleet[1].context = Some(8_192);
     let place = |fleet: &[Candidate], tokens| place_of(&granted(&pool, fleet, &request(tokens)), fleet);
     assert_eq!([place(&fleet, 0..100), place(&fleet, 100..2_000), place(&fleet, 2_000..12_000)], [0, 1, 1]);
     // Without the long one, an answer may be cut short, but a prompt cannot be.
@@ -260,9 +288,11 @@ fn a_request_goes_to_a_context_that_fits_and_else_to_the_longest() {
 
 #[test]
 fn an_engine_in_doubt_gets_one_request_in_turn_and_never_a_retry() {
-    let (pool, mut fleet) = (pool(), fleet(4));
+    let pool = pool();
+    let mut fleet = fleet(4);
     for (rotation, failures, interval) in [(Rotation::In, 3, 1_000), (Rotation::Trial, 0, 2_000)] {
-        (fleet[0].rotation, fleet[0].failures) = (rotation, failures);
+        fleet[0].rotation = rotation;
+        fleet[0].failures = failures;
         let start = 100_000 * interval;
         let its_share = |spacing: u64, start: u64, tried: &[EngineId]| {
             let is_retry = !tried.is_empty();
@@ -278,7 +308,8 @@ fn an_engine_in_doubt_gets_one_request_in_turn_and_never_a_retry() {
 
 #[test]
 fn extreme_requests_and_scrapes_leave_the_ledger_whole() {
-    let (pool, mut fleet) = (pool(), fleet(2));
+    let pool = pool();
+    let mut fleet = fleet(2);
     for (extreme, kv_usage) in [(u64::MAX, f64::INFINITY), (0, f64::NAN), (u64::MAX, -1.0)] {
         let scrape = Scrape { waiting: extreme, kv_usage, prefill_tokens_total: Some(extreme), ..running(extreme) };
         fleet[0].handle_scrape(&scrape, ms(0));
