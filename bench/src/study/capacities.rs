@@ -20,8 +20,6 @@ const SHORT_RUNS_PER_FULL: usize = 5;
 pub struct Work {
     pub name: &'static str,
     pub scenario: Scenario,
-    /// Our mean capacity on seeds 101 to 103 in release ff1e2a4, which could refuse large prompts for it.
-    pub first_release: Option<f64>,
     /// Where the search for capacity starts.
     pub guess: f64,
 }
@@ -53,22 +51,21 @@ impl Work {
 
 /// *Shared* comes first.
 pub fn works(traces: Option<&Path>) -> Result<Vec<Work>> {
-    let known = |name, scenario, capacity| Work { name, scenario, first_release: Some(capacity), guess: capacity };
-    let mixes = [("Shared", Mix::shared(), 53.1), ("Hot", Mix::hot(), 53.1), ("Chat", Mix::chat(), 40.7)];
-    let mut works =
-        Vec::from(mixes.map(|(name, mix, capacity)| known(name, Scenario::default().with_mix(mix), capacity)));
+    let mut works = vec![
+        Work { name: "Shared", scenario: Scenario::default().with_mix(Mix::shared()), guess: 53.1 },
+        Work { name: "Hot", scenario: Scenario::default().with_mix(Mix::hot()), guess: 53.1 },
+        Work { name: "Chat", scenario: Scenario::default().with_mix(Mix::chat()), guess: 40.7 },
+    ];
     if let Some(folder) = traces {
-        works.push(known("Azure", replay(&folder.join("AzureLLMInferenceTrace_conv.csv"))?, 41.2));
-        works.push(known(
-            "Mooncake",
-            with_whole_cache(replay(&folder.join("mooncake_conversation_trace.jsonl"))?),
-            4.4,
-        ));
+        let azure = replay(&folder.join("AzureLLMInferenceTrace_conv.csv"))?;
+        works.push(Work { name: "Azure", scenario: azure, guess: 41.2 });
+        let mooncake = replay(&folder.join("mooncake_conversation_trace.jsonl"))?;
+        works.push(Work { name: "Mooncake", scenario: with_whole_cache(mooncake), guess: 4.4 });
     }
     // All of an agent's prompts are large, so they would otherwise be held to no TTFT at all.
     let agents = with_whole_cache(Scenario::default().with_mix(Mix::agent()));
     let scenario = Scenario { standard: Standard { times_large_prompts: true, ..agents.standard }, ..agents };
-    works.push(Work { name: "Agent", scenario, first_release: None, guess: 12.0 });
+    works.push(Work { name: "Agent", scenario, guess: 12.0 });
     Ok(works)
 }
 

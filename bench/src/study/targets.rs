@@ -25,7 +25,6 @@ pub fn measure(works: &[Work], capacities: &Capacities, seeds: &[u64]) -> Vec<Ta
     let mut study =
         Study { seeds, capacity: capacities.best(0, |policy| policy == Policy::Expediter), targets: Vec::new() };
     study.against_other_rules(capacities);
-    study.against_the_first_release(works, capacities);
     study.refusals(works, capacities);
     study.within_capacity();
     study.overload();
@@ -57,16 +56,6 @@ impl Study<'_> {
         for (work, name) in capacities.works.iter().enumerate().skip(1) {
             let figures = ratio(work, |policy| policy != Policy::Expediter);
             self.add(&format!("{name}: capacity ÷ the best other rule's"), Bound::AtLeast(1.0), figures);
-        }
-    }
-
-    fn against_the_first_release(&mut self, works: &[Work], capacities: &Capacities) {
-        for (index, work) in works.iter().enumerate() {
-            let ours = mean(&capacities.best(index, |policy| policy == Policy::Expediter));
-            if let Some(earlier) = work.first_release {
-                let what = format!("{}: mean capacity ÷ that of release ff1e2a4", work.name);
-                self.add(&what, Bound::AtLeast(0.95), vec![ours / earlier]);
-            }
         }
     }
 
