@@ -7,8 +7,10 @@ mod alarm;
 mod args;
 mod body;
 mod command;
+mod counts;
 mod failure;
 pub mod html;
+mod plots;
 mod pool;
 mod report;
 mod stream;
@@ -27,12 +29,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 
 pub use args::{Args, parse_duration, parse_rate};
+pub use counts::Counts;
 pub use failure::Failure;
+pub use plots::{Curves, Plots};
 pub use report::{Errors, Percentiles, Report};
 pub use stream::Stream;
-pub use tally::{Counts, Tokens};
+pub use tally::Tokens;
 pub use target::{ApiKey, Model, Target};
-pub use timeline::{Curves, Plots};
 
 use self::timeline::Timeline;
 use crate::workload::{LARGE_PROMPT_TOKENS, Prose, Request, Workload};

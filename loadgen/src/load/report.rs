@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::tally::{Counts, Tally, Timings, Tokens};
+use super::counts::Counts;
+use super::tally::{Tally, Timings, Tokens};
 use super::{Plan, Plots};
 use crate::workload::LARGE_PROMPT_TOKENS;
 

@@ -125,7 +125,8 @@ mod tests {
     use std::sync::Arc;
     use std::time::Duration;
 
-    use super::super::tally::{Counts, Tally};
+    use super::super::counts::Counts;
+    use super::super::tally::Tally;
     use super::*;
     use crate::workload::{Mix, Prose, Source, Workload};
 

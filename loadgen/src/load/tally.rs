@@ -8,6 +8,7 @@ use hdrhistogram::Histogram;
 use serde::Serialize;
 
 use super::Plan;
+use super::counts::Counts;
 use super::failure::{Cause, Failure};
 use super::stream::Usage;
 use super::timeline::Timeline;
@@ -22,23 +23,6 @@ pub struct Reply {
     pub end: Duration,
     pub output_events: u32,
     pub usage: Option<Usage>,
-}
-
-/// How a class of requests fared.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
-pub struct Counts {
-    pub offered: u64,
-    pub completed: u64,
-    /// Completed within the targets for TTFT and TPOT.
-    pub in_time: u64,
-}
-
-impl AddAssign for Counts {
-    fn add_assign(&mut self, other: Self) {
-        self.offered += other.offered;
-        self.completed += other.completed;
-        self.in_time += other.in_time;
-    }
 }
 
 /// Totals over completed requests: the server's counts, or ours where it sent no usage.

@@ -17,8 +17,8 @@ use hyper_util::rt::TokioIo;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::content::Content;
 use super::replica::Replica;
-use super::reply::Events;
 use super::{routes, sickness};
 
 /// How long to wait when `accept` fails, usually for want of descriptors.
@@ -26,22 +26,6 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 /// When a connection's last reply ended. `None` during a request, and before the first.
 type IdleSince = Rc<Cell<Option<Instant>>>;
-
-type PollEvent = dyn FnMut(&mut Context<'_>) -> Poll<Option<Bytes>>;
-
-pub(super) enum Content {
-    Whole(Bytes),
-    /// Each event goes out as a chunk of its own.
-    Events(Box<Events>),
-    /// The same, for the APIs whose events have names.
-    Named(Box<PollEvent>),
-    /// A stream whose events are all known at once.
-    Chunks(std::vec::IntoIter<Bytes>),
-    /// The connection closes.
-    Cut,
-    /// Nothing comes, ever.
-    Silence,
-}
 
 struct ReplyBody {
     content: Content,

@@ -11,9 +11,8 @@ use tokio::sync::Notify;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::completion::Completion;
+use super::completion::{Completion, Output};
 use super::kv_events::{self, Publisher};
-use super::replica::Output;
 use super::unix_time;
 use super::words::{Vocabulary, fingerprint};
 use crate::engine::{self, AdapterId, KvEvent, RequestId, Server, Sickness, Stats};

@@ -7,8 +7,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, Sleep, sleep_until};
 
-use super::completion::Completion;
-use super::replica::Output;
+use super::completion::{Completion, Output};
 
 pub(super) struct Pace {
     interval: Duration,

@@ -11,7 +11,7 @@ use serde_json::Value;
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::adapters::{Adapter, Adapters};
-use super::completion::Completion;
+use super::completion::{Completion, Output};
 use super::driver::Driver;
 use super::error::ApiError;
 use super::fields::Fields;
@@ -39,14 +39,6 @@ pub(super) struct Replica {
     sickness: Cell<Option<Sickness>>,
     /// Decides which answers end early.
     pub rng: RefCell<fastrand::Rng>,
-}
-
-/// One token of one choice.
-#[derive(Clone, Copy)]
-pub(super) struct Output {
-    pub choice: usize,
-    pub index: usize,
-    pub cached_tokens: usize,
 }
 
 /// A request's sequences. Dropping it aborts those that have not finished.

@@ -10,8 +10,8 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use serde_json::Value;
 
-use super::completion::{Api, Completion, StreamUsage, ToolCall};
-use super::replica::{Generation, Output};
+use super::completion::{Api, Completion, Output, StreamUsage, ToolCall};
+use super::replica::Generation;
 use super::words::{answer_word, argument_piece};
 use super::{Settings, unix_time, vllm_version};
 

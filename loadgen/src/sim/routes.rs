@@ -10,14 +10,15 @@ use hyper::header::{ALLOW, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
 use hyper::{Request, Response, StatusCode};
 use serde_json::{Value, json};
 
-use super::completion::{Api, Completion, Input};
-use super::connection::Content;
+use super::completion::{Api, Completion};
+use super::content::Content;
 use super::error::ApiError;
 use super::fields::{Fields, wrong};
 use super::messages::Messages;
 use super::named::{Teller, Telling};
 use super::replica::Replica;
 use super::reply::{DONE, Reply};
+use super::request::Input;
 use super::responses::Responses;
 use super::words::fingerprint;
 use super::{as_chat, embeddings, metrics, sickness, transfer, vllm_version};

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use hyper::StatusCode;
 use memchr::memmem;
 
-use super::connection::Content;
+use super::content::Content;
 use super::error::ApiError;
 use super::replica::Replica;
 use super::reply::DONE;

@@ -1,0 +1,22 @@
+//! Counts of requests, which add up across workers.
+
+use std::ops::AddAssign;
+
+use serde::Serialize;
+
+/// How a class of requests fared.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Counts {
+    pub offered: u64,
+    pub completed: u64,
+    /// Completed within the targets for TTFT and TPOT.
+    pub in_time: u64,
+}
+
+impl AddAssign for Counts {
+    fn add_assign(&mut self, other: Self) {
+        self.offered += other.offered;
+        self.completed += other.completed;
+        self.in_time += other.in_time;
+    }
+}
