@@ -46,8 +46,12 @@ impl Child {
 
         let lines = BufReader::new(process.stdout.take().expect("it was piped")).lines();
         let (sender, stdout) = mpsc::sync_channel(1_024);
-        // It reads to the end, and drops what nobody takes, so that the child never blocks on its output.
-        thread::spawn(move || lines.map_while(Result::ok).for_each(|line| drop(sender.try_send(line))));
+        // The thread reads to the end, and drops what nobody takes, so that the child never blocks on its output.
+        thread::spawn(move || {
+            for line in lines.map_while(Result::ok) {
+                let _ = sender.try_send(line);
+            }
+        });
         Ok(Self { name, process, stdout, log })
     }
 

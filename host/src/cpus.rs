@@ -14,7 +14,8 @@ pub fn parse(list: &str) -> Result<Vec<usize>, String> {
     let mut cpus = Vec::new();
     for item in list.split(',') {
         let (first, last) = item.split_once('-').unwrap_or((item, item));
-        let (first, last) = (number(first)?, number(last)?);
+        let first = number(first)?;
+        let last = number(last)?;
         if first > last {
             return Err(format!("the CPU range {first}-{last} runs backwards"));
         }

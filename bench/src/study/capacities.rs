@@ -31,9 +31,12 @@ impl Work {
         let search =
             |policy, requests, guess| Scenario { policy, requests, ..self.scenario.clone() }.capacities(seeds, guess);
         let is_always_full = |policy| matches!(policy, Policy::Expediter | Policy::Peer(Rule::PrefillTimesBatch));
-        let first_search = |policy| match is_always_full(policy) {
-            true => (policy, search(policy, self.scenario.requests, self.guess)),
-            false => (policy, search(policy, self.scenario.requests / SHORT_RUNS_PER_FULL, self.guess / 2.0)),
+        let first_search = |policy| {
+            if is_always_full(policy) {
+                (policy, search(policy, self.scenario.requests, self.guess))
+            } else {
+                (policy, search(policy, self.scenario.requests / SHORT_RUNS_PER_FULL, self.guess / 2.0))
+            }
         };
         let mut cells: Vec<_> = Vec::from_iter(Policy::all()).into_par_iter().map(first_search).collect();
         // If the full run is worse, another rule takes the lead and gets one too.
@@ -41,8 +44,9 @@ impl Work {
         while let Some(best) = (0..cells.len())
             .filter(|&index| !is_always_full(cells[index].0))
             .max_by(|&a, &b| mean(&cells[a].1).total_cmp(&mean(&cells[b].1)))
-            && !std::mem::replace(&mut is_full[best], true)
+            && !is_full[best]
         {
+            is_full[best] = true;
             cells[best].1 = search(cells[best].0, self.scenario.requests, mean(&cells[best].1));
         }
         cells.into_iter().map(|(_, capacities)| capacities).collect()
@@ -70,7 +74,9 @@ pub fn works(traces: Option<&Path>) -> Result<Vec<Work>> {
 }
 
 fn with_whole_cache(mut scenario: Scenario) -> Scenario {
-    scenario.engines.iter_mut().for_each(|engine| engine.kv_tokens = WHOLE_KV_TOKENS);
+    for engine in &mut scenario.engines {
+        engine.kv_tokens = WHOLE_KV_TOKENS;
+    }
     scenario
 }
 
@@ -94,7 +100,9 @@ impl Capacities {
         let mut rows: Vec<_> = Policy::all().map(|policy| (policy, Vec::new())).collect();
         for work in works {
             eprintln!("Measuring {}", work.name);
-            rows.iter_mut().zip(work.column(seeds)).for_each(|((_, row), cell)| row.push(cell));
+            for ((_, row), cell) in rows.iter_mut().zip(work.column(seeds)) {
+                row.push(cell);
+            }
         }
         Self { works: works.iter().map(|work| work.name).collect(), rows }
     }

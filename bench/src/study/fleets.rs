@@ -53,7 +53,8 @@ pub fn report_reference(seeds: &[u64]) {
             let figure = |of: fn(&Outcome) -> f64| mean(&runs.iter().map(of).collect::<Vec<_>>());
             let millions_per_minute = figure(Outcome::output_tokens_per_second) * 60.0 / 1e6;
             let dollars = f64::from(cards) * DOLLARS_PER_CARD_HOUR / 60.0 / millions_per_minute;
-            let (rate, occupancy) = (figure(Outcome::requests_per_second), 100.0 * figure(Outcome::kv_usage));
+            let rate = figure(Outcome::requests_per_second);
+            let occupancy = 100.0 * figure(Outcome::kv_usage);
             println!("| {name} | {load} | {rate:.0} | {millions_per_minute:.2} M | {dollars:.2} | {occupancy:.0}% |");
         };
         let run = |seed, tier, rate| Scenario { seed, tier, ..scenario.clone() }.run(rate);

@@ -125,12 +125,15 @@ impl Gateway {
             return self.decisions.push((job, if is_retry { Decision::Fail } else { Decision::Refuse }));
         };
         let leg = if second_leg.is_some() { Leg::Prefill } else { Leg::Whole };
-        let (index, open) = (self.send(job, attempt, leg), self.job(job));
-        (open.second_leg, open.ticket) = (second_leg.map(|leg| leg.0), None);
+        let index = self.send(job, attempt, leg);
+        let open = self.job(job);
+        open.second_leg = second_leg.map(|leg| leg.0);
+        open.ticket = None;
         open.ttft_forecast = Duration::from_secs_f32(grounds.ttft);
         // The engine model charges for the load when the adapter takes a slot.
-        let adapter = open.adapter.filter(|_| must_load_adapter);
-        self.candidates[index].adapters.extend(adapter);
+        if must_load_adapter && let Some(adapter) = open.adapter {
+            self.candidates[index].adapters.push(adapter);
+        }
     }
 
     fn send(&mut self, job: JobId, attempt: Attempt, leg: Leg) -> usize {
@@ -142,13 +145,13 @@ impl Gateway {
     }
 
     fn splitting(&self, job: &Job) -> Splitting {
-        let decoders = self.candidates.iter().filter(|candidate| candidate.role == Role::Decode);
-        let cached = || decoders.map(|candidate| candidate.prefixes.cached_tokens(job.prompt())).max().unwrap_or(0);
-        match self.threshold.filter(|_| job.adapter.is_none()) {
-            None if job.adapter.is_none() => Splitting::WhereItPays,
-            Some(threshold) if job.prompt().tokens - cached() >= threshold => Splitting::Always,
-            _ => Splitting::Never,
+        if job.adapter.is_some() {
+            return Splitting::Never;
         }
+        let Some(threshold) = self.threshold else { return Splitting::WhereItPays };
+        let decoders = self.candidates.iter().filter(|candidate| candidate.role == Role::Decode);
+        let cached = decoders.map(|candidate| candidate.prefixes.cached_tokens(job.prompt())).max().unwrap_or(0);
+        if job.prompt().tokens - cached >= threshold { Splitting::Always } else { Splitting::Never }
     }
 
     fn retry(&mut self, job: JobId, fault: Fault, stays: bool, now: Time) {
@@ -161,7 +164,9 @@ impl Gateway {
         }
         attempt.fail(fault, now);
         self.decisions.push((job, Decision::Withdraw));
-        let was_split = open.second_leg.take().is_some() | open.lease.take().is_some();
+        let was_split = open.second_leg.is_some() || open.lease.is_some();
+        open.second_leg = None;
+        open.lease = None;
         let tenant = open.request.tenant;
         let spend = || self.retry_credit.spend(tenant, RetryPolicy::default(), now);
         if !open.has_output && (was_split || open.failures.may_retry(fault, spend)) {
@@ -240,7 +245,9 @@ impl Router for Gateway {
         }
         let open = self.job(job);
         open.has_output = true;
-        open.lease.take().into_iter().for_each(Lease::release);
+        if let Some(lease) = open.lease.take() {
+            lease.release();
+        }
         open.attempt.as_mut().expect("a token comes from an attempt").handle_event(tokens, now);
     }
 
@@ -261,9 +268,17 @@ impl Router for Gateway {
             End::Left => {
                 let open = self.close(job);
                 self.pool.timeouts.note_departure(CLIENT, now - open.arrived, open.has_output, now);
-                open.lease.into_iter().for_each(Lease::release);
-                open.ticket.and_then(|ticket| self.queue.handle_cancel(ticket));
-                open.attempt.filter(|_| !open.has_output).and_then(|attempt| attempt.abandon(now));
+                if let Some(lease) = open.lease {
+                    lease.release();
+                }
+                if let Some(ticket) = open.ticket {
+                    self.queue.handle_cancel(ticket);
+                }
+                if let Some(attempt) = open.attempt
+                    && !open.has_output
+                {
+                    attempt.abandon(now);
+                }
             }
         }
     }
@@ -282,7 +297,8 @@ impl Router for Gateway {
             candidate.handle_scrape(&scrape, now);
             // This one sickness is in the metrics.
             let is_asleep = server.sickness == Some(Sickness::Asleep);
-            if std::mem::replace(&mut candidate.is_unresponsive, is_asleep) != is_asleep {
+            if candidate.is_unresponsive != is_asleep {
+                candidate.is_unresponsive = is_asleep;
                 candidate.set_healthy(!is_asleep, now);
             }
         }

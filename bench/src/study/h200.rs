@@ -17,8 +17,10 @@ const REAL_SECONDS: f64 = 30.0;
 const LIGHT_LOAD: f64 = 12.0;
 
 pub fn run(policy: Policy, rate: f64, seconds: f64, seed: u64) -> Outcome {
-    let (warm_up, requests) = ((WARM_UP_SECONDS * rate) as usize, ((WARM_UP_SECONDS + seconds) * rate) as usize);
-    let (warm_up, limits) = (WarmUp::Steady(warm_up), Limits::Reached);
+    let warm_up = (WARM_UP_SECONDS * rate) as usize;
+    let requests = ((WARM_UP_SECONDS + seconds) * rate) as usize;
+    let warm_up = WarmUp::Steady(warm_up);
+    let limits = Limits::Reached;
     Scenario { policy, seed, requests, warm_up, limits, ..Scenario::shared_on(Profile::H200, 1) }.run(rate)
 }
 

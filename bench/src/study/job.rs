@@ -41,7 +41,8 @@ impl Limits {
 
 impl Job {
     pub fn new(id: JobId, request: &workload::Request, limits: Limits) -> (Self, engine::Request) {
-        let (tokens, block_contents) = (request.prompt_tokens(), block_contents(request));
+        let tokens = request.prompt_tokens();
+        let block_contents = block_contents(request);
         let prompt_blocks = &block_contents[..tokens as usize / BLOCK_TOKENS];
         let bytes: Vec<u8> = prompt_blocks.iter().flat_map(|content| content.to_le_bytes()).collect();
         let root = request.adapter.map_or(0, |adapter| blocks::root(&adapter.to_string(), None));
@@ -67,16 +68,20 @@ impl Job {
 /// Names each full block of the prompt and the answer by the pieces of segments in it, which is as
 /// good as hashing token ids, and sixteen times less work.
 fn block_contents(request: &workload::Request) -> Vec<u64> {
-    let (mut blocks, mut content, mut filled) = (Vec::new(), 0u64, 0);
+    let mut blocks = Vec::new();
+    let mut content = 0u64;
+    let mut filled = 0;
     for segment in request.prompt.iter().chain([&request.output]) {
         let mut offset = 0;
         while offset < segment.tokens {
             let taken = (segment.tokens - offset).min(BLOCK_TOKENS as u32 - filled);
-            (offset, filled) = (offset + taken, filled + taken);
+            offset += taken;
+            filled += taken;
             content = (content ^ segment.content).wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(offset.into());
             if filled == BLOCK_TOKENS as u32 {
                 blocks.push(content);
-                (content, filled) = (0, 0);
+                content = 0;
+                filled = 0;
             }
         }
     }

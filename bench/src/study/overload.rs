@@ -125,11 +125,17 @@ impl Pool {
         let capped = |cap: f64| (cap, self.serve(Policy::Capped(cap.round() as usize), surprise));
         let mut best = capped(self.cap);
         for step in [1.0 / CAP_STEP, CAP_STEP] {
-            let (mut cap, mut worse) = (self.cap, 0);
+            let mut cap = self.cap;
+            let mut worse = 0;
             while cap >= 1.0 && (worse < 2 || (step < 1.0 && best.1.of_admitted < 0.5)) {
                 cap *= step;
                 let tried = capped(cap);
-                (best, worse) = if tried.1.of_offered > best.1.of_offered { (tried, 0) } else { (best, worse + 1) };
+                if tried.1.of_offered > best.1.of_offered {
+                    best = tried;
+                    worse = 0;
+                } else {
+                    worse += 1;
+                }
             }
         }
         best

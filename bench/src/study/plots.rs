@@ -18,7 +18,8 @@ pub fn capacity(capacities: &Capacities, path: &Path) -> Result<()> {
     const PANEL_WIDTH: i32 = 150;
     const BAR_WIDTH: f64 = 105.0;
     const ROW_HEIGHT: i32 = 26;
-    let (panels, rows) = (capacities.works.len() as i32, capacities.rows.len() as i32);
+    let panels = capacities.works.len() as i32;
+    let rows = capacities.rows.len() as i32;
     let size = ((NAMES_WIDTH + panels * PANEL_WIDTH) as u32, ((rows + 3) * ROW_HEIGHT) as u32);
     let page = SVGBackend::new(path, size).into_drawing_area();
     page.fill(&WHITE)?;
@@ -33,7 +34,8 @@ pub fn capacity(capacities: &Capacities, path: &Path) -> Result<()> {
         page.draw_text(name, &text, (left, ROW_HEIGHT / 2))?;
         let longest = mean(&capacities.best(work, |_| true));
         for (row, (policy, cells)) in capacities.rows.iter().enumerate() {
-            let (capacity, y) = (mean(&cells[work]), middle(row));
+            let capacity = mean(&cells[work]);
+            let y = middle(row);
             let right = left + (BAR_WIDTH * capacity / longest) as i32;
             let colour = if *policy == Policy::Expediter { OURS } else { THEIRS };
             page.draw(&Rectangle::new([(left, y - 9), (right, y + 9)], colour.filled()))?;

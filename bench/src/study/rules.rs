@@ -122,7 +122,8 @@ impl Peer {
         };
         let load = |replica: &Replica| replica.requests as f64;
         let loads = || replicas.iter().map(|replica| load(replica));
-        let (lightest, heaviest) = (loads().fold(f64::MAX, f64::min), loads().fold(0.0, f64::max));
+        let lightest = loads().fold(f64::MAX, f64::min);
+        let heaviest = loads().fold(0.0, f64::max);
         let mean = loads().sum::<f64>() / count as f64;
         let matched = |replica: &Replica| f64::from(replica.prefixes.cached_tokens(prompt)) / f64::from(prompt.tokens);
         let prefill = |replica: &Replica| f64::from(replica.prefill_tokens + replica.uncached_tokens(prompt));
@@ -149,7 +150,8 @@ impl Peer {
             }),
             Rule::WeightedScores => {
                 let queues = || replicas.iter().map(|replica| replica.scraped.waiting as f64);
-                let (shortest, longest) = (queues().fold(f64::MAX, f64::min), queues().fold(0.0, f64::max));
+                let shortest = queues().fold(f64::MAX, f64::min);
+                let longest = queues().fold(0.0, f64::max);
                 least(&|replica| {
                     let queue = (replica.scraped.waiting as f64 - shortest) / (longest - shortest).max(1.0);
                     (2.0 * queue + 2.0 * replica.scraped.kv_usage - 3.0 * matched(replica), 0.0)
@@ -194,7 +196,9 @@ impl Router for Peer {
         replica.prefill_tokens += prefill_tokens;
         replica.prefixes.insert(job.prompt());
         if self.rule == Rule::Blocks {
-            job.prompt().hashes.iter().for_each(|&hash| *replica.active_blocks.entry(hash).or_default() += 1);
+            for &hash in &job.prompt().hashes {
+                *replica.active_blocks.entry(hash).or_default() += 1;
+            }
         }
         self.decisions.push((job.id, Decision::Send(index, engine::Leg::Whole)));
         self.running.insert(job.id, Running { job, replica: index, prefill_tokens });
@@ -230,7 +234,9 @@ impl Router for Peer {
     }
 
     fn handle_scrape(&mut self, servers: &[Server], _now: Time) {
-        self.replicas.iter_mut().zip(servers).for_each(|(replica, server)| replica.scraped = *server.engine().stats());
+        for (replica, server) in self.replicas.iter_mut().zip(servers) {
+            replica.scraped = *server.engine().stats();
+        }
     }
 
     fn handle_health(&mut self, replica: usize, healthy: bool, _now: Time) {

@@ -29,8 +29,9 @@ pub fn measure(works: &[Work], seed: u64) -> Vec<Target> {
 
 fn smallest_fleet(scenario: &Scenario, rate: f64, guess: usize) -> usize {
     let holds = |replicas: &usize| scenario.resized(*replicas).holds(rate);
-    match holds(&guess) {
-        true => (1..guess).rev().take_while(holds).last().unwrap_or(guess),
-        false => (guess + 1..MOST_REPLICAS).find(holds).unwrap_or(MOST_REPLICAS),
+    if holds(&guess) {
+        (1..guess).rev().take_while(holds).last().unwrap_or(guess)
+    } else {
+        (guess + 1..MOST_REPLICAS).find(holds).unwrap_or(MOST_REPLICAS)
     }
 }

@@ -144,12 +144,15 @@ impl Scenario {
     /// The highest rate at which the targets hold.
     pub fn capacity(&self, guess: f64) -> f64 {
         let holds = |rate| self.holds(rate);
-        let (mut low, mut high, mut stride) = (guess, guess, PRECISION.powf(3.9));
+        let mut low = guess;
+        let mut high = guess;
+        let mut stride = PRECISION.powf(3.9);
         if holds(guess) {
             high *= stride;
             while high < HIGHEST_RATE && holds(high) {
                 stride *= stride;
-                (low, high) = (high, high * stride);
+                low = high;
+                high *= stride;
             }
         } else {
             low /= stride;
@@ -158,7 +161,8 @@ impl Scenario {
                     return 0.0;
                 }
                 stride = (stride * stride).min(1.5);
-                (low, high) = (low / stride, low);
+                high = low;
+                low /= stride;
             }
         }
         while high / low > PRECISION {

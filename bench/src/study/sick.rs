@@ -44,7 +44,9 @@ pub fn measure(seeds: &[u64]) -> Vec<Target> {
         };
         seeds.par_iter().enumerate().map(run).collect()
     };
-    let (mut targets, mut harms, mut shares) = (Vec::new(), vec![0.0f64; seeds.len()], vec![f64::MAX; seeds.len()]);
+    let mut targets = Vec::new();
+    let mut harms = vec![0.0f64; seeds.len()];
+    let mut shares = vec![f64::MAX; seeds.len()];
     for sickness in Sickness::value_variants() {
         let runs = runs(*sickness);
         let name = sickness.to_possible_value().expect("no sickness is hidden");
@@ -54,9 +56,11 @@ pub fn measure(seeds: &[u64]) -> Vec<Target> {
             Bound::Under(0.5),
             figures,
         ));
-        for (index, run) in runs.iter().enumerate().flat_map(|(index, runs)| runs.iter().map(move |run| (index, run))) {
-            (harms[index], shares[index]) =
-                (harms[index].max(run.worst_harm()), shares[index].min(run.share_after_return()));
+        for (index, runs) in runs.iter().enumerate() {
+            for run in runs {
+                harms[index] = harms[index].max(run.worst_harm());
+                shares[index] = shares[index].min(run.share_after_return());
+            }
         }
     }
     targets.push(Target::new(

@@ -27,7 +27,8 @@ pub fn measure(works: &[Work], seed: u64) -> Vec<Target> {
         let fixed = THRESHOLDS.map(|threshold| (capacity(Some(threshold), 0.85 * ours), threshold));
         let (best, threshold) =
             fixed[1..fixed.len() - 1].iter().copied().max_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default();
-        let (always, never) = (fixed[0].0, fixed[fixed.len() - 1].0);
+        let always = fixed[0].0;
+        let never = fixed[fixed.len() - 1].0;
         let what = format!(
             "{}: {ours:.1} ÷ never {never:.1}, always {always:.1}, from {threshold} tokens {best:.1}",
             work.name

@@ -100,7 +100,8 @@ impl Study<'_> {
 
     /// Long answers fill the cache while steps are still fast.
     fn memory_bound(&mut self) {
-        let (question, output) = (Size::Around(1_000), Size::Around(1_500));
+        let question = Size::Around(1_000);
+        let output = Size::Around(1_500);
         let mix = Mix { system_tokens: 500, question, output, large_share: 0.0, ..Mix::shared() };
         let runs = self.run(&Scenario { requests: 10_000, ..Scenario::default().with_mix(mix) }, 0.3);
         self.add("Long answers: KV occupancy, %", Bound::AtLeast(75.0), each(&runs, |run| 100.0 * run.kv_usage()));
@@ -133,8 +134,8 @@ impl Study<'_> {
         let joins = vec![(Duration::ZERO, Change::Health(false)), (CHANGE_AT, Change::Health(true))];
         for (verb, changes) in [("leaves", leaves), ("joins", joins)] {
             let runs = self.run(&Scenario { changes, ..Scenario::default() }, BUSY * 7.0 / 8.0);
-            let (before, after) =
-                (CHANGE_AT - seconds(60)..CHANGE_AT, CHANGE_AT + seconds(45)..CHANGE_AT + seconds(75));
+            let before = CHANGE_AT - seconds(60)..CHANGE_AT;
+            let after = CHANGE_AT + seconds(45)..CHANGE_AT + seconds(75);
             let lost = each(&runs, |run| 100.0 * (run.hit_rate(before.clone()) - run.hit_rate(after.clone())));
             self.add(&format!("A replica {verb}: points of hit rate lost a minute later"), Bound::Under(5.0), lost);
         }

@@ -99,7 +99,8 @@ fn overload_is_held_to_its_targets_under_delays_that_the_model_does_not_know() {
             warm_up: WarmUp::Steady(800),
             ..Scenario::shared_on(profile, 1)
         };
-        let (ours, capped) = (scenario.run(rate), Scenario { policy: Policy::Capped(cap), ..scenario }.run(rate));
+        let ours = scenario.run(rate);
+        let capped = Scenario { policy: Policy::Capped(cap), ..scenario }.run(rate);
         assert!(ours.in_time(Record::is_served) > 0.9 && in_time(&ours) > 0.9 * in_time(&capped), "{profile:?}");
     }
 }

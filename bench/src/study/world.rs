@@ -152,7 +152,8 @@ impl World {
 
     fn arrive(&mut self, request: workload::Request) {
         let (job, work) = Job::new(self.jobs.len(), &request, self.setting.limits);
-        let (router, at) = (self.balancer.usize(..self.setting.routers.len()), job.at);
+        let router = self.balancer.usize(..self.setting.routers.len());
+        let at = job.at;
         let prompt_tokens = job.prompt().tokens;
         let record = Record {
             at,
@@ -210,7 +211,8 @@ impl World {
     fn send(&mut self, job: JobId, server: usize, now: Time) -> bool {
         let open = self.job(job);
         open.record.first_replica.get_or_insert(server);
-        let (router, mut work) = (open.router, open.work.clone());
+        let router = open.router;
+        let mut work = open.work.clone();
         if work.leg == Leg::Prefill {
             work.output_tokens = 1;
         }
@@ -248,7 +250,8 @@ impl World {
     }
 
     fn start_step(&mut self, index: usize, now: Time) {
-        let (server, (is_stepping, wake_at)) = (&mut self.setting.servers[index], &mut self.stepping[index]);
+        let server = &mut self.setting.servers[index];
+        let (is_stepping, wake_at) = &mut self.stepping[index];
         if *is_stepping {
             return;
         }
@@ -268,9 +271,9 @@ impl World {
         let sickness = self.setting.servers[server].sickness;
         for token in tokens {
             let job = token.request as JobId;
-            match sickness.filter(|_| token.index > 0) {
-                Some(Sickness::Stalls) => self.leave_server(job),
-                Some(Sickness::Breaks | Sickness::Aborts) => {
+            match sickness {
+                Some(Sickness::Stalls) if token.index > 0 => self.leave_server(job),
+                Some(Sickness::Breaks | Sickness::Aborts) if token.index > 0 => {
                     let router = self.job(job).router;
                     self.setting.routers[router].handle_end(job, End::Failed(Fault::Broke), now);
                 }
@@ -283,7 +286,8 @@ impl World {
         let open = self.job(job);
         if open.work.leg == Leg::Prefill {
             let router = open.router;
-            (open.lessor, open.record.is_split) = (open.server.take(), true);
+            open.lessor = open.server.take();
+            open.record.is_split = true;
             return self.setting.routers[router].handle_end(job, End::Prefilled, now);
         }
         open.heard_at = now;
@@ -292,11 +296,15 @@ impl World {
             self.end_lease(job);
         }
         let open = self.job(job);
-        let (router, at, first_token, tokens) = (open.router, open.record.at, open.first_token, token.index as u64 + 1);
+        let router = open.router;
+        let at = open.record.at;
+        let first_token = open.first_token;
+        let tokens = token.index as u64 + 1;
         self.setting.routers[router].handle_token(job, tokens, now);
         if token.last {
             self.setting.routers[router].handle_end(job, End::Completed { output_tokens: tokens }, now);
-            let (ttft, tpot) = (first_token - at, (now - first_token) / token.index.max(1) as u32);
+            let ttft = first_token - at;
+            let tpot = (now - first_token) / token.index.max(1) as u32;
             self.close(job, Fate::Served(Served { ttft, tpot, cached_tokens: token.cached_tokens as u32 }), now);
         }
     }
@@ -326,16 +334,19 @@ impl World {
     fn scrape(&mut self, index: usize, now: Time) {
         let router = &mut self.setting.routers[index];
         router.handle_scrape(&self.setting.servers, now);
-        self.events.extend(
-            router.scrape_interval().map(|interval| Reverse((now + interval, Event::Scrape { router: index }))),
-        );
+        if let Some(interval) = router.scrape_interval() {
+            self.events.push(Reverse((now + interval, Event::Scrape { router: index })));
+        }
     }
 
     fn change(&mut self, change: Change, now: Time) {
         let last = self.setting.servers.len() - 1;
         let (first, sickness) = match change {
             Change::Health(healthy) => {
-                return self.setting.routers.iter_mut().for_each(|router| router.handle_health(last, healthy, now));
+                for router in &mut self.setting.routers {
+                    router.handle_health(last, healthy, now);
+                }
+                return;
             }
             Change::Sickness(first, sickness) => (first, sickness),
         };

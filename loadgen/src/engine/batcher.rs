@@ -111,7 +111,9 @@ impl Engine {
         let index = self.leases.iter().position(|(_, sequence)| sequence.id == request);
         let Some((_, mut sequence)) = index.and_then(|index| self.leases.remove(index)) else { return false };
         self.memory.release(&mut sequence);
-        sequence.adapter.into_iter().for_each(|adapter| self.adapters.release(adapter));
+        if let Some(adapter) = sequence.adapter {
+            self.adapters.release(adapter);
+        }
         self.stalled = false;
         self.publish();
         true

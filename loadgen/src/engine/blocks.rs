@@ -108,7 +108,8 @@ impl BlockPool {
     }
 
     fn remove_from_bucket(&mut self, id: BlockId, hash: BlockHash) {
-        let (bucket, next) = (self.bucket(hash), self.block(id).next_in_bucket);
+        let bucket = self.bucket(hash);
+        let next = self.block(id).next_in_bucket;
         let mut previous = self.buckets[bucket];
         if previous == id {
             self.buckets[bucket] = next;
@@ -141,7 +142,9 @@ impl BlockPool {
     #[cfg(test)]
     pub fn audit(&self, held: impl Iterator<Item = BlockId>) -> Vec<BlockHash> {
         let mut holders = vec![0; self.blocks.len()];
-        held.for_each(|id| holders[id as usize] += 1);
+        for id in held {
+            holders[id as usize] += 1;
+        }
         assert_eq!(holders, self.blocks.iter().map(|block| block.holders).collect::<Vec<_>>());
 
         let ring = std::iter::successors(Some(NULL), |&id| Some(self.block(id).next_free));

@@ -93,7 +93,9 @@ impl Memory {
             sequence.blocks.clear();
             return false;
         }
-        sequence.blocks.iter().for_each(|&id| self.pool.hold(id));
+        for &id in &sequence.blocks {
+            self.pool.hold(id);
+        }
         sequence.full_blocks = sequence.blocks.len();
         sequence.computed_tokens = sequence.full_blocks * self.block_size;
         true
@@ -116,7 +118,9 @@ impl Memory {
 
     /// The tail goes first, so that it is evicted first and the prefix stays usable.
     pub fn release(&mut self, sequence: &mut Sequence) {
-        sequence.blocks.drain(..).rev().for_each(|id| self.pool.release(id));
+        for id in sequence.blocks.drain(..).rev() {
+            self.pool.release(id);
+        }
     }
 
     fn allocate(&mut self, sequence: &mut Sequence, tokens: usize) -> bool {

@@ -121,7 +121,8 @@ impl Profile {
 /// Beyond the table, its last segment goes on.
 fn interpolate(table: &[(f64, f64)], x: f64) -> f64 {
     let upper = (1..table.len()).find(|&index| x <= table[index].0).unwrap_or(table.len() - 1);
-    let ((from_x, from_y), (to_x, to_y)) = (table[upper - 1], table[upper]);
+    let (from_x, from_y) = table[upper - 1];
+    let (to_x, to_y) = table[upper];
     from_y + (to_y - from_y) * (x - from_x) / (to_x - from_x)
 }
 

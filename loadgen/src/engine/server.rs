@@ -39,7 +39,9 @@ impl Server {
     pub fn new(config: Config) -> Self {
         let mut rng = Rng::with_seed(scramble(config.seed));
         let has = |surprise| config.surprise == Some(surprise);
-        let (delay, start, length) = (0.4 + 0.4 * rng.f64(), 20.0 + 160.0 * rng.f64(), 30.0 + 30.0 * rng.f64());
+        let delay = 0.4 + 0.4 * rng.f64();
+        let start = 20.0 + 160.0 * rng.f64();
+        let length = 30.0 + 30.0 * rng.f64();
         Self {
             arriving: VecDeque::new(),
             fetching: VecDeque::new(),
@@ -103,10 +105,13 @@ impl Server {
 
     /// When an idle engine gets work, unless more is submitted before then.
     pub fn next_arrival(&self) -> Option<Duration> {
+        if self.sickness == Some(Sickness::Frozen) {
+            return None;
+        }
         let requests = [&self.arriving, &self.fetching].map(|queue| queue.front().map(|(due, _)| *due));
         let times =
             requests.into_iter().chain([self.next_bypass.map(|(due, _)| due), self.engine.next_lapse()]).flatten();
-        times.min().filter(|_| self.sickness != Some(Sickness::Frozen))
+        times.min()
     }
 
     /// Ends the step in flight, and gives the tokens of the requests that were submitted.
@@ -127,7 +132,8 @@ impl Server {
         let (due, id) = self.next_bypass.filter(|(due, _)| *due <= now)?;
         let gap = BYPASS_STEPS * empty_step(self.engine.config()) * exponential(&mut self.rng);
         self.next_bypass = Some((due + Duration::from_secs_f64(gap), id + 1));
-        let (prompt_tokens, output_tokens) = (self.rng.usize(500..1_500), self.rng.usize(100..500));
+        let prompt_tokens = self.rng.usize(500..1_500);
+        let output_tokens = self.rng.usize(100..500);
         Some(Request { id, prompt_tokens, output_tokens, ..Request::default() })
     }
 }
@@ -162,7 +168,9 @@ mod tests {
     #[test]
     fn a_delay_grows_with_the_streams_and_shows_in_no_gauge() {
         let mut server = server(Surprise::Delay);
-        (0..100).for_each(|id| submit(&mut server, id, 1_000, Duration::ZERO));
+        for id in 0..100 {
+            submit(&mut server, id, 1_000, Duration::ZERO);
+        }
         let first = run(&mut server, Duration::ZERO, Duration::from_millis(100));
         assert_eq!(first[0].1.request, 0);
         assert!(server.engine().stats().running < 30 && server.engine().stats().waiting == 0);

@@ -46,7 +46,10 @@ impl Args {
     fn publish<T: Display + Serialize>(&self, result: &T, page: fn(&T) -> Page) -> anyhow::Result<()> {
         let text = if self.json { serde_json::to_string_pretty(result)? } else { result.to_string() };
         writeln!(io::stdout(), "{text}")?;
-        self.html.iter().try_for_each(|path| page(result).save(path))
+        if let Some(path) = &self.html {
+            page(result).save(path)?;
+        }
+        Ok(())
     }
 }
 

@@ -139,9 +139,11 @@ impl Plan {
         thread::scope(|scope| {
             let workers: Vec<_> =
                 timelines.into_iter().enumerate().map(|(i, timeline)| scope.spawn(move || work(i, timeline))).collect();
-            workers.into_iter().try_for_each(|worker| {
-                worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map(|tally| total.add(tally))
-            })
+            for worker in workers {
+                let tally = worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+                total.add(tally);
+            }
+            anyhow::Ok(())
         })?;
         Ok(Report::new(self, total))
     }

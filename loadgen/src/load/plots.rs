@@ -82,7 +82,9 @@ mod tests {
             Tally { timeline, ..Tally::default() }
         };
         let mut total = Tally::default();
-        [worker(10, 5), worker(12, 250), worker(12, 5)].into_iter().for_each(|tally| total.add(tally));
+        for tally in [worker(10, 5), worker(12, 250), worker(12, 5)] {
+            total.add(tally);
+        }
         let plots = Plots::new(&total);
         assert_eq!(plots.ttft.p99, [(0.5, 0.005), (2.5, 0.25)]);
         assert_eq!(plots.offered, [(0.5, 1.0), (1.5, 0.0), (2.5, 2.0)]);
@@ -91,7 +93,9 @@ mod tests {
     #[test]
     fn a_distribution_runs_from_the_least_time_to_the_most() {
         let mut times = Timings::default();
-        (1..=1_000).for_each(|micros| times.record(Duration::from_micros(micros)));
+        for micros in 1..=1_000 {
+            times.record(Duration::from_micros(micros));
+        }
         let points = distribution(&times.0);
         assert_eq!(points[0], (0.0, 0.001));
         assert!((points[STEPS_A_NINE as usize].1 - 0.9).abs() < 0.002 && points.last().unwrap().1 >= 0.999);

@@ -87,7 +87,8 @@ impl Report {
     pub(super) fn new(plan: &Plan, tally: Tally) -> Self {
         let offered_until = if tally.ended_early { tally.last_due } else { plan.end() };
         let seconds = |until: Duration| until.saturating_sub(plan.warm_up).as_secs_f64();
-        let (offered_seconds, elapsed_seconds) = (seconds(offered_until), seconds(offered_until.max(tally.last_end)));
+        let offered_seconds = seconds(offered_until);
+        let elapsed_seconds = seconds(offered_until.max(tally.last_end));
         let per = |count: u64, whole: f64| (whole > 0.0).then(|| count as f64 / whole);
         let errors = tally.failures.iter().map(|(cause, (count, example))| Errors {
             cause: cause.to_string(),
@@ -155,18 +156,22 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         writeln!(f, "Model       {}, seed {}", self.model.escape_debug(), self.seed)?;
         writeln!(f, "Offered     {:.1} requests/s for {:.1} s", self.offered_per_second, self.offered_seconds)?;
-        let (ttft, tpot) = (self.ttft_target_ms, self.tpot_target_ms);
+        let ttft = self.ttft_target_ms;
+        let tpot = self.tpot_target_ms;
         writeln!(f, "Requests    {} (TTFT {ttft} ms, TPOT {tpot} ms)", self.requests)?;
         if self.large_prompts.offered > 0 {
             writeln!(f, "  large     {} (prompts over {LARGE_PROMPT_TOKENS} tokens)", self.large_prompts)?;
         }
         if self.tenants.len() > 1 {
             let mut others = Counts::default();
-            self.tenants.range(1..).for_each(|(_, counts)| others += *counts);
+            for (_, counts) in self.tenants.range(1..) {
+                others += *counts;
+            }
             writeln!(f, "  tenant 0  {}\n  others    {others}", self.tenants.get(&0).copied().unwrap_or_default())?;
         }
-        let (requests, tokens, seconds) =
-            (self.completed_per_second, self.output_tokens_per_second, self.elapsed_seconds);
+        let requests = self.completed_per_second;
+        let tokens = self.output_tokens_per_second;
+        let seconds = self.elapsed_seconds;
         writeln!(f, "Throughput  {requests:.1} requests/s, {tokens:.0} output tokens/s over {seconds:.1} s")?;
         let mean = |total: u64| total / self.requests.completed.max(1);
         writeln!(f, "Mean size   {} tokens in, {} out", mean(self.tokens.prompt), mean(self.tokens.output))?;

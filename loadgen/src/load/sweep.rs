@@ -53,7 +53,9 @@ impl Sweep {
         let mut sweep =
             Self { in_time_percent, highest_passing_rate: None, lowest_failing_rate: None, steps: Vec::new() };
         let mut next = Some(first);
-        while let Some(rate) = next.filter(|_| sweep.steps.len() < MAX_STEPS) {
+        while let Some(rate) = next
+            && sweep.steps.len() < MAX_STEPS
+        {
             let mut plan = plan.clone();
             let least = MIN_REQUESTS / plan.duration.as_secs_f64();
             plan.workload.arrivals = Some(arrivals(rate));
@@ -64,9 +66,16 @@ impl Sweep {
             let is_hopeless = sweep.steps.is_empty() && report.requests.completed == 0;
             let mut step = Step { rate, passed: false, report };
             step.passed = step.in_time_percent() >= in_time_percent;
-            *if step.passed { &mut sweep.highest_passing_rate } else { &mut sweep.lowest_failing_rate } = Some(rate);
+            if step.passed {
+                sweep.highest_passing_rate = Some(rate);
+            } else {
+                sweep.lowest_failing_rate = Some(rate);
+            }
             sweep.steps.push(step);
-            next = next_rate(sweep.highest_passing_rate, sweep.lowest_failing_rate, least).filter(|_| !is_hopeless);
+            if is_hopeless {
+                break;
+            }
+            next = next_rate(sweep.highest_passing_rate, sweep.lowest_failing_rate, least);
         }
         Ok(sweep)
     }
@@ -92,10 +101,13 @@ impl fmt::Display for Sweep {
         let steps = self.by_rate();
         for step @ Step { rate, passed, report } in &steps {
             let time = |ms: Option<f64>| ms.map_or("-".to_owned(), |ms| format!("{ms:.1}"));
-            let (ttft, tpot) = (time(report.ttft_ms.map(|ms| ms.p99)), time(report.tpot_ms.map(|ms| ms.p99)));
+            let ttft = time(report.ttft_ms.map(|ms| ms.p99));
+            let tpot = time(report.tpot_ms.map(|ms| ms.p99));
             // Rounded down, so that 100% means all.
             let in_time = (step.in_time_percent() * 10.0).floor() / 10.0;
-            let (offered, errors, tokens) = (report.requests.offered, report.failed(), report.output_tokens_per_second);
+            let offered = report.requests.offered;
+            let errors = report.failed();
+            let tokens = report.output_tokens_per_second;
             let verdict = if *passed { "met" } else { "missed" };
             writeln!(
                 f,
@@ -103,7 +115,9 @@ impl fmt::Display for Sweep {
             )?;
         }
         let Some(Step { report, .. }) = steps.first() else { return write!(f, "\nNo step was finished.") };
-        let (percent, ttft, tpot) = (self.in_time_percent, report.ttft_target_ms, report.tpot_target_ms);
+        let percent = self.in_time_percent;
+        let ttft = report.ttft_target_ms;
+        let tpot = report.tpot_target_ms;
         write!(f, "\nTarget: {percent}% of requests within TTFT {ttft} ms and TPOT {tpot} ms.\n")?;
         match (self.highest_passing_rate, self.lowest_failing_rate) {
             (Some(low), Some(high)) => write!(f, "The most that met it: {low:.2} requests/s. {high:.2} did not.")?,
@@ -114,9 +128,10 @@ impl fmt::Display for Sweep {
         for errors in &report.errors {
             write!(f, "\nAt {rate:.2}, {} failed: {}: {}", errors.count, errors.cause, errors.example)?;
         }
-        report.generator_bottleneck.iter().try_for_each(|why| {
-            write!(f, "\nAt {rate:.2} the load generator was a bottleneck, so the server may take more: {why}.")
-        })
+        if let Some(why) = &report.generator_bottleneck {
+            write!(f, "\nAt {rate:.2} the load generator was a bottleneck, so the server may take more: {why}.")?;
+        }
+        Ok(())
     }
 }
 

@@ -88,15 +88,21 @@ pub struct Tally {
 
 impl Tally {
     pub fn record(&mut self, plan: &Plan, request: &Request, outcome: Result<Reply, Failure>) {
-        let reply =
-            outcome.map_err(|Failure { cause, detail }| self.failures.entry(cause).or_insert((0, detail)).0 += 1);
-        let mut counts = Counts { offered: 1, completed: reply.is_ok().into(), in_time: 0 };
+        let reply = match outcome {
+            Ok(reply) => Some(reply),
+            Err(Failure { cause, detail }) => {
+                let (count, _) = self.failures.entry(cause).or_insert((0, detail));
+                *count += 1;
+                None
+            }
+        };
+        let mut counts = Counts { offered: 1, completed: reply.is_some().into(), in_time: 0 };
         if request.at < plan.warm_up {
             self.warm_up += counts;
             return;
         }
         self.last_due = self.last_due.max(request.at);
-        if let Ok(reply) = reply {
+        if let Some(reply) = reply {
             let tpot = self.record_reply(request, &reply);
             let hidden_tokens = if plan.is_streamed { 0 } else { request.output.tokens };
             let ttft = reply.first_output.saturating_sub(plan.goals.tpot.saturating_mul(hidden_tokens));
@@ -128,11 +134,15 @@ impl Tally {
         self.ttft.record(reply.first_output);
         self.end_to_end.record(reply.end);
         let tpot = (reply.last_output - reply.first_output).checked_div(output.saturating_sub(1));
-        tpot.inspect(|tpot| self.tpot.record(*tpot));
+        if let Some(tpot) = tpot {
+            self.tpot.record(tpot);
+        }
         if let Some(slice) = self.timeline.slice(request.at) {
             slice.ttft.record(reply.first_output);
             slice.end_to_end.record(reply.end);
-            tpot.inspect(|tpot| slice.tpot.record(*tpot));
+            if let Some(tpot) = tpot {
+                slice.tpot.record(tpot);
+            }
         }
         tpot
     }

@@ -71,7 +71,8 @@ impl Timeline {
 
     pub fn add(&mut self, other: Self) {
         if self.slices.is_empty() {
-            return *self = other;
+            *self = other;
+            return;
         }
         for (slice, other) in self.slices.iter_mut().zip(other.slices) {
             slice.requests += other.requests;

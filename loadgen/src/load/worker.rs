@@ -53,7 +53,9 @@ pub fn run(plan: Plan, index: usize, start: Instant, timeline: Timeline, progres
 
 impl Worker {
     async fn send_all(self: Rc<Self>, index: usize) -> io::Result<()> {
-        let (alarm, workers, began) = (Alarm::new()?, self.plan.cpus.len(), Instant::now());
+        let alarm = Alarm::new()?;
+        let workers = self.plan.cpus.len();
+        let began = Instant::now();
         let mut ended_early = true;
         for (serial, request) in self.plan.workload.requests().skip(index).step_by(workers).enumerate() {
             if request.at >= self.plan.end() {
@@ -132,7 +134,9 @@ impl Worker {
                     self.time_gap(request, previous, now);
                 }
                 outputs = Some((outputs.map_or(now, |(first, _)| first), now));
-                (before..stream.output_events).for_each(|position| self.time_token(request, position, now));
+                for position in before..stream.output_events {
+                    self.time_token(request, position, now);
+                }
             }
         }
         pool.put_back(sender);
@@ -146,7 +150,8 @@ impl Worker {
     fn time_token(&self, request: &Request, position: u32, since_due: Duration) {
         let Some(pace) = self.plan.token_pace else { return };
         if (self.plan.warm_up..self.plan.end()).contains(&(request.at + since_due)) {
-            let (mut tally, delay) = (self.tally.borrow_mut(), since_due.saturating_sub(pace.saturating_mul(position)));
+            let mut tally = self.tally.borrow_mut();
+            let delay = since_due.saturating_sub(pace.saturating_mul(position));
             tally.token_delay.record(delay);
             if let Some(slice) = tally.timeline.slice(request.at + since_due) {
                 slice.token_delay.record(delay);

@@ -38,7 +38,8 @@ fn chat(fields: &Fields<'_>, system_field: &str, items: &[Value], limit_field: &
     for name in SHARED_FIELDS {
         chat[name] = value(name)?;
     }
-    let (choice, tools) = (value("tool_choice")?, value("tools")?);
+    let choice = value("tool_choice")?;
+    let tools = value("tools")?;
     let forced = if choice == "required" || choice["type"] == "any" { &tools[0] } else { &choice };
     if let Some(name) = forced["name"].as_str() {
         chat["tool_choice"] = json!({"function": {"name": name}});

@@ -48,7 +48,8 @@ async fn serve(stream: TcpStream, replica: Rc<Replica>) {
     let service = service_fn(|request| async {
         idle_since.set(None);
         let response = routes::handle(&replica, request).await;
-        let (replica, idle_since) = (replica.clone(), idle_since.clone());
+        let replica = replica.clone();
+        let idle_since = idle_since.clone();
         Ok::<_, Infallible>(response.map(|content| ReplyBody { content, replica, has_sent_token: false, idle_since }))
     });
     // Without vectored writes, hyper joins however many events are ready into one write.

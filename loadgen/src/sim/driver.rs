@@ -65,7 +65,8 @@ impl Driver {
 
     pub fn set_sickness(&self, sickness: Option<Sickness>) {
         let state = &mut *self.state.borrow_mut();
-        (state.server.sickness, state.clock) = (sickness, state.clock.max(self.epoch.elapsed()));
+        state.server.sickness = sickness;
+        state.clock = state.clock.max(self.epoch.elapsed());
         self.submitted.notify_one();
     }
 
@@ -103,8 +104,10 @@ impl Driver {
 
     pub fn abort(&self, ids: Range<RequestId>) {
         let state = &mut *self.state.borrow_mut();
-        for id in ids.filter(|id| state.sequences.remove(id).is_some()) {
-            state.server.abort(id);
+        for id in ids {
+            if state.sequences.remove(&id).is_some() {
+                state.server.abort(id);
+            }
         }
     }
 

@@ -24,7 +24,8 @@ pub(super) async fn embed(replica: &Rc<Replica>, body: &str) -> Result<String, A
         return Err(ApiError::invalid(format!("dimensions must be 1 to {MAX_DIMENSIONS}.")).at("dimensions"));
     }
     let is_base64 = fields.typed::<String>("encoding_format")?.is_some_and(|format| format == "base64");
-    let (model, salt) = (fields.typed::<String>("model")?, fields.typed::<String>("cache_salt")?);
+    let model = fields.typed::<String>("model")?;
+    let salt = fields.typed::<String>("cache_salt")?;
     let prefill = json!({"model": model, "cache_salt": salt, "prompt": input, "max_tokens": 1}).to_string();
     let mut generation = replica.generate(Completion::read(replica, Api::Completions, &prefill)?)?;
     while poll_fn(|cx| generation.poll_output(cx)).await.is_some() {}

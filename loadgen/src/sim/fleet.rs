@@ -56,7 +56,8 @@ impl Fleet {
         let mut fleet = Self { addresses, threads: Vec::new(), exits };
         for (index, share) in shares.into_iter().enumerate() {
             let (stop, stopped) = oneshot::channel();
-            let (vocabulary, exit) = (vocabulary.clone(), exit.clone());
+            let vocabulary = vocabulary.clone();
+            let exit = exit.clone();
             let thread = thread::Builder::new().name(format!("sim-{index}")).spawn(move || {
                 let outcome = catch_unwind(AssertUnwindSafe(|| run(share, &vocabulary, stopped)));
                 exit.send(outcome.unwrap_or_else(|_| Err(anyhow!("a simulated replica panicked")))).ok();

@@ -40,7 +40,9 @@ pub(super) struct Publisher {
 
 impl Publisher {
     pub async fn start(sockets: Sockets) -> ZmqResult<Self> {
-        let (mut socket, mut router, log) = (PubSocket::new(), RouterSocket::new(), Log::default());
+        let mut socket = PubSocket::new();
+        let mut router = RouterSocket::new();
+        let log = Log::default();
         let endpoint = socket.bind_listener(sockets.publish).await?.to_string();
         let replay_endpoint = router.bind_listener(sockets.replay).await?.to_string();
         tokio::task::spawn_local(serve_replays(router, log.clone()));

@@ -9,7 +9,8 @@ const REAL_PAGE_BYTES: usize = 62_000;
 struct Page(String);
 
 pub(super) fn render(replica: &Replica) -> String {
-    let (settings, stats) = (&replica.settings, replica.stats());
+    let settings = &replica.settings;
+    let stats = replica.stats();
     let labels = format!(r#"engine="0",model_name="{}""#, escape(&settings.model));
     let mut page = Page(String::new());
 
@@ -54,7 +55,8 @@ pub(super) fn render(replica: &Replica) -> String {
     page.family(name, "Sequences that ran to their end.");
     page.sample(name, &format!(r#"{labels},finished_reason="length""#), stats.finished as f64);
 
-    let (name, is_awake) = ("vllm:engine_sleep_state", replica.sickness() != Some(Sickness::Asleep));
+    let name = "vllm:engine_sleep_state";
+    let is_awake = replica.sickness() != Some(Sickness::Asleep);
     page.family(name, "Whether the engine is awake.");
     page.sample(name, &format!(r#"{labels},sleep_state="awake""#), is_awake.into());
 
@@ -62,13 +64,15 @@ pub(super) fn render(replica: &Replica) -> String {
     page.family(name, "The adapters in use. The series with the highest value, a timestamp, is current.");
     for (adapters, time) in replica.driver.iter().flat_map(|driver| driver.adapter_sets()) {
         // vLLM lists a running adapter as waiting too, and one that really waits nowhere.
-        let (slots, list) = (settings.max_loras, escape(&adapters));
+        let slots = settings.max_loras;
+        let list = escape(&adapters);
         let labels = format!(r#"max_lora="{slots}",running_lora_adapters="{list}",waiting_lora_adapters="{list}""#);
         page.sample(name, &labels, time);
     }
 
     let name = "vllm:cache_config_info";
-    let (block_size, tokens) = (settings.block_size, settings.cache_tokens());
+    let block_size = settings.block_size;
+    let tokens = settings.cache_tokens();
     let blocks = tokens / block_size;
     let sizes = format!(r#"block_size="{block_size}",kv_cache_size_tokens="{tokens}",num_gpu_blocks="{blocks}""#);
     page.family(name, "The KV cache's configuration.");

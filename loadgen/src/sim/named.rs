@@ -65,7 +65,8 @@ impl<T: Telling + 'static> Teller<T> {
     /// A function that polls for the stream's next event.
     pub fn into_events(mut self) -> impl FnMut(&mut Context<'_>) -> Poll<Option<Bytes>> {
         let mut ready = VecDeque::from(self.telling.before_prefill(&self.answer));
-        let (mut sent, mut has_ended) = (0, false);
+        let mut sent = 0;
+        let mut has_ended = false;
         move |cx| {
             while ready.is_empty() && !has_ended {
                 let token = ready!(self.poll_token(cx));
@@ -73,8 +74,12 @@ impl<T: Telling + 'static> Teller<T> {
                 has_ended = token.is_none();
                 match token {
                     Some(text) => {
-                        ready.extend(if answer.output_tokens == 1 { telling.opening(answer) } else { Vec::new() });
-                        ready.extend((!text.is_empty()).then(|| telling.delta(answer, text)));
+                        if answer.output_tokens == 1 {
+                            ready.extend(telling.opening(answer));
+                        }
+                        if !text.is_empty() {
+                            ready.push_back(telling.delta(answer, text));
+                        }
                     }
                     None => ready.extend(telling.ending(answer)),
                 }

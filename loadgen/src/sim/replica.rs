@@ -82,12 +82,18 @@ impl Replica {
 
     pub fn set_sickness(&self, sickness: Option<Sickness>) {
         self.sickness.set(sickness);
-        self.driver.iter().for_each(|driver| driver.set_sickness(sickness));
+        if let Some(driver) = &self.driver {
+            driver.set_sickness(sickness);
+        }
     }
 
     /// Says whether the prefill was still there.
     pub fn end_lease(&self, name: &str) -> bool {
-        self.leases.take(name).inspect(|&id| self.driver.iter().for_each(|driver| driver.end_lease(id))).is_some()
+        let Some(id) = self.leases.take(name) else { return false };
+        if let Some(driver) = &self.driver {
+            driver.end_lease(id);
+        }
+        true
     }
 
     /// Runs the engine, if there is one.
@@ -149,7 +155,8 @@ impl Generation {
             Source::Paced(pace) => ready!(pace.poll_output(&self.completion, cx)),
         };
         if let Some(Output { choice, index, .. }) = output {
-            let (prompt, mut stats) = (self.completion.prompt_of(choice), self.replica.paced.borrow_mut());
+            let prompt = self.completion.prompt_of(choice);
+            let mut stats = self.replica.paced.borrow_mut();
             stats.generation_tokens += 1;
             stats.prompt_tokens += if index == 0 { prompt.tokens as u64 } else { 0 };
             stats.finished += u64::from(index + 1 == prompt.output_tokens);
@@ -162,7 +169,11 @@ impl Drop for Generation {
     fn drop(&mut self) {
         self.replica.sequences.update(|sequences| sequences - self.completion.choices());
         match &self.source {
-            Source::Engine { ids, .. } => self.replica.driver.iter().for_each(|driver| driver.abort(ids.clone())),
+            Source::Engine { ids, .. } => {
+                if let Some(driver) = &self.replica.driver {
+                    driver.abort(ids.clone());
+                }
+            }
             Source::Paced(pace) => self.replica.paced.borrow_mut().aborted += pace.unfinished(&self.completion) as u64,
         }
     }

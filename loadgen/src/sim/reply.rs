@@ -87,7 +87,8 @@ impl Reply {
                     json += r#""message":{"role":"assistant","#;
                     match &completion.tool {
                         Some(tool) => {
-                            let (call, arguments) = (open_call(tool), Value::from(text));
+                            let call = open_call(tool);
+                            let arguments = Value::from(text);
                             put!(json, r#""content":"","tool_calls":[{{{call},"arguments":{arguments}}}}}],"#);
                         }
                         None => put!(json, r#""content":"{text}","#),
@@ -134,7 +135,8 @@ impl Reply {
     /// A token's text and, for a choice's last, the finish reason as JSON. The token that ends an
     /// answer by itself is counted but has no text.
     pub fn token(&self, choice: usize, index: usize) -> (&'static str, Option<&'static str>) {
-        let (prompt, tool) = (self.completion().prompt_of(choice), &self.completion().tool);
+        let prompt = self.completion().prompt_of(choice);
+        let tool = &self.completion().tool;
         let text = if tool.is_some() { argument_piece(choice, index) } else { answer_word(choice, index) };
         match (index + 1 == prompt.output_tokens, prompt.stops) {
             (false, _) => (text, None),
@@ -146,7 +148,8 @@ impl Reply {
 
     /// Prompt tokens found in the cache and, for chat only, those added to it.
     pub fn cache_counts(&self) -> Option<(usize, Option<usize>)> {
-        let (cached, completion) = (self.cached_tokens?, self.completion());
+        let cached = self.cached_tokens?;
+        let completion = self.completion();
         let full_blocks = completion.prompts[0].tokens / self.block_size;
         Some((cached, (completion.api == Api::Chat).then(|| (full_blocks * self.block_size).saturating_sub(cached))))
     }
@@ -173,7 +176,9 @@ impl Events {
     fn queue_token(&mut self, Output { choice, index, .. }: Output) {
         let api = self.reply.completion().api;
         if !std::mem::replace(&mut self.started, true) && api == Api::Chat {
-            (0..self.reply.completion().choices()).for_each(|choice| self.queue_role(choice));
+            for choice in 0..self.reply.completion().choices() {
+                self.queue_role(choice);
+            }
         }
         if let (0, Some(tool)) = (index, &self.reply.completion().tool) {
             let mut event = self.open_event();
@@ -273,7 +278,8 @@ impl Events {
 
 /// The members of a call, up to its function's name and without that object's closing brace.
 fn open_call(tool: &ToolCall) -> String {
-    let (id, name) = (fastrand::u64(..), Value::from(tool.name.as_str()));
+    let id = fastrand::u64(..);
+    let name = Value::from(tool.name.as_str());
     format!(r#""id":"chatcmpl-tool-{id:016x}","type":"function","function":{{"name":{name}"#)
 }
 

@@ -63,7 +63,9 @@ impl Telling for Responses {
     fn opening(&self, answer: &Answer) -> Vec<Value> {
         let part = json!({"part": merged(part(""), json!({"logprobs": []}))});
         let mut events = vec![item_event("added", item(answer, "in_progress", None))];
-        events.extend(answer.tool.is_none().then(|| within_item(answer, "content_part.added", part)));
+        if answer.tool.is_none() {
+            events.push(within_item(answer, "content_part.added", part));
+        }
         events
     }
 
@@ -75,7 +77,8 @@ impl Telling for Responses {
     }
 
     fn ending(&self, answer: &Answer) -> Vec<Value> {
-        let (text, status) = (&answer.text, status(answer));
+        let text = &answer.text;
+        let status = status(answer);
         let mut events = match &answer.tool {
             Some(name) => {
                 vec![within_item(answer, "function_call_arguments.done", json!({"arguments": text, "name": name}))]
@@ -91,7 +94,8 @@ impl Telling for Responses {
     }
 
     fn whole(&self, answer: &Answer) -> Value {
-        let (&Answer { input_tokens, output_tokens, .. }, (read, written)) = (answer, answer.cache.unwrap_or_default());
+        let &Answer { input_tokens, output_tokens, .. } = answer;
+        let (read, written) = answer.cache.unwrap_or_default();
         let usage = json!({
             "input_tokens": input_tokens,
             "input_tokens_details": {

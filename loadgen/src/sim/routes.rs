@@ -43,7 +43,8 @@ async fn route(replica: &Rc<Replica>, request: Request<Incoming>) -> Outcome {
     let (head, body) = request.into_parts();
     // Read even for a refusal, which keeps the connection usable.
     let body = read_body(body).await?;
-    let (path, headers) = (head.uri.path(), &head.headers);
+    let path = head.uri.path();
+    let headers = &head.headers;
     if let Some(key) = &replica.settings.api_key
         && path.starts_with("/v1")
         && bearer_token(headers) != Some(key)
@@ -130,8 +131,8 @@ async fn complete(replica: &Rc<Replica>, api: Api, leg: Leg, headers: &HeaderMap
         (None, _) => {}
     }
     let generation = replica.generate(completion)?;
-    let (id, reply) =
-        (generation.first_id(), Reply::new(generation, &replica.settings, header(headers, "x-request-id")));
+    let id = generation.first_id();
+    let reply = Reply::new(generation, &replica.settings, header(headers, "x-request-id"));
     Ok(match stream {
         Some(usage) => respond(EVENTS, Content::Events(Box::new(reply.into_events(usage)))),
         None => answer(replica, leg, id, headers, reply.into_whole().await),
@@ -146,9 +147,13 @@ async fn tell(
     telling: impl Telling + 'static,
 ) -> Outcome {
     let mut completion = Completion { leg, ..Completion::read(replica, Api::Chat, chat)? };
-    completion.late_error.take().map_or(Ok(()), Err)?;
-    let (is_streamed, generation) = (completion.stream.is_some(), replica.generate(completion)?);
-    let (id, reply) = (generation.first_id(), Reply::new(generation, &replica.settings, None));
+    if let Some(error) = completion.late_error.take() {
+        return Err(error);
+    }
+    let is_streamed = completion.stream.is_some();
+    let generation = replica.generate(completion)?;
+    let id = generation.first_id();
+    let reply = Reply::new(generation, &replica.settings, None);
     let teller = Teller::new(reply, telling, &replica.settings.model);
     Ok(if is_streamed {
         respond(EVENTS, Content::Named(Box::new(teller.into_events())))
@@ -180,7 +185,8 @@ fn tokenize(replica: &Replica, body: &str) -> Outcome {
     let Ok([input]) = <[_; 1]>::try_from(Input::read(api, body, &fields)?) else {
         return Err(wrong("prompt", "should be a single prompt"));
     };
-    let (ids, context) = (input.tokenize(&replica.vocabulary)?, replica.settings.context_tokens());
+    let ids = input.tokenize(&replica.vocabulary)?;
+    let context = replica.settings.context_tokens();
     Ok(whole(
         JSON,
         json!({"count": ids.len(), "max_model_len": context, "tokens": ids, "token_strs": null}).to_string(),
@@ -189,7 +195,8 @@ fn tokenize(replica: &Replica, body: &str) -> Outcome {
 
 async fn load_adapter(replica: &Replica, body: &str) -> Outcome {
     let fields = Fields::parse(body)?;
-    let (name, path) = (required(&fields, "lora_name")?, required(&fields, "lora_path")?);
+    let name = required(&fields, "lora_name")?;
+    let path = required(&fields, "lora_path")?;
     let in_place = fields.boolean("load_inplace")? == Some(true);
     if in_place || replica.adapters.borrow().find(&name).is_none() {
         tokio::time::sleep(replica.settings.lora_load_time).await;
@@ -205,7 +212,8 @@ fn unload_adapter(replica: &Replica, body: &str) -> Outcome {
 }
 
 fn models(replica: &Replica) -> Value {
-    let (base, created) = (replica.settings.model.as_str(), replica.start_time as u64);
+    let base = replica.settings.model.as_str();
+    let created = replica.start_time as u64;
     let card = |id: &str, root: &str, parent: Option<&str>, context: Option<usize>| {
         json!({
             "id": id, "object": "model", "created": created, "owned_by": "vllm",

@@ -169,7 +169,8 @@ impl Settings {
         ] {
             ensure!(wait <= MAX_WAIT, "--{flag} must be at most an hour");
         }
-        let (context, cache) = (self.context_tokens(), self.cache_tokens());
+        let context = self.context_tokens();
+        let cache = self.cache_tokens();
         ensure!(!self.keep_alive.is_zero(), "--keep-alive must be above 0");
         ensure!((0.0..=1.0).contains(&self.early_stops), "--early-stops must be between 0 and 1");
         ensure!(self.can_have(self.sick), "--sick frozen needs an engine, and --fixed-pace runs none");

@@ -63,8 +63,8 @@ impl Leases {
 
     /// Adds to a prefill's `reply` where it can be read. `host` is this replica's, with its port.
     pub fn grant(&self, reply: &str, sequence: RequestId, host: &str, length: Duration) -> String {
-        let (name, (host, port)) =
-            (format!("{:016x}", fastrand::u64(..)), host.rsplit_once(':').unwrap_or((host, "80")));
+        let name = format!("{:016x}", fastrand::u64(..));
+        let (host, port) = host.rsplit_once(':').unwrap_or((host, "80"));
         let mut reply: Value = serde_json::from_str(reply).expect("we wrote it");
         reply[FIELD] = json!({
             "do_remote_prefill": true, "do_remote_decode": false, "remote_block_ids": [[sequence]],
@@ -91,7 +91,8 @@ impl Leases {
 }
 
 async fn read(Place { remote_host, remote_port, remote_request_id: name, .. }: Place) -> Option<()> {
-    let (mut stream, mut status) = (TcpStream::connect((remote_host, remote_port)).await.ok()?, [0; 12]);
+    let mut stream = TcpStream::connect((remote_host, remote_port)).await.ok()?;
+    let mut status = [0; 12];
     let request = format!("POST {READ_PATH} HTTP/1.1\r\nhost: peer\r\ncontent-length: {}\r\n\r\n{name}", name.len());
     stream.write_all(request.as_bytes()).await.ok()?;
     stream.read_exact(&mut status).await.ok()?;

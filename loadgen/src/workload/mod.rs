@@ -118,7 +118,8 @@ impl Workload {
 
     /// The requests in order of arrival, the same on every call.
     pub fn requests(&self) -> impl Iterator<Item = Request> + Send + use<> {
-        let (seed, room) = (self.seed, self.max_prompt_tokens);
+        let seed = self.seed;
+        let room = self.max_prompt_tokens;
         let times = self.arrivals.map(|arrivals| arrivals.times(seed));
         let requests: Box<dyn Iterator<Item = Request> + Send> = match (self.source.clone(), times) {
             (Source::Mix(mix), times) => Box::new(mix.requests(times.into_iter().flatten(), seed, room)),

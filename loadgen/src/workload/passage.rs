@@ -44,7 +44,8 @@ impl Passages {
 
     fn code(&mut self) -> String {
         let [function, first, second, field] = [(); 4].map(|()| self.identifier());
-        let (class, number) = (capitalized(&self.identifier().replace('_', "")), self.rng.u16(..2_000));
+        let class = capitalized(&self.identifier().replace('_', ""));
+        let number = self.rng.u16(..2_000);
         match self.rng.u8(..3) {
             0 => format!(
                 "def {function}(self, {first}, {second}=None):\n        if not self.{field}:\n            raise {class}Error({first})\n        return {second}[{number}]"
@@ -60,7 +61,10 @@ impl Passages {
     }
 
     fn json(&mut self) -> String {
-        let (key, flag, name, id) = (self.identifier(), self.identifier(), self.grammar.name(), self.rng.u64(..) >> 16);
+        let key = self.identifier();
+        let flag = self.identifier();
+        let name = self.grammar.name();
+        let id = self.rng.u64(..) >> 16;
         format!(
             "{{\"id\": \"{id:x}\", \"{key}\": \"{name}\", \"{flag}\": {}, \"total\": {:.2}}}",
             self.rng.bool(),
@@ -69,7 +73,9 @@ impl Passages {
     }
 
     fn log_line(&mut self) -> String {
-        let (folder, file, host) = (self.identifier(), self.identifier(), self.grammar.name().to_lowercase());
+        let folder = self.identifier();
+        let file = self.identifier();
+        let host = self.grammar.name().to_lowercase();
         let [day, hour, minute] = [28, 24, 60].map(|end| self.rng.u8(1..end));
         format!(
             "2026-03-{day:02}T{hour:02}:{minute:02}Z WARN https://{host}.example/{folder}/{file}?v={:x} returned {}",
@@ -79,7 +85,8 @@ impl Passages {
     }
 
     fn foreign(&mut self) -> String {
-        let (rng, language) = (&mut self.rng.fork(), self.rng.u8(..3));
+        let rng = &mut self.rng.fork();
+        let language = self.rng.u8(..3);
         let mut pick = |list: &[&'static str]| list[rng.usize(..list.len())];
         let words = (0..self.rng.usize(4..10)).map(|_| match language {
             0 => String::from_iter((0..self.rng.usize(1..5)).map(|_| pick(&RUSSIAN))),
@@ -90,8 +97,9 @@ impl Passages {
     }
 
     fn identifier(&mut self) -> String {
-        let (verb, adjective, noun) =
-            (self.grammar.word(&VERBS), self.grammar.word(&ADJECTIVES), self.grammar.word(&NOUNS));
+        let verb = self.grammar.word(&VERBS);
+        let adjective = self.grammar.word(&ADJECTIVES);
+        let noun = self.grammar.word(&NOUNS);
         match self.rng.u8(..8) {
             0..3 => noun.to_owned(),
             3..5 => format!("{verb}_{noun}"),

@@ -44,9 +44,11 @@ impl Trace {
         // A spreadsheet writes an empty row as its separators.
         let is_empty = |line: &str| line.chars().all(|c| c.is_whitespace() || SEPARATORS.contains(&c));
         let mut lines = lines.filter(|(line, _)| !is_empty(line)).peekable();
-        let columns = match lines.peek().ok_or(TraceError::Empty)?.0.trim_start().starts_with('{') {
-            true => None,
-            false => Some(lines.find_map(|(line, _)| Columns::of(line)).ok_or(TraceError::UnknownFormat)?),
+        let (first_line, _) = lines.peek().ok_or(TraceError::Empty)?;
+        let columns = if first_line.trim_start().starts_with('{') {
+            None
+        } else {
+            Some(lines.find_map(|(line, _)| Columns::of(line)).ok_or(TraceError::UnknownFormat)?)
         };
         let records = lines.map(|(line, number)| {
             let record = columns.map_or_else(|| mooncake_record(line), |columns| azure_record(line, columns));
@@ -89,7 +91,8 @@ fn mooncake_record(line: &str) -> Result<Record, String> {
     let line: Line = serde_json::from_str(line).map_err(|error| error.to_string().replace(" at line 1 ", " at "))?;
     let time = Duration::try_from_secs_f64(line.timestamp / 1e3).map_err(|_| "the timestamp is out of range")?;
     let count = |number| whole(number).ok_or_else(|| format!("{number} is not a number of tokens"));
-    let (prompt_tokens, output_tokens) = (count(line.input_length)?, count(line.output_length)?);
+    let prompt_tokens = count(line.input_length)?;
+    let output_tokens = count(line.output_length)?;
     Ok(Record { time, prompt_tokens, output_tokens, blocks: line.hash_ids })
 }
 

@@ -184,7 +184,8 @@ fn adapters_load_and_unload_as_in_vllm() {
 
 #[test]
 fn a_full_queue_is_refused_as_in_vllm() {
-    let (fixed_pace, ttft) = (Some(Duration::ZERO), Duration::from_secs(3600));
+    let fixed_pace = Some(Duration::ZERO);
+    let ttft = Duration::from_secs(3600);
     let fleet = start(Settings { fixed_pace, ttft, kv_events: None, ..keyed_server() });
     let _waiting = [(); 4].map(|()| {
         let mut client = Client::new(&fleet);
@@ -203,7 +204,8 @@ fn every_vllm_metric_and_label_that_we_report_is_a_real_one() {
     // That replica had no connector. These lines are from vLLM 0.33 with NixlConnector.
     let nixl = r#"vllm:nixl_num_kv_expired_reqs_total{engine="0",model_name="smol"} 0.0
 vllm:nixl_num_failed_transfers_total{engine="0",model_name="smol"} 0.0"#;
-    let (real, ours) = (format!("{}{nixl}", real.text()), ours.text());
+    let real = format!("{}{nixl}", real.text());
+    let ours = ours.text();
     for line in ours.lines().filter(|line| line.starts_with("vllm:")) {
         let (name, labels) = line.rsplit_once('}').unwrap().0.split_once('{').unwrap();
         let matches =

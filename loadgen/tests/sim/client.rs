@@ -44,7 +44,8 @@ impl Client {
     }
 
     pub fn send_json(&mut self, path: &str, body: &Value) {
-        let (body, head) = (body.to_string(), "HTTP/1.1\r\nHost: sim\r\nContent-Type: application/json");
+        let body = body.to_string();
+        let head = "HTTP/1.1\r\nHost: sim\r\nContent-Type: application/json";
         self.send(format!("POST {path} {head}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).as_bytes());
     }
 

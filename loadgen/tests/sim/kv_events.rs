@@ -60,7 +60,11 @@ fn with_numbered_hashes(mut events: Vec<Value>) -> Vec<Value> {
         let Value::Map(fields) = event else { panic!("{event} is not a map") };
         for (name, value) in fields {
             match (name.as_str().unwrap(), value) {
-                ("block_hashes", Value::Array(hashes)) => hashes.iter_mut().for_each(&mut number),
+                ("block_hashes", Value::Array(hashes)) => {
+                    for hash in hashes {
+                        number(hash);
+                    }
+                }
                 ("parent_block_hash", hash @ Value::Integer(_)) => number(hash),
                 _ => {}
             }
@@ -104,7 +108,8 @@ async fn a_subscriber_hears_of_evictions_and_can_replay_the_same_batch() {
     let sequence = u64::from_be_bytes(frames[1].as_ref().try_into().unwrap());
     let payloads = replayed(&fleet, sequence - 1).await;
     assert_eq!(payloads[1], frames[2]);
-    let (stored, removed) = (events(&payloads[0]).pop().unwrap(), events(&frames[2]).remove(0));
+    let stored = events(&payloads[0]).pop().unwrap();
+    let removed = events(&frames[2]).remove(0);
     assert_eq!(removed["block_hashes"], stored["block_hashes"]);
     assert_eq!(
         with_numbered_hashes(vec![removed]),

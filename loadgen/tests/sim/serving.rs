@@ -85,7 +85,8 @@ fn a_client_that_closes_or_half_closes_frees_its_memory() {
 #[test]
 fn at_a_fixed_pace_only_unfinished_sequences_count_as_aborted() {
     let fleet = start(Settings { fixed_pace: Some(Duration::from_secs(3_600)), ..settings() });
-    let (mut client, mut observer) = (Client::new(&fleet), Client::new(&fleet));
+    let mut client = Client::new(&fleet);
+    let mut observer = Client::new(&fleet);
     assert_eq!(client.post(COMPLETIONS, &json!({"prompt": "Hi", "max_tokens": 1, "n": 3})).status, 200);
     client.send_json(COMPLETIONS, &json!({"prompt": "Hi", "max_tokens": 2, "n": 2, "stream": true}));
     observer.await_metric("vllm:num_requests_running", 2.0);
@@ -127,9 +128,11 @@ fn an_adapter_keeps_its_cached_blocks_unless_its_path_changes() {
 
 #[test]
 fn keep_alive_closes_idle_connections_but_not_busy_or_unused_ones() {
-    let (keep_alive, fixed_pace) = (Duration::from_millis(10), Some(Duration::from_millis(30)));
+    let keep_alive = Duration::from_millis(10);
+    let fixed_pace = Some(Duration::from_millis(30));
     let fleet = start(Settings { keep_alive, fixed_pace, ..settings() });
-    let (mut unused, mut used) = (Client::new(&fleet), Client::new(&fleet));
+    let mut unused = Client::new(&fleet);
+    let mut used = Client::new(&fleet);
     assert_eq!(used.post(COMPLETIONS, &json!({"prompt": "Hi", "max_tokens": 3, "stream": true})).events().len(), 3);
     assert!(used.is_closed());
     assert_eq!(unused.get("/health").status, 200);

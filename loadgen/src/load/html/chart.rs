@@ -88,7 +88,8 @@ impl Chart {
                 .draw()?;
             for (name, colour, points) in &self.lines {
                 let [_, red, green, blue] = (*colour as u32).to_be_bytes();
-                let (colour, is_target) = (RGBColor(red, green, blue), *name == "target");
+                let colour = RGBColor(red, green, blue);
+                let is_target = *name == "target";
                 chart.draw_series([PathElement::new(
                     points.clone(),
                     colour.stroke_width(if is_target { 1 } else { 2 }),

@@ -35,7 +35,8 @@ impl Page {
     }
 
     pub fn save(self, path: &Path) -> Result<()> {
-        let (title, text) = (self.title, self.text.replace('&', "&amp;").replace('<', "&lt;"));
+        let title = self.title;
+        let text = self.text.replace('&', "&amp;").replace('<', "&lt;");
         let mut html = format!(
             "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
              <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
