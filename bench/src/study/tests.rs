@@ -67,7 +67,7 @@ fn long_answers_fill_the_cache_without_preemption() {
     assert_eq!(outcome.preemptions_per_request(), 0.0);
 }
 
-/// The real figures are in docs/study.md.
+/// The share in time and the TTFT at each rate are the real card's.
 #[test]
 fn the_h200_profile_does_what_the_real_card_did_with_no_gateway() {
     for (rate, in_time, ttft_ms) in [(12.0, 95.2, 119.0), (20.0, 77.5, 230.0), (40.0, 0.0, 4_200.0)] {

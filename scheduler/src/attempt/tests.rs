@@ -68,7 +68,7 @@ fn a_silence_is_reported_once_and_ends_at_its_timeout_whatever_the_comments() {
 fn an_engine_at_work_is_not_silent_until_the_answer_must_be_over() {
     for is_streamed in [true, false] {
         let mut waiting = Waiting::new(is_streamed);
-        // The second at which it was sent, the timeout, 10 ms for each token of the prompt and 500 for each of the answer.
+        // The second of sending, the timeout, 10 ms for each token of the prompt and 500 for each of the answer.
         assert_eq!(waiting.wait(1_000, 200_000, false, working).1 / 1_000, 1 + 10 + 1 + 100);
         assert_eq!((waiting.failures(), waiting.candidate.engine.ledger.load().prefill_tokens), (0, 0));
     }
@@ -97,7 +97,7 @@ fn an_engine_that_is_out_loses_only_the_requests_that_it_does_not_work_on() {
 }
 
 #[test]
-fn a_long_prefill_excuses_the_silence_of_the_streams_that_it_holds_up() {
+fn a_long_prefill_explains_the_silence_of_the_streams_that_it_holds_up() {
     let mut waiting = Waiting::new(true);
     waiting.attempt.handle_event(1, ms(1_050));
     let long = Request { since: ms(1_100), ..request(1_000..41_000) };

@@ -212,7 +212,7 @@ impl Review {
     }
 
     fn rotate(&mut self, candidates: &mut [&mut Candidate], now: Time) {
-        // A prefill engine is compared with those that answer, since they can do without it. It is nobody's peer.
+        // A prefill engine is compared with those that answer, since they can do without it, but is nobody's peer.
         let is_peer = |candidate: &Candidate| candidate.can_answer() && candidate.rotation == Rotation::In;
         let mut peers = Vec::from_iter(candidates.iter().filter(|it| is_peer(it)).map(|it| it.engine.id));
         let has_sound_peer = peers.iter().any(|&peer| self.failures(peer) == 0);
