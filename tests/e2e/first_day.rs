@@ -20,6 +20,10 @@ fn every_example_loads() {
     let examples: Vec<_> = files.filter(|path| path.extension().is_some_and(|extension| extension == "toml")).collect();
     assert!(examples.len() >= 4);
     for path in examples {
+        // This one needs its files of secrets, and the module `production` runs it with them.
+        if path.ends_with("production.toml") {
+            continue;
+        }
         Config::load(&path).unwrap().shards.settings(&[0]).unwrap();
     }
 }

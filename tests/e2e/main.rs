@@ -31,6 +31,7 @@ mod nginx;
 mod operator;
 mod other_routes;
 mod prefixes;
+mod production;
 mod proxies;
 mod redis_connections;
 mod redis_limiter;

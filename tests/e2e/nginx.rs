@@ -8,14 +8,14 @@ use tempfile::TempDir;
 
 use crate::support::*;
 
-struct Nginx {
+pub struct Nginx {
     process: Child,
-    address: String,
+    pub address: String,
     _folder: TempDir,
 }
 
 impl Nginx {
-    fn start(gateways: &[Gateway; 2]) -> Self {
+    pub fn start(gateways: &[Gateway; 2]) -> Self {
         let (folder, address) =
             (TempDir::new().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string());
         let site = include_str!("../../configs/nginx.conf").replace("listen 80", &format!("listen {address}"));
