@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use crate::rig::{self, Connection, Gateway, MODEL, Replicas, Rig, address, tenant_key};
+use crate::rig::{self, Connection, Gateway, MODEL, Replicas, Rig, address, tenant_key, tenant_keys};
 
 const MIB: usize = 1 << 20;
 const CHAT: &str = "/v1/chat/completions";
 const ROUNDS: usize = 3;
 
 pub fn run(args: &rig::Args) -> Result<()> {
-    let rig = Rig::new(args)?;
+    let rig = args.rig()?;
     let replicas = rig.replicas(1, &["--fixed-pace", "0", "--max-model-len", "131072"])?;
     let start = |max_buffered| start(&rig, &replicas, max_buffered);
     println!("| Input | Figure | Each round |\n|---|---|---|");
@@ -60,9 +60,9 @@ pub fn run(args: &rig::Args) -> Result<()> {
 }
 
 fn start(rig: &Rig, replicas: &Replicas, max_buffered: &str) -> Result<Gateway> {
-    let mut config = rig.config(&replicas.urls, 2);
+    let mut config = rig.config(&replicas.urls, &tenant_keys(2));
     config.extend(toml::toml! { limits = { max_buffered = max_buffered } });
-    let gateway = rig.gateway(&config, &[rig.proxy_cpu])?;
+    let gateway = rig.gateway(&config)?;
     // The shard and the worker each make their caches once.
     for repeats in [10, 2_000] {
         let status =

@@ -34,7 +34,7 @@ pub fn run(args: &Args) -> Result<()> {
     ensure!(real.len() >= 100, "give at least a megabyte of files");
     // Requests come from many sources at once.
     fastrand::Rng::with_seed(1).shuffle(&mut real);
-    let (_, _, prose) = args.tokenizer.load()?;
+    let prose = args.tokenizer.load()?.prose;
     let write = |content| {
         let mut json = String::from('"');
         prose.write(&[Segment { role: Role::User, content, tokens: PIECE_TOKENS }], &mut json);
@@ -43,7 +43,7 @@ pub fn run(args: &Args) -> Result<()> {
     let generated = (0..(WARM_UP_PIECES + real.len()) as u64).map(write).collect::<Result<Vec<_>, _>>()?;
     // No piece is timed twice on one tokenizer, whose cache of words would flatter it.
     let time = |pieces: &[String], warm_up: usize| {
-        let (tokenizer, ..) = args.tokenizer.load()?;
+        let tokenizer = args.tokenizer.load()?.tokenizer;
         pieces[..warm_up].iter().for_each(|piece| drop(tokenizer.encode(piece)));
         let started = Instant::now();
         let tokens: usize = pieces[warm_up..].iter().map(|piece| tokenizer.encode(piece).len()).sum();

@@ -11,7 +11,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 use toml::{Table, toml};
 
-use crate::rig::{self, ANY_PORT, Connection, Gateway, Redis, Replicas, Rig};
+use crate::rig::{self, ANY_PORT, Connection, Gateway, Redis, Replicas, Rig, tenant_keys};
 
 pub const TENANTS: u32 = 4;
 pub const REPLICAS: usize = 8;
@@ -57,10 +57,8 @@ impl<'a> Cluster<'a> {
         let replicas =
             (0..REPLICAS).map(|_| start_replica(rig, ANY_PORT, prefillers > 0)).collect::<Result<Vec<_>>>()?;
         let redis = Redis::start(rig, rig::free_port()?)?;
-        let gateway = rig.gateway(
-            &config(rig, &urls(&replicas), &urls(&replicas[..prefillers]), &redis, resume),
-            &[rig.load_cpu, rig.proxy_cpu],
-        )?;
+        let config = config(rig, &urls(&replicas), &urls(&replicas[..prefillers]), &redis, resume);
+        let gateway = rig.gateway(&config)?;
         Ok(Self {
             rig,
             resume,
@@ -173,7 +171,7 @@ fn urls(replicas: &[Replicas]) -> Vec<String> {
 }
 
 fn config(rig: &Rig, urls: &[String], prefillers: &[String], redis: &Redis, resume: bool) -> Table {
-    let mut config = rig.config(urls, TENANTS);
+    let mut config = rig.config(urls, &tenant_keys(TENANTS));
     let mut pool = rig.pool(rig::MODEL, urls);
     pool.insert("resume".to_owned(), resume.into());
     let with_role = |url: &String| {

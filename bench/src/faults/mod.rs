@@ -59,7 +59,10 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let (rig, mut rng) = (Rig::new(&args.rig)?, Rng::with_seed(args.seed));
+    let mut rig = args.rig.rig()?;
+    // A shard on each CPU, since nothing is timed.
+    rig.cpus.gateway.extend(&rig.cpus.load);
+    let mut rng = Rng::with_seed(args.seed);
     let (mut violations, mut succeeded, mut wanted) = (Vec::new(), 0, 0);
     for resume in [false, true] {
         let mode = if resume { "Resume on" } else { "Resume off" };

@@ -99,7 +99,7 @@ impl<'a> Arena<'a> {
             keys: proxy.keys.clone(),
             warm_up: self.args.duration / 8,
             timeout: PATIENCE,
-            cpus: vec![self.rig.load_cpu],
+            cpus: self.rig.cpus.load.clone(),
             ..Plan::new(targets, MODEL.to_owned(), workload, prose, self.args.duration)
         }
     }

@@ -22,7 +22,7 @@ const TRIES: u32 = 2;
 
 pub fn run(arena: &Arena) -> Result<Finding> {
     let replicas = arena.paced_replicas(Duration::ZERO, 0)?;
-    let direct = replicas.urls.iter().map(|url| Target::find(url)).collect::<Result<Vec<_>>>()?;
+    let direct = replicas.targets()?;
     let contenders = Vec::from_iter(arena.chosen(&[Expediter, Smg, VllmRouter]));
     let title = format!("Highest rate with under {MAX_ADDED_MS} ms added at p99");
     let mut finding = Finding::new(title, contenders.iter().map(|contender| contender.name()));

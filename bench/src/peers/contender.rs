@@ -11,7 +11,7 @@ use loadgen::load::{ApiKey, Target};
 use tempfile::TempDir;
 
 use super::install::{self, SMG_VERSION, VLLM_ROUTER_VERSION};
-use crate::rig::{self, Gateway, Rig};
+use crate::rig::{self, Gateway, Rig, tenant_keys};
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Contender {
@@ -84,7 +84,7 @@ impl Proxy {
             router(smg, policy, port, replicas)
         };
         let mut command = match contender {
-            Contender::Expediter => return Self::gateway(rig, name, &rig.config(replicas, 1)),
+            Contender::Expediter => return Self::gateway(rig, name, &rig.config(replicas, &tenant_keys(1))),
             Contender::Nginx => {
                 let config = write_config(include_str!("nginx.conf"), |(_, address)| format!("server {address};\n"))?;
                 let mut nginx = install::from_debian(installed, "nginx")?;
@@ -103,7 +103,7 @@ impl Proxy {
                 router(install::from_pypi(installed, "vllm-router")?, "cache_aware", port, replicas)?
             }
         };
-        let mut child = rig.start_proxy(name, command.current_dir(&folder), &[rig.proxy_cpu])?;
+        let mut child = rig.start_proxy(name, command.current_dir(&folder))?;
         let url = format!("http://127.0.0.1:{port}");
         let target = child.wait_until(|| {
             let target = Target::find(&url)?;
@@ -121,12 +121,13 @@ impl Proxy {
     }
 
     pub fn gateway(rig: &Rig, name: &'static str, config: &toml::Table) -> Result<Self> {
-        Self::ours(rig.gateway(config, &[rig.proxy_cpu])?, name, config)
+        Self::ours(rig.gateway(config)?, name, config)
     }
 
     /// It is named by its path.
     pub fn other_build(rig: &Rig, program: &Path, config: &toml::Table) -> Result<Self> {
-        let gateway = rig.gateway_of(&std::path::absolute(program)?, config, &[rig.proxy_cpu])?;
+        let rig = Rig { program: std::path::absolute(program)?, ..rig.clone() };
+        let gateway = rig.gateway(config)?;
         Self::ours(gateway, program.display().to_string().leak(), config)
     }
 
@@ -164,7 +165,7 @@ impl Proxy {
 }
 
 fn keys(tenants: u32) -> Result<Vec<ApiKey>> {
-    (0..tenants).map(|tenant| ApiKey::new(&rig::tenant_key(tenant))).collect()
+    tenant_keys(tenants).iter().map(|key| ApiKey::new(key)).collect()
 }
 
 /// SMG and vllm-router are forks of one router, and take the same flags. Both start a thread per allowed CPU.

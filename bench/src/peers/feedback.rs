@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::ValueEnum;
 use loadgen::engine::Sickness;
-use loadgen::load::{Plan, Report, Target};
+use loadgen::load::{Plan, Report};
 use loadgen::workload::{Arrivals, Mix, Size};
 use toml::toml;
 
@@ -16,7 +16,7 @@ use super::arena::Arena;
 use super::contender::Proxy;
 use super::finding::{Bound, Finding};
 use super::routing::{SEED, TIMEOUT, percent, with_tier};
-use crate::rig::Replicas;
+use crate::rig::{Replicas, tenant_keys};
 
 /// Admission has this long to notice that the load has risen.
 const SETTLING: Duration = Duration::from_secs(15);
@@ -82,7 +82,7 @@ pub fn sick(arena: &Arena) -> Result<Finding> {
 
 fn on_one_h200(arena: &Arena, front: Front, rate: f64) -> Result<Vec<Report>> {
     let replicas = engines(arena, 1, "h200")?;
-    let mut config = arena.rig.config(&replicas.urls, 1);
+    let mut config = arena.rig.config(&replicas.urls, &tenant_keys(1));
     if let Front::Cap(cap) = front {
         config["tenants"]["tenant-0"]
             .as_table_mut()
@@ -94,14 +94,14 @@ fn on_one_h200(arena: &Arena, front: Front, rate: f64) -> Result<Vec<Report>> {
     let proxy = Proxy::gateway(&arena.rig, EXPEDITER, &config)?;
     let mut plan = plan(arena, &proxy, Mix { system_prompts: 75, ..Mix::shared() }, rate);
     if let Front::Direct = front {
-        plan.targets = vec![Target::find(&replicas.urls[0])?];
+        plan.targets = replicas.targets()?;
     }
     Ok(vec![plan.run(&Arc::default())?])
 }
 
 fn beside_one_sick(arena: &Arena, sickness: Sickness) -> Result<Vec<Report>> {
     let replicas = engines(arena, 4, "linear")?;
-    let proxy = Proxy::gateway(&arena.rig, EXPEDITER, &with_tier(arena.rig.config(&replicas.urls, 1)))?;
+    let proxy = Proxy::gateway(&arena.rig, EXPEDITER, &with_tier(arena.rig.config(&replicas.urls, &tenant_keys(1))))?;
     // With answers of one length, a request that takes twice as long as a late one has hung.
     let mix = Mix { system_prompts: 300, output: Size::Exactly(300), ..Mix::shared() };
     let plan = Plan { timeout: Duration::from_secs(30), ..plan(arena, &proxy, mix, 14.5) };
@@ -114,7 +114,7 @@ fn beside_one_sick(arena: &Arena, sickness: Sickness) -> Result<Vec<Report>> {
 }
 
 fn engines(arena: &Arena, count: usize, profile: &str) -> Result<Replicas> {
-    arena.rig.replicas(count, &["--profile", profile, "--tokenizer", &arena.rig.tokenizer_folder])
+    arena.rig.tokenizing_replicas(count, &["--profile", profile])
 }
 
 fn plan(arena: &Arena, proxy: &Proxy, mix: Mix, rate: f64) -> Plan {

@@ -16,7 +16,7 @@ use super::EXPEDITER;
 use super::arena::{self, Arena, shared_prompts};
 use super::contender::Proxy;
 use super::finding::{Bound, Finding};
-use crate::rig::{self, ANY_PORT};
+use crate::rig::{self, ANY_PORT, tenant_keys};
 
 const MODEL: &str = "probe";
 const BETWEEN_PROBES: Duration = Duration::from_millis(5);
@@ -28,7 +28,7 @@ pub fn run(arena: &Arena) -> Result<Finding> {
     // After its first token a stream is silent, so no failed write can tell the gateway that its client left.
     let silent = rig.replicas(1, &["--model", MODEL, "--fixed-pace", "1m", "--kv-tokens", "65536"])?;
     let (tap, closes) = start_tap(rig::address(&silent.urls[0]).to_owned())?;
-    let mut config = rig.config(&replicas.urls, 1);
+    let mut config = rig.config(&replicas.urls, &tenant_keys(1));
     config["pools"].as_table_mut().context("no pools")?.insert(MODEL.to_owned(), rig.pool(MODEL, &[tap]).into());
     let gateway = Proxy::gateway(rig, EXPEDITER, &config)?;
     arena.warm_up(&gateway, shared_prompts(), rate)?;

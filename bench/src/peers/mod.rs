@@ -29,7 +29,7 @@ use serde_json::json;
 use self::arena::Arena;
 use self::contender::Contender;
 use self::finding::Finding;
-use crate::rig::{self, Rig};
+use crate::rig;
 
 const EXPEDITER: &str = Contender::Expediter.name();
 const NGINX: &str = Contender::Nginx.name();
@@ -139,8 +139,8 @@ impl Scenario {
 pub fn run(args: &Args) -> Result<()> {
     ensure!(!args.duration.is_zero() && !args.routing_duration.is_zero(), "a duration must be more than zero");
     fs::create_dir_all(&args.out).with_context(|| format!("cannot create {}", args.out.display()))?;
-    let arena = Arena::new(args, Rig::new(&args.rig)?, path::absolute(&args.install)?);
-    ensure!(arena.rig.proxy_cpu != arena.rig.load_cpu, "this needs two CPUs: one for the proxy, one for the load");
+    let arena = Arena::new(args, args.rig.rig()?, path::absolute(&args.install)?);
+    ensure!(!arena.rig.cpus.overlap(), "this needs two CPUs: one for the proxy, one for the load");
     let method = describe(&arena)?;
     println!("{method}\n");
 

@@ -11,7 +11,7 @@ use super::contender::Proxy;
 use super::finding::Bound::{AtMost, Under};
 use super::finding::{Finding, Medians};
 use super::{EXPEDITER, LLM_ROUTERS, NGINX};
-use crate::rig::{self, Redis};
+use crate::rig::{self, Redis, tenant_keys};
 
 struct Costs {
     finding: Finding,
@@ -37,7 +37,7 @@ pub fn unique(arena: &Arena) -> Result<Finding> {
 pub fn agent(arena: &Arena) -> Result<Finding> {
     let replicas = arena.paced_replicas(Duration::ZERO, 0)?;
     // The model's own template leaves tools out.
-    let mut config = arena.rig.config(&replicas.urls, 1);
+    let mut config = arena.rig.config(&replicas.urls, &tenant_keys(1));
     let template = include_str!("../../../tests/tokenizing/tools-template.jinja");
     config["pools"]["main"].as_table_mut().expect("it is a table").insert("chat_template".into(), template.into());
     let proxies = arena.line_up(&config, &[Nginx, Haproxy], &replicas)?;
@@ -50,13 +50,17 @@ pub fn agent(arena: &Arena) -> Result<Finding> {
 /// The LLM routers are left out, since they cannot carry this rate.
 fn at_full_rate(arena: &Arena, work: &str, mix: Mix) -> Result<Costs> {
     let replicas = arena.paced_replicas(Duration::ZERO, 0)?;
-    let proxies = arena.line_up(&arena.rig.config(&replicas.urls, 1), &[Nginx, Haproxy], &replicas)?;
+    let proxies = arena.line_up(&arena.rig.config(&replicas.urls, &tenant_keys(1)), &[Nginx, Haproxy], &replicas)?;
     compare(arena, &proxies, work, mix, arena.args.rate)
 }
 
 pub fn light(arena: &Arena) -> Result<Finding> {
     let replicas = arena.paced_replicas(Duration::ZERO, 0)?;
-    let proxies = arena.line_up(&arena.rig.config(&replicas.urls, 1), &[Nginx, Haproxy, Smg, VllmRouter], &replicas)?;
+    let proxies = arena.line_up(
+        &arena.rig.config(&replicas.urls, &tenant_keys(1)),
+        &[Nginx, Haproxy, Smg, VllmRouter],
+        &replicas,
+    )?;
     let Costs { mut finding, cpu, .. } =
         compare(arena, &proxies, "shared system prompts", shared_prompts(), arena.args.rate / 10.0)?;
     let against_better = LLM_ROUTERS.into_iter().filter_map(|router| cpu.ratio(EXPEDITER, router)).reduce(f64::max);
@@ -70,12 +74,12 @@ pub fn tenants(arena: &Arena) -> Result<Finding> {
     const MANY: &str = "Many tenants";
     let (rig, count) = (&arena.rig, arena.args.tenants);
     let (replicas, redis) = (arena.paced_replicas(Duration::ZERO, 0)?, Redis::start(rig, rig::free_port()?)?);
-    let mut with_redis = rig.config(&replicas.urls, 1);
+    let mut with_redis = rig.config(&replicas.urls, &tenant_keys(1));
     with_redis.extend(redis.table());
     let proxies = [
-        Proxy::gateway(rig, ONE, &rig.config(&replicas.urls, 1))?,
+        Proxy::gateway(rig, ONE, &rig.config(&replicas.urls, &tenant_keys(1)))?,
         Proxy::gateway(rig, REDIS, &with_redis)?,
-        Proxy::gateway(rig, MANY, &rig.config(&replicas.urls, count))?,
+        Proxy::gateway(rig, MANY, &rig.config(&replicas.urls, &tenant_keys(count)))?,
     ];
     // Each tenant would have its own system prompt, so only unique prompts are the same work for all three.
     let mix = Mix { owners: Owners::Tenants { count, flood: 1.0 }, ..unique_prompts(PROMPT_TOKENS) };

@@ -12,6 +12,7 @@ use super::arena::{Arena, REPLICAS};
 use super::contender::Contender::{Expediter, Nginx, Smg, SmgPrefixHash, VllmRouter};
 use super::contender::Proxy;
 use super::finding::{Bound, Finding};
+use crate::rig::tenant_keys;
 
 /// The study's first seed, which the policy was not tuned on.
 pub const SEED: u64 = 101;
@@ -22,10 +23,10 @@ pub fn run(arena: &Arena) -> Result<Finding> {
     let (rig, rate, duration) = (&arena.rig, arena.args.routing_rate, arena.args.routing_duration);
     let (mut names, mut reports) = (Vec::new(), Vec::new());
     for contender in arena.chosen(&[Expediter, Smg, SmgPrefixHash, VllmRouter, Nginx]) {
-        let flags = ["--profile", "linear", "--kv-tokens", "224000", "--tokenizer", &rig.tokenizer_folder];
-        let mut replicas = rig.replicas(REPLICAS, &flags)?;
+        let flags = ["--profile", "linear", "--kv-tokens", "224000"];
+        let mut replicas = rig.tokenizing_replicas(REPLICAS, &flags)?;
         let proxy = if contender == Expediter {
-            Proxy::gateway(rig, EXPEDITER, &with_tier(rig.config(&replicas.urls, 1)))?
+            Proxy::gateway(rig, EXPEDITER, &with_tier(rig.config(&replicas.urls, &tenant_keys(1))))?
         } else {
             arena.start(contender, &replicas)?
         };

@@ -11,6 +11,7 @@ use super::arena::{self, Arena, PROMPT_TOKENS, unique_prompts};
 use super::contender::Contender::Expediter;
 use super::finding::{Bound, Finding};
 use super::streams::{MANY, hold_afresh};
+use crate::rig::tenant_keys;
 
 /// Ten times, and a fifth for noise. Growth by the square would be a hundred.
 const IN_PROPORTION: Bound = Bound::AtMost(12.0);
@@ -35,7 +36,7 @@ pub fn streams(arena: &Arena) -> Result<Finding> {
 pub fn tenants(arena: &Arena) -> Result<Finding> {
     let replicas = arena.paced_replicas(Duration::ZERO, 0)?;
     tenfold("tenants", arena.args.tenants, ["CPU to start, ms", "Resident MB"], |tenants| {
-        let gateway = arena.rig.gateway(&arena.rig.config(&replicas.urls, tenants), &[arena.rig.proxy_cpu])?;
+        let gateway = arena.rig.gateway(&arena.rig.config(&replicas.urls, &tenant_keys(tenants)))?;
         let process = gateway.child.process();
         Ok([process.cpu_time()?.as_secs_f64() * 1e3, process.resident_bytes()? as f64 / 1e6])
     })
@@ -62,7 +63,7 @@ fn tenfold(
 /// With no traffic, all the gateway's CPU is taken for the poller's.
 pub fn poller(arena: &Arena, count: usize, most_percent: f64) -> Result<Finding> {
     let replicas = arena.rig.replicas(count, &["--fixed-pace", "0", "--kv-tokens", "440000", "--pad-metrics"])?;
-    let gateway = arena.rig.gateway(&arena.rig.config(&replicas.urls, 1), &[arena.rig.proxy_cpu])?;
+    let gateway = arena.rig.gateway(&arena.rig.config(&replicas.urls, &tenant_keys(1)))?;
     let rounds = arena.rounds(&[gateway.child.process()], |process| {
         let before = process.cpu_time()?;
         thread::sleep(arena.args.duration);

@@ -13,6 +13,7 @@ use super::contender::Proxy;
 use super::finding::Bound::{AtMost, Under};
 use super::finding::{Finding, Medians};
 use super::{EXPEDITER, NGINX};
+use crate::rig::tenant_keys;
 
 const PACE: Duration = Duration::from_millis(20);
 /// Lets one core feed thousands of streams.
@@ -37,7 +38,7 @@ pub fn events(arena: &Arena) -> Result<Finding> {
     const ANSWER_TOKENS: u32 = 300;
     let (streams, lifetime, window) = (arena.args.streams.get(), PACE * ANSWER_TOKENS, arena.args.duration);
     let replicas = arena.paced_replicas(PACE, streams)?;
-    let mut config = arena.rig.config(&replicas.urls, 1);
+    let mut config = arena.rig.config(&replicas.urls, &tenant_keys(1));
     let mut proxies = arena.line_up(&config, &[Nginx, Haproxy, Smg, VllmRouter], &replicas)?;
     config.extend(toml::toml! { tiers = { default = { tokens_per_event = 4 } } });
     proxies.push(Proxy::gateway(&arena.rig, GROUPED, &config)?);

@@ -1,46 +1,33 @@
-//! Real processes for a benchmark to drive: gateways on one CPU, and replicas, Redis and load on another.
+//! What the benchmarks add to the rig of `verify`. Gateways run on one CPU, and replicas, Redis and load on another.
 
-mod gateway;
 mod redis;
 mod wire;
 
+use std::fs;
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::{self, PathBuf};
-use std::process::Command;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use expediter::process::block_on;
-use host::child::Child;
+pub use expediter::cli::rig::{ANY_PORT, Gateway, MODEL, Replicas, Rig, tenant_name};
+use expediter::cli::rig::{DEFAULT_TOKENIZER, LoadedTokenizer, RigCpus, tokenizer_fallbacks};
 use host::{cpus, process};
 use loadgen::engine::Sickness;
-use loadgen::workload::Prose;
-use shard::prompt::Tokenizer;
 
-pub use expediter::cli::rig::{ANY_PORT, Gateway, MODEL, Replicas};
-
-pub use self::gateway::{check_all_work_was_done, tenant_key, tenant_name};
 pub use self::redis::Redis;
 pub use self::wire::Connection;
 
 #[derive(clap::Args)]
 pub struct TokenizerArg {
     /// A hub id or a folder
-    #[arg(long, value_name = "SOURCE", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    #[arg(long, value_name = "SOURCE", default_value = DEFAULT_TOKENIZER)]
     tokenizer: String,
 }
 
 impl TokenizerArg {
-    /// The tokenizer, its folder, and prose whose sizes are exact in its tokens.
-    pub fn load(&self) -> Result<(Tokenizer, PathBuf, Prose)> {
-        let load = || {
-            let folder = path::absolute(block_on(expediter::fleet::hub::tokenizer_folder(&self.tokenizer))?)?;
-            let tokenizer = Tokenizer::load(&folder, None)?;
-            let prose = Prose::new(Some(&|text| tokenizer.encode(text).len()));
-            anyhow::Ok((tokenizer, folder, prose))
-        };
-        load().with_context(|| format!("cannot load the tokenizer `{}`", self.tokenizer))
+    pub fn load(&self) -> Result<LoadedTokenizer> {
+        let source = &self.tokenizer;
+        LoadedTokenizer::load(source, None).with_context(|| format!("cannot load the tokenizer `{source}`"))
     }
 }
 
@@ -54,45 +41,43 @@ pub struct Args {
     tokenizer: TokenizerArg,
 }
 
-pub struct Rig {
-    program: PathBuf,
-    pub tokenizer_folder: String,
-    pub prose: Arc<Prose>,
-    /// The two are the same only on a host with one CPU.
-    pub proxy_cpu: usize,
-    pub load_cpu: usize,
-}
-
-impl Rig {
-    pub fn new(args: &Args) -> Result<Self> {
+impl Args {
+    /// The gateway and the load share a CPU only on a host that has one.
+    pub fn rig(&self) -> Result<Rig> {
         let beside = std::env::current_exe().context("cannot find this program")?.with_file_name("expediter");
-        let program = path::absolute(args.gateway.clone().unwrap_or(beside))?;
+        let program = path::absolute(self.gateway.clone().unwrap_or(beside))?;
         ensure!(program.is_file(), "there is no {}: build it, or name another with --gateway", program.display());
-        let (_, folder, prose) = args.tokenizer.load()?;
+        let LoadedTokenizer { folder, prose, .. } = self.tokenizer.load()?;
         process::raise_descriptor_limit();
         // From the top, since low-numbered CPUs tend to take the host's interrupts.
         let mut allowed = cpus::allowed();
-        let proxy_cpu = allowed.pop().context("no CPU is allowed")?;
-        Ok(Self {
-            program,
-            tokenizer_folder: folder.to_string_lossy().into_owned(),
-            prose: Arc::new(prose),
-            proxy_cpu,
-            load_cpu: allowed.pop().unwrap_or(proxy_cpu),
-        })
+        let gateway_cpu = allowed.pop().context("no CPU is allowed")?;
+        let load_cpu = allowed.pop().unwrap_or(gateway_cpu);
+        let cpus = RigCpus { gateway: vec![gateway_cpu], load: vec![load_cpu], replicas: vec![load_cpu] };
+        Ok(Rig { program, cpus, tokenizer_folder: Some(folder), chat_template: None, prose })
     }
+}
 
-    /// Starts `command` with every thread on `cpus`, and moves the caller to the load's.
-    pub fn start_proxy(&self, name: &'static str, command: &mut Command, cpus: &[usize]) -> Result<Child> {
-        let child = Child::start(name, command.env("HF_HUB_OFFLINE", "1"), cpus)?;
-        cpus::pin(&[self.load_cpu])?;
-        Ok(child)
-    }
+pub fn tenant_key(tenant: u32) -> String {
+    format!("sk-bench-{tenant}")
+}
 
-    /// One process of `expediter sim`, with more of its flags in `flags`.
-    pub fn replicas(&self, count: usize, flags: &[&str]) -> Result<Replicas> {
-        Replicas::start(&self.program, count, flags, &[self.load_cpu])
-    }
+pub fn tenant_keys(tenants: u32) -> Vec<String> {
+    (0..tenants).map(tenant_key).collect()
+}
+
+/// Fails if the gateway has left out any of the work that it is being timed on.
+pub fn check_all_work_was_done(gateway: &Gateway) -> Result<()> {
+    let status = gateway.status()?;
+    let fallbacks = tokenizer_fallbacks(&status)?;
+    ensure!(fallbacks.is_empty(), "the gateway estimated prompts instead of tokenizing them: {fallbacks:?}");
+    let redis = &status["redis"];
+    ensure!(redis.is_null() || redis["errors"] == 0, "the gateway went without Redis: {redis}");
+    ensure!(fs::read_dir(gateway.journal_folder())?.next().is_some(), "the gateway wrote no journal");
+    let journal = &status["journal"];
+    let is_whole = journal["healthy"] == true && journal["dropped"] == 0 && journal["refused"] == 0;
+    ensure!(is_whole, "the gateway did not record every request: {journal}");
+    Ok(())
 }
 
 pub fn set_sickness(url: &str, sickness: Option<Sickness>) -> Result<()> {

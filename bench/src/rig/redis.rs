@@ -17,7 +17,7 @@ impl Redis {
     pub fn start(rig: &Rig, port: u16) -> Result<Self> {
         let mut server = Command::new("redis-server");
         server.args(["--bind", "127.0.0.1", "--save", "", "--port", &port.to_string()]);
-        let mut child = Child::start("redis-server", &mut server, &[rig.load_cpu]).context("this needs Redis")?;
+        let mut child = Child::start("redis-server", &mut server, &rig.cpus.load).context("this needs Redis")?;
         child.wait_until(|| Ok(TcpStream::connect((Ipv4Addr::LOCALHOST, port))?))?;
         Ok(Self { port, child })
     }

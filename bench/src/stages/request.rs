@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use expediter::cli::rig::LoadedTokenizer;
 use loadgen::load::Plan;
 use loadgen::workload::{Arrivals, Mix, Size, Source, Workload};
 use scheduler::blocks;
@@ -35,9 +36,10 @@ const EVENT: &str = concat!(
 
 /// The results are unwrapped, so that no stage is timed on a quick way out.
 pub fn time_stages(args: &Args) -> Result<()> {
-    let (tokenizer, _, prose) = args.tokenizer.load()?;
+    let LoadedTokenizer { tokenizer, prose, .. } = args.tokenizer.load()?;
     ensure!(tokenizer.template_problem().is_none(), "the tokenizer has no chat template that works");
-    let (tokenizer, prose, limits) = (Arc::new(tokenizer), Arc::new(prose), Limits::default());
+    let tokenizer = Arc::new(tokenizer);
+    let limits = Limits::default();
     let bodies = |mix| {
         let workload = Workload::new(Source::Mix(mix), Arrivals::Even(1.0), 1);
         let mut requests = workload.requests();

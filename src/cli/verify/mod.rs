@@ -7,7 +7,6 @@ mod args;
 mod html;
 mod measure;
 mod report;
-mod rig;
 mod setup;
 mod sizing;
 mod verdict;
@@ -17,17 +16,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use loadgen::load::Plan;
 use loadgen::load::html::Page;
+use loadgen::load::{ApiKey, Plan, Target};
 use loadgen::workload::{Arrivals, Mix, Source, Workload};
 use serde::Serialize;
 
 pub use self::args::Args;
 use self::measure::{Round, Run};
 use self::report::VerifyReport;
-use self::rig::Rig;
 use self::setup::Setup;
 use self::verdict::PhaseResult;
+use super::rig::{MODEL, Replicas, Rig, tokenizer_fallbacks};
 
 /// How long a request may outlast its stream before it counts as failed.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -88,27 +87,42 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn measure(args: &Args, setup: &Setup, phase: Phase) -> Result<PhaseResult> {
-    let mut rig = Rig::start(setup, &phase, args.replicas)?;
+    let mut replicas = start_replicas(&setup.rig, &phase, args.replicas)?;
+    let key = format!("{:032x}", fastrand::u128(..));
+    let mut config = setup.rig.config(&replicas.urls, std::slice::from_ref(&key));
+    config.extend(setup.tuning.clone());
+    let mut gateway = setup.rig.gateway(&config)?;
+    let process = gateway.child.process();
+    let direct_targets = replicas.targets()?;
+    let gateway_target = Target::find(&gateway.url)?;
+
     let mut rounds = Vec::new();
     for number in 1..=args.rounds {
         // Each round has its own seed, or the gateway would have seen its unique text before.
-        let direct = Plan {
-            targets: rig.replicas.clone(),
-            keys: vec![rig.key.clone()],
-            ..plan(args, setup, &phase, number.into())
+        let plan = Plan { keys: vec![ApiKey::new(&key)?], ..plan(args, setup, &phase, number.into()) };
+        let run = |targets| {
+            let report = Plan { targets, ..plan.clone() }.run(&Arc::default())?;
+            anyhow::Ok(Run::new(&phase, &report))
         };
-        let through = Plan { targets: vec![rig.gateway.clone()], ..direct.clone() };
-        let direct = Run::new(&phase, &direct.run(&Arc::default())?);
-        let cpu_before = rig.gateway_cpu()?;
-        let gateway = Run::new(&phase, &through.run(&Arc::default())?);
-        rig.check_running()?;
-        let cpu_time = rig.gateway_cpu()? - cpu_before;
-        let round = Round { direct, gateway, gateway_cpu_seconds: cpu_time.as_secs_f64() };
+        let direct = run(direct_targets.clone())?;
+        let cpu_before = process.cpu_time()?;
+        let through = run(vec![gateway_target.clone()])?;
+        replicas.child.check_running()?;
+        gateway.child.check_running()?;
+        let cpu_time = process.cpu_time()? - cpu_before;
+        let round = Round { direct, gateway: through, gateway_cpu_seconds: cpu_time.as_secs_f64() };
         // Progress is not worth failing for.
         let _ = writeln!(io::stderr(), "{:?}, round {number} of {}: {round}", phase.kind, args.rounds);
         rounds.push(round);
     }
-    Ok(PhaseResult::new(phase, rounds, rig.fallbacks()?))
+    Ok(PhaseResult::new(phase, rounds, tokenizer_fallbacks(&gateway.status()?)?))
+}
+
+fn start_replicas(rig: &Rig, phase: &Phase, count: u32) -> Result<Replicas> {
+    let pace = format!("{}ms", phase.pace_ms);
+    // At a fixed pace the simulator counts a token for every four bytes, which is more than there are.
+    let context = 4 * phase.prompt_tokens + phase.output_tokens + 4_096;
+    rig.replicas(count as usize, &["--fixed-pace", &pace, "--max-model-len", &context.to_string()])
 }
 
 /// A round's load, with no target yet.
@@ -120,13 +134,12 @@ fn plan(args: &Args, setup: &Setup, phase: &Phase, seed: u64) -> Plan {
     };
     let workload =
         Workload { max_prompt_tokens: phase.prompt_tokens, ..Workload::new(Source::Mix(phase.mix()), arrivals, seed) };
-    let defaults =
-        Plan::new(Vec::new(), crate::cli::rig::MODEL.to_owned(), workload, Arc::clone(&setup.prose), args.duration);
+    let defaults = Plan::new(Vec::new(), MODEL.to_owned(), workload, Arc::clone(&setup.rig.prose), args.duration);
     let open_streams = phase.requests_per_second * phase.stream_time().as_secs_f64();
     Plan {
         warm_up: phase.stream_time().max(args.duration / 5),
         timeout: phase.stream_time() + PATIENCE,
-        cpus: setup.cpus.load.clone(),
+        cpus: setup.rig.cpus.load.clone(),
         max_connections: defaults.max_connections + open_streams as usize,
         token_pace: (phase.kind == PhaseKind::Streams).then_some(phase.pace()),
         keeps_plots: args.html.is_some(),

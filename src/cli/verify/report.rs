@@ -7,10 +7,11 @@ use host::cpus;
 use serde::Serialize;
 
 use super::measure::Tail;
-use super::setup::{Cpus, Setup};
+use super::setup::Setup;
 use super::sizing::Sizing;
 use super::verdict::{PhaseResult, Terms};
 use super::{Args, Phase, PhaseKind};
+use crate::cli::rig::RigCpus;
 use crate::millis;
 
 #[derive(Serialize)]
@@ -23,7 +24,7 @@ pub struct VerifyReport {
     config: Option<PathBuf>,
     /// None for byte estimates.
     tokenizer: Option<String>,
-    cpus: Cpus,
+    cpus: RigCpus,
     simulated_replicas: u32,
     rounds: u32,
     pub round_seconds: f64,
@@ -58,7 +59,7 @@ impl VerifyReport {
             bound_ms: millis(args.bound),
             config: args.config.clone(),
             tokenizer: setup.tokenizer.clone(),
-            cpus: setup.cpus.clone(),
+            cpus: setup.rig.cpus.clone(),
             simulated_replicas: args.replicas,
             rounds: args.rounds,
             round_seconds: args.duration.as_secs_f64(),

@@ -9,95 +9,73 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use host::cpus;
 use loadgen::workload::Prose;
-use serde::Serialize;
-use shard::prompt::Tokenizer;
 use toml::{Table, Value};
 
 use super::Args;
+use crate::cli::rig::{DEFAULT_TOKENIZER, LoadedTokenizer, Rig, RigCpus};
 use crate::config::{self, Config, PoolConfig};
-use crate::fleet::hub;
-use crate::process::block_on;
 
-const DEFAULT_TOKENIZER: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const TUNING_TABLES: [&str; 3] = ["shards", "workers", "limits"];
 const DEFAULT_LOAD_CPUS: usize = 8;
 
 pub struct Setup {
-    pub cpus: Cpus,
+    pub rig: Rig,
     /// The gateway's tables of tuning.
     pub tuning: Table,
-    /// The keys of its pool that concern tokenizing.
-    pub pool: Table,
     /// As the user named it. None for byte estimates.
     pub tokenizer: Option<String>,
-    pub prose: Arc<Prose>,
 }
 
 impl Setup {
     pub fn new(args: &Args) -> Result<Self> {
         ensure!(!args.duration.is_zero(), "--duration must be more than zero");
-        let (config, tuning) = args.config.as_deref().map(read_config).transpose()?.unwrap_or_default();
+        let (config, tuning) = match &args.config {
+            Some(path) => read_config(path)?,
+            None => (Config::default(), Table::new()),
+        };
         let gateway_cpus = args.cpus.clone().or(config.shards.cpus.clone().map(|cpus| cpus.0));
-        let cpus = Cpus::divide(&cpus::allowed(), gateway_cpus, args.load_cpus.clone())?;
+        let cpus = divide_cpus(&cpus::allowed(), gateway_cpus, args.load_cpus.clone())?;
         let tuning = move_to_cpus(tuning, &cpus.gateway);
         let pool = choose_pool(&config, args.pool.as_deref())?;
+        let program = std::env::current_exe().context("cannot find this program")?;
         if args.estimates {
-            return Ok(Self { cpus, tuning, pool: Table::new(), tokenizer: None, prose: Arc::new(Prose::new(None)) });
+            let prose = Arc::new(Prose::new(None));
+            let rig = Rig { program, cpus, tokenizer_folder: None, chat_template: None, prose };
+            return Ok(Self { rig, tuning, tokenizer: None });
         }
 
         let source = args.tokenizer.clone().or(pool.tokenizer).unwrap_or(pool.model);
-        let load = || {
-            let folder = block_on(hub::tokenizer_folder(&source))?;
-            anyhow::Ok((Tokenizer::load(&folder, pool.chat_template.as_deref())?, std::path::absolute(folder)?))
-        };
-        let (tokenizer, folder) = load().with_context(|| {
+        let chat_template = pool.chat_template;
+        let loaded = LoadedTokenizer::load(&source, chat_template.as_deref()).with_context(|| {
             format!(
                 "cannot load the tokenizer `{source}` (name another with --tokenizer, or do without by --estimates)"
             )
         })?;
-        let keys = [("tokenizer", Some(folder.to_string_lossy().into_owned())), ("chat_template", pool.chat_template)];
-        Ok(Self {
-            cpus,
-            tuning,
-            pool: keys.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?.into()))).collect(),
-            tokenizer: Some(source),
-            prose: Arc::new(Prose::new(Some(&|text| tokenizer.encode(text).len()))),
-        })
+        let rig = Rig { program, cpus, tokenizer_folder: Some(loaded.folder), chat_template, prose: loaded.prose };
+        Ok(Self { rig, tuning, tokenizer: Some(source) })
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Cpus {
-    pub gateway: Vec<usize>,
-    pub load: Vec<usize>,
-    pub replicas: Vec<usize>,
-}
-
-impl Cpus {
-    fn divide(allowed: &[usize], gateway: Option<Vec<usize>>, others: Option<Vec<usize>>) -> Result<Self> {
-        // From the top, since low-numbered CPUs tend to take the host's interrupts. If none is spare, share.
-        let spare = |taken: &[usize], most: usize| {
-            let spare: Vec<usize> = allowed.iter().copied().filter(|cpu| !taken.contains(cpu)).collect();
-            let from = if spare.is_empty() { allowed } else { &spare };
-            from[from.len().saturating_sub(most)..].to_vec()
-        };
-        let gateway = gateway.unwrap_or_else(|| spare(others.as_deref().unwrap_or_default(), 1));
-        let others = others.unwrap_or_else(|| spare(&gateway, DEFAULT_LOAD_CPUS));
-        for cpu in gateway.iter().chain(&others) {
-            ensure!(
-                allowed.contains(cpu),
-                "CPU {cpu} is not one that this process may use: choose --cpus and --load-cpus from {}",
-                cpus::format(allowed)
-            );
-        }
-        // Half each, and a single CPU serves both.
-        let (load, replicas) = (others[..others.len().div_ceil(2)].to_vec(), &others[others.len().div_ceil(2)..]);
-        Ok(Self { gateway, replicas: if replicas.is_empty() { load.clone() } else { replicas.to_vec() }, load })
+fn divide_cpus(allowed: &[usize], gateway: Option<Vec<usize>>, others: Option<Vec<usize>>) -> Result<RigCpus> {
+    // From the top, since low-numbered CPUs tend to take the host's interrupts. If none is spare, share.
+    let spare = |taken: &[usize], most: usize| {
+        let spare: Vec<usize> = allowed.iter().copied().filter(|cpu| !taken.contains(cpu)).collect();
+        let from = if spare.is_empty() { allowed } else { &spare };
+        from[from.len().saturating_sub(most)..].to_vec()
+    };
+    let gateway = gateway.unwrap_or_else(|| spare(others.as_deref().unwrap_or_default(), 1));
+    let others = others.unwrap_or_else(|| spare(&gateway, DEFAULT_LOAD_CPUS));
+    for cpu in gateway.iter().chain(&others) {
+        ensure!(
+            allowed.contains(cpu),
+            "CPU {cpu} is not one that this process may use: choose --cpus and --load-cpus from {}",
+            cpus::format(allowed)
+        );
     }
-
-    pub fn overlap(&self) -> bool {
-        self.load.iter().chain(&self.replicas).any(|cpu| self.gateway.contains(cpu))
-    }
+    // Half each, and a single CPU serves both.
+    let (load, replicas) = others.split_at(others.len().div_ceil(2));
+    let replicas = if replicas.is_empty() { load } else { replicas };
+    Ok(RigCpus { gateway, load: load.to_vec(), replicas: replicas.to_vec() })
 }
 
 /// The file as `serve` would check it, and its tables of tuning as they were written.
@@ -137,14 +115,14 @@ mod tests {
     #[test]
     fn cpus_are_shared_only_when_none_is_spare() {
         let divide = |count: usize, gateway, others| {
-            let cpus = Cpus::divide(&Vec::from_iter(0..count), gateway, others).unwrap();
+            let cpus = divide_cpus(&Vec::from_iter(0..count), gateway, others).unwrap();
             ([&cpus.gateway, &cpus.load, &cpus.replicas].map(|list| cpus::format(list)).join(" "), cpus.overlap())
         };
         assert_eq!(divide(1, None, None), ("0 0 0".to_owned(), true));
         assert_eq!(divide(2, None, None), ("1 0 0".to_owned(), false));
         assert_eq!(divide(2, None, Some(vec![1])), ("0 1 1".to_owned(), false));
         assert_eq!(divide(64, Some(vec![1, 2]), None), ("1-2 56-59 60-63".to_owned(), false));
-        assert!(Cpus::divide(&[0, 1], Some(vec![2]), None).unwrap_err().to_string().starts_with("CPU 2 is not"));
+        assert!(divide_cpus(&[0, 1], Some(vec![2]), None).unwrap_err().to_string().starts_with("CPU 2 is not"));
     }
 
     #[test]
