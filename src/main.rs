@@ -1,7 +1,7 @@
-use mimalloc::MiMalloc;
+use expediter::process::allocator::Allocator;
 
 #[global_allocator]
-static ALLOCATOR: MiMalloc = MiMalloc;
+static ALLOCATOR: Allocator = Allocator;
 
 fn main() -> std::process::ExitCode {
     expediter::cli::main()

@@ -20,8 +20,11 @@ use super::window::{Sample, Window, reported};
 use super::{Admin, Failure, summary};
 use crate::fleet::{EngineState, PoolState, ReplicaState, TokenizerState};
 use crate::millis;
+use crate::process::allocator;
 
 pub async fn page(State(admin): State<Arc<Admin>>) -> Result<Json<Value>, Failure> {
+    // Read before this page allocates anything.
+    let allocated_bytes = allocator::allocated_bytes();
     // Taken first, so that no sample is newer than the reports.
     let past = admin.recent.samples();
     let reports = admin.reports().await?;
@@ -58,6 +61,7 @@ pub async fn page(State(admin): State<Arc<Admin>>) -> Result<Json<Value>, Failur
         "redis": admin.running.tenants.quotas.status(),
         "journal": admin.running.journal.as_ref().map(|journal| journal.status()),
         "buffered_bytes": admin.running.gateway.buffered.used(),
+        "allocated_bytes": allocated_bytes,
         "undiscovered_replicas": admin.running.undiscovered(),
         "overhead_ms": quantiles(&total.overhead),
         "errors": errors,

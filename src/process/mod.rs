@@ -1,5 +1,6 @@
 //! The process as a whole: threads and tasks that it cannot do without, and its place in an upgrade.
 
+pub mod allocator;
 pub mod logging;
 pub mod tls;
 

@@ -48,7 +48,7 @@ pub struct Args {
     /// The share of requests that must succeed while replicas are lost. Without resume, each lost replica breaks a few streams
     #[arg(long, value_name = "PERCENT", default_value_t = 99.95)]
     min_success: f64,
-    /// The megabytes by which the gateway may grow. The allocator keeps some of what a pile-up behind a frozen replica took
+    /// The megabytes by which the gateway may grow: in allocated bytes if it is a debug build, and otherwise in resident ones, which include some of what a pile-up behind a frozen replica took
     #[arg(long, value_name = "MB", default_value_t = 8)]
     max_growth: u32,
     /// Make two replicas prefill for the others, and lose one of each kind in turn

@@ -26,37 +26,60 @@ pub struct Footprint {
     replica_connections: usize,
     other_descriptors: usize,
     resident_bytes: u64,
+    /// Only a debug build counts them.
+    allocated_bytes: Option<u64>,
 }
 
 impl Footprint {
     pub fn at_rest(cluster: &Cluster) -> Result<Self> {
         thread::sleep(REST);
-        Self::now(cluster).inspect(|footprint| println!("  at first: {footprint}"))
+        let footprint = Self::now(cluster)?;
+        println!("  at first: {footprint}");
+        Ok(footprint)
     }
 
     fn now(cluster: &Cluster) -> Result<Self> {
         let process = cluster.serving;
         // The poller may open or close a connection between the two counts, but not at every try.
-        let count = || anyhow::Ok((connections_to(&cluster.replica_urls())?, process.descriptors()?));
-        let mut counts = [count()?, count()?, count()?].map(|(replicas, all)| (all.saturating_sub(replicas), replicas));
+        let mut counts = Vec::new();
+        for _ in 0..3 {
+            let to_replicas = connections_to(&cluster.replica_urls())?;
+            counts.push((process.descriptors()?.saturating_sub(to_replicas), to_replicas));
+        }
         counts.sort_unstable();
         let (other_descriptors, replica_connections) = counts[1];
-        Ok(Self { process, replica_connections, other_descriptors, resident_bytes: process.resident_bytes()? })
+        Ok(Self {
+            process,
+            replica_connections,
+            other_descriptors,
+            resident_bytes: process.resident_bytes()?,
+            allocated_bytes: cluster.gateway.status()?["allocated_bytes"].as_u64(),
+        })
     }
 
-    /// A successor's memory tells nothing: two starts differ by more than the allowance.
     fn has_outgrown(self, first: Self, allowed_bytes: u64) -> bool {
-        self.replica_connections > POLLER_CONNECTIONS * REPLICAS
-            || self.other_descriptors > first.other_descriptors
-            || (self.process == first.process && self.resident_bytes > first.resident_bytes + allowed_bytes)
+        let has_more_connections = self.replica_connections > POLLER_CONNECTIONS * REPLICAS;
+        let has_more_descriptors = self.other_descriptors > first.other_descriptors;
+        // A successor's memory tells nothing: two starts differ by more than the allowance.
+        let has_more_memory = self.process == first.process && self.memory() > first.memory() + allowed_bytes;
+        has_more_connections || has_more_descriptors || has_more_memory
+    }
+
+    /// Resident bytes are the second best, since they include what the allocator keeps for reuse.
+    fn memory(self) -> u64 {
+        self.allocated_bytes.unwrap_or(self.resident_bytes)
     }
 }
 
 impl fmt::Display for Footprint {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (replicas, others, megabytes) =
-            (self.replica_connections, self.other_descriptors, self.resident_bytes as f64 / 1e6);
-        write!(f, "{replicas} connections to replicas, {others} other descriptors, {megabytes:.1} MB")
+        let Self { replica_connections, other_descriptors, .. } = self;
+        write!(f, "{replica_connections} connections to replicas, {other_descriptors} other descriptors, ")?;
+        write!(f, "{:.1} MB resident", self.resident_bytes as f64 / 1e6)?;
+        if let Some(bytes) = self.allocated_bytes {
+            write!(f, ", {:.2} MB allocated", bytes as f64 / 1e6)?;
+        }
+        Ok(())
     }
 }
 
