@@ -19,18 +19,24 @@ pub fn run(args: &rig::Args) -> Result<()> {
     let start = |max_buffered| start(&rig, &replicas, max_buffered);
     println!("| Input | Figure | Each round |\n|---|---|---|");
     let report = |input: &str, figure: &str, measure: &dyn Fn() -> Result<f64>| {
-        let show = |_| measure().map_or_else(|error| format!("failed: {error:#}"), |value| format!("{value:.1}"));
-        println!("| {input} | {figure} | {} |", Vec::from_iter((0..ROUNDS).map(show)).join(", "));
+        let mut rounds = Vec::new();
+        for _ in 0..ROUNDS {
+            match measure() {
+                Ok(value) => rounds.push(format!("{value:.1}")),
+                Err(error) => rounds.push(format!("failed: {error:#}")),
+            }
+        }
+        println!("| {input} | {figure} | {} |", rounds.join(", "));
     };
 
     let image = request(1, CHAT, image(48 * MIB));
-    report("A 48 MiB image", "Peak memory added, MiB", &|| peak(&start("2GiB")?, |url| send(url, &image).map(drop)));
+    report("A 48 MiB image", "Peak memory added, MiB", &|| peak(&start("2GiB")?, |url| send(url, &image)));
     report("The same", "Longest wait of another client, ms", &|| {
         longest_wait(&start("2GiB")?, "GET /readyz HTTP/1.1\r\nhost: localhost\r\n\r\n", &image)
     });
     for (shape, path, fields) in odd_bodies(4 * MIB) {
         let request = request(1, path, fields);
-        let measure = || peak(&start("2GiB")?, |url| send(url, &request).map(drop));
+        let measure = || peak(&start("2GiB")?, |url| send(url, &request));
         report(&format!("4 MiB of {shape} on `{path}`"), "Peak memory added, MiB", &measure);
     }
     let prose = request(0, CHAT, saying(json!("The river rises in the hills. ".repeat(1000))));
@@ -42,13 +48,16 @@ pub fn run(args: &rig::Args) -> Result<()> {
     let gateway = start("128MiB")?;
     let resident = || gateway.child.process().resident_bytes().map(|bytes| bytes as f64 / MIB as f64);
     let odd = odd_bodies(32 * MIB).into_iter().map(|(_, path, fields)| request(0, path, fields));
-    let (flood, before) = (Vec::from_iter(odd.chain([image.clone()])), resident()?);
+    let flood = Vec::from_iter(odd.chain([image.clone()]));
+    let before = resident()?;
     let send_all = |url: &str| {
         // A request that is refused early may find its connection closed.
         thread::scope(|scope| {
-            flood.iter().cycle().take(40).for_each(|request| drop(scope.spawn(|| send(url, request))))
+            for request in flood.iter().cycle().take(40) {
+                scope.spawn(|| send(url, request));
+            }
         });
-        send(url, &prose).map(drop)
+        send(url, &prose)
     };
     let input = "Forty such bodies of 32 to 48 MiB at once, with `max_buffered` at 128 MiB";
     report(input, "Peak memory added, MiB", &|| peak(&gateway, send_all));
@@ -87,8 +96,8 @@ fn odd_bodies(bytes: usize) -> Vec<(&'static str, &'static str, Value)> {
         body[field] = value;
         body
     };
-    let (hello, turns) =
-        (|| saying(json!("Hello")), || json!(vec![json!({"role": "user", "content": "a"}); bytes / 30]));
+    let hello = || saying(json!("Hello"));
+    let turns = || json!(vec![json!({"role": "user", "content": "a"}); bytes / 30]);
     vec![
         ("spaces", CHAT, saying(json!(" ".repeat(bytes)))),
         ("`ACGT`", "/v1/completions", json!({"prompt": "ACGT".repeat(bytes / 4)})),
@@ -106,8 +115,10 @@ fn odd_bodies(bytes: usize) -> Vec<(&'static str, &'static str, Value)> {
 }
 
 fn request(tenant: u32, path: &str, mut fields: Value) -> String {
-    (fields["model"], fields["max_tokens"]) = (MODEL.into(), 1.into());
-    let (key, body) = (tenant_key(tenant), fields.to_string());
+    fields["model"] = MODEL.into();
+    fields["max_tokens"] = 1.into();
+    let key = tenant_key(tenant);
+    let body = fields.to_string();
     format!(
         "POST {path} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {key}\r\ncontent-length: {}\r\n\r\n{body}",
         body.len()
@@ -120,16 +131,19 @@ fn send(url: &str, request: &str) -> Result<u16> {
     connection.read_head()
 }
 
-fn peak(gateway: &Gateway, work: impl Fn(&str) -> Result<()>) -> Result<f64> {
+fn peak(gateway: &Gateway, work: impl Fn(&str) -> Result<u16>) -> Result<f64> {
     let process = gateway.child.process();
-    let before = process.take_peak_bytes().and_then(|_| process.resident_bytes())?;
+    // Taking the peak starts a new one.
+    process.take_peak_bytes()?;
+    let before = process.resident_bytes()?;
     work(&gateway.url)?;
     Ok(process.take_peak_bytes()?.saturating_sub(before) as f64 / MIB as f64)
 }
 
 /// Repeats `probe` for as long as `large` is under way.
 fn longest_wait(gateway: &Gateway, probe: &str, large: &str) -> Result<f64> {
-    let (is_done, mut longest) = (AtomicBool::new(false), Duration::ZERO);
+    let is_done = AtomicBool::new(false);
+    let mut longest = Duration::ZERO;
     let url = gateway.url.as_str();
     let mut connection = Connection::open(address(url), Duration::from_secs(120))?;
     thread::scope(|scope| {

@@ -26,7 +26,9 @@ impl BusyPool {
     pub fn new(now: Time) -> Self {
         let candidate = |index| Candidate::new(Engine::new(format!("replica-{index}")), Some(CAPACITY));
         let mut busy = Self { pool: Scheduler::new(|| {}), candidates: (0..REPLICAS).map(candidate).collect() };
-        (0..REPLICAS).for_each(|turn| busy.scrape(turn, now));
+        for turn in 0..REPLICAS {
+            busy.scrape(turn, now);
+        }
         busy
     }
 

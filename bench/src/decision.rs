@@ -25,7 +25,8 @@ pub fn run() -> Result<()> {
     // One prompt is soon cached everywhere, so each replica's map is searched in full.
     for system_prompts in [1, 200, 100_000] {
         let times = decision_times(Mix { system_prompts, ..Mix::fixed(1_800, 300) });
-        let [median, p99] = [50, 99].map(|percent| times[times.len() * percent / 100]);
+        let median = times[times.len() / 2];
+        let p99 = times[times.len() * 99 / 100];
         println!("| {system_prompts} | {median:.1?} | {p99:.1?} |");
         slowest = slowest.max(median);
     }
@@ -36,15 +37,19 @@ pub fn run() -> Result<()> {
 /// In rising order.
 fn decision_times(mix: Mix) -> Vec<Duration> {
     let mut pool = BusyPool::new(Time::ZERO);
-    let (mut charges, mut times) = (VecDeque::new(), Vec::new());
+    let mut charges = VecDeque::new();
+    let mut times = Vec::new();
     let requests = Workload::new(Source::Mix(mix), Arrivals::Even(RATE), 1).requests();
     for (id, request) in requests.take(WARM_UP + MEASURED).enumerate() {
-        let (now, request) = (request.at, busy_pool::request(&request, TIER, request.at));
+        let now = request.at;
+        let request = busy_pool::request(&request, TIER, request.at);
         pool.scrape(id, now);
 
         let started = Instant::now();
         let admission = pool.admit(&request, now);
-        times.extend((id >= WARM_UP).then(|| started.elapsed()));
+        if id >= WARM_UP {
+            times.push(started.elapsed());
+        }
 
         busy_pool::keep_running(&mut charges, RUNNING, admission, now);
     }

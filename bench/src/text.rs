@@ -25,6 +25,16 @@ pub struct Args {
     tokenizer: TokenizerArg,
 }
 
+struct PerToken {
+    nanos: f64,
+    bytes: f64,
+}
+
+struct TextRound {
+    files: PerToken,
+    load: PerToken,
+}
+
 pub fn run(args: &Args) -> Result<()> {
     let mut real = Vec::new();
     for path in &args.files {
@@ -44,18 +54,25 @@ pub fn run(args: &Args) -> Result<()> {
     // No piece is timed twice on one tokenizer, whose cache of words would flatter it.
     let time = |pieces: &[String], warm_up: usize| {
         let tokenizer = args.tokenizer.load()?.tokenizer;
-        pieces[..warm_up].iter().for_each(|piece| drop(tokenizer.encode(piece)));
+        for piece in &pieces[..warm_up] {
+            tokenizer.encode(piece);
+        }
         let started = Instant::now();
         let tokens: usize = pieces[warm_up..].iter().map(|piece| tokenizer.encode(piece).len()).sum();
-        let (nanos, bytes) = (started.elapsed().as_nanos(), pieces[warm_up..].iter().map(String::len).sum::<usize>());
-        anyhow::Ok([nanos as f64 / tokens as f64, bytes as f64 / tokens as f64])
+        let nanos = started.elapsed().as_nanos();
+        let bytes = pieces[warm_up..].iter().map(String::len).sum::<usize>();
+        anyhow::Ok(PerToken { nanos: nanos as f64 / tokens as f64, bytes: bytes as f64 / tokens as f64 })
     };
-    let rounds = (0..ROUNDS).map(|_| Ok([time(&real, real.len() / 2)?, time(&generated, WARM_UP_PIECES)?]));
-    let rounds = rounds.collect::<Result<Vec<_>>>()?;
-    println!("| Text | ns a token | Bytes a token |\n|---|---|---|");
-    for (side, name) in ["The files", "The load"].into_iter().enumerate() {
-        println!("| {name} | {} | {:.2} |", Spread::over(&rounds, |round| round[side][0]), rounds[0][side][1]);
+    let mut rounds = Vec::new();
+    for _ in 0..ROUNDS {
+        rounds.push(TextRound { files: time(&real, real.len() / 2)?, load: time(&generated, WARM_UP_PIECES)? });
     }
-    println!("\nThe load's cost, × the files': {}", Spread::over(&rounds, |round| round[1][0] / round[0][0]));
+    println!("| Text | ns a token | Bytes a token |\n|---|---|---|");
+    println!("| The files | {} | {:.2} |", Spread::over(&rounds, |round| round.files.nanos), rounds[0].files.bytes);
+    println!("| The load | {} | {:.2} |", Spread::over(&rounds, |round| round.load.nanos), rounds[0].load.bytes);
+    println!(
+        "\nThe load's cost, × the files': {}",
+        Spread::over(&rounds, |round| round.load.nanos / round.files.nanos)
+    );
     Ok(())
 }

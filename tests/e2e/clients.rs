@@ -170,7 +170,9 @@ fn a_compressed_body_is_read_within_max_body() {
 #[test]
 fn the_list_of_models_suits_both_sdks_and_says_what_each_is_for() {
     let mock = Mock::start();
-    ["/v1/rerank", "/classify"].into_iter().for_each(|route| mock.set_page(route, 405, ""));
+    for route in ["/v1/rerank", "/classify"] {
+        mock.set_page(route, 405, "");
+    }
     let list = Gateway::start(&pool(&[&mock.url])).get("/v1/models").json();
     let model = &list["data"][0];
     assert_eq!(

@@ -74,7 +74,9 @@ fn each_refusal_says_which_check_made_it_even_with_no_journal() {
 fn requests_with_no_valid_key_are_logged_at_a_bounded_rate() {
     let gateway = Gateway::start(&(pool(&[""; 0]) + &tenant("a", "")));
     let (mut client, started) = (gateway.connect(), std::time::Instant::now());
-    (0..300).for_each(|_| assert_eq!(client.send(post_bytes(CHAT, &bearer("sk-wrong"), "")).reply().status(), 401));
+    for _ in 0..300 {
+        assert_eq!(client.send(post_bytes(CHAT, &bearer("sk-wrong"), "")).reply().status(), 401);
+    }
     gateway.await_log("no valid key");
     let (log, most) = (gateway.log(), 12 + started.elapsed().as_secs() as usize);
     assert!(

@@ -63,7 +63,11 @@ fn behind_tls(plain_url: &str, folder: &Path) -> String {
             })
         });
     };
-    std::thread::spawn(move || listener.incoming().flatten().for_each(relay));
+    std::thread::spawn(move || {
+        for stream in listener.incoming().flatten() {
+            relay(stream);
+        }
+    });
     url
 }
 
@@ -113,7 +117,9 @@ fn idle_connections_to_the_admin_port_make_way_for_new_ones() {
     let gateway = Gateway::start(&pool(&[DEAD]));
     let mut idle = Vec::from_iter((0..100).map(|_| Connection::open(&gateway.admin)));
     assert_eq!(gateway.admin_page("/healthz").status(), 200);
-    idle[..36].iter_mut().for_each(Connection::expect_close);
+    for connection in &mut idle[..36] {
+        connection.expect_close();
+    }
 }
 
 #[test]

@@ -34,7 +34,9 @@ fn a_chunked_upload_sent_byte_by_byte_reaches_the_engine_under_a_length() {
         let head = format!("POST {CHAT} HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n");
         let wire = format!("{head}a;x=y\r\n{first}\r\n{:X}\r\n{second}\r\n0\r\nx-trailer: 1\r\n\r\n", second.len());
         let mut client = gateway.connect();
-        wire.bytes().for_each(|byte| _ = client.send([byte]));
+        for byte in wire.bytes() {
+            client.send([byte]);
+        }
         let request = mock.next().request;
         assert_eq!(
             (request.text(), request.header("transfer-encoding"), request.header("x-trailer")),

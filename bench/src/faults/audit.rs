@@ -8,11 +8,12 @@ use std::{fmt, fs};
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
-use super::client::{Ending, Order};
+use super::client::{Ending, Purchase};
 use crate::rig::tenant_name;
 
+/// Read apart from the gateway's own type, and strictly, so that a field which goes missing is found.
 #[derive(Debug, Deserialize)]
-pub struct Record {
+pub struct AuditedRecord {
     id: String,
     request_id: String,
     tenant: String,
@@ -26,20 +27,21 @@ pub struct Record {
     attempts: u32,
     estimated: bool,
     #[serde(default)]
-    tries: Vec<Try>,
+    tries: Vec<AuditedAttempt>,
 }
 
 #[derive(Debug, Deserialize)]
-struct Try {
+struct AuditedAttempt {
     part: Option<String>,
     first_token_ms: Option<f64>,
     end: String,
 }
 
-impl Record {
+impl AuditedRecord {
     /// A split's second leg is no retry.
     fn was_retried(&self) -> bool {
-        self.attempts as usize > 1 + self.tries.iter().filter(|leg| leg.part.as_deref() == Some("decode")).count()
+        let second_legs = self.tries.iter().filter(|attempt| attempt.part.as_deref() == Some("decode")).count();
+        self.attempts as usize > 1 + second_legs
     }
 
     /// Of the answers that complete, only those that were resumed are billed by the gateway's own count.
@@ -49,7 +51,7 @@ impl Record {
 }
 
 /// Fails at a line that is not a whole record.
-pub fn read_journal(folder: &Path) -> Result<Vec<Record>> {
+pub fn read_journal(folder: &Path) -> Result<Vec<AuditedRecord>> {
     let mut records = Vec::new();
     for entry in fs::read_dir(folder)? {
         let path = entry?.path();
@@ -65,25 +67,31 @@ pub fn read_journal(folder: &Path) -> Result<Vec<Record>> {
 
 /// One line for each kind of violation, with its count and an example.
 pub fn judge_requests(
-    endings: &[(Order, Ending)],
-    records: &[Record],
+    endings: &[(Purchase, Ending)],
+    records: &[AuditedRecord],
     resume: bool,
     prompt_tokens: u32,
 ) -> Vec<String> {
     let mut found = BTreeMap::new();
-    let mut note = |kind: &'static str, example: String| found.entry(kind).or_insert((0, example)).0 += 1;
-    let (mut by_request, mut ids) = (HashMap::new(), HashSet::new());
+    let mut note = |kind: &'static str, example: String| {
+        let (count, _example) = found.entry(kind).or_insert((0, example));
+        *count += 1;
+    };
+    let mut by_request = HashMap::new();
+    let mut ids = HashSet::new();
     for record in records {
-        if !ids.insert(&record.id) | by_request.insert(record.request_id.as_str(), record).is_some() {
+        let repeats_id = !ids.insert(&record.id);
+        let repeats_request = by_request.insert(record.request_id.as_str(), record).is_some();
+        if repeats_id || repeats_request {
             note("records that repeat an id or a request", format!("{record:?}"));
         }
     }
     // A replica at a fixed pace counts a prompt by its bytes, so the gateway's own count differs from it.
     let mut prompt_sizes = HashMap::new();
     let mut folded: u32 = records.iter().filter_map(|record| Some(record.count? - 1)).sum();
-    for (id, (order, ending)) in endings.iter().enumerate() {
+    for (id, (purchase, ending)) in endings.iter().enumerate() {
         let record = by_request.remove(id.to_string().as_str());
-        let example = || format!("request {id}: {order:?}, {ending:?}, {record:?}");
+        let example = || format!("request {id}: {purchase:?}, {ending:?}, {record:?}");
         match ending {
             Ending::Failed(_) => note("requests that failed other than by a stream's breaking", example()),
             Ending::Broke(_) if resume => note("streams that broke and were not resumed", example()),
@@ -97,53 +105,58 @@ pub fn judge_requests(
             }
             continue;
         };
-        if record.tenant != tenant_name(order.tenant) {
+        if record.tenant != tenant_name(purchase.tenant) {
             note("requests that were billed to another tenant", example());
         }
         // Whoever got output pays for the prompt, once. A chat template adds far less than a second prompt.
         if record.input_tokens > 0 || matches!(ending, Ending::Answered | Ending::Broke(_)) {
             // A record whose output is estimated may still have the replica's count of the prompt.
             let is_own_count = record.estimated && record.prompt_tokens == Some(record.input_tokens);
-            let usual = *prompt_sizes.entry((order.prompt, is_own_count)).or_insert(record.input_tokens);
+            let usual = *prompt_sizes.entry((purchase.prompt, is_own_count)).or_insert(record.input_tokens);
             if record.input_tokens != usual || !(1..2 * prompt_tokens).contains(&record.input_tokens) {
                 note("prompts that were billed wrongly", format!("{}, where the first had {usual}", example()));
             }
         }
         match ending {
-            Ending::Answered if record.outcome != "completed" || record.output_tokens != order.output_tokens => {
+            Ending::Answered if record.outcome != "completed" || record.output_tokens != purchase.output_tokens => {
                 note("answers that were billed wrongly", example());
             }
             Ending::Broke(_) if record.outcome != "failed" => {
                 note("broken streams that are not recorded as failed", example());
             }
-            _ if record.output_tokens > order.output_tokens => {
+            _ if record.output_tokens > purchase.output_tokens => {
                 note("requests that were billed more output than they asked for", example());
             }
             _ => {}
         }
     }
-    by_request.values().for_each(|record| note("records without a request", format!("{record:?}")));
+    for record in by_request.values() {
+        note("records without a request", format!("{record:?}"));
+    }
 
+    let mut violations = Vec::new();
+    for (kind, (count, example)) in found {
+        violations.push(format!("{count} {kind}, such as {example}"));
+    }
     let Tally { broke, resumed, .. } = Tally::new(endings, records);
-    let untested = (broke + resumed == 0).then(|| "no fault hit a stream, so the run shows nothing".to_owned());
-    found
-        .into_iter()
-        .map(|(kind, (count, example))| format!("{count} {kind}, such as {example}"))
-        .chain(untested)
-        .collect()
+    if broke + resumed == 0 {
+        violations.push("no fault hit a stream, so the run shows nothing".to_owned());
+    }
+    violations
 }
 
 /// Prints how the legs of split requests ended before any output. A run that spared either leg shows nothing.
-pub fn judge_splits(records: &[Record]) -> Option<String> {
-    let [prefill, decode] = ["prefill", "decode"].map(|part| {
+pub fn judge_splits(records: &[AuditedRecord]) -> Option<String> {
+    let mut was_one_spared = false;
+    for part in ["prefill", "decode"] {
         let legs = || records.iter().flat_map(|record| &record.tries).filter(|leg| leg.part.as_deref() == Some(part));
         let early = || legs().filter(|leg| leg.first_token_ms.is_none() && leg.end != "completed");
-        let (left, failed) =
-            (early().filter(|leg| leg.end == "left").count(), early().filter(|leg| leg.end != "left").count());
+        let left = early().filter(|leg| leg.end == "left").count();
+        let failed = early().count() - left;
         println!("  of {} {part} legs, {failed} failed and {left} were left before any output", legs().count());
-        failed
-    });
-    (prefill == 0 || decode == 0).then(|| "no fault hit one of the two legs, so the run shows nothing".to_owned())
+        was_one_spared |= failed == 0;
+    }
+    was_one_spared.then(|| "no fault hit one of the two legs, so the run shows nothing".to_owned())
 }
 
 pub struct Tally {
@@ -156,7 +169,7 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub fn new(endings: &[(Order, Ending)], records: &[Record]) -> Self {
+    pub fn new(endings: &[(Purchase, Ending)], records: &[AuditedRecord]) -> Self {
         let count = |is_one: fn(&Ending) -> bool| endings.iter().filter(|(_, ending)| is_one(ending)).count();
         Self {
             answered: count(|ending| matches!(ending, Ending::Answered)),
@@ -186,9 +199,11 @@ impl fmt::Display for Tally {
 mod tests {
     use super::*;
 
-    fn record(request: usize, outcome: &str, output_tokens: u32) -> Record {
-        let (id, request_id, outcome) = (format!("id-{request}"), request.to_string(), outcome.to_owned());
-        Record {
+    fn record(request: usize, outcome: &str, output_tokens: u32) -> AuditedRecord {
+        let id = format!("id-{request}");
+        let request_id = request.to_string();
+        let outcome = outcome.to_owned();
+        AuditedRecord {
             count: None,
             id,
             tries: Vec::new(),
@@ -205,21 +220,28 @@ mod tests {
 
     #[test]
     fn each_kind_of_violation_is_found() {
-        type Spoil = fn(&mut Vec<Ending>, &mut Vec<Record>);
+        type Spoil = fn(&mut Vec<Ending>, &mut Vec<AuditedRecord>);
         let judge = |resume, spoil: Spoil| {
             let mut endings = vec![Ending::Answered, Ending::HungUp, Ending::Broke(String::new())];
             let mut records = vec![record(0, "completed", 5), record(1, "cancelled", 0), record(2, "failed", 2)];
             spoil(&mut endings, &mut records);
-            let order = Order { tenant: 0, prompt: 0, output_tokens: 5 };
-            let endings = Vec::from_iter(endings.into_iter().map(|ending| (order, ending)));
+            let purchase = Purchase { tenant: 0, prompt: 0, output_tokens: 5 };
+            let endings = Vec::from_iter(endings.into_iter().map(|ending| (purchase, ending)));
             judge_requests(&endings, &records, resume, 100).join("\n")
         };
         assert_eq!(judge(false, |_, _| {}), "");
         let either_count: Spoil = |_, records| {
-            (records[1].estimated, records[2].estimated, records[2].input_tokens) = (true, true, 150);
+            records[1].estimated = true;
+            records[2].estimated = true;
+            records[2].input_tokens = 150;
         };
         assert_eq!(judge(false, either_count), "");
         assert!(judge(true, |_, _| {}).starts_with("1 streams that broke and were not resumed"));
+        let double_prompts: Spoil = |_, records| {
+            for record in records {
+                record.input_tokens *= 2;
+            }
+        };
         let cases: [(Spoil, &str); 12] = [
             (|endings, _| endings[1] = Ending::Failed(String::new()), "1 requests that failed"),
             (|endings, _| endings[2] = Ending::HungUp, "no fault hit a stream"),
@@ -230,7 +252,7 @@ mod tests {
             (|_, records| records[0].tenant = tenant_name(1), "1 requests that were billed to another"),
             (|_, records| records[1].input_tokens = 131, "1 prompts that were billed wrongly"),
             (|_, records| records[2].input_tokens = 0, "1 prompts that were billed wrongly"),
-            (|_, records| records.iter_mut().for_each(|record| record.input_tokens *= 2), "3 prompts that were"),
+            (double_prompts, "3 prompts that were"),
             (|_, records| records[1].output_tokens = 6, "1 requests that were billed more output"),
             (|_, records| records[2] = record(2, "completed", 2), "1 broken streams that are not recorded"),
         ];

@@ -29,12 +29,12 @@ pub struct Call {
     /// As it goes over the wire.
     pub request: String,
     pub manner: Manner,
-    pub order: Order,
+    pub purchase: Purchase,
 }
 
 /// Who asks for what, which decides the bill.
 #[derive(Clone, Copy, Debug)]
-pub struct Order {
+pub struct Purchase {
     pub tenant: u32,
     /// Which of the run's prompts.
     pub prompt: usize,
@@ -54,10 +54,14 @@ pub enum Ending {
 /// Reuses `kept` if it can, and leaves its connection there. Nothing is ever tried twice.
 pub fn call(address: &str, kept: &mut Option<Connection>, call: &Call) -> Ending {
     let mut attempt = || {
-        let mut connection =
-            kept.take().filter(Connection::is_reusable).map_or_else(|| Connection::open(address, TIMEOUT), Ok)?;
+        let mut connection = match kept.take() {
+            Some(connection) if connection.is_reusable() => connection,
+            _ => Connection::open(address, TIMEOUT)?,
+        };
         let ending = exchange(&mut connection, call)?;
-        *kept = (ending != Ending::HungUp).then_some(connection);
+        if ending != Ending::HungUp {
+            *kept = Some(connection);
+        }
         anyhow::Ok(ending)
     };
     attempt().unwrap_or_else(|error| Ending::Failed(format!("{:?}: {error:#}", call.manner)))
@@ -67,8 +71,14 @@ fn exchange(connection: &mut Connection, call: &Call) -> Result<Ending> {
     let whole = call.request.as_bytes();
     let (most, rest) = whole.split_at(whole.len() - 1);
     match call.manner {
-        Manner::HangsUpSending => return connection.send(most).map(|()| Ending::HungUp),
-        Manner::HangsUpWaiting => return connection.send(whole).map(|()| Ending::HungUp),
+        Manner::HangsUpSending => {
+            connection.send(most)?;
+            return Ok(Ending::HungUp);
+        }
+        Manner::HangsUpWaiting => {
+            connection.send(whole)?;
+            return Ok(Ending::HungUp);
+        }
         Manner::StallsSending(pause) => {
             connection.send(most)?;
             thread::sleep(pause);
@@ -108,7 +118,7 @@ fn read_stream(connection: &mut Connection, call: &Call) -> Result<Ending> {
 
 /// A resumed stream that repeats or skips a token has the wrong count.
 fn answered(call: &Call, tokens: u64) -> Result<Ending> {
-    let output_tokens = call.order.output_tokens;
+    let output_tokens = call.purchase.output_tokens;
     ensure!(tokens == u64::from(output_tokens), "the answer has {tokens} tokens instead of {output_tokens}");
     Ok(Ending::Answered)
 }

@@ -120,25 +120,22 @@ impl<'a> Cluster<'a> {
     fn reload(&self, missing: usize) -> Result<()> {
         let mut urls = self.replica_urls();
         urls.remove(missing);
-        self.gateway.write_config(&config(
-            self.rig,
-            &urls,
-            &self.replica_urls()[..self.prefillers],
-            &self.redis,
-            self.resume,
-        ))?;
-        self.order("/reload").map(drop)
-    }
-
-    fn upgrade(&mut self) -> Result<()> {
-        let report = self.order("/upgrade")?;
-        let successor = report.split(' ').find_map(|word| word.parse().ok());
-        let successor = Process(successor.with_context(|| format!("{report} names no process"))?);
-        self.replaced.push(std::mem::replace(&mut self.serving, successor));
+        let prefillers = &self.replica_urls()[..self.prefillers];
+        self.gateway.write_config(&config(self.rig, &urls, prefillers, &self.redis, self.resume))?;
+        self.instruct("/reload")?;
         Ok(())
     }
 
-    fn order(&self, path: &str) -> Result<String> {
+    fn upgrade(&mut self) -> Result<()> {
+        let report = self.instruct("/upgrade")?;
+        let successor = report.split(' ').find_map(|word| word.parse().ok());
+        let successor = Process(successor.with_context(|| format!("{report} names no process"))?);
+        self.replaced.push(self.serving);
+        self.serving = successor;
+        Ok(())
+    }
+
+    fn instruct(&self, path: &str) -> Result<String> {
         let mut admin = Connection::open(rig::address(&self.gateway.admin_url), ORDER_TIMEOUT)?;
         admin.send(format!("POST {path} HTTP/1.1\r\nhost: localhost\r\nx-expediter-order: 1\r\n\r\n").as_bytes())?;
         let status = admin.read_head().with_context(|| format!("{path} got no answer"))?;
@@ -175,7 +172,8 @@ fn config(rig: &Rig, urls: &[String], prefillers: &[String], redis: &Redis, resu
     let mut pool = rig.pool(rig::MODEL, urls);
     pool.insert("resume".to_owned(), resume.into());
     let with_role = |url: &String| {
-        let (role, url) = (if prefillers.contains(url) { "prefill" } else { "decode" }, url.as_str());
+        let role = if prefillers.contains(url) { "prefill" } else { "decode" };
+        let url = url.as_str();
         toml! {
             url = url
             role = role

@@ -63,18 +63,23 @@ pub fn run(args: &Args) -> Result<()> {
     // A shard on each CPU, since nothing is timed.
     rig.cpus.gateway.extend(&rig.cpus.load);
     let mut rng = Rng::with_seed(args.seed);
-    let (mut violations, mut succeeded, mut wanted) = (Vec::new(), 0, 0);
+    let mut violations = Vec::new();
+    let mut succeeded = 0;
+    let mut wanted = 0;
     for resume in [false, true] {
         let mode = if resume { "Resume on" } else { "Resume off" };
         println!("{mode}");
         let (tally, found) = run_acts(args, &rig, resume, &mut rng)?;
         println!("  {tally}");
         violations.extend(found.into_iter().map(|violation| format!("{mode}: {violation}")));
-        (succeeded, wanted) = (succeeded + tally.answered, wanted + tally.wanted());
+        succeeded += tally.answered;
+        wanted += tally.wanted();
     }
     let success = 100.0 * succeeded as f64 / wanted as f64;
     println!("{succeeded} of the {wanted} requests whose clients stayed succeeded: {success:.3}%");
-    violations.extend((success < args.min_success).then(|| format!("under {}% succeeded", args.min_success)));
+    if success < args.min_success {
+        violations.push(format!("under {}% succeeded", args.min_success));
+    }
     ensure!(violations.is_empty(), "seed {} found violations:\n{}", args.seed, violations.join("\n"));
     println!("No violation.");
     Ok(())
@@ -99,13 +104,20 @@ fn run_acts(args: &Args, rig: &Rig, resume: bool, rng: &mut Rng) -> Result<(Tall
 
     let records = audit::read_journal(&cluster.gateway.journal_folder())?;
     violations.extend(audit::judge_requests(&traffic.endings, &records, resume, traffic.prompt_tokens));
-    violations.extend(args.split.then(|| audit::judge_splits(&records)).flatten());
+    if args.split
+        && let Some(violation) = audit::judge_splits(&records)
+    {
+        violations.push(violation);
+    }
     // One replica is sick for most of that act, and a stream that it breaks cannot be saved without resume.
     let while_sick = Tally::new(&Vec::from_iter(traffic.endings.drain(first..sick)), &[]);
-    let (answered, wanted) = (while_sick.answered, while_sick.wanted());
+    let answered = while_sick.answered;
+    let wanted = while_sick.wanted();
     println!("  beside sick replicas, {answered} of {wanted} were answered");
     let has_harmed_many = (wanted - answered) * REPLICAS > wanted;
-    violations.extend(has_harmed_many.then(|| "sick replicas failed more than one replica's share".to_owned()));
+    if has_harmed_many {
+        violations.push("sick replicas failed more than one replica's share".to_owned());
+    }
     Ok((Tally::new(&traffic.endings, &records), violations))
 }
 

@@ -103,7 +103,9 @@ pub fn leftovers(cluster: &Cluster, at_first: Footprint, max_growth_mb: u32) -> 
         let footprint = Footprint::now(cluster)?;
         let mut held = still_held(cluster)?;
         let has_grown = footprint.has_outgrown(at_first, u64::from(max_growth_mb) * 1_000_000);
-        held.extend(has_grown.then(|| format!("the gateway began with {at_first}, and ends with {footprint}")));
+        if has_grown {
+            held.push(format!("the gateway began with {at_first}, and ends with {footprint}"));
+        }
         if held.is_empty() || started.elapsed() > SETTLING_TIMEOUT {
             println!("  at rest: {footprint}");
             return Ok(held);
@@ -127,15 +129,23 @@ fn still_held(cluster: &Cluster) -> Result<Vec<String>> {
     }
     let tenants = status["tenants"].as_object().context("the status has no tenants")?;
     figures.extend(tenants.iter().map(|(name, tenant)| (format!("slots of {name}"), &tenant["in_flight"])));
-    let held = figures.into_iter().filter(|(_, figure)| **figure != 0);
-    let mut held = Vec::from_iter(held.map(|(name, figure)| format!("at rest there are {figure} {name}")));
+    let mut held = Vec::new();
+    for (name, figure) in figures {
+        if *figure != 0 {
+            held.push(format!("at rest there are {figure} {name}"));
+        }
+    }
 
     held.extend(slots_in_redis(cluster.redis.port)?);
-    let in_use = replica_rows(&status)
-        .filter(|row| row["role"] == "prefill" && has_leases(row["name"].as_str().unwrap_or_default()));
-    held.extend(in_use.map(|row| format!("{} still holds a lease", row["name"])));
+    for row in replica_rows(&status) {
+        if row["role"] == "prefill" && has_leases(row["name"].as_str().unwrap_or_default()) {
+            held.push(format!("{} still holds a lease", row["name"]));
+        }
+    }
     let is_back = status["redis"]["is_degraded"] == false;
-    held.extend((!is_back).then(|| "the gateway has not gone back to Redis".to_owned()));
+    if !is_back {
+        held.push("the gateway has not gone back to Redis".to_owned());
+    }
     let down = replica_rows(&status).filter(|row| row["healthy"] != true);
     held.extend(down.map(|row| format!("{} has not been readmitted", row["name"])));
     let lingering = cluster.replaced.iter().filter(|process| process.is_running());
@@ -158,7 +168,10 @@ fn slots_in_redis(port: u16) -> Result<Vec<String>> {
     let mut redis = redis::Client::open(("127.0.0.1", port))?.get_connection_with_timeout(SETTLING_TIMEOUT)?;
     redis.set_read_timeout(Some(SETTLING_TIMEOUT))?;
     let keys: Vec<String> = redis.keys("*:tenant:*")?;
-    let mut held = Vec::from_iter(keys.is_empty().then(|| "Redis knows no tenant".to_owned()));
+    if keys.is_empty() {
+        return Ok(vec!["Redis knows no tenant".to_owned()]);
+    }
+    let mut held = Vec::new();
     for key in keys {
         let fields: BTreeMap<String, String> = redis.hgetall(&key)?;
         let reports = fields.iter().filter(|(field, _)| field.starts_with("gateway:"));

@@ -10,7 +10,7 @@ use fastrand::Rng;
 use loadgen::workload::{Role, Segment};
 use serde_json::json;
 
-use super::client::{self, Call, Ending, Manner, Order};
+use super::client::{self, Call, Ending, Manner, Purchase};
 use super::cluster::TENANTS;
 use crate::rig::{self, MODEL, Rig};
 
@@ -33,7 +33,7 @@ pub struct Traffic {
     prompts: Vec<String>,
     pub prompt_tokens: u32,
     /// Of every request so far. Its position here is its `x-request-id`.
-    pub endings: Vec<(Order, Ending)>,
+    pub endings: Vec<(Purchase, Ending)>,
 }
 
 impl Traffic {
@@ -51,26 +51,39 @@ impl Traffic {
     /// Sends until there have been `total` requests and `meanwhile` has returned. It is told whether
     /// the first is so. A gateway that falls behind slows the clients down.
     pub fn send_during(&mut self, total: usize, meanwhile: impl FnOnce(&dyn Fn() -> bool) -> Result<()>) -> Result<()> {
-        let (first, started) = (self.endings.len(), Instant::now());
-        let (next, end, is_over) = (AtomicUsize::new(first), AtomicUsize::new(total), AtomicBool::new(false));
+        let first = self.endings.len();
+        let started = Instant::now();
+        let next = AtomicUsize::new(first);
+        let end = AtomicUsize::new(total);
+        let is_over = AtomicBool::new(false);
         let client = || {
-            let (mut connection, mut endings) = (None, Vec::new());
+            let mut connection = None;
+            let mut endings = Vec::new();
             let take = |id: usize| (!is_over.load(Relaxed) || id < end.load(Relaxed)).then_some(id + 1);
             while let Ok(id) = next.fetch_update(Relaxed, Relaxed, take) {
                 thread::sleep(
                     Duration::from_secs_f64((id - first) as f64 / self.rate).saturating_sub(started.elapsed()),
                 );
                 let call = self.call(id);
-                endings.push((id, (call.order, client::call(&self.address, &mut connection, &call))));
+                endings.push((id, (call.purchase, client::call(&self.address, &mut connection, &call))));
             }
             endings
         };
         let (outcome, mut endings) = thread::scope(|scope| {
             let clients = Vec::from_iter((0..CLIENTS).map(|_| scope.spawn(client)));
-            let outcome = meanwhile(&|| next.load(Relaxed) >= total).inspect_err(|_| end.store(0, Relaxed));
+            let outcome = meanwhile(&|| next.load(Relaxed) >= total);
+            if outcome.is_err() {
+                end.store(0, Relaxed);
+            }
             is_over.store(true, Relaxed);
-            let joined = clients.into_iter().map(|client| client.join());
-            (outcome, Vec::from_iter(joined.flat_map(|ended| ended.unwrap_or_else(|p| std::panic::resume_unwind(p)))))
+            let mut endings = Vec::new();
+            for client in clients {
+                match client.join() {
+                    Ok(ended) => endings.extend(ended),
+                    Err(panic) => std::panic::resume_unwind(panic),
+                }
+            }
+            (outcome, endings)
         });
         endings.sort_by_key(|(id, _)| *id);
         self.endings.extend(endings.into_iter().map(|(_, ending)| ending));
@@ -91,7 +104,8 @@ impl Traffic {
             _ => Manner::Streams,
         };
         let output_tokens = if is_long { LONG_ANSWER_TOKENS } else { SHORT_ANSWER_TOKENS };
-        let (prompt, tenant) = (rng.usize(..self.prompts.len()), rng.u32(..TENANTS));
+        let prompt = rng.usize(..self.prompts.len());
+        let tenant = rng.u32(..TENANTS);
         let body = json!({
             "model": MODEL,
             "cache_salt": (self.prompt_tokens == SPLIT_PROMPT_TOKENS).then(|| id.to_string()),
@@ -100,6 +114,6 @@ impl Traffic {
             "messages": [{"role": "user", "content": self.prompts[prompt]}],
         });
         let request = rig::chat_request(tenant, &format!("x-request-id: {id}\r\n"), &body.to_string());
-        Call { request, manner, order: Order { tenant, prompt, output_tokens } }
+        Call { request, manner, purchase: Purchase { tenant, prompt, output_tokens } }
     }
 }

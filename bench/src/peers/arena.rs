@@ -86,15 +86,21 @@ impl<'a> Arena<'a> {
 
     /// This build and any others, all with `config`, and then the chosen of `peers`.
     pub fn line_up(&self, config: &toml::Table, peers: &[Contender], replicas: &Replicas) -> Result<Vec<Proxy>> {
-        let ours = std::iter::once(Proxy::gateway(&self.rig, Contender::Expediter.name(), config));
-        let others = self.args.other_build.iter().map(|program| Proxy::other_build(&self.rig, program, config));
-        ours.chain(others).chain(self.chosen(peers).map(|peer| self.start(peer, replicas))).collect()
+        let mut proxies = vec![Proxy::gateway(&self.rig, Contender::Expediter.name(), config)?];
+        for program in &self.args.other_build {
+            proxies.push(Proxy::other_build(&self.rig, program, config)?);
+        }
+        for peer in self.chosen(peers) {
+            proxies.push(self.start(peer, replicas)?);
+        }
+        Ok(proxies)
     }
 
     /// A round's load. Each has a new seed, or a proxy would have seen its unique text before.
     pub fn plan(&self, proxy: &Proxy, mix: Mix, arrivals: Arrivals) -> Plan {
         let workload = Workload::new(Source::Mix(mix), arrivals, self.last_seed.fetch_add(1, Relaxed) + 1);
-        let (targets, prose) = (vec![proxy.target.clone()], Arc::clone(&self.rig.prose));
+        let targets = vec![proxy.target.clone()];
+        let prose = Arc::clone(&self.rig.prose);
         Plan {
             keys: proxy.keys.clone(),
             warm_up: self.args.duration / 8,
@@ -107,7 +113,8 @@ impl<'a> Arena<'a> {
     /// Fills the proxy's caches and its pools of connections.
     pub fn warm_up(&self, proxy: &Proxy, mix: Mix, rate: f64) -> Result<()> {
         let plan = self.plan(proxy, mix, Arrivals::Even(rate));
-        measure(proxy, &Plan { warm_up: Duration::ZERO, duration: self.args.duration / 2, ..plan }).map(drop)
+        measure(proxy, &Plan { warm_up: Duration::ZERO, duration: self.args.duration / 2, ..plan })?;
+        Ok(())
     }
 
     /// Each side's rounds. The order turns round every time, so that the host's drift falls on all alike.
@@ -141,7 +148,13 @@ pub fn during<T>(proxy: &Proxy, plan: &Plan, watch: impl FnOnce() -> Result<T>) 
     let progress = Arc::<Progress>::default();
     thread::scope(|scope| {
         let load = scope.spawn(|| plan.run(&progress));
-        let seen = watch().inspect_err(|_| progress.stop())?;
+        let seen = match watch() {
+            Ok(seen) => seen,
+            Err(error) => {
+                progress.stop();
+                return Err(error);
+            }
+        };
         let report = load.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
         check(proxy, &report)?;
         Ok((report, seen))

@@ -26,7 +26,8 @@ pub fn run(arena: &Arena) -> Result<Finding> {
     let contenders = Vec::from_iter(arena.chosen(&[Expediter, Smg, VllmRouter]));
     let title = format!("Highest rate with under {MAX_ADDED_MS} ms added at p99");
     let mut finding = Finding::new(title, contenders.iter().map(|contender| contender.name()));
-    let (mut rates, first_rate) = (Vec::new(), arena.args.rate / 10.0);
+    let mut rates = Vec::new();
+    let first_rate = arena.args.rate / 10.0;
     let mut is_router_understated = false;
     for contender in contenders {
         // One at a time, so that none is still working off a backlog while the next is timed.
@@ -35,16 +36,19 @@ pub fn run(arena: &Arena) -> Result<Finding> {
         let mut load_ran_out = false;
         let rate = search(first_rate, |rate| {
             let verdict = try_rate(arena, &proxy, &direct, rate)?;
-            if verdict != Verdict::Carried {
-                load_ran_out = verdict == Verdict::LoadRanOut;
+            if verdict != RateVerdict::Carried {
+                load_ran_out = verdict == RateVerdict::LoadRanOut;
             }
-            Ok(verdict == Verdict::Carried)
+            Ok(verdict == RateVerdict::Carried)
         })?;
         proxy.check()?;
         rates.push(vec![rate]);
         is_router_understated |= load_ran_out && contender != Expediter;
-        let note = format!("The load's CPU ran out before that of {}, so its rate is a lower bound.", proxy.name);
-        finding.notes.extend(load_ran_out.then_some(note));
+        if load_ran_out {
+            finding
+                .notes
+                .push(format!("The load's CPU ran out before that of {}, so its rate is a lower bound.", proxy.name));
+        }
     }
     let rates = finding.figure("Requests/s", &rates, |&rate| rate);
     let against_better = LLM_ROUTERS.into_iter().filter_map(|router| rates.ratio(EXPEDITER, router)).reduce(f64::min);
@@ -55,29 +59,29 @@ pub fn run(arena: &Arena) -> Result<Finding> {
 }
 
 #[derive(PartialEq)]
-enum Verdict {
+enum RateVerdict {
     Carried,
     TooSlow,
     /// The replicas were too slow at this rate even without a proxy.
     LoadRanOut,
 }
 
-fn try_rate(arena: &Arena, proxy: &Proxy, direct: &[Target], rate: f64) -> Result<Verdict> {
-    let p99 = |report: &Report| report.end_to_end_ms.filter(|_| report.failed() == 0).map(|times| times.p99);
-    let mut verdict = Verdict::TooSlow;
+fn try_rate(arena: &Arena, proxy: &Proxy, direct: &[Target], rate: f64) -> Result<RateVerdict> {
+    let p99 = |report: &Report| if report.failed() == 0 { Some(report.end_to_end_ms?.p99) } else { None };
+    let mut verdict = RateVerdict::TooSlow;
     for _ in 0..TRIES {
         let plan = arena.plan(proxy, shared_prompts(), Arrivals::Poisson(rate));
         let plan = Plan { duration: plan.duration / 2, ..plan };
         let through = plan.run(&Arc::default())?;
         // No baseline is below zero, so none is needed.
         if p99(&through).is_some_and(|p99| p99 < MAX_ADDED_MS) {
-            return Ok(Verdict::Carried);
+            return Ok(RateVerdict::Carried);
         }
         let baseline = Plan { targets: direct.to_vec(), ..plan }.run(&Arc::default())?;
         verdict = match (p99(&through), p99(&baseline).filter(|p99| *p99 < MAX_ADDED_MS)) {
-            (_, None) => Verdict::LoadRanOut,
-            (Some(through), Some(baseline)) if through - baseline < MAX_ADDED_MS => return Ok(Verdict::Carried),
-            _ => Verdict::TooSlow,
+            (_, None) => RateVerdict::LoadRanOut,
+            (Some(through), Some(baseline)) if through - baseline < MAX_ADDED_MS => return Ok(RateVerdict::Carried),
+            _ => RateVerdict::TooSlow,
         };
     }
     Ok(verdict)
@@ -85,16 +89,22 @@ fn try_rate(arena: &Arena, proxy: &Proxy, direct: &[Target], rate: f64) -> Resul
 
 /// The highest rate found to be carried, or zero.
 fn search(first_rate: f64, mut is_carried: impl FnMut(f64) -> Result<bool>) -> Result<f64> {
-    let (mut carried, mut too_high) = (0.0, first_rate);
+    let mut carried = 0.0;
+    let mut too_high = first_rate;
     for _ in 0..MAX_DOUBLINGS {
         if !is_carried(too_high)? {
             break;
         }
-        (carried, too_high) = (too_high, 2.0 * too_high);
+        carried = too_high;
+        too_high *= 2.0;
     }
     for _ in 0..BISECTIONS {
         let rate = if carried > 0.0 { (carried * too_high).sqrt() } else { too_high / 2.0 };
-        *(if is_carried(rate)? { &mut carried } else { &mut too_high }) = rate;
+        if is_carried(rate)? {
+            carried = rate;
+        } else {
+            too_high = rate;
+        }
     }
     Ok(carried)
 }

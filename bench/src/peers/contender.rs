@@ -70,7 +70,9 @@ enum Server {
 
 impl Proxy {
     pub fn start(rig: &Rig, installed: &Path, contender: Contender, replicas: &[String]) -> Result<Self> {
-        let (name, port, folder) = (contender.name(), rig::free_port()?, tempfile::tempdir()?);
+        let name = contender.name();
+        let port = rig::free_port()?;
+        let folder = tempfile::tempdir()?;
         let write_config = |template: &str, server: fn((usize, &str)) -> String| {
             let servers: String = replicas.iter().map(|url| rig::address(url)).enumerate().map(server).collect();
             let path = folder.path().join("config");

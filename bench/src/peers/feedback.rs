@@ -65,7 +65,9 @@ pub fn sick(arena: &Arena) -> Result<Finding> {
     for sicknesses in Sickness::value_variants().chunks(POOLS_AT_ONCE) {
         thread::scope(|scope| {
             let runs = Vec::from_iter(sicknesses.iter().map(|&it| scope.spawn(move || beside_one_sick(arena, it))));
-            reports.extend(runs.into_iter().map(|run| run.join().unwrap_or_else(|it| std::panic::resume_unwind(it))));
+            for run in runs {
+                reports.push(run.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+            }
         });
     }
     let reports = reports.into_iter().collect::<Result<Vec<_>>>()?;

@@ -96,14 +96,18 @@ impl fmt::Display for Finding {
         for (index, side) in self.sides.iter().enumerate() {
             write!(f, "| {side} |")?;
             for Spread { median, min, max } in self.figures.iter().map(|figure| figure.values[index]) {
-                match min < max {
-                    true => write!(f, " {} ({} to {}) |", rounded(median), rounded(min), rounded(max))?,
-                    false => write!(f, " {} |", rounded(median))?,
+                if min < max {
+                    write!(f, " {} ({} to {}) |", rounded(median), rounded(min), rounded(max))?;
+                } else {
+                    write!(f, " {} |", rounded(median))?;
                 }
             }
             writeln!(f)?;
         }
-        self.notes.iter().try_for_each(|note| writeln!(f, "\n{note}"))
+        for note in &self.notes {
+            writeln!(f, "\n{note}")?;
+        }
+        Ok(())
     }
 }
 
@@ -117,7 +121,8 @@ pub fn targets(findings: &[Finding]) -> String {
                 Bound::Under(bound) => ("under", bound),
                 Bound::AtLeast(bound) => ("at least", bound),
             };
-            let (measured, bound) = (rounded(*measured), (bound * 100.0).round() / 100.0);
+            let measured = rounded(*measured);
+            let bound = (bound * 100.0).round() / 100.0;
             let verdict = if *is_met { "met" } else { "**missed**" };
             // Writing to a string cannot fail.
             let _ = writeln!(table, "| {} | {name} | {measured} | {words} {bound} | {verdict} |", finding.title);

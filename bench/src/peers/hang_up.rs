@@ -23,7 +23,8 @@ const BETWEEN_PROBES: Duration = Duration::from_millis(5);
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn run(arena: &Arena) -> Result<Finding> {
-    let (rig, rate) = (&arena.rig, arena.args.rate / 2.0);
+    let rig = &arena.rig;
+    let rate = arena.args.rate / 2.0;
     let replicas = arena.paced_replicas(Duration::ZERO, 0)?;
     // After its first token a stream is silent, so no failed write can tell the gateway that its client left.
     let silent = rig.replicas(1, &["--model", MODEL, "--fixed-pace", "1m", "--kv-tokens", "65536"])?;
@@ -36,7 +37,8 @@ pub fn run(arena: &Arena) -> Result<Finding> {
     let rounds = arena.rounds(std::slice::from_ref(&gateway), |gateway| {
         let plan = arena.plan(gateway, shared_prompts(), Arrivals::Poisson(rate));
         let (_, mut delays) = arena::during(gateway, &plan, || {
-            let (end, mut delays) = (Instant::now() + plan.duration, Vec::new());
+            let end = Instant::now() + plan.duration;
+            let mut delays = Vec::new();
             while delays.is_empty() || Instant::now() < end {
                 thread::sleep(BETWEEN_PROBES);
                 delays.push(probe(rig::address(&gateway.url), &closes)?);
@@ -71,11 +73,13 @@ fn probe(gateway: &str, closes: &Receiver<Instant>) -> Result<Duration> {
 
 /// Gives the tap's URL, and the times at which connections that carried a POST were closed.
 fn start_tap(replica: String) -> Result<(String, Receiver<Instant>)> {
-    let (listener, (sender, closes)) = (TcpListener::bind(ANY_PORT)?, mpsc::channel());
+    let listener = TcpListener::bind(ANY_PORT)?;
+    let (sender, closes) = mpsc::channel();
     let url = format!("http://{}", listener.local_addr()?);
     thread::spawn(move || {
         for gateway in listener.incoming().map_while(Result::ok) {
-            let (replica, sender) = (replica.clone(), sender.clone());
+            let replica = replica.clone();
+            let sender = sender.clone();
             thread::spawn(move || forward(gateway, TcpStream::connect(replica)?, &sender));
         }
     });
@@ -85,9 +89,11 @@ fn start_tap(replica: String) -> Result<(String, Receiver<Instant>)> {
 fn forward(mut gateway: TcpStream, mut replica: TcpStream, closes: &Sender<Instant>) -> io::Result<()> {
     gateway.set_nodelay(true)?;
     replica.set_nodelay(true)?;
-    let (mut from, mut to) = (replica.try_clone()?, gateway.try_clone()?);
+    let mut from = replica.try_clone()?;
+    let mut to = gateway.try_clone()?;
     thread::spawn(move || io::copy(&mut from, &mut to).and_then(|_| to.shutdown(Shutdown::Write)));
-    let (mut buffer, mut is_probe) = ([0; 4_096], false);
+    let mut buffer = [0; 4_096];
+    let mut is_probe = false;
     while let Ok(length @ 1..) = gateway.read(&mut buffer) {
         is_probe |= buffer[..length].starts_with(b"POST");
         replica.write_all(&buffer[..length])?;

@@ -27,7 +27,8 @@ pub fn from_pypi(folder: &Path, program: &str) -> Result<Command> {
     let venv = once(folder.join("venv"), |venv| {
         output(Command::new("python3").args(["-m", "venv"]).arg(venv))?;
         let packages = [format!("smg=={SMG_VERSION}"), format!("vllm-router=={VLLM_ROUTER_VERSION}")];
-        output(Command::new(venv.join("bin/python")).args(["-m", "pip", "install", "--quiet"]).args(packages)).map(drop)
+        output(Command::new(venv.join("bin/python")).args(["-m", "pip", "install", "--quiet"]).args(packages))?;
+        Ok(())
     })?;
     let mut command = Command::new(venv.join("bin/python"));
     command.arg(venv.join("bin").join(program));

@@ -145,10 +145,16 @@ pub fn run(args: &Args) -> Result<()> {
     println!("{method}\n");
 
     // A scenario that fails does not cost the others their results.
-    let (mut findings, mut failures) = (Vec::new(), Vec::new());
+    let mut findings = Vec::new();
+    let mut failures = Vec::new();
     for scenario in if args.scenarios.is_empty() { Scenario::value_variants() } else { &args.scenarios } {
         match scenario.run(&arena) {
-            Ok(found) => findings.extend(found.into_iter().inspect(|finding| println!("{finding}"))),
+            Ok(found) => {
+                for finding in found {
+                    println!("{finding}");
+                    findings.push(finding);
+                }
+            }
             Err(error) => {
                 let failure = format!("{scenario:?} failed: {error:#}\n");
                 println!("{failure}");

@@ -72,8 +72,10 @@ pub fn tenants(arena: &Arena) -> Result<Finding> {
     const ONE: &str = "One tenant";
     const REDIS: &str = "One tenant, Redis";
     const MANY: &str = "Many tenants";
-    let (rig, count) = (&arena.rig, arena.args.tenants);
-    let (replicas, redis) = (arena.paced_replicas(Duration::ZERO, 0)?, Redis::start(rig, rig::free_port()?)?);
+    let rig = &arena.rig;
+    let count = arena.args.tenants;
+    let replicas = arena.paced_replicas(Duration::ZERO, 0)?;
+    let redis = Redis::start(rig, rig::free_port()?)?;
     let mut with_redis = rig.config(&replicas.urls, &tenant_keys(1));
     with_redis.extend(redis.table());
     let proxies = [
@@ -91,7 +93,9 @@ pub fn tenants(arena: &Arena) -> Result<Finding> {
 }
 
 fn compare(arena: &Arena, proxies: &[Proxy], work: &str, mix: Mix, rate: f64) -> Result<Costs> {
-    proxies.iter().try_for_each(|proxy| arena.warm_up(proxy, mix, rate))?;
+    for proxy in proxies {
+        arena.warm_up(proxy, mix, rate)?;
+    }
     let runs =
         arena.rounds(proxies, |proxy| arena::measure(proxy, &arena.plan(proxy, mix, Arrivals::Poisson(rate))))?;
     let mut finding = Finding::new(format!("{rate} requests/s, {work}"), arena::names(proxies));
@@ -99,8 +103,9 @@ fn compare(arena: &Arena, proxies: &[Proxy], work: &str, mix: Mix, rate: f64) ->
     finding.figure("p50, ms", &runs, Run::p50_ms);
     let p99 = finding.figure("p99, ms", &runs, Run::p99_ms);
     for (proxy, runs) in proxies.iter().zip(&runs) {
-        let why = runs.iter().find_map(|run| run.report.generator_bottleneck.as_ref());
-        finding.notes.extend(why.map(|why| format!("In a round of {} the load generator lagged: {why}.", proxy.name)));
+        if let Some(why) = runs.iter().find_map(|run| run.report.generator_bottleneck.as_ref()) {
+            finding.notes.push(format!("In a round of {} the load generator lagged: {why}.", proxy.name));
+        }
     }
     Ok(Costs { finding, cpu, p99 })
 }

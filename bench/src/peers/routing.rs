@@ -20,8 +20,11 @@ pub const SEED: u64 = 101;
 pub const TIMEOUT: Duration = Duration::from_secs(100);
 
 pub fn run(arena: &Arena) -> Result<Finding> {
-    let (rig, rate, duration) = (&arena.rig, arena.args.routing_rate, arena.args.routing_duration);
-    let (mut names, mut reports) = (Vec::new(), Vec::new());
+    let rig = &arena.rig;
+    let rate = arena.args.routing_rate;
+    let duration = arena.args.routing_duration;
+    let mut names = Vec::new();
+    let mut reports = Vec::new();
     for contender in arena.chosen(&[Expediter, Smg, SmgPrefixHash, VllmRouter, Nginx]) {
         let flags = ["--profile", "linear", "--kv-tokens", "224000"];
         let mut replicas = rig.tokenizing_replicas(REPLICAS, &flags)?;
@@ -34,7 +37,8 @@ pub fn run(arena: &Arena) -> Result<Finding> {
         let mut plan = Plan { warm_up: duration, duration, timeout: TIMEOUT, ..plan };
         plan.workload.seed = SEED;
         reports.push(vec![plan.run(&Arc::default())?]);
-        proxy.check().and(replicas.child.check_running())?;
+        proxy.check()?;
+        replicas.child.check_running()?;
         names.push(proxy.name);
     }
 
@@ -51,10 +55,12 @@ pub fn run(arena: &Arena) -> Result<Finding> {
     finding.figure("p99 TTFT, ms", &reports, |report| report.ttft_ms.map_or(f64::NAN, |ttft| ttft.p99));
     finding.target("Served in time, %", in_time.of(EXPEDITER), Bound::AtLeast(99.0));
     for (name, report) in names.iter().zip(reports.iter().flatten()) {
-        finding
-            .notes
-            .extend(report.errors.iter().map(|errors| format!("{name}: {} × {}.", errors.count, errors.cause)));
-        finding.notes.extend(report.generator_bottleneck.iter().map(|why| format!("{name}: the load lagged: {why}.")));
+        for errors in &report.errors {
+            finding.notes.push(format!("{name}: {} × {}.", errors.count, errors.cause));
+        }
+        if let Some(why) = &report.generator_bottleneck {
+            finding.notes.push(format!("{name}: the load lagged: {why}."));
+        }
     }
     Ok(finding)
 }

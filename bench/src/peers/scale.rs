@@ -19,7 +19,8 @@ const IN_PROPORTION: Bound = Bound::AtMost(12.0);
 pub fn prompts(arena: &Arena) -> Result<Finding> {
     let replicas = arena.paced_replicas(Duration::ZERO, 0)?;
     tenfold("prompt tokens", 10 * PROMPT_TOKENS, ["CPU per request, µs", "Resident MB"], |tokens| {
-        let (gateway, rate) = (arena.start(Expediter, &replicas)?, arena.args.rate / 25.0);
+        let gateway = arena.start(Expediter, &replicas)?;
+        let rate = arena.args.rate / 25.0;
         arena.warm_up(&gateway, unique_prompts(tokens), rate)?;
         let run = arena::measure(&gateway, &arena.plan(&gateway, unique_prompts(tokens), Arrivals::Poisson(rate)))?;
         Ok([run.cpu_micros(), gateway.process().resident_bytes()? as f64 / 1e6])

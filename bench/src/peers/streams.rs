@@ -36,7 +36,9 @@ pub struct Held {
 pub fn events(arena: &Arena) -> Result<Finding> {
     const GROUPED: &str = "Expediter, 4 tokens an event";
     const ANSWER_TOKENS: u32 = 300;
-    let (streams, lifetime, window) = (arena.args.streams.get(), PACE * ANSWER_TOKENS, arena.args.duration);
+    let streams = arena.args.streams.get();
+    let lifetime = PACE * ANSWER_TOKENS;
+    let window = arena.args.duration;
     let replicas = arena.paced_replicas(PACE, streams)?;
     let mut config = arena.rig.config(&replicas.urls, &tenant_keys(1));
     let mut proxies = arena.line_up(&config, &[Nginx, Haproxy, Smg, VllmRouter], &replicas)?;
@@ -62,10 +64,11 @@ pub fn events(arena: &Arena) -> Result<Finding> {
     let cpu = finding.figure("CPU per token, µs", &rounds, |held| held.cpu_share * 1e6 / per_second);
     let gap = finding.figure("p99 gap between events, ms", &rounds, |held| gap_p99_ms(&held.report));
     let delay = finding.figure("p50 delay of a token, ms", &rounds, |held| {
-        held.report
-            .token_delay_ms
-            .filter(|_| held.report.tokens.output_events >= held.report.tokens.output)
-            .map_or(f64::NAN, |delays| delays.p50)
+        match held.report.token_delay_ms {
+            // Tokens that come in groups have no delay of their own.
+            Some(delays) if held.report.tokens.output_events >= held.report.tokens.output => delays.p50,
+            _ => f64::NAN,
+        }
     });
     finding.target("CPU per token, × nginx's", cpu.ratio(EXPEDITER, NGINX), AtMost(0.9));
     finding.target("CPU per token in groups of four, × nginx's", cpu.ratio(GROUPED, NGINX), AtMost(0.35));
@@ -99,9 +102,11 @@ pub fn hold_afresh(arena: &Arena, contender: Contender, streams: u32) -> Result<
 }
 
 fn hold(arena: &Arena, proxy: &Proxy, streams: u32) -> Result<Held> {
-    let (process, window) = (proxy.process(), arena.args.duration);
+    let process = proxy.process();
+    let window = arena.args.duration;
     // Thousands of streams take seconds to open even so.
-    let (rate, pace) = (arena.args.rate / 2.0, SLOW_PACE);
+    let rate = arena.args.rate / 2.0;
+    let pace = SLOW_PACE;
     let opening = Duration::try_from_secs_f64(f64::from(streams) / rate)?;
     let lifetime = opening + OPENING_MARGIN + window + CLOSING_MARGIN;
     let tokens = lifetime.div_duration_f64(pace).ceil() as u32 + 1;
@@ -130,7 +135,8 @@ pub fn large_prompts(arena: &Arena) -> Result<Finding> {
     const LARGE_TOKENS: u32 = 32_000;
     /// A stream lasts a second, so as many start each second as are open.
     const OUTPUT_TOKENS: u32 = 50;
-    let (streams, lifetime) = (arena.args.streams.get(), PACE * OUTPUT_TOKENS);
+    let streams = arena.args.streams.get();
+    let lifetime = PACE * OUTPUT_TOKENS;
     let replicas = arena.paced_replicas(PACE, streams)?;
     let gateway = arena.start(Expediter, &replicas)?;
     let gaps = arena.rounds(&[false, true], |&with_large| {
@@ -139,8 +145,13 @@ pub fn large_prompts(arena: &Arena) -> Result<Finding> {
         let mix = Mix { output: Size::Exactly(1), ..unique_prompts(LARGE_TOKENS) };
         let large = arena.plan(&gateway, mix, Arrivals::Even(f64::from(streams) / 99.0));
         let large = Plan { warm_up: Duration::ZERO, duration: usual.duration + 2 * lifetime, ..large };
-        let send_large = || with_large.then(|| arena::measure(&gateway, &large)).transpose();
-        Ok(gap_p99_ms(&arena::during(&gateway, &usual, send_large)?.0))
+        let (report, ()) = arena::during(&gateway, &usual, || {
+            if with_large {
+                arena::measure(&gateway, &large)?;
+            }
+            Ok(())
+        })?;
+        Ok(gap_p99_ms(&report))
     })?;
     let mut finding = Finding::new(format!("{streams} streams, 1% of requests with {LARGE_TOKENS} tokens"), SIDES);
     let gap = finding.figure("p99 gap between the others' tokens, ms", &gaps, |&gap| gap);

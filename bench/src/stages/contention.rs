@@ -61,7 +61,8 @@ pub fn spend(limiter: &Limiter, now: Time) {
 
 pub fn compare(duration: Duration) -> Result<()> {
     let [.., first, second] = cpus::allowed()[..] else { bail!("comparing threads needs two CPUs") };
-    let (pools, tenants) = ([BusyPool::new(NOW), BusyPool::new(NOW)], [Limiter::new(CONTRACT), Limiter::new(CONTRACT)]);
+    let pools = [BusyPool::new(NOW), BusyPool::new(NOW)];
+    let tenants = [Limiter::new(CONTRACT), Limiter::new(CONTRACT)];
     let mut shards = [Shard::new(1), Shard::new(2)];
     // For each thread, its CPU, pool and tenant.
     let cases: [(&str, &[_]); 4] = [
@@ -76,7 +77,8 @@ pub fn compare(duration: Duration) -> Result<()> {
             let start = &Barrier::new(threads.len());
             let rate = thread::scope(|scope| {
                 let running = Vec::from_iter(threads.iter().zip(&mut shards).map(|(&(cpu, pool, tenant), shard)| {
-                    let (pool, tenant) = (&pools[pool], &tenants[tenant]);
+                    let pool = &pools[pool];
+                    let tenant = &tenants[tenant];
                     scope.spawn(move || {
                         let pinned = cpus::pin(&[cpu]);
                         start.wait();
@@ -98,7 +100,8 @@ pub fn compare(duration: Duration) -> Result<()> {
 }
 
 fn requests_per_second(shard: &mut Shard, pool: &BusyPool, tenant: &Limiter, duration: Duration) -> f64 {
-    let (started, before) = (Instant::now(), shard.routed);
+    let started = Instant::now();
+    let before = shard.routed;
     while started.elapsed() < duration {
         spend(tenant, shard::clock::now());
         shard.route(pool);

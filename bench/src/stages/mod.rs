@@ -42,11 +42,14 @@ impl Args {
         if !stage.contains(&self.filter) {
             return;
         }
-        let (started, mut batches) = (Instant::now(), Vec::new());
+        let started = Instant::now();
+        let mut batches = Vec::new();
         while batches.is_empty() || started.elapsed() < self.duration {
             let inputs: [I; BATCH] = std::array::from_fn(|_| input());
             let began = Instant::now();
-            inputs.iter().for_each(|input| drop(black_box(work(black_box(input)))));
+            for input in &inputs {
+                black_box(work(black_box(input)));
+            }
             batches.push(began.elapsed());
         }
         let nanos = Spread::over(&batches[batches.len() / 4..], |batch| batch.as_nanos() as f64 / BATCH as f64);

@@ -84,16 +84,21 @@ pub fn time_stages(args: &Args) -> Result<()> {
     args.time("response head", nothing, |()| {
         response::parse(RESPONSE_HEAD).expect("it is valid").expect("it is whole")
     });
-    let (mut ready, mut out, mut decoder) = (Vec::new(), Vec::new(), BodyDecoder::new(Framing::Chunked));
+    let mut ready = Vec::new();
+    let mut out = Vec::new();
+    let mut decoder = BodyDecoder::new(Framing::Chunked);
     let chunk = format!("{:x}\r\n{EVENT}\r\n", EVENT.len()).into_bytes();
     args.time("a token's chunk, decoded", || &chunk, |chunk| decoder.decode(chunk, |_| {}).expect("it is valid"));
-    let (mut events, mut relayed) = (None, 0);
+    let mut events = None;
+    let mut relayed = 0;
     args.time(
         "a token's chunk and event, relayed",
         || &chunk,
         |chunk| {
             // A stream's tally of text depends on its length, so each is as long as the usual answer.
-            events.take_if(|_| relayed % 300 == 0);
+            if relayed % 300 == 0 {
+                events = None;
+            }
             relayed += 1;
             let events =
                 events.get_or_insert_with(|| EventStream::new(Dialect::Chat, limits.max_event, ShownUsage::None, 1, 1));
