@@ -6,7 +6,6 @@ mod handle;
 pub mod hub;
 pub mod identity;
 pub mod kv_events;
-pub mod listings;
 pub mod members;
 mod poll;
 mod pool;
@@ -14,7 +13,6 @@ pub mod probe;
 mod queue;
 mod replica;
 pub mod scrape;
-mod settling;
 mod subscription;
 mod tokenizer;
 pub mod tokenizer_source;
@@ -150,7 +148,7 @@ impl Fleet {
     }
 
     /// Gives a pool the replicas that its file lists, unless a reload has meanwhile given it another file.
-    async fn relist(&self, name: &str, file: &Path, listed: Vec<ReplicaConfig>) -> Result<()> {
+    pub async fn relist(&self, name: &str, file: &Path, listed: Vec<ReplicaConfig>) -> Result<()> {
         let _turn = self.changing.lock().await;
         let mut config = Config::clone(&self.config());
         let pool = config.pools.get_mut(name).filter(|pool| pool.replicas_file.as_deref() == Some(file));

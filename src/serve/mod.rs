@@ -19,9 +19,8 @@ use self::systemd::notify;
 use self::upgrade::Predecessor;
 use crate::admin::{Action, Instruction};
 use crate::config::{Address, Config, Cpus, PoolConfig, ReplicaUrl};
-use crate::fleet::listings;
 use crate::process::{self, Task};
-use crate::table::discover;
+use crate::table::{discover, listings};
 
 #[derive(clap::Args)]
 pub struct Args {

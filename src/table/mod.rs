@@ -3,7 +3,9 @@
 pub mod discover;
 mod drains;
 mod handover;
+pub mod listings;
 mod models;
+mod settling;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};

@@ -13,9 +13,9 @@ use notify::{Event, RecursiveMode, Watcher};
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
-use super::Fleet;
 use super::settling::Settling;
 use crate::config::read_text;
+use crate::fleet::Fleet;
 
 /// Files are read this often even with no event, since a network file system sends none.
 const INTERVAL: Duration = Duration::from_millis(500);
