@@ -72,14 +72,21 @@ fn sources(events: &ZmqPort, replay: Option<&ZmqPort>) -> Value {
 /// The engine's hash of each block is its first token.
 fn stored(number: u32) -> Pack {
     let tokens = prompt(number).take(64);
-    let (hashes, tokens) = (tokens.clone().step_by(16).collect(), tokens.collect());
-    let fields: [(_, Pack); _] = [("type", "BlockStored".into()), ("block_hashes", hashes), ("token_ids", tokens)];
-    Pack::Map(fields.map(|(name, value)| (name.into(), value)).into())
+    let hashes = tokens.clone().step_by(16).collect();
+    event([("type", "BlockStored".into()), ("block_hashes", hashes), ("token_ids", tokens.collect())])
 }
 
-/// The prompt's last two blocks, in the older form.
+/// The prompt's last two blocks.
 fn tail_removed(number: u32) -> Pack {
-    Pack::Array(vec!["BlockRemoved".into(), [48, 32].map(|first| number * 1000 + first).into_iter().collect()])
+    removed([48, 32].map(|first| number * 1000 + first).into_iter().collect())
+}
+
+fn removed(hashes: Pack) -> Pack {
+    event([("type", "BlockRemoved".into()), ("block_hashes", hashes)])
+}
+
+fn event<const N: usize>(fields: [(&str, Pack); N]) -> Pack {
+    Pack::Map(fields.map(|(name, value)| (name.into(), value)).into())
 }
 
 #[test]
@@ -127,11 +134,15 @@ fn events_teach_one_gateway_what_another_sent_and_what_that_evicted() {
     let other = Gateway::start(&config);
     let owners = [json!({}), json!({"model": "a"}), json!({"model": "b", "cache_salt": "pepper"})];
     let requests = owners.map(|owner| completion(prompt(1), owner));
-    requests.iter().for_each(|request| assert_eq!(other.post(COMPLETIONS, request).status(), 200));
+    for request in &requests {
+        assert_eq!(other.post(COMPLETIONS, request).status(), 200);
+    }
 
     let gateway = Gateway::start(&config);
     gateway.await_status(&format!("{EVENTS}/sequence"), 2);
-    requests.iter().for_each(|request| assert_eq!(forecast(&gateway, request, || {}), [64, 64]));
+    for request in &requests {
+        assert_eq!(forecast(&gateway, request, || {}), [64, 64]);
+    }
     assert_eq!(forecast(&gateway, &completion(prompt(1), json!({"model": "b"})), || {}), [0, 0]);
 
     gateway.await_status(&format!("{EVENTS}/sequence"), 3);
@@ -190,14 +201,20 @@ fn a_publisher_that_starts_again_has_lost_its_cache() {
         let events = ZmqPort::bind();
         let rig = Rig::start("", sources(&events, replay.as_ref()));
         let mut subscriber = events.next_subscriber();
-        replay.iter().for_each(|replay| replay.replay(0, &[]));
+        if let Some(replay) = &replay {
+            replay.replay(0, &[]);
+        }
         subscriber.publish(5, &stored(1));
         rig.await_events("sequence", 5);
         drop(subscriber);
 
         let mut subscriber = events.next_subscriber();
         match &replay {
-            Some(replay) => (0..2).for_each(|_| replay.replay(0, &[(0, stored(2))])),
+            Some(replay) => {
+                for _ in 0..2 {
+                    replay.replay(0, &[(0, stored(2))]);
+                }
+            }
             None => subscriber.publish(0, &stored(2)),
         }
         subscriber.publish(1, &tail_removed(2));
@@ -211,7 +228,7 @@ fn bad_messages_are_reported_without_their_content_and_survived() {
     let events = ZmqPort::bind();
     let rig = Rig::start("", sources(&events, None));
     let mut subscriber = events.next_subscriber();
-    subscriber.publish(0, &Pack::Array(vec!["BlockRemoved".into(), "pepper".into()]));
+    subscriber.publish(0, &removed("pepper".into()));
     rig.await_events("problem", "a batch has no valid `block_hashes`");
     rig.gateway.await_log("KV events are being missed");
     assert!(!rig.gateway.log().contains("pepper"));

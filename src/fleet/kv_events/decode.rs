@@ -1,7 +1,6 @@
 //! Reads one batch of vLLM's KV events: MessagePack `[time, [event, …], rank]`.
 //!
-//! An event is a map with a `type`, or in older versions an array with the type first. Token ids and
-//! salts travel in clear, so an error never holds any of the input.
+//! An event is a map with a `type`. Token ids and salts travel in clear, so an error never holds any of the input.
 
 use rmpv::Value;
 use scheduler::blocks::BlockHash;
@@ -9,22 +8,6 @@ use scheduler::kv_events::{EngineHash, Event, Parent};
 
 /// rmpv counts two for each level, and a real batch has six levels at most.
 const MAX_DEPTH: usize = 32;
-
-/// The fields of each kind of event, in the order of the array form.
-const STORED: &[&str] = &[
-    "type",
-    "block_hashes",
-    "parent_block_hash",
-    "token_ids",
-    "block_size",
-    "lora_id",
-    "medium",
-    "lora_name",
-    "extra_keys",
-    "group_idx",
-    "kv_cache_spec_kind",
-];
-const REMOVED: &[&str] = &["type", "block_hashes", "medium", "group_idx"];
 
 /// The kinds of layer that keep every block of a prompt. The others keep a window, or one state.
 const FULL_ATTENTION: [&str; 3] = ["full_attention", "mla_attention", "sink_full_attention"];
@@ -50,17 +33,20 @@ pub fn decode(
     let batch = rmpv::decode::read_value_with_max_depth(&mut payload, MAX_DEPTH).or(Err(Malformed("MessagePack")))?;
     let mut events = Vec::new();
     for value in batch[1].as_array().ok_or(Malformed("events"))? {
-        let (stored, removed) = (Fields { value, order: STORED }, Fields { value, order: REMOVED });
-        let kind = stored.get("kv_cache_spec_kind").as_str();
-        if kind.is_some_and(|kind| FULL_ATTENTION.contains(&kind)) {
-            *group = group.or(stored.get("group_idx").as_u64());
+        let layer_kind = value["kv_cache_spec_kind"].as_str();
+        if group.is_none() && layer_kind.is_some_and(|kind| FULL_ATTENTION.contains(&kind)) {
+            *group = value["group_idx"].as_u64();
         }
         // An engine that names no kinds has its first group followed.
-        let followed = group.or(kind.is_none().then_some(0));
-        match stored.get("type").as_str().ok_or(Malformed("type"))? {
-            "BlockStored" if stored.is_followed(followed) => events.extend(stored.stored(&root)?),
-            "BlockRemoved" if removed.is_followed(followed) => {
-                events.push(Event::Removed(removed.list("block_hashes", hash)?))
+        let followed = if group.is_none() && layer_kind.is_none() { Some(0) } else { *group };
+        match value["type"].as_str().ok_or(Malformed("type"))? {
+            "BlockStored" if is_followed(value, followed) => {
+                if let Some(event) = stored(value, &root)? {
+                    events.push(event);
+                }
+            }
+            "BlockRemoved" if is_followed(value, followed) => {
+                events.push(Event::Removed(list(value, "block_hashes", hash)?));
             }
             // What came before no longer matters, so a batch sweeps the map once at most.
             "AllBlocksCleared" => events = vec![Event::Cleared],
@@ -70,49 +56,43 @@ pub fn decode(
     Ok(events)
 }
 
-struct Fields<'a> {
-    value: &'a Value,
-    order: &'static [&'static str],
+fn list<T>(event: &Value, name: &'static str, read: impl Fn(&Value) -> Option<T>) -> Result<Vec<T>, Malformed> {
+    let items = event[name].as_array().ok_or(Malformed(name))?;
+    items.iter().map(|item| read(item).ok_or(Malformed(name))).collect()
 }
 
-impl Fields<'_> {
-    /// Nil if absent, as are the fields that are newer than the engine.
-    fn get(&self, name: &str) -> &Value {
-        match self.order.iter().position(|field| *field == name) {
-            Some(index) if self.value.is_array() => &self.value[index],
-            _ => &self.value[name],
+/// An offloaded block is no cheap hit. A hybrid model reports each block once for each group of layers.
+fn is_followed(event: &Value, followed: Option<u64>) -> bool {
+    let is_on_gpu = event["medium"].as_str().is_none_or(|medium| medium == "GPU");
+    let is_local = event["locality"].as_str() != Some("REMOTE");
+    let is_in_group = event["group_idx"].as_u64().is_none_or(|group| Some(group) == followed);
+    is_on_gpu && is_local && is_in_group
+}
+
+/// `None` for the start of a chain whose owner is unknown.
+fn stored(event: &Value, root: impl Fn(Owner) -> BlockHash) -> Result<Option<Event>, Malformed> {
+    let hashes = list(event, "block_hashes", hash)?;
+    let token_ids = list(event, "token_ids", |id| id.as_u64()?.try_into().ok())?;
+    let parent = match &event["parent_block_hash"] {
+        Value::Nil => {
+            let Some(owner) = owner(event) else { return Ok(None) };
+            Parent::Root(root(owner))
         }
-    }
+        parent => Parent::Block(hash(parent).ok_or(Malformed("parent_block_hash"))?),
+    };
+    Ok(Some(Event::Stored { hashes, parent, token_ids }))
+}
 
-    fn list<T>(&self, name: &'static str, read: impl Fn(&Value) -> Option<T>) -> Result<Vec<T>, Malformed> {
-        self.get(name).as_array().and_then(|items| items.iter().map(read).collect()).ok_or(Malformed(name))
+/// `None` for an adapter that is given only by number.
+fn owner(event: &Value) -> Option<Owner<'_>> {
+    let adapter = event["lora_name"].as_str();
+    if adapter.is_none() && !event["lora_id"].is_nil() {
+        return None;
     }
-
-    /// An offloaded block is no cheap hit. A hybrid model reports each block once for each group of layers.
-    fn is_followed(&self, followed: Option<u64>) -> bool {
-        self.get("medium").as_str().is_none_or(|medium| medium == "GPU")
-            && self.get("locality").as_str() != Some("REMOTE")
-            && self.get("group_idx").as_u64().is_none_or(|group| Some(group) == followed)
-    }
-
-    fn stored(&self, root: impl Fn(Owner) -> BlockHash) -> Result<Option<Event>, Malformed> {
-        let hashes = self.list("block_hashes", hash)?;
-        let token_ids = self.list("token_ids", |id| id.as_u64()?.try_into().ok())?;
-        let parent = match self.get("parent_block_hash") {
-            Value::Nil => self.owner().map(root).map(Parent::Root),
-            parent => Some(Parent::Block(hash(parent).ok_or(Malformed("parent_block_hash"))?)),
-        };
-        Ok(parent.map(|parent| Event::Stored { hashes, parent, token_ids }))
-    }
-
-    /// `None` for an adapter that an older engine gives only by number.
-    fn owner(&self) -> Option<Owner<'_>> {
-        let adapter = self.get("lora_name").as_str();
-        // The first block's keys are untagged: the adapter's name, pairs for media, the salt, then digests.
-        let keys = self.get("extra_keys")[0].as_array().into_iter().flatten();
-        let salt = keys.skip(adapter.iter().len()).find_map(Value::as_str);
-        (adapter.is_some() || self.get("lora_id").is_nil()).then_some(Owner { adapter, salt })
-    }
+    // The first block's keys are untagged: the adapter's name, pairs for media, the salt, then digests.
+    let keys = event["extra_keys"][0].as_array().into_iter().flatten();
+    let salt = keys.skip(usize::from(adapter.is_some())).find_map(Value::as_str);
+    Some(Owner { adapter, salt })
 }
 
 /// An integer, which older engines sign, or a whole digest.
@@ -125,7 +105,6 @@ fn hash(value: &Value) -> Option<EngineHash> {
 
 #[cfg(test)]
 mod tests {
-    use rmpv::Value::Nil;
     use scheduler::blocks;
 
     use super::*;
@@ -144,6 +123,12 @@ mod tests {
 
     fn array<const N: usize>(items: [Value; N]) -> Value {
         Value::Array(items.into())
+    }
+
+    /// Of two fields with one name, the first counts.
+    fn event(kind: &str, fields: &[(&str, Value)]) -> Value {
+        let defaults = [("type", kind.into()), ("block_hashes", array([])), ("token_ids", array([]))];
+        Value::Map(fields.iter().cloned().chain(defaults).map(|(name, value)| (name.into(), value)).collect())
     }
 
     fn decoded<const N: usize>(events: [Value; N]) -> Result<Vec<Event>, Malformed> {
@@ -170,9 +155,11 @@ mod tests {
     }
 
     #[test]
-    fn arrays_signed_hashes_and_digests_are_read() {
+    fn signed_hashes_and_digests_are_read() {
         let digest = Value::Binary([[9; 24].as_slice(), &7u64.to_be_bytes()].concat());
-        let stored = array(["BlockStored".into(), array([(-1).into()]), digest, array([5.into()]), 1.into(), Nil]);
+        let fields =
+            [("block_hashes", array([(-1).into()])), ("parent_block_hash", digest), ("token_ids", array([5.into()]))];
+        let stored = event("BlockStored", &fields);
         let expected = Event::Stored { hashes: vec![u64::MAX], parent: Parent::Block(7), token_ids: vec![5] };
         assert_eq!(decoded([stored]), Ok(vec![expected]));
     }
@@ -180,39 +167,35 @@ mod tests {
     #[test]
     fn a_salt_is_told_from_the_adapter_and_the_media_before_it() {
         let keys = array([array(["a".into(), array(["image".into(), 0.into()]), "salt".into()])]);
-        let (kind, none) = ("BlockStored".into(), || array([]));
-        let events = decoded([array([kind, none(), Nil, none(), 16.into(), 1.into(), Nil, "a".into(), keys])]).unwrap();
+        let stored = event("BlockStored", &[("lora_id", 1.into()), ("lora_name", "a".into()), ("extra_keys", keys)]);
+        let events = decoded([stored]).unwrap();
         let expected = Parent::Root(blocks::root("a", Some("salt")));
         assert!(matches!(events[..], [Event::Stored { parent, .. }] if parent == expected));
     }
 
     #[test]
     fn events_that_say_nothing_of_our_prompts_on_the_gpu_are_left_out() {
-        let removed = |medium: &str, group: u8| array(["BlockRemoved".into(), array([]), medium.into(), group.into()]);
-        let unnamed_adapter = array(["BlockStored".into(), array([]), Nil, array([]), 16.into(), 1.into()]);
-        let events = [removed("CPU", 0), removed("GPU", 1), unnamed_adapter, array(["New".into()]), removed("GPU", 0)];
+        let removed =
+            |medium: &str, group: u8| event("BlockRemoved", &[("medium", medium.into()), ("group_idx", group.into())]);
+        let unnamed_adapter = event("BlockStored", &[("lora_id", 1.into())]);
+        let events = [removed("CPU", 0), removed("GPU", 1), unnamed_adapter, event("New", &[]), removed("GPU", 0)];
         assert_eq!(decoded(events), Ok(vec![Event::Removed(Vec::new())]));
     }
 
     #[test]
     fn of_a_hybrid_model_the_full_attention_group_is_followed() {
         let stored = |group: u64, kind: &str| {
-            let (hashes, ids) = (array([group.into()]), array([5.into()]));
-            array([
-                "BlockStored".into(),
-                hashes,
-                9.into(),
-                ids,
-                1.into(),
-                Nil,
-                Nil,
-                Nil,
-                Nil,
-                group.into(),
-                kind.into(),
-            ])
+            let fields = [
+                ("block_hashes", array([group.into()])),
+                ("parent_block_hash", 9.into()),
+                ("token_ids", array([5.into()])),
+                ("group_idx", group.into()),
+                ("kv_cache_spec_kind", kind.into()),
+            ];
+            event("BlockStored", &fields)
         };
-        let removed = |group: u64| array(["BlockRemoved".into(), array([group.into()]), Nil, group.into()]);
+        let removed =
+            |group: u64| event("BlockRemoved", &[("block_hashes", array([group.into()])), ("group_idx", group.into())]);
         let events = decoded([stored(0, "mamba"), stored(3, "full_attention"), removed(0), removed(3)]);
         let kept = Event::Stored { hashes: vec![3], parent: Parent::Block(9), token_ids: vec![5] };
         assert_eq!(events, Ok(vec![kept, Event::Removed(vec![3])]));
@@ -220,9 +203,11 @@ mod tests {
 
     #[test]
     fn damage_is_an_error_and_never_a_panic() {
-        assert_eq!(decoded([array(["BlockRemoved".into(), array(["x".into()])])]), Err(Malformed("block_hashes")));
+        let removed = event("BlockRemoved", &[("block_hashes", array(["x".into()]))]);
+        assert_eq!(decoded([removed]), Err(Malformed("block_hashes")));
         assert_eq!(decode(&[0x91; 100_000], &mut None, root), Err(Malformed("MessagePack")));
-        let (whole, mut random) = (captured("kv-salt"), fastrand::Rng::with_seed(1));
+        let whole = captured("kv-salt");
+        let mut random = fastrand::Rng::with_seed(1);
         for at in 0..whole.len() {
             assert!(decode(&whole[..at], &mut None, root).is_err());
             let mut damaged = whole.clone();
