@@ -32,7 +32,10 @@ pub struct EngineState {
 
 impl EngineState {
     pub fn new(replica: &str, rank: Option<u32>, config: &ReplicaConfig) -> Self {
-        let name = rank.map_or_else(|| replica.to_owned(), |rank| format!("{replica}#{rank}"));
+        let name = match rank {
+            Some(rank) => format!("{replica}#{rank}"),
+            None => replica.to_owned(),
+        };
         let candidate = Candidate { healthy: false, ..Candidate::new(Engine::new(name), None) };
         let mut engine =
             Self { rank, candidate, scrape: None, kv_events: Subscription::default(), published_block_size: None };
@@ -52,7 +55,8 @@ impl EngineState {
 
     /// Whether the engine's counters have started again.
     pub fn has_restarted(&self, scrape: &EngineScrape) -> bool {
-        self.scrape.as_ref().and_then(|last| Some(scrape.prefix_queries? < last.prefix_queries?)) == Some(true)
+        let before = self.scrape.as_ref().and_then(|last| last.prefix_queries);
+        matches!((before, scrape.prefix_queries), (Some(before), Some(now)) if now < before)
     }
 
     pub fn handle_scrape(&mut self, scrape: EngineScrape, running_adapters: Vec<AdapterId>, config: &ReplicaConfig) {
@@ -62,18 +66,15 @@ impl EngineState {
         if let Some(running) = scrape.running {
             let hits = scrape.prefix_hits.map(|hits| hits.saturating_add(scrape.external_hits.unwrap_or(0)));
             let prefill_tokens_total = scrape.prefix_queries.zip(hits).map(|(all, hits)| all.saturating_sub(hits));
-            let (waiting, kv_usage) = (scrape.waiting.unwrap_or(0), scrape.kv_usage.unwrap_or(0.0));
-            self.candidate.handle_scrape(
-                &Scrape {
-                    running,
-                    waiting,
-                    kv_usage,
-                    prefill_tokens_total,
-                    tokens_total: scrape.tokens_total,
-                    running_adapters,
-                },
-                clock::now(),
-            );
+            let load = Scrape {
+                running,
+                waiting: scrape.waiting.unwrap_or(0),
+                kv_usage: scrape.kv_usage.unwrap_or(0.0),
+                prefill_tokens_total,
+                tokens_total: scrape.tokens_total,
+                running_adapters,
+            };
+            self.candidate.handle_scrape(&load, clock::now());
         }
         self.scrape = Some(scrape);
     }
@@ -82,10 +83,12 @@ impl EngineState {
         self.scrape.as_ref().is_some_and(|scrape| scrape.is_asleep)
     }
 
-    /// Why it gets no requests although its server could take them.
+    /// Why the engine gets no requests although its server could take them.
     pub fn problem(&self) -> Option<String> {
+        if self.is_asleep() {
+            return Some("asleep".to_owned());
+        }
         match self.candidate.rotation {
-            _ if self.is_asleep() => Some("asleep".to_owned()),
             Rotation::Ejected => Some(ejection(self.engine())),
             Rotation::In | Rotation::Trial => None,
         }
@@ -99,5 +102,6 @@ impl EngineState {
 /// The KV tokens and the block size that the engine reports, or else that the configuration gives.
 pub fn cache_size(config: &ReplicaConfig, reported: Option<&EngineScrape>) -> (Option<u64>, Option<u32>) {
     let kv_tokens = reported.and_then(|engine| engine.kv_tokens).or(config.kv_tokens.map(Into::into));
-    (kv_tokens, reported.and_then(|engine| engine.block_size).or(config.block_size.map(Into::into)))
+    let block_size = reported.and_then(|engine| engine.block_size).or(config.block_size.map(Into::into));
+    (kv_tokens, block_size)
 }

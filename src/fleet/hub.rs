@@ -3,6 +3,8 @@
 //! The cache is the one that `huggingface_hub` keeps, so a host that has run the model has the files
 //! already. Every file appears by a rename, and `tokenizer.json` comes last, so other processes
 //! never see half a file or half a tokenizer. Nothing that they use is ever changed.
+//!
+//! Written by hand because the hf-hub crate always brings its Xet client, and writes `refs`: see [`OWN_REFS`].
 
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
@@ -48,12 +50,10 @@ impl Hub {
         let user_home = variable("HOME").map(PathBuf::from);
         let path = |name: &str| {
             let value = variable(name)?;
-            Some(
-                value
-                    .strip_prefix("~/")
-                    .zip(user_home.as_ref())
-                    .map_or((&value).into(), |(rest, home)| home.join(rest)),
-            )
+            match (value.strip_prefix("~/"), &user_home) {
+                (Some(rest), Some(home)) => Some(home.join(rest)),
+                _ => Some(PathBuf::from(value)),
+            }
         };
         let user_cache = path("XDG_CACHE_HOME").or_else(|| Some(user_home.as_ref()?.join(".cache")));
         let home = path("HF_HOME").or_else(|| Some(user_cache?.join("huggingface")));
@@ -63,15 +63,14 @@ impl Hub {
         let token = variable("HF_TOKEN")
             .or_else(|| variable("HUGGING_FACE_HUB_TOKEN"))
             .or_else(|| std::fs::read_to_string(token_file?).ok());
+        let token = token.map(|token| token.trim_start_matches('\u{feff}').trim().to_owned());
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         let endpoint = Url::parse(&endpoint).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let is_true = |value: String| ["1", "on", "yes", "true"].contains(&&*value.trim().to_ascii_lowercase());
         Ok(Self {
             endpoint: endpoint.context("HF_ENDPOINT is not an http or https URL")?,
             cache: cache.context("there is no place to keep tokenizers: set HF_HOME")?,
-            token: token
-                .map(|token| token.trim_start_matches('\u{feff}').trim().to_owned())
-                .filter(|token| !token.is_empty()),
+            token: token.filter(|token| !token.is_empty()),
             is_offline: variable("HF_HUB_OFFLINE").is_some_and(is_true),
         })
     }
@@ -79,25 +78,26 @@ impl Hub {
     /// Brings a model's tokenizer up to date in the cache, and returns its folder there. If that
     /// fails, an earlier copy will do.
     pub async fn fetch(&self, source: &str) -> Result<PathBuf> {
-        let model = Model::parse(source, &self.cache)?;
-        let downloaded = if self.is_offline {
-            Err(anyhow!("HF_HUB_OFFLINE is set, and it is not in {}", self.cache.display()))
+        let model = HubModel::parse(source, &self.cache)?;
+        let error = if self.is_offline {
+            anyhow!("HF_HUB_OFFLINE is set, and it is not in {}", self.cache.display())
         } else {
-            let too_slow = |_| Err(anyhow!("the download took more than {DOWNLOAD_TIMEOUT:?}"));
-            tokio::time::timeout(DOWNLOAD_TIMEOUT, self.download(&model)).await.unwrap_or_else(too_slow)
-        };
-        downloaded.or_else(|error| {
-            let Some(folder) = model.cached() else {
-                return Err(error.context(format!("cannot get the tokenizer of {source}")));
-            };
-            if !self.is_offline {
-                tracing::warn!(model = source, cause = format!("{error:#}"), "using the cached tokenizer");
+            match tokio::time::timeout(DOWNLOAD_TIMEOUT, self.download(&model)).await {
+                Ok(Ok(folder)) => return Ok(folder),
+                Ok(Err(error)) => error,
+                Err(_) => anyhow!("the download took more than {DOWNLOAD_TIMEOUT:?}"),
             }
-            Ok(folder)
-        })
+        };
+        let Some(folder) = model.cached() else {
+            return Err(error.context(format!("cannot get the tokenizer of {source}")));
+        };
+        if !self.is_offline {
+            tracing::warn!(model = source, cause = format!("{error:#}"), "using the cached tokenizer");
+        }
+        Ok(folder)
     }
 
-    async fn download(&self, model: &Model<'_>) -> Result<PathBuf> {
+    async fn download(&self, model: &HubModel<'_>) -> Result<PathBuf> {
         let commit = self.commit_of(model).await?;
         let client = client(Policy::limited(MAX_REDIRECTS))?;
         let snapshot = model.snapshot(&commit);
@@ -125,7 +125,7 @@ impl Hub {
     }
 
     /// The commit that a revision stands for, so that all the files come from the same one.
-    async fn commit_of(&self, model: &Model<'_>) -> Result<String> {
+    async fn commit_of(&self, model: &HubModel<'_>) -> Result<String> {
         // The hub names the commit when it sends us to its file store. The store does not.
         let origin = self.endpoint.origin();
         let client = client(Policy::custom(move |attempt| {
@@ -138,14 +138,15 @@ impl Hub {
         if response.error_for_status_ref().is_err() {
             return Err(self.refusal(&response));
         }
-        let commit = header(&response, "x-repo-commit").filter(|commit| is_commit(commit));
-        commit
-            .map(str::to_owned)
-            .with_context(|| format!("{} does not answer like a hub: it names no commit", self.host()))
+        match header(&response, "x-repo-commit") {
+            Some(commit) if is_commit(commit) => Ok(commit.to_owned()),
+            _ => bail!("{} does not answer like a hub: it names no commit", self.host()),
+        }
     }
 
     async fn request(&self, client: &Client, method: Method, id: &str, revision: &str, file: &str) -> Result<Response> {
-        let (endpoint, revision) = (self.endpoint.as_str().trim_end_matches('/'), revision.replace('/', "%2F"));
+        let endpoint = self.endpoint.as_str().trim_end_matches('/');
+        let revision = revision.replace('/', "%2F");
         let mut request = client.request(method, format!("{endpoint}/{id}/resolve/{revision}/{file}"));
         if let Some(token) = &self.token {
             // reqwest drops this header when a redirect leaves the host.
@@ -159,7 +160,8 @@ impl Hub {
     }
 
     fn refusal(&self, response: &Response) -> anyhow::Error {
-        let (host, status) = (self.host(), response.status());
+        let host = self.host();
+        let status = response.status();
         let advice = if self.token.is_some() { "check that your HF_TOKEN has access" } else { "set HF_TOKEN" };
         match (header(response, "x-error-code"), status.as_u16()) {
             (Some("GatedRepo"), _) => anyhow!("the model is gated: accept its terms on {host}, and {advice}"),
@@ -178,25 +180,22 @@ impl Hub {
 }
 
 /// One revision of a model, and its place in the cache.
-struct Model<'a> {
+struct HubModel<'a> {
     id: &'a str,
     revision: &'a str,
     folder: PathBuf,
 }
 
-impl<'a> Model<'a> {
+impl<'a> HubModel<'a> {
     fn parse(source: &'a str, cache: &Path) -> Result<Self> {
         ensure!(!Path::new(source).is_file(), "{source} is a file: name the folder that holds {TOKENIZER}");
         let (id, revision) = source.split_once('@').unwrap_or((source, "main"));
-        // These names become paths and URLs, so they may hold nothing that has a meaning in either.
-        let is_name = |name: &str| {
-            let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-            !name.is_empty() && !name.starts_with('.') && name.bytes().all(is_plain)
-        };
-        if id.split('/').count() > 2 || !id.split('/').chain(revision.split('/')).all(is_name) {
+        let is_hub_id = id.split('/').count() <= 2 && id.split('/').all(is_plain_name);
+        if !is_hub_id || !revision.split('/').all(is_plain_name) {
             bail!("there is no folder {source:?}, and that is not a hub id such as \"owner/model\"");
         }
-        if id == source && id.split_once('/').is_some_and(|(parent, _)| Path::new(parent).is_dir()) {
+        let is_in_local_folder = id.split_once('/').is_some_and(|(parent, _)| Path::new(parent).is_dir());
+        if id == source && is_in_local_folder {
             bail!("there is no folder {source:?}; for the hub's model of that name, write \"{source}@main\"");
         }
         Ok(Self { id, revision, folder: cache.join(format!("models--{}", id.replace('/', "--"))) })
@@ -219,6 +218,12 @@ impl<'a> Model<'a> {
         let mut snapshots = commits.chain([self.revision.into()]).map(|commit| self.snapshot(commit.trim()));
         snapshots.find(|snapshot| snapshot.join(TOKENIZER).is_file())
     }
+}
+
+/// A model's names become paths and URLs, so they may hold nothing that has a meaning in either.
+fn is_plain_name(name: &str) -> bool {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    !name.is_empty() && !name.starts_with('.') && name.bytes().all(is_plain)
 }
 
 fn is_commit(text: &str) -> bool {
@@ -247,14 +252,16 @@ async fn body_of(mut response: Response, file: &str) -> Result<Vec<u8>> {
 /// Writes a file so that it appears whole or not at all, even across a crash.
 async fn store(path: PathBuf, contents: Vec<u8>) -> Result<()> {
     let failure = format!("cannot write {}", path.display());
-    let write = move || {
-        let folder = path.parent().unwrap_or(&path);
-        std::fs::create_dir_all(folder)?;
-        // Left to the umask, as any other file is: several users may share one cache.
-        let mut file = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)).tempfile_in(folder)?;
-        file.write_all(&contents)?;
-        file.as_file().sync_data()?;
-        file.persist(&path).map(drop).map_err(|failed| failed.error)
-    };
-    tokio::task::spawn_blocking(write).await?.context(failure)
+    tokio::task::spawn_blocking(move || write_by_rename(&path, &contents)).await?.context(failure)
+}
+
+fn write_by_rename(path: &Path, contents: &[u8]) -> std::io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    std::fs::create_dir_all(folder)?;
+    // Left to the umask, as any other file is: several users may share one cache.
+    let mut file = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)).tempfile_in(folder)?;
+    file.write_all(contents)?;
+    file.as_file().sync_data()?;
+    file.persist(path)?;
+    Ok(())
 }

@@ -36,12 +36,16 @@ impl Identity {
         matches!(self.kind, None | Some("generate" | "transcribe"))
     }
 
-    /// A build from a checkout without tags calls itself `0.1.dev…`, which says nothing of its age.
     pub fn is_older_than(&self, release: (u32, u32)) -> bool {
-        let numbers = |version: &String| {
-            let mut numbers = version.trim_start_matches('v').split('.').map(|number| number.parse().ok());
-            Some((numbers.next()??, numbers.next()??))
-        };
-        self.version.as_ref().and_then(numbers).is_some_and(|own| own > (0, 1) && own < release)
+        // A build from a checkout without tags calls itself `0.1.dev…`, which says nothing of its age.
+        self.release().is_some_and(|own| own > (0, 1) && own < release)
+    }
+
+    /// The major and the minor number.
+    fn release(&self) -> Option<(u32, u32)> {
+        let mut numbers = self.version.as_ref()?.trim_start_matches('v').split('.');
+        let major = numbers.next()?.parse().ok()?;
+        let minor = numbers.next()?.parse().ok()?;
+        Some((major, minor))
     }
 }

@@ -29,8 +29,10 @@ pub struct Access {
 
 impl Access {
     pub fn to(pool: &PoolConfig) -> anyhow::Result<Self> {
-        let needs_tls = pool.members().any(|replica| replica.url.is_https());
-        let tls = needs_tls.then(|| crate::process::tls::toward_replicas(pool.ca_file.as_deref())).transpose()?;
+        let mut tls = None;
+        if pool.members().any(|replica| replica.url.is_https()) {
+            tls = Some(crate::process::tls::toward_replicas(pool.ca_file.as_deref())?);
+        }
         Ok(Self { tls, api_key: pool.api_key.clone() })
     }
 }
@@ -50,7 +52,7 @@ pub enum ProbeError {
     Refused(String),
     #[error("cannot connect: {0}")]
     Unreachable(String),
-    /// The name's lookup failed, or this host ran out of something. It says nothing of the replica.
+    /// The name's lookup failed, or this host ran out of something, which says nothing of the replica.
     #[error("cannot connect: {0}")]
     Local(String),
     /// The connection ended before an answer began.
@@ -98,12 +100,15 @@ impl Prober {
 
     /// Gives the address that answered, which is the one that shards should use.
     pub async fn health(&self) -> Result<SocketAddr, ProbeError> {
-        self.get(path::HEALTH).await?.0.ok_or_else(|| ProbeError::Invalid("its address is unknown".to_owned()))
+        let (address, _) = self.get(path::HEALTH).await?;
+        address.ok_or_else(|| ProbeError::Invalid("its address is unknown".to_owned()))
     }
 
     pub async fn metrics(&self) -> Result<MetricsPage, ProbeError> {
+        let (_, page) = self.get(path::METRICS).await?;
         // The standard library's lossy decoder goes byte by byte, and would be a tenth of the poller's work.
-        Ok(scrape::parse(&encoding_rs::UTF_8.decode_with_bom_removal(&self.get(path::METRICS).await?.1).0))
+        let (text, _) = encoding_rs::UTF_8.decode_with_bom_removal(&page);
+        Ok(scrape::parse(&text))
     }
 
     pub async fn models(&self) -> Result<Vec<ModelCard>, ProbeError> {
@@ -111,8 +116,11 @@ impl Prober {
         struct List {
             data: Vec<ModelCard>,
         }
-        let list = serde_json::from_slice::<List>(&self.get(path::MODELS).await?.1);
-        list.map(|list| list.data).map_err(|error| ProbeError::Invalid(format!("not a list of models: {error}")))
+        let (_, page) = self.get(path::MODELS).await?;
+        match serde_json::from_slice::<List>(&page) {
+            Ok(list) => Ok(list.data),
+            Err(error) => Err(ProbeError::Invalid(format!("not a list of models: {error}"))),
+        }
     }
 
     /// Another gateway may have loaded it first, which is success if the weights are the same.
@@ -121,15 +129,18 @@ impl Prober {
             return Ok(());
         }
         self.unload_adapter(source).await?;
-        let taken = || ProbeError::Invalid("another path keeps being loaded under its name".to_owned());
-        self.load_unless_taken(source).await?.then_some(()).ok_or_else(taken)
+        if self.load_unless_taken(source).await? {
+            return Ok(());
+        }
+        Err(ProbeError::Invalid("another path keeps being loaded under its name".to_owned()))
     }
 
     /// Gives `false` if other weights have the name.
     async fn load_unless_taken(&self, Source { name, path }: &Source) -> Result<bool, ProbeError> {
         let refusal = match self.post(path::LOAD_ADAPTER, json!({"lora_name": name, "lora_path": path})).await {
+            Ok(()) => return Ok(true),
             Err(refusal @ ProbeError::Status(400, _)) => refusal,
-            result => return result.map(|()| true),
+            Err(error) => return Err(error),
         };
         let card = self.models().await?.into_iter().find(|card| card.id == *name).ok_or(refusal)?;
         Ok(card.root.is_some_and(|root| Source::new(name, &root).path == *path))
@@ -142,6 +153,7 @@ impl Prober {
         }
     }
 
+    /// Gives the address that answered, and the page.
     pub async fn get(&self, path: &str) -> Result<(Option<SocketAddr>, Vec<u8>), ProbeError> {
         let get = || self.send(self.http.get(format!("{}{path}", self.url)), self.timeout);
         match get().await {
@@ -152,12 +164,14 @@ impl Prober {
     }
 
     async fn post(&self, path: &str, body: Value) -> Result<(), ProbeError> {
-        self.ask(path, body, ADAPTER_TIMEOUT).await.map(drop)
+        self.ask(path, body, ADAPTER_TIMEOUT).await?;
+        Ok(())
     }
 
     pub async fn ask(&self, path: &str, body: Value, timeout: Duration) -> Result<Vec<u8>, ProbeError> {
         let request = self.http.post(format!("{}{path}", self.url)).header("content-type", "application/json");
-        Ok(self.send(request.body(body.to_string()), timeout).await?.1)
+        let (_, answer) = self.send(request.body(body.to_string()), timeout).await?;
+        Ok(answer)
     }
 
     async fn send(
@@ -179,10 +193,10 @@ impl Prober {
         match response.status().as_u16() {
             200..300 => Ok((response.remote_addr(), body)),
             status if body.is_empty() => Err(ProbeError::Status(status, String::new())),
-            status => Err(ProbeError::Status(
-                status,
-                format!(": {}", quote(ApiError::from_engine(Some(status), &body).message())),
-            )),
+            status => {
+                let error = ApiError::from_engine(Some(status), &body);
+                Err(ProbeError::Status(status, format!(": {}", quote(error.message()))))
+            }
         }
     }
 }
@@ -190,14 +204,19 @@ impl Prober {
 fn explain(error: reqwest::Error, timeout: Duration) -> ProbeError {
     let root = anyhow::Chain::new(&error).last().unwrap_or(&error);
     let cause = root.to_string();
-    match root.downcast_ref::<io::Error>() {
-        _ if error.is_timeout() => ProbeError::TimedOut(timeout),
-        _ if error.is_dns() => ProbeError::Local(cause),
-        Some(root) if shard::is_exhaustion(root) => ProbeError::Local(cause),
-        Some(root) if root.kind() == io::ErrorKind::ConnectionRefused => ProbeError::Refused(cause),
-        _ if error.is_connect() => ProbeError::Unreachable(cause),
-        _ if error.is_request() => ProbeError::Dropped(cause),
-        _ => ProbeError::Invalid(cause),
+    let io_error = root.downcast_ref::<io::Error>();
+    if error.is_timeout() {
+        ProbeError::TimedOut(timeout)
+    } else if error.is_dns() || io_error.is_some_and(shard::is_exhaustion) {
+        ProbeError::Local(cause)
+    } else if io_error.is_some_and(|error| error.kind() == io::ErrorKind::ConnectionRefused) {
+        ProbeError::Refused(cause)
+    } else if error.is_connect() {
+        ProbeError::Unreachable(cause)
+    } else if error.is_request() {
+        ProbeError::Dropped(cause)
+    } else {
+        ProbeError::Invalid(cause)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Runs a pool's queue. It has a thread of its own on the poller core, so that no scrape or admin
+//! Runs a pool's queue, on a thread of its own on the poller core, so that no scrape or admin
 //! page ever delays a grant.
 
 use std::collections::HashMap;
@@ -17,6 +17,8 @@ use shard::table::waiting::{Message, Reply, WaitingRoom};
 
 /// Messages taken between two looks at the queue.
 const MAX_BATCH: usize = 256;
+/// For a message, while no request has a deadline.
+const IDLE_WAIT: Duration = Duration::from_secs(3600);
 
 #[derive(Default)]
 pub struct QueueGauge {
@@ -40,13 +42,16 @@ pub fn start(max_waiting: usize) -> io::Result<(Dispatch, Arc<QueueGauge>)> {
     let waker = sender.clone();
     let dispatch = Dispatch {
         replicas: Arc::default(),
-        scheduler: Scheduler::new(move || drop(waker.send(Message::Wake))),
+        scheduler: Scheduler::new(move || {
+            let _ = waker.send(Message::Wake);
+        }),
         waiting_room: WaitingRoom::new(sender),
         retry_credit: Default::default(),
     };
     let gauge = Arc::new(QueueGauge { waiting: 0.into(), limit: max_waiting.into() });
-    let (queue, replicas, own_gauge) =
-        (Queue::new(Arc::clone(&dispatch.scheduler), max_waiting), Arc::clone(&dispatch.replicas), Arc::clone(&gauge));
+    let queue = Queue::new(Arc::clone(&dispatch.scheduler), max_waiting);
+    let replicas = Arc::clone(&dispatch.replicas);
+    let own_gauge = Arc::clone(&gauge);
     crate::process::spawn_vital("queue".to_owned(), move || run(queue, &inbox, &replicas, &own_gauge))?;
     Ok((dispatch, gauge))
 }
@@ -54,18 +59,23 @@ pub fn start(max_waiting: usize) -> io::Result<(Dispatch, Arc<QueueGauge>)> {
 fn run(mut queue: Queue<(u64, Reply)>, inbox: &Receiver<Message>, replicas: &ArcSwap<Replicas>, gauge: &QueueGauge) {
     let mut tickets = HashMap::new();
     loop {
-        let wait =
-            queue.next_deadline().map_or(Duration::from_secs(3600), |deadline| deadline.saturating_sub(clock::now()));
+        let wait = match queue.next_deadline() {
+            Some(deadline) => deadline.saturating_sub(clock::now()),
+            None => IDLE_WAIT,
+        };
         let first = inbox.recv_timeout(wait).ok();
         let snapshot = replicas.load();
         queue.set_max_tickets(gauge.limit.load(Relaxed));
         for message in first.into_iter().chain(inbox.try_iter().take(MAX_BATCH)) {
             match message {
                 Message::Ticket { number, request, reply } => {
-                    tickets.insert(number, queue.handle_ticket(*request, (number, reply), clock::now()));
+                    let ticket = queue.handle_ticket(*request, (number, reply), clock::now());
+                    tickets.insert(number, ticket);
                 }
                 Message::Cancel { number } => {
-                    drop(tickets.remove(&number).and_then(|ticket| queue.handle_cancel(ticket)))
+                    if let Some(ticket) = tickets.remove(&number) {
+                        queue.handle_cancel(ticket);
+                    }
                 }
                 Message::Wake => {}
                 Message::Close => return,

@@ -43,7 +43,7 @@ const MAX_ENGINES: u32 = 256;
 impl MetricsPage {
     /// For a server that spreads requests over its engines by itself.
     pub fn merge_engines(&mut self) {
-        let engines = Vec::from_iter(std::mem::take(&mut self.engines).into_values());
+        let engines = std::mem::take(&mut self.engines).into_values().collect::<Vec<_>>();
         let Some(first) = engines.first() else { return };
         let sum = |figure: fn(&EngineScrape) -> Option<u64>| {
             engines.iter().try_fold(0u64, |sum, engine| Some(sum.saturating_add(figure(engine)?)))
@@ -63,69 +63,99 @@ impl MetricsPage {
         };
         self.engines.insert(0, merged);
     }
+
+    fn handle_adapters(&mut self, sample: &Sample) {
+        let names = sample.label("running_lora_adapters").unwrap_or_default().split(',');
+        self.running_adapters = names.filter(|name| !name.is_empty()).map(str::to_owned).collect();
+        self.adapter_slots = sample.count("max_lora").and_then(|slots| slots.try_into().ok());
+    }
+
+    /// Older versions give only `num_gpu_blocks`, which is summed over the engines.
+    fn fill_kv_tokens(&mut self) {
+        let engines = self.engines.len() as u64;
+        for engine in self.engines.values_mut() {
+            let Some(summed_blocks) = engine.summed_blocks else { continue };
+            let Some(block_size) = engine.block_size else { continue };
+            let blocks = summed_blocks / engines;
+            // A model without a KV cache, as most embedding models are, reports one block.
+            if engine.kv_tokens.is_none() && blocks > 1 {
+                engine.kv_tokens = blocks.checked_mul(block_size.into());
+            }
+        }
+    }
 }
 
-pub fn parse(page: &str) -> MetricsPage {
-    let (mut scrape, mut adapters_as_of) = (MetricsPage::default(), 0.0);
-    for line in lines(page) {
-        if let Some(value) = line.strip_prefix("process_start_time_seconds ") {
-            scrape.start_time = number(value);
-        }
-        let Some(series) = line.strip_prefix(Series::PREFIX) else { continue };
-        let (name, rest) = series.split_at(series.bytes().position(|byte| matches!(byte, b'{' | b' ')).unwrap_or(0));
-        let Some(name) = Series::named(name) else { continue };
-        let read: fn(&mut EngineScrape, &Sample) = match name {
-            Series::Running => |engine, sample| engine.running = Some(sample.value as u64),
-            Series::Waiting => |engine, sample| engine.waiting = Some(sample.value as u64),
-            Series::KvUsage => |engine, sample| engine.kv_usage = Some(sample.value.min(1.0)),
-            Series::PrefixQueries => |engine, sample| engine.prefix_queries = Some(sample.value as u64),
-            Series::PrefixHits => |engine, sample| engine.prefix_hits = Some(sample.value as u64),
-            Series::ExternalHits => |engine, sample| engine.external_hits = Some(sample.value as u64),
-            Series::Nixl => |engine, _| engine.has_nixl = true,
-            Series::Tokens => |engine, sample| {
-                engine.tokens_total = Some(engine.tokens_total.unwrap_or(0).wrapping_add(sample.value as u64));
-            },
+impl EngineScrape {
+    fn handle_sample(&mut self, series: Series, sample: &Sample) {
+        let count = sample.value as u64;
+        match series {
+            Series::Running => self.running = Some(count),
+            Series::Waiting => self.waiting = Some(count),
+            Series::KvUsage => self.kv_usage = Some(sample.value.min(1.0)),
+            Series::PrefixQueries => self.prefix_queries = Some(count),
+            Series::PrefixHits => self.prefix_hits = Some(count),
+            Series::ExternalHits => self.external_hits = Some(count),
+            Series::Nixl => self.has_nixl = true,
+            Series::Tokens => self.tokens_total = Some(self.tokens_total.unwrap_or(0).wrapping_add(count)),
             Series::SleepState => {
-                |engine, sample| engine.is_asleep |= sample.label("sleep_state") == Some("awake") && sample.value == 0.0
-            }
-            Series::Adapters => {
-                // The value is a time, and series of earlier times stay on the page.
-                if let Some(sample) = Sample::parse(rest).filter(|sample| sample.value >= adapters_as_of) {
-                    let names = sample.label("running_lora_adapters").unwrap_or_default().split(',');
-                    scrape.running_adapters = names.filter(|name| !name.is_empty()).map(str::to_owned).collect();
-                    scrape.adapter_slots = sample.count("max_lora").and_then(|slots| slots.try_into().ok());
-                    adapters_as_of = sample.value;
+                if sample.label("sleep_state") == Some("awake") && sample.value == 0.0 {
+                    self.is_asleep = true;
                 }
-                continue;
             }
-            Series::CacheSize => |engine, sample| {
-                engine.block_size = sample.count("block_size").and_then(|size| size.try_into().ok());
-                engine.kv_tokens = sample.count("kv_cache_size_tokens");
-                engine.summed_blocks = sample.count("num_gpu_blocks");
-            },
-        };
-        if let Some(sample) = Sample::parse(rest) {
-            let rank = sample.label("engine").and_then(|rank| rank.parse().ok()).unwrap_or(0);
-            if rank < MAX_ENGINES {
-                read(scrape.engines.entry(rank).or_default(), &sample);
+            Series::CacheSize => {
+                self.block_size = sample.count("block_size").and_then(|size| size.try_into().ok());
+                self.kv_tokens = sample.count("kv_cache_size_tokens");
+                self.summed_blocks = sample.count("num_gpu_blocks");
             }
+            // That series is the whole server's.
+            Series::Adapters => {}
         }
     }
-    // Older versions give only `num_gpu_blocks`, which is summed over the engines.
-    let engines = scrape.engines.len() as u64;
-    for engine in scrape.engines.values_mut() {
-        // A model without a KV cache, as most embedding models are, reports one block.
-        let blocks = engine.summed_blocks.map(|sum| sum / engines).filter(|&blocks| blocks > 1);
-        let from_blocks = || blocks?.checked_mul(engine.block_size?.into());
-        engine.kv_tokens = engine.kv_tokens.or_else(from_blocks);
+}
+
+pub fn parse(text: &str) -> MetricsPage {
+    let mut page = MetricsPage::default();
+    let mut adapters_as_of = 0.0;
+    for line in lines(text) {
+        if let Some(value) = line.strip_prefix("process_start_time_seconds ") {
+            page.start_time = number(value);
+        }
+        let Some((series, sample)) = parse_line(line) else { continue };
+        if matches!(series, Series::Adapters) {
+            // The value is a time, and series of earlier times stay on the page.
+            if sample.value >= adapters_as_of {
+                adapters_as_of = sample.value;
+                page.handle_adapters(&sample);
+            }
+            continue;
+        }
+        let rank = sample.label("engine").and_then(|rank| rank.parse().ok()).unwrap_or(0);
+        if rank < MAX_ENGINES {
+            page.engines.entry(rank).or_default().handle_sample(series, &sample);
+        }
     }
-    scrape
+    page.fill_kv_tokens();
+    page
+}
+
+/// `None` for a series that we do not need, whose labels are then not read.
+fn parse_line(line: &str) -> Option<(Series, Sample<'_>)> {
+    let line = line.strip_prefix(Series::PREFIX)?;
+    let name_end = line.bytes().position(|byte| matches!(byte, b'{' | b' '))?;
+    let (name, rest) = line.split_at(name_end);
+    let series = Series::named(name)?;
+    Some((series, Sample::parse(rest)?))
 }
 
 /// A page has some six hundred, whose ends `str::lines` would find without SIMD.
 fn lines(page: &str) -> impl Iterator<Item = &str> {
     let ends = memchr::memchr_iter(b'\n', page.as_bytes()).chain([page.len()]);
-    ends.scan(0, |start, end| Some(page[std::mem::replace(start, end + 1)..end].trim_ascii_end()))
+    let mut start = 0;
+    ends.map(move |end| {
+        let line = &page[start..end];
+        start = end + 1;
+        line.trim_ascii_end()
+    })
 }
 
 struct Sample<'a> {
@@ -144,12 +174,7 @@ impl<'a> Sample<'a> {
                 return Some(Self { labels, value: number(value)? });
             }
             let (name, quoted) = rest.split_once("=\"")?;
-            let mut is_escaped = false;
-            let end = quoted.bytes().position(|byte| {
-                let is_end = byte == b'"' && !is_escaped;
-                is_escaped = byte == b'\\' && !is_escaped;
-                is_end
-            })?;
+            let end = closing_quote(quoted)?;
             labels.push((name, &quoted[..end]));
             rest = &quoted[end + 1..];
         }
@@ -163,6 +188,17 @@ impl<'a> Sample<'a> {
     fn count(&self, name: &str) -> Option<u64> {
         self.label(name)?.parse().ok().filter(|count| *count > 0)
     }
+}
+
+fn closing_quote(text: &str) -> Option<usize> {
+    let mut is_escaped = false;
+    for (index, byte) in text.bytes().enumerate() {
+        if byte == b'"' && !is_escaped {
+            return Some(index);
+        }
+        is_escaped = byte == b'\\' && !is_escaped;
+    }
+    None
 }
 
 /// Bounded, so that sums of what replicas report cannot overflow.
@@ -212,7 +248,8 @@ vllm:cache_config_info{engine="0",block_size="16",num_gpu_blocks="200",kv_cache_
         assert_eq!((scrape.engines[&1].kv_usage, scrape.engines[&1].running), (Some(0.5), None));
         assert_eq!(scrape.engines[&0].kv_tokens, Some(1600));
         // A page that is cut short loses series, and keeps those that are whole.
-        let (first_end, last_value) = (page.find('\n').unwrap(), page.rfind("1.0").unwrap());
+        let first_end = page.find('\n').unwrap();
+        let last_value = page.rfind("1.0").unwrap();
         for end in first_end..=last_value {
             let engines = parse(&page[..end]).engines;
             assert_eq!((engines.len(), engines[&1].kv_usage), (1, Some(0.5)), "{end}");

@@ -10,18 +10,21 @@ use crate::fleet::hub;
 
 /// Loads the tokenizer of a hub id or a folder.
 pub async fn load(source: &str, chat_template: Option<String>) -> Result<Arc<Tokenizer>> {
-    let load = async {
-        let folder = hub::tokenizer_folder(source).await?;
-        anyhow::Ok(tokio::task::spawn_blocking(move || Tokenizer::load(&folder, chat_template.as_deref())).await??)
-    };
-    load.await.map(Arc::new).with_context(|| format!("cannot load the tokenizer `{source}`"))
+    load_from(source, chat_template).await.with_context(|| format!("cannot load the tokenizer `{source}`"))
+}
+
+async fn load_from(source: &str, chat_template: Option<String>) -> Result<Arc<Tokenizer>> {
+    let folder = hub::tokenizer_folder(source).await?;
+    let tokenizer = tokio::task::spawn_blocking(move || Tokenizer::load(&folder, chat_template.as_deref())).await??;
+    Ok(Arc::new(tokenizer))
 }
 
 /// Where to look, best first.
 pub fn sources(pool: &PoolConfig, root: Option<String>) -> Vec<String> {
-    match &pool.tokenizer {
-        Some(source) => vec![source.clone()],
-        None => root.filter(|root| *root != pool.model).into_iter().chain([pool.model.clone()]).collect(),
+    match (&pool.tokenizer, root) {
+        (Some(source), _) => vec![source.clone()],
+        (None, Some(root)) if root != pool.model => vec![root, pool.model.clone()],
+        (None, _) => vec![pool.model.clone()],
     }
 }
 

@@ -31,8 +31,9 @@ pub async fn find(config: &ReplicaConfig, prober: &Prober, rank: Option<u32>) ->
         return configured(events, config.kv_replay_port, rank).map(Some);
     }
     match prober.get(KV_EVENT_SOURCES).await {
+        Ok((_, page)) => listed(&page, rank).context(KV_EVENT_SOURCES),
         Err(ProbeError::Status(404, _)) => Ok(None),
-        page => page.map_err(Into::into).and_then(|(_, page)| listed(&page, rank)).context(KV_EVENT_SOURCES),
+        Err(error) => Err(error).context(KV_EVENT_SOURCES),
     }
 }
 
@@ -46,11 +47,19 @@ fn configured(events: NonZeroU16, replay: Option<NonZeroU16>, rank: Option<u32>)
 
 fn listed(page: &[u8], rank: Option<u32>) -> Result<Option<Ports>> {
     let sources: BTreeMap<u32, Listed> = serde_json::from_slice(page)?;
-    // A server with one engine may still be a later rank of a larger deployment.
-    let Some(source) = rank.map_or(sources.values().next(), |rank| sources.get(&rank)) else { return Ok(None) };
-    let port = |endpoint: &str| endpoint.strip_prefix("tcp://")?.rsplit_once(':')?.1.parse().ok();
-    let events = port(&source.endpoint).context("the endpoint is not a TCP port")?;
-    Ok(Some(Ports { events, replay: source.replay_endpoint.as_deref().and_then(port) }))
+    let source = match rank {
+        Some(rank) => sources.get(&rank),
+        // A server with one engine may still be a later rank of a larger deployment.
+        None => sources.values().next(),
+    };
+    let Some(source) = source else { return Ok(None) };
+    let events = tcp_port(&source.endpoint).context("the endpoint is not a TCP port")?;
+    Ok(Some(Ports { events, replay: source.replay_endpoint.as_deref().and_then(tcp_port) }))
+}
+
+fn tcp_port(endpoint: &str) -> Option<u16> {
+    let (_, port) = endpoint.strip_prefix("tcp://")?.rsplit_once(':')?;
+    port.parse().ok()
 }
 
 #[cfg(test)]
