@@ -14,7 +14,7 @@ const SETTLING: Duration = Duration::from_secs(1);
 /// For a file that its writer still has open, or that goes on growing.
 const LONG_SETTLING: Duration = Duration::from_secs(60);
 /// A line that this many writings have left out is not on its way in the next.
-const TELLING_WRITINGS: u64 = 3;
+const WRITINGS_TO_BE_SURE: u64 = 3;
 
 #[derive(Default)]
 pub struct Settling {
@@ -40,37 +40,32 @@ impl Settling {
         known: &[ReplicaConfig],
         now: Instant,
     ) -> Result<Vec<ReplicaConfig>> {
-        if text != self.text || self.changed.is_none() {
-            self.writings += u64::from(!text.starts_with(&self.text));
-            self.changed = Some(now);
-            self.text = text;
-        }
-        let unchanged_for = now - self.changed.unwrap_or(now);
-        let settling = if is_open { LONG_SETTLING } else { SETTLING };
-        let whole_lines = self.text.rfind('\n').map_or(0, |end| end + 1);
-        let last_line = self.text[whole_lines..].trim();
+        let unchanged_for = self.handle_text(text, now);
+        let whole_lines_end = self.text.rfind('\n').map_or(0, |end| end + 1);
+        let (whole_lines, last_line) = self.text.split_at(whole_lines_end);
+        let last_line = last_line.trim();
         let is_cut = is_cut(last_line, known);
+        let settling = if is_open { LONG_SETTLING } else { SETTLING };
         let is_settled = !is_cut && unchanged_for >= settling;
-        let mut listed = listing::parse(if is_settled { &self.text } else { &self.text[..whole_lines] })?;
+        let mut listed = listing::parse(if is_settled { &self.text } else { whole_lines })?;
         ensure!(
             !is_cut || unchanged_for < SETTLING,
             "its last line looks cut short; end it with a line break if it is not"
         );
 
         let unfinished = listing::parse(last_line).unwrap_or_default();
-        let is_in = |replica: &ReplicaConfig, list: &[ReplicaConfig]| list.iter().any(|it| it.url == replica.url);
-        let unlisted = Vec::from_iter(known.iter().filter(|replica| !is_in(replica, &listed)));
+        let unlisted: Vec<_> = known.iter().filter(|replica| !is_in(replica, &listed)).collect();
         let earlier = std::mem::take(&mut self.absences);
         for replica in unlisted {
             if is_in(replica, &unfinished) {
                 listed.push(replica.clone());
                 continue;
             }
-            let absence =
-                earlier.get(&replica.url).copied().unwrap_or(Absence { since: now, first_writing: self.writings });
-            let is_left_out = self.writings >= absence.first_writing + TELLING_WRITINGS && !is_open;
-            let patience = if is_left_out { SETTLING } else { LONG_SETTLING };
-            let is_gone = !is_cut && now >= absence.since + if is_settled { SETTLING } else { patience };
+            let new_absence = Absence { since: now, first_writing: self.writings };
+            let absence = earlier.get(&replica.url).copied().unwrap_or(new_absence);
+            let is_left_out = self.writings >= absence.first_writing + WRITINGS_TO_BE_SURE && !is_open;
+            let patience = if is_settled || is_left_out { SETTLING } else { LONG_SETTLING };
+            let is_gone = !is_cut && now >= absence.since + patience;
             if !is_gone {
                 listed.push(replica.clone());
             }
@@ -79,6 +74,25 @@ impl Settling {
         listed.sort_by(|a, b| a.url.cmp(&b.url));
         Ok(listed)
     }
+
+    /// Gives how long the file has held this text.
+    fn handle_text(&mut self, text: String, now: Instant) -> Duration {
+        if let Some(changed) = self.changed
+            && text == self.text
+        {
+            return now - changed;
+        }
+        if !text.starts_with(&self.text) {
+            self.writings += 1;
+        }
+        self.changed = Some(now);
+        self.text = text;
+        Duration::ZERO
+    }
+}
+
+fn is_in(replica: &ReplicaConfig, list: &[ReplicaConfig]) -> bool {
+    list.iter().any(|other| other.url == replica.url)
 }
 
 /// Whether a last line that has no line break is only the start of a known replica's URL.
