@@ -9,19 +9,19 @@ use super::probe::Prober;
 use super::replica::ReplicaState;
 
 /// Each method gives `None` once the replica is gone.
-pub struct Handle {
+pub struct ReplicaHandle {
     pool: Weak<PoolState>,
     pub name: String,
-    /// Where it last was in its pool's list.
+    /// Where the replica last was in its pool's list.
     place: AtomicUsize,
 }
 
-impl Handle {
+impl ReplicaHandle {
     pub fn new(pool: Weak<PoolState>, name: String) -> Self {
         Self { pool, name, place: AtomicUsize::new(0) }
     }
 
-    pub fn twin(&self) -> Self {
+    pub fn duplicate(&self) -> Self {
         Self::new(self.pool.clone(), self.name.clone())
     }
 
@@ -30,20 +30,26 @@ impl Handle {
         self.pool.upgrade()?.update(|replicas| self.find(replicas), change)
     }
 
-    pub fn inspect<T>(&self, look: impl FnOnce(&mut ReplicaState) -> T) -> Option<T> {
-        self.find(&mut self.pool.upgrade()?.lock().replicas).map(look)
+    /// For a look, or a change that shards need not see.
+    pub fn with<T>(&self, work: impl FnOnce(&mut ReplicaState) -> T) -> Option<T> {
+        let pool = self.pool.upgrade()?;
+        let mut inner = pool.lock();
+        Some(work(self.find(&mut inner.replicas)?))
     }
 
     fn find<'a>(&self, replicas: &'a mut [ReplicaState]) -> Option<&'a mut ReplicaState> {
-        let is_it = |&place: &usize| replicas.get(place).is_some_and(|replica| replica.name == self.name);
-        let place = [self.place.load(Relaxed)].into_iter().chain(0..replicas.len()).find(is_it)?;
-        self.place.store(place, Relaxed);
+        let has_name = |replica: &ReplicaState| replica.name == self.name;
+        let mut place = self.place.load(Relaxed);
+        if !replicas.get(place).is_some_and(has_name) {
+            place = replicas.iter().position(has_name)?;
+            self.place.store(place, Relaxed);
+        }
         replicas.get_mut(place)
     }
 
     /// The latest, since a reload may change the key or the authority.
     pub fn prober(&self) -> Option<Prober> {
-        self.inspect(|replica| replica.spec.prober.clone())
+        self.with(|replica| replica.spec.prober.clone())
     }
 
     pub fn interval(&self) -> Option<Duration> {

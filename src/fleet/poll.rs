@@ -8,7 +8,7 @@ use shard::clock;
 use shard::table::pool::AdapterNeed;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::handle::Handle;
+use super::handle::ReplicaHandle;
 use super::identity::Identity;
 use super::{adapters, kv_events};
 use crate::process::Task;
@@ -16,7 +16,8 @@ use crate::process::Task;
 /// The list of models seldom changes.
 const MODELS_INTERVAL: Duration = Duration::from_secs(5);
 
-impl Handle {
+/// Each poll gives the time from its start to the next one's, or `None` once the replica is gone.
+impl ReplicaHandle {
     async fn poll_health(&self) -> Option<Duration> {
         let result = self.prober()?.health().await;
         self.update(|replica| replica.handle_health(result))?;
@@ -24,20 +25,30 @@ impl Handle {
     }
 
     async fn poll_models(&self) -> Option<Duration> {
-        let adapter_calls = self.inspect(|replica| replica.adapter_calls)?;
+        let adapter_calls = self.with(|replica| replica.adapter_calls)?;
         let result = self.prober()?.models().await;
-        let restarts = self.inspect(|replica| replica.restarts)?;
-        if result.is_ok()
-            && self.inspect(|replica| replica.identified_after != Some(restarts))?
-            && let Ok(identity) = Identity::ask(&self.prober()?).await
-        {
-            self.update(|replica| (replica.identity, replica.identified_after) = (identity, Some(restarts)))?;
+        if result.is_ok() {
+            self.identify().await?;
         }
         let is_settled = self.update(|replica| {
             replica.handle_models(result, adapter_calls);
             replica.models_problem.is_none() && replica.card().is_some()
         })?;
-        self.interval().map(|interval| if is_settled { interval.max(MODELS_INTERVAL) } else { interval })
+        let interval = self.interval()?;
+        Some(if is_settled { interval.max(MODELS_INTERVAL) } else { interval })
+    }
+
+    /// Asks once for each start of the replica.
+    async fn identify(&self) -> Option<()> {
+        let restarts = self.with(|replica| replica.restarts)?;
+        let is_known = self.with(|replica| replica.identified_after == Some(restarts))?;
+        if !is_known && let Ok(identity) = Identity::ask(&self.prober()?).await {
+            self.update(|replica| {
+                replica.identity = identity;
+                replica.identified_after = Some(restarts);
+            })?;
+        }
+        Some(())
     }
 
     async fn poll_metrics(&self) -> Option<Duration> {
@@ -48,8 +59,8 @@ impl Handle {
 }
 
 /// Polls once, and leaves a task polling for as long as the replica is listed.
-pub async fn start(owner: Handle, adapter_needs: UnboundedReceiver<AdapterNeed>) {
-    let handle = owner.twin();
+pub async fn start(owner: ReplicaHandle, adapter_needs: UnboundedReceiver<AdapterNeed>) {
+    let handle = owner.duplicate();
     // Health last, so that the first request finds the replica's engines and capacity known.
     tokio::join!(handle.poll_models(), handle.poll_metrics());
     handle.poll_health().await;
@@ -64,10 +75,9 @@ pub async fn start(owner: Handle, adapter_needs: UnboundedReceiver<AdapterNeed>)
             kv_events::follow(&handle),
         );
     });
-    owner.inspect(|replica| replica.task = Some(task));
+    owner.with(|replica| replica.task = Some(task));
 }
 
-/// `poll` gives the time from its start to the next one's.
 async fn repeat<Poll: Future<Output = Option<Duration>>>(offset: Duration, poll: impl Fn() -> Poll) {
     sleep(offset).await;
     loop {

@@ -10,7 +10,6 @@ use scheduler::candidate::Candidate;
 use scheduler::engine::{Role, Rotation};
 use scheduler::review::{self, Handover, Review};
 use shard::clock;
-use shard::prompt::Tokenizer;
 use shard::table::pool::{AdapterNeed, Dispatch, Replicas};
 use shard::vllm::OLDEST_VERSION;
 use tokio::sync::Notify;
@@ -18,7 +17,8 @@ use tokio::sync::Notify;
 use super::engine::ejection;
 use super::probe::Access;
 use super::queue::{self, QueueGauge};
-use super::replica::{ReplicaState, Spec};
+use super::replica::{ReplicaSpec, ReplicaState};
+use super::tokenizer::TokenizerState;
 use crate::config::{PollerConfig, PoolConfig};
 use crate::process::Task;
 
@@ -34,7 +34,8 @@ pub struct PoolState {
     /// Locked only on the poller core, and never across an await.
     inner: Mutex<PoolInner>,
     is_stale: Arc<Notify>,
-    _tasks: [Task; 2],
+    _reviewing: Task,
+    _publishing: Task,
 }
 
 pub struct PoolInner {
@@ -47,28 +48,6 @@ pub struct PoolInner {
     pub access: Access,
     pub tokenizer: TokenizerState,
     pub tokenizer_search: Option<Task>,
-}
-
-#[derive(Clone)]
-pub enum TokenizerState {
-    Loading,
-    Loaded {
-        source: String,
-        tokenizer: Arc<Tokenizer>,
-    },
-    /// Prompts are estimated from their bytes.
-    Missing {
-        cause: String,
-    },
-}
-
-impl TokenizerState {
-    pub fn tokenizer(&self) -> Option<Arc<Tokenizer>> {
-        match self {
-            Self::Loaded { tokenizer, .. } => Some(Arc::clone(tokenizer)),
-            _ => None,
-        }
-    }
 }
 
 impl PoolState {
@@ -84,14 +63,15 @@ impl PoolState {
             tokenizer: TokenizerState::Loading,
             tokenizer_search: None,
         };
-        let (name, dispatch, inner) = (name.into(), Arc::new(dispatch), Mutex::new(inner));
         let is_stale = Arc::<Notify>::default();
-        Ok(Arc::new_cyclic(|pool| {
-            let _tasks = [
-                Task::spawn(keep_reviewing(pool.clone())),
-                Task::spawn(keep_publishing(pool.clone(), is_stale.clone())),
-            ];
-            Self { name, dispatch, queue, inner, is_stale, _tasks }
+        Ok(Arc::new_cyclic(|pool| Self {
+            name: name.into(),
+            dispatch: Arc::new(dispatch),
+            queue,
+            inner: Mutex::new(inner),
+            is_stale: Arc::clone(&is_stale),
+            _reviewing: Task::spawn(keep_reviewing(pool.clone())),
+            _publishing: Task::spawn(keep_publishing(pool.clone(), is_stale)),
         }))
     }
 
@@ -114,14 +94,16 @@ impl PoolState {
         self.dispatch.scheduler.set_headroom(config.headroom());
         self.queue.set_limit(config.max_waiting.unwrap_or(DEFAULT_MAX_WAITING));
         let mut inner = self.lock();
-        (inner.config, inner.poller, inner.access) = (config.clone(), poller, access);
+        inner.config = config.clone();
+        inner.poller = poller;
+        inner.access = access;
     }
 
     /// Lists the replicas in `specs` that are new, out of rotation until they have been polled.
     /// The others keep all that is known of them.
     pub fn add_replicas(
         &self,
-        specs: &[Spec],
+        specs: &[ReplicaSpec],
         drained: &BTreeSet<String>,
     ) -> Vec<(String, UnboundedReceiver<AdapterNeed>)> {
         let mut inner = self.lock();
@@ -143,8 +125,8 @@ impl PoolState {
     }
 
     /// Takes every replica that is not in `specs` out of rotation. Its streams run on.
-    pub fn remove_others(&self, specs: &[Spec]) {
-        let kept: BTreeSet<_> = specs.iter().map(Spec::name).collect();
+    pub fn remove_others(&self, specs: &[ReplicaSpec]) {
+        let kept: BTreeSet<_> = specs.iter().map(ReplicaSpec::name).collect();
         self.update_all(|replica| replica.is_removed = !kept.contains(&replica.name));
     }
 
@@ -159,7 +141,9 @@ impl PoolState {
         change: impl FnOnce(&mut ReplicaState) -> T,
     ) -> Option<T> {
         self.is_stale.notify_one();
-        Some(self.logging_change(find(&mut self.lock().replicas)?, change))
+        let mut inner = self.lock();
+        let replica = find(&mut inner.replicas)?;
+        Some(self.logging_change(replica, change))
     }
 
     pub fn hand_over(&self) -> Handover {
@@ -167,7 +151,7 @@ impl PoolState {
         review.hand_over(&self.dispatch.scheduler, &candidates_of(replicas))
     }
 
-    pub fn inherit(&self, handover: Handover) {
+    pub fn take_over(&self, handover: Handover) {
         let inner = &mut *self.lock();
         inner.review.inherit(handover, &self.dispatch.scheduler, &mut candidates_of(&mut inner.replicas));
         self.publish(inner);
@@ -176,43 +160,49 @@ impl PoolState {
     fn review(&self) {
         let inner = &mut *self.lock();
         let mut candidates = candidates_of(&mut inner.replicas);
-        let before = Vec::from_iter(candidates.iter().map(|candidate| candidate.rotation));
+        let before: Vec<_> = candidates.iter().map(|candidate| candidate.rotation).collect();
         if !inner.review.run(&self.dispatch.scheduler, &mut candidates, clock::now()) {
             return;
         }
-        for (candidate, _) in candidates.iter().zip(before).filter(|(candidate, was)| candidate.rotation != *was) {
-            let (pool, replica) = (&*self.name, &candidate.engine.name);
-            match candidate.rotation {
-                Rotation::Ejected => {
-                    tracing::warn!(pool, replica, cause = ejection(&candidate.engine), "a replica is out of rotation")
-                }
-                Rotation::Trial => tracing::info!(pool, replica, "a replica is on trial"),
-                Rotation::In => tracing::info!(pool, replica, "a replica is in rotation"),
+        for (candidate, rotation_before) in candidates.iter().zip(before) {
+            if candidate.rotation != rotation_before {
+                self.log_rotation(candidate);
             }
         }
         self.publish(inner);
     }
 
+    fn log_rotation(&self, candidate: &Candidate) {
+        let pool = &*self.name;
+        let replica = &candidate.engine.name;
+        match candidate.rotation {
+            Rotation::Ejected => {
+                tracing::warn!(pool, replica, cause = ejection(&candidate.engine), "a replica is out of rotation")
+            }
+            Rotation::Trial => tracing::info!(pool, replica, "a replica is on trial"),
+            Rotation::In => tracing::info!(pool, replica, "a replica is in rotation"),
+        }
+    }
+
     fn update_all(&self, change: impl Fn(&mut ReplicaState)) {
         let mut inner = self.lock();
-        inner.replicas.iter_mut().for_each(|replica| self.logging_change(replica, &change));
+        for replica in &mut inner.replicas {
+            self.logging_change(replica, &change);
+        }
         self.publish(&mut inner);
     }
 
     fn logging_change<T>(&self, replica: &mut ReplicaState, change: impl FnOnce(&mut ReplicaState) -> T) -> T {
-        let problem = |replica: &ReplicaState| {
-            let sleeper = replica.engines.iter().find(|engine| engine.is_asleep());
-            sleeper.map_or_else(|| replica.problem(), |engine| replica.problem_of(engine))
-        };
-        let before = problem(replica);
+        let before = problem_to_log(replica);
         let output = change(replica);
         replica.refresh_candidates(clock::now());
-        match problem(replica) {
-            unchanged if unchanged == before => {}
-            Some(cause) => {
-                tracing::warn!(pool = &*self.name, replica = replica.name, cause, "a replica is out of rotation")
+        let after = problem_to_log(replica);
+        if after != before {
+            let pool = &*self.name;
+            match after {
+                Some(cause) => tracing::warn!(pool, replica = replica.name, cause, "a replica is out of rotation"),
+                None => tracing::info!(pool, replica = replica.name, "a replica is in rotation"),
             }
-            None => tracing::info!(pool = &*self.name, replica = replica.name, "a replica is in rotation"),
         }
         output
     }
@@ -221,12 +211,16 @@ impl PoolState {
         inner.replicas.retain(|replica| !replica.is_removed || replica.sequences() > 0);
         let mut snapshot = Replicas::default();
         for replica in inner.replicas.iter().filter(|replica| !replica.is_removed) {
-            let answers = replica.spec.config.role == Role::Decode;
-            let context = replica.card().and_then(|card| card.max_model_len).filter(|_| answers);
-            snapshot.max_model_len = snapshot.max_model_len.max(context);
-            snapshot.has_prefillers |= !answers;
+            if replica.spec.config.role == Role::Decode {
+                let context = replica.card().and_then(|card| card.max_model_len);
+                snapshot.max_model_len = snapshot.max_model_len.max(context);
+            } else {
+                snapshot.has_prefillers = true;
+            }
             snapshot.kind = snapshot.kind.or(replica.identity.kind);
-            snapshot.ignores_messages_salt |= !replica.is_drained && replica.identity.is_older_than(OLDEST_VERSION);
+            if !replica.is_drained && replica.identity.is_older_than(OLDEST_VERSION) {
+                snapshot.ignores_messages_salt = true;
+            }
             for (candidate, endpoint) in replica.candidates() {
                 snapshot.endpoints.insert(candidate.engine.id, endpoint);
                 snapshot.candidates.push(candidate);
@@ -239,6 +233,14 @@ impl PoolState {
     }
 }
 
+/// Ejections are left out, since the review logs them.
+fn problem_to_log(replica: &ReplicaState) -> Option<String> {
+    match replica.engines.iter().find(|engine| engine.is_asleep()) {
+        Some(sleeper) => replica.problem_of(sleeper),
+        None => replica.problem(),
+    }
+}
+
 fn candidates_of(replicas: &mut [ReplicaState]) -> Vec<&mut Candidate> {
     replicas.iter_mut().flat_map(|replica| &mut replica.engines).map(|engine| &mut engine.candidate).collect()
 }
@@ -246,7 +248,9 @@ fn candidates_of(replicas: &mut [ReplicaState]) -> Vec<&mut Candidate> {
 async fn keep_reviewing(pool: Weak<PoolState>) {
     loop {
         tokio::time::sleep(review::INTERVAL).await;
-        pool.upgrade().inspect(|pool| pool.review());
+        if let Some(pool) = pool.upgrade() {
+            pool.review();
+        }
     }
 }
 
@@ -254,7 +258,9 @@ async fn keep_publishing(pool: Weak<PoolState>, is_stale: Arc<Notify>) {
     loop {
         is_stale.notified().await;
         let started = Instant::now();
-        pool.upgrade().inspect(|pool| pool.publish(&mut pool.lock()));
+        if let Some(pool) = pool.upgrade() {
+            pool.publish(&mut pool.lock());
+        }
         tokio::time::sleep(started.elapsed() * REST_PER_SNAPSHOT).await;
     }
 }

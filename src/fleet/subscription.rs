@@ -4,7 +4,7 @@ use serde::Serialize;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Subscription {
-    pub state: State,
+    pub state: SubscriptionState,
     /// Of the newest batch applied.
     pub sequence: Option<u64>,
     pub replays: u64,
@@ -16,7 +16,7 @@ pub struct Subscription {
 
 #[derive(Debug, Default, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum State {
+pub enum SubscriptionState {
     /// By the configuration, or while the replica is down.
     #[default]
     Off,

@@ -138,7 +138,7 @@ async fn start(
     let template = PoolConfig { tokenizer: flags.tokenizer, ..PoolConfig::default() };
     flags.replicas.sort();
     flags.replicas.dedup();
-    let silent = discover::add_answering(&server.running, flags.replicas, &template).await?;
+    let silent = discover::add_answering(&server.running, &flags.replicas, &template).await?;
     // A pool would have loaded it. Without one, a mistake must still show now.
     if let Some(source) = template.tokenizer.as_ref().filter(|_| server.running.fleet.pools().is_empty()) {
         crate::fleet::tokenizer_source::load(source, None).await?;
@@ -146,14 +146,14 @@ async fn start(
     let [discovering, following, listing, saving] = [(); 4].map(|()| server.running.clone());
     let tasks = [
         Task::spawn(async move { discover::add_the_rest(&discovering, silent, &template).await }),
-        Task::spawn_fallible(async move { following.fleet.follow_names().await }),
-        Task::spawn(async move { listings::follow(&listing.fleet).await }),
+        Task::spawn_fallible(async move { following.follow_names().await }),
+        Task::spawn(async move { listings::follow(&listing).await }),
         Task::spawn(async move { saving.keep_saving_drains().await }),
     ];
     // The old process is serving, so there is no need to start on estimates.
     if let Some(predecessor) = predecessor {
         server.await_ready().await;
-        let handover = async { server.running.take_handover(&predecessor.ask_for_handover().await?).await }.await;
+        let handover = async { server.running.take_late_handover(&predecessor.ask_for_handover().await?).await }.await;
         if let Err(error) = &handover {
             tracing::warn!(error = format!("{error:#}"), "balances and what was learned start afresh");
         }

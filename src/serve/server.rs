@@ -19,7 +19,7 @@ use crate::config::Config;
 use crate::process::Task;
 use crate::process::logging::{self, Logging};
 use crate::records::spans::Exporter;
-use crate::table::{Inheritance, Running};
+use crate::table::{EarlyHandover, Running};
 
 /// A connection that was accepted just before the drain gets this long to send its request.
 const FIRST_REQUEST_GRACE: Duration = Duration::from_secs(1);
@@ -46,7 +46,7 @@ impl Server {
     pub async fn prepare(
         config: Config,
         inherited: &mut ListenFd,
-        inheritance: Inheritance,
+        inheritance: EarlyHandover,
         flagged_replicas: usize,
     ) -> Result<Self> {
         if !inheritance.had_tenants {

@@ -22,7 +22,7 @@ use rustix::process::Signal;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::sockets::Sockets;
-use crate::table::{Inheritance, Running};
+use crate::table::{EarlyHandover, Running};
 
 /// Marks an upgrade, and holds the drained replicas, which must stay drained.
 const VARIABLE: &str = "EXPEDITER_UPGRADE";
@@ -38,7 +38,7 @@ const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);
 /// The process that this one replaces.
 pub struct Predecessor {
     pub process: Process,
-    pub inheritance: Inheritance,
+    pub inheritance: EarlyHandover,
     channel: UnixDatagram,
     /// The first release has none.
     handover: Option<UnixStream>,
@@ -52,7 +52,7 @@ impl Predecessor {
             .with_context(|| format!("{VARIABLE} is set, but no gateway started this one"))?;
         let process = Process(std::env::var(PREDECESSOR_VARIABLE).map_or(Ok(parent_id()), |id| id.parse())?);
         let had_tenants = std::env::var(TENANTS_VARIABLE).is_ok_and(|value| value == "true");
-        let inheritance = Inheritance { drained: serde_json::from_str(&drained).unwrap_or_default(), had_tenants };
+        let inheritance = EarlyHandover { drained: serde_json::from_str(&drained).unwrap_or_default(), had_tenants };
         let handover = inherited.take_custom(3, nix::libc::AF_UNIX, nix::libc::SOCK_STREAM, "a Unix stream")?;
         Ok(Some(Self { process, inheritance, channel, handover }))
     }
@@ -74,7 +74,7 @@ impl Predecessor {
 /// Starts `program` with this process's arguments, and gives its process id once it is serving.
 pub async fn start_successor(program: &Path, sockets: &Sockets, running: &Running, cpus: Vec<usize>) -> Result<u32> {
     let (channel, far_end) = UnixDatagram::pair()?;
-    let (Inheritance { drained, had_tenants }, (handover, far_handover)) = (running.hand_over(), UnixStream::pair()?);
+    let (EarlyHandover { drained, had_tenants }, (handover, far_handover)) = (running.early_handover(), UnixStream::pair()?);
     let descriptors: [OwnedFd; 4] =
         [sockets.clients.try_clone()?.into(), sockets.admin.try_clone()?.into(), far_end.into(), far_handover.into()];
     let mut command = Command::new(program);
@@ -93,7 +93,7 @@ pub async fn start_successor(program: &Path, sockets: &Sockets, running: &Runnin
     let answer = async {
         let mut stream = into_async(handover)?;
         stream.read_u8().await?;
-        anyhow::Ok(stream.write_all(&running.pack_handover()?).await?)
+        anyhow::Ok(stream.write_all(&running.pack_late_handover()?).await?)
     };
     tokio::select! {
         outcome = outcome => outcome?,

@@ -4,18 +4,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use notify::event::{AccessKind, AccessMode, EventKind, ModifyKind};
-use notify::{Event, RecursiveMode, Watcher};
-use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
+use super::Running;
 use super::settling::Settling;
-use crate::config::read_text;
-use crate::fleet::Fleet;
+use super::watcher::Watcher;
+use crate::config::{Config, ReplicaConfig, read_text};
+use crate::fleet::PoolState;
 
 /// Files are read this often even with no event, since a network file system sends none.
 const INTERVAL: Duration = Duration::from_millis(500);
@@ -23,90 +22,108 @@ const INTERVAL: Duration = Duration::from_millis(500);
 const READ_TURN: Duration = Duration::from_millis(50);
 const HUNG: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
-struct Changes {
-    /// Written to, and not closed since.
-    open: Mutex<BTreeSet<PathBuf>>,
-    any: Notify,
-}
-
 /// One pool's file.
 #[derive(Default)]
 struct Follower {
-    /// The read that has not come back yet, and when it began.
-    reading: Option<(JoinHandle<Result<String>>, Instant)>,
+    pending: Option<PendingRead>,
     settling: Settling,
+}
+
+struct PendingRead {
+    task: JoinHandle<Result<String>>,
+    began: Instant,
 }
 
 impl Follower {
     /// `None` while the read goes on.
     async fn read(&mut self, file: &Path) -> Option<Result<String>> {
-        let (read, began) = self.reading.get_or_insert_with(|| {
+        let read = self.pending.get_or_insert_with(|| {
             let path = file.to_owned();
-            (tokio::task::spawn_blocking(move || read_text(&path)), Instant::now())
+            PendingRead { task: tokio::task::spawn_blocking(move || read_text(&path)), began: Instant::now() }
         });
-        let Ok(outcome) = tokio::time::timeout(READ_TURN, read).await else {
-            return (began.elapsed() > HUNG).then(|| Err(anyhow!("reading it has taken over {HUNG:?}")));
-        };
-        self.reading = None;
-        Some(outcome.unwrap_or_else(|error| Err(error.into())).context("it is missing or unreadable"))
+        match tokio::time::timeout(READ_TURN, &mut read.task).await {
+            Ok(outcome) => {
+                self.pending = None;
+                let text = outcome.unwrap_or_else(|error| Err(error.into()));
+                Some(text.context("it is missing or unreadable"))
+            }
+            Err(_) if read.began.elapsed() > HUNG => Some(Err(anyhow!("reading it has taken over {HUNG:?}"))),
+            Err(_) => None,
+        }
     }
 }
 
-pub async fn follow(fleet: &Fleet) {
-    let changes = Arc::<Changes>::default();
-    let mut watch = None;
+pub async fn follow(running: &Running) {
+    let mut watcher = Watcher::default();
     let mut followers = BTreeMap::<(Arc<str>, PathBuf), Follower>::new();
     loop {
-        let config = fleet.config();
-        let files = BTreeSet::from_iter(config.pools.values().filter_map(|pool| pool.replicas_file.clone()));
-        if watch.as_ref().is_none_or(|(watched, _)| *watched != files) {
-            let watcher = (!files.is_empty()).then(|| start_watching(&files, &changes)).transpose();
-            let watcher =
-                watcher.inspect_err(|error| tracing::warn!(%error, "cannot watch replicas_file, so it is only polled"));
-            followers.retain(|(_, file), _| files.contains(file));
-            watch = Some((files, watcher));
+        let config = running.config();
+        let files: BTreeSet<_> = config.pools.values().filter_map(|pool| pool.replicas_file.clone()).collect();
+        followers.retain(|(_, file), _| files.contains(file));
+        if let Err(error) = watcher.watch(files) {
+            tracing::warn!(%error, "cannot watch replicas_file, so it is only polled");
         }
-        for pool in fleet.pools() {
+        for pool in running.fleet.pools() {
             let Some(known) = config.pools.get(&*pool.name) else { continue };
             let Some(file) = &known.replicas_file else { continue };
             let follower = followers.entry((Arc::clone(&pool.name), file.clone())).or_default();
             let Some(text) = follower.read(file).await else { continue };
-            let is_open = changes.open.lock().expect("nothing here panics").contains(file);
-            let outcome =
-                match text.and_then(|text| follower.settling.weigh(text, is_open, &known.listed, Instant::now())) {
-                    Ok(listed) if listed != known.listed => fleet.relist(&pool.name, file, listed).await,
-                    other => other.map(drop),
-                };
-            let problem = outcome.err().map(|error| format!("{}: {error:#}", file.display()));
-            if std::mem::replace(&mut pool.lock().listing_problem, problem.clone()) != problem {
-                problem.inspect(|cause| tracing::warn!(pool = &*pool.name, cause, "the replicas stay as they were"));
-            }
+            let is_open = watcher.is_open(file);
+            let listed = text.and_then(|text| follower.settling.weigh(text, is_open, &known.listed, Instant::now()));
+            let outcome = match listed {
+                Ok(listed) if listed == known.listed => Ok(()),
+                Ok(listed) => running.set_listed(&pool.name, file, listed).await,
+                Err(error) => Err(error),
+            };
+            set_problem(&pool, outcome.err().map(|error| format!("{}: {error:#}", file.display())));
         }
-        let _ = tokio::time::timeout(INTERVAL, changes.any.notified()).await;
+        let _ = tokio::time::timeout(INTERVAL, watcher.changed()).await;
     }
 }
 
-/// Folders are watched, since a file that is replaced is another file.
-fn start_watching(files: &BTreeSet<PathBuf>, changes: &Arc<Changes>) -> notify::Result<impl Watcher + use<>> {
-    let (ours, changes) = (files.clone(), Arc::clone(changes));
-    let mut watcher = notify::recommended_watcher(move |event: notify::Result<Event>| {
-        let Ok(Event { kind, paths, .. }) = event else { return };
-        for path in paths.into_iter().filter(|path| ours.contains(path)) {
-            let mut open = changes.open.lock().expect("nothing here panics");
-            match kind {
-                EventKind::Modify(ModifyKind::Data(_)) => open.insert(path),
-                EventKind::Access(AccessKind::Close(AccessMode::Write)) | EventKind::Modify(ModifyKind::Name(_)) => {
-                    open.remove(&path)
-                }
-                _ => continue,
-            };
-            changes.any.notify_one();
+/// Logs a problem once, however long it lasts.
+fn set_problem(pool: &PoolState, problem: Option<String>) {
+    let mut inner = pool.lock();
+    if let Some(cause) = &problem
+        && inner.listing_problem != problem
+    {
+        tracing::warn!(pool = &*pool.name, cause, "the replicas stay as they were");
+    }
+    inner.listing_problem = problem;
+}
+
+/// A pool that keeps its file through a reload keeps the replicas that it has from there.
+pub(super) fn keep_listed(config: &mut Config, before: &Config) {
+    for (name, known) in &before.pools {
+        if let Some(pool) = config.pools.get_mut(name)
+            && pool.replicas_file == known.replicas_file
+        {
+            pool.listed.clone_from(&known.listed);
         }
-    })?;
-    files
-        .iter()
-        .filter_map(|file| file.parent())
-        .try_for_each(|folder| watcher.watch(folder, RecursiveMode::NonRecursive))?;
-    Ok(watcher)
+    }
+}
+
+impl Running {
+    /// Gives a pool the replicas that its file lists, unless a reload has meanwhile given it another file.
+    async fn set_listed(&self, pool: &str, file: &Path, listed: Vec<ReplicaConfig>) -> Result<()> {
+        let _turn = self.changing_fleet.lock().await;
+        let mut config = Config::clone(&self.config());
+        if let Some(pool) = config.pools.get_mut(pool)
+            && pool.replicas_file.as_deref() == Some(file)
+        {
+            pool.listed = listed;
+        }
+        self.set_config(config, BTreeMap::new()).await
+    }
+
+    /// Adds those that the old process had from a pool's file, which may have been half written when we read it.
+    pub(super) async fn add_listed(&self, pool: &str, file: &Path, mut listed: Vec<ReplicaConfig>) -> Result<()> {
+        let Some(own) = self.config().pools.get(pool).map(|pool| pool.listed.clone()) else { return Ok(()) };
+        listed.retain(|replica| own.iter().all(|known| known.url != replica.url));
+        if listed.is_empty() {
+            return Ok(());
+        }
+        listed.extend(own);
+        self.set_listed(pool, file, listed).await
+    }
 }

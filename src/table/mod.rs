@@ -6,8 +6,9 @@ mod handover;
 pub mod listings;
 mod models;
 mod settling;
+mod watcher;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::SystemTime;
 
@@ -16,9 +17,10 @@ use shard::Gateway;
 use shard::table::Table;
 use shard::wire::proxy::Proxies;
 
-use crate::config::{Config, ReplicaUrl};
-use crate::fleet::{Fleet, TokenizerState};
-use crate::process::Task;
+pub use self::handover::EarlyHandover;
+use crate::config::Config;
+use crate::fleet::{Fleet, FleetSettings, PoolState, TokenizerState};
+use crate::process::{Task, tls};
 use crate::records::JournalWriter;
 use crate::records::spans::Exporter;
 use crate::tenants::Tenants;
@@ -31,38 +33,38 @@ pub struct Running {
     pub exporter: Option<Exporter>,
     /// In records and spans.
     pub name: String,
-    _following: Task,
+    _following_tenants: Task,
+    /// Held through a whole change of the fleet, so that a reload, a `replicas_file` and DNS take turns.
+    changing_fleet: tokio::sync::Mutex<()>,
     saving_drains: tokio::sync::Mutex<()>,
+    /// In Unix seconds.
     created: u64,
     /// Locked only on the poller core, and never across an await.
-    inner: Mutex<Inner>,
-}
-
-/// What an upgrade carries over, since the file does not say it.
-#[derive(Clone, Default)]
-pub struct Inheritance {
-    pub drained: BTreeSet<String>,
-    pub had_tenants: bool,
+    inner: Mutex<RunningInner>,
 }
 
 #[derive(Default)]
-struct Inner {
+struct RunningInner {
+    config: Arc<Config>,
     tls: Option<Arc<rustls::ServerConfig>>,
     /// Replicas given by `--replica` that have not said what they serve, and why.
     undiscovered: BTreeMap<String, String>,
 }
 
 impl Running {
-    /// It has the tenants and the journal of `config`, but none of its pools until that is applied.
-    pub fn new(gateway: Arc<Gateway>, config: &Config, inheritance: Inheritance) -> Result<Arc<Self>> {
-        let host = || rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let name = config.server.name.clone().unwrap_or_else(host);
+    /// Opens the tenants and the journal of `config`. Its pools come when it is applied.
+    pub fn new(gateway: Arc<Gateway>, config: &Config, handover: EarlyHandover) -> Result<Arc<Self>> {
+        let name = config.server.name.clone().unwrap_or_else(host_name);
         let journal = JournalWriter::start(&config.usage, &name).context("[usage]")?;
-        let exporter =
-            config.tracing.as_ref().map(|tracing| Exporter::start(tracing, &name)).transpose().context("[tracing]")?;
-        let tenants = Arc::new(Tenants::open(Arc::clone(&gateway), Arc::new(config.clone()), inheritance.had_tenants)?);
+        let exporter = match &config.tracing {
+            Some(tracing) => Some(Exporter::start(tracing, &name).context("[tracing]")?),
+            None => None,
+        };
+        let tenants = Arc::new(Tenants::open(Arc::clone(&gateway), Arc::new(config.clone()), handover.had_tenants)?);
         let followed = Arc::clone(&tenants);
-        let running = Arc::new_cyclic(|running: &Weak<Self>| {
+        let mut drained = handover.drained;
+        drained.extend(drains::saved_in(&tenants));
+        Ok(Arc::new_cyclic(|running: &Weak<Self>| {
             let running = running.clone();
             let on_tokenizer = move || {
                 if let Some(running) = running.upgrade() {
@@ -71,76 +73,58 @@ impl Running {
             };
             Self {
                 gateway,
-                fleet: Fleet::new(Arc::new(on_tokenizer)),
+                fleet: Fleet::new(drained, Arc::new(on_tokenizer)),
                 tenants,
                 journal,
                 exporter,
                 name,
-                _following: Task::spawn(async move { followed.follow().await }),
+                _following_tenants: Task::spawn(async move { followed.follow().await }),
+                changing_fleet: Default::default(),
                 saving_drains: Default::default(),
                 created: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
                 inner: Mutex::default(),
             }
-        });
-        running.fleet.inherit_drained(inheritance.drained);
-        running.restore_drains();
-        Ok(running)
+        }))
     }
 
-    fn lock(&self) -> MutexGuard<'_, Inner> {
+    fn lock(&self) -> MutexGuard<'_, RunningInner> {
         self.inner.lock().expect("a panic on the poller core ends the process")
     }
 
     pub fn config(&self) -> Arc<Config> {
-        self.fleet.config()
-    }
-
-    pub fn hand_over(&self) -> Inheritance {
-        Inheritance { drained: self.fleet.drained(), had_tenants: self.tenants.has_had_tenants() }
+        Arc::clone(&self.lock().config)
     }
 
     /// What an operator would not expect of the configuration in force.
     pub fn warnings(&self) -> Vec<String> {
-        let (config, mut warnings) = (self.config(), Vec::new());
-        warnings.extend(config.notes.iter().map(|[note, _]| note.clone()));
+        let mut warnings: Vec<_> = self.config().notes.iter().map(|[note, _]| note.clone()).collect();
         if self.tenants.served().is_empty() {
             warnings
                 .push("no tenant is left, so nobody is let in; `allow_anonymous = true` would let anyone in".into());
         }
         warnings.extend(self.tenants.problems());
-        for pool in self.fleet.pools() {
-            let (name, pool) = (&pool.name, pool.lock());
-            let listed = || pool.replicas.iter().filter(|replica| !replica.is_removed);
-            if listed().all(|replica| replica.problem().is_some()) {
-                let example = listed().find_map(|replica| Some(format!(" ({}: {})", replica.name, replica.problem()?)));
-                warnings.push(format!("[pools.{name}] has no replica in rotation{}", example.unwrap_or_default()));
-            }
-        }
+        warnings.extend(self.fleet.pools().iter().filter_map(|pool| empty_rotation_warning(pool)));
         warnings
-    }
-
-    pub fn undiscovered(&self) -> BTreeMap<String, String> {
-        self.lock().undiscovered.clone()
-    }
-
-    pub fn note_undiscovered(&self, url: &ReplicaUrl, cause: Option<String>) {
-        let undiscovered = &mut self.lock().undiscovered;
-        let Some(cause) = cause else { return drop(undiscovered.remove(&url.to_string())) };
-        if undiscovered.insert(url.to_string(), cause.clone()).is_none() {
-            tracing::warn!(replica = %url, cause, "a replica has not said which model it serves");
-        }
     }
 
     /// Puts `config` in force, and returns once each new replica has been polled.
     /// If it fails, nothing has changed. Calls must not overlap.
-    pub async fn apply(&self, config: Config) -> Result<()> {
+    pub async fn apply(&self, mut config: Config) -> Result<()> {
         config.check()?;
-        config.poller.warning().inspect(|warning| tracing::warn!("{warning}"));
-        config.notes.iter().for_each(|[note, _]| tracing::warn!("{note}"));
-        let tls =
-            config.server.tls.as_ref().map(crate::process::tls::toward_clients).transpose().context("[server.tls]")?;
+        if let Some(warning) = config.poller.warning() {
+            tracing::warn!("{warning}");
+        }
+        for [note, _] in &config.notes {
+            tracing::warn!("{note}");
+        }
+        let tls = config.server.tls.as_ref().map(tls::toward_clients).transpose().context("[server.tls]")?;
         self.tenants.check_config(&config)?;
-        self.fleet.apply(config).await?;
+        // Before taking a turn, since a download must not keep DNS from being followed.
+        let tokenizers = self.fleet.new_tokenizers(FleetSettings::of(&config)).await?;
+
+        let _turn = self.changing_fleet.lock().await;
+        listings::keep_listed(&mut config, &self.config());
+        self.set_config(config, tokenizers).await?;
         // Before the table, so that nobody reaches a new pool under old rules.
         self.tenants.set_config(self.config());
         self.lock().tls = tls;
@@ -148,30 +132,74 @@ impl Running {
         Ok(())
     }
 
+    /// The caller holds `changing_fleet`.
+    async fn set_config(&self, config: Config, tokenizers: BTreeMap<String, TokenizerState>) -> Result<()> {
+        config.check()?;
+        self.fleet.apply(FleetSettings::of(&config), tokenizers).await?;
+        // With no await in between, so that nobody sees the new pools beside the old configuration.
+        self.lock().config = Arc::new(config);
+        Ok(())
+    }
+
+    /// Follows the DNS names that stand for sets of replicas, and lets go of pools that nobody needs.
+    pub async fn follow_names(&self) -> Result<()> {
+        loop {
+            let interval = self.config().poller.dns_interval.0;
+            tokio::time::sleep(interval).await;
+            self.fleet.drop_unused_pools();
+            let _turn = self.changing_fleet.lock().await;
+            self.fleet.look_up_again(FleetSettings::of(&self.config())).await?;
+        }
+    }
+
     /// Gives the shards a new table.
     fn publish(&self) {
-        let (config, pools, inner, table) = (self.config(), self.fleet.pools(), self.lock(), self.gateway.table.load());
-        let loading = pools.iter().find(|pool| matches!(pool.lock().tokenizer, TokenizerState::Loading));
-        let was_ready = !table.is_empty() && table.unready.is_none();
-        let unready = match loading {
-            _ if pools.is_empty() => Some("no replica has said which model it serves".to_owned()),
-            // A pool that a reload adds must not take the whole gateway out of its balancer.
-            Some(pool) if !was_ready => Some(format!("the tokenizer of pool `{}` is loading", pool.name)),
-            _ => None,
-        };
+        let config = self.config();
+        let pools = self.fleet.pools();
         let (models, aliases) = models::by_name(&config, &pools);
         let trusted = config.server.trusted_proxies.iter().map(|network| network.0).collect();
-        self.gateway.table.store(Arc::new(Table {
+        let table = Table {
             models,
             aliases,
             proxies: Proxies { trusted, send_header: config.server.proxy_protocol },
             tracer: self.exporter.as_ref().map(|exporter| Arc::clone(&exporter.tracer)),
             journal: self.journal.as_ref().map(JournalWriter::journal),
             limits: config.limits.limits(),
-            tls: inner.tls.clone(),
+            tls: self.lock().tls.clone(),
             cors_origins: config.server.cors_origins.iter().map(|origin| origin.0.clone()).collect(),
-            unready,
+            unready: self.why_unready(&pools),
             created: self.created,
-        }));
+        };
+        self.gateway.table.store(Arc::new(table));
     }
+
+    fn why_unready(&self, pools: &[Arc<PoolState>]) -> Option<String> {
+        if pools.is_empty() {
+            return Some("no replica has said which model it serves".to_owned());
+        }
+        // A pool that a reload adds must not take the whole gateway out of its balancer.
+        let table = self.gateway.table.load();
+        let was_ready = !table.is_empty() && table.unready.is_none();
+        if was_ready {
+            return None;
+        }
+        let loading = pools.iter().find(|pool| matches!(pool.lock().tokenizer, TokenizerState::Loading))?;
+        Some(format!("the tokenizer of pool `{}` is loading", loading.name))
+    }
+}
+
+fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// `None` if the pool has a replica in rotation.
+fn empty_rotation_warning(pool: &PoolState) -> Option<String> {
+    let mut example = None;
+    for replica in pool.lock().replicas.iter().filter(|replica| !replica.is_removed) {
+        let problem = replica.problem()?;
+        if example.is_none() {
+            example = Some(format!(" ({}: {problem})", replica.name));
+        }
+    }
+    Some(format!("[pools.{}] has no replica in rotation{}", pool.name, example.unwrap_or_default()))
 }

@@ -9,7 +9,7 @@ use shard::limits::weights::Weights;
 use shard::table::alias::Alias;
 use shard::table::pool::{Adapter, Model, Pool, cache_name};
 
-use crate::config::{AliasConfig, Config};
+use crate::config::{Config, PoolConfig};
 use crate::fleet::PoolState;
 
 /// About what a 1,024-pixel square costs the common vision models.
@@ -17,31 +17,34 @@ const DEFAULT_MEDIA_TOKENS: u32 = 1024;
 /// Above most answers, and small beside most bursts.
 const DEFAULT_OUTPUT_TOKENS: u32 = 1024;
 
+/// The names that lead straight to one pool, and those of `[aliases]`, which choose among pools for each request.
 pub fn by_name(config: &Config, states: &[Arc<PoolState>]) -> (BTreeMap<String, Arc<Model>>, BTreeMap<String, Alias>) {
     let pools: BTreeMap<&str, _> = states.iter().map(|state| (&*state.name, pool(state))).collect();
-    let model = |(name, pool): (&str, &str)| {
-        let pool_config = &config.pools[pool];
-        let adapter = pool_config.adapters.get(name).map(|adapter| Adapter {
-            source: Source::new(name, &adapter.path),
-            tenants: adapter.tenants.iter().cloned().collect(),
-        });
-        let source = adapter.as_ref().map(|adapter| &adapter.source);
-        let served_name = source.map_or(&pool_config.model, |source| &source.name).clone();
-        let cache_name = cache_name(&pool_config.model, source);
-        Arc::new(Model { name: name.into(), served_name, cache_name, adapter, pool: Arc::clone(&pools[pool]) })
-    };
-    let alias = |(name, AliasConfig { pools, fallback, defaults }): (&String, &AliasConfig)| {
-        let sides =
-            pools.iter().filter(|(_, weight)| **weight > 0.0).map(|(pool, weight)| (model((name, pool)), *weight));
-        let fallback = fallback.iter().map(|pool| model((name, pool))).collect();
-        let defaults = Defaults::new(defaults);
-        (name.clone(), Alias { sides: sides.collect(), fallback, defaults })
-    };
-    let names = config.model_names().expect("checked before it was applied");
-    (
-        names.into_iter().map(|names| (names.0.to_owned(), model(names))).collect(),
-        config.aliases.iter().map(alias).collect(),
-    )
+    let model_in = |name: &str, pool: &str| model(name, &config.pools[pool], &pools[pool]);
+
+    let mut models = BTreeMap::new();
+    for (name, pool) in config.model_names().expect("checked before it was applied") {
+        models.insert(name.to_owned(), model_in(name, pool));
+    }
+    let mut aliases = BTreeMap::new();
+    for (name, alias) in &config.aliases {
+        let weighted = alias.pools.iter().filter(|(_, weight)| **weight > 0.0);
+        let sides = weighted.map(|(pool, weight)| (model_in(name, pool), *weight)).collect();
+        let fallback = alias.fallback.iter().map(|pool| model_in(name, pool)).collect();
+        aliases.insert(name.clone(), Alias { sides, fallback, defaults: Defaults::new(&alias.defaults) });
+    }
+    (models, aliases)
+}
+
+fn model(name: &str, config: &PoolConfig, pool: &Arc<Pool>) -> Arc<Model> {
+    let adapter = config.adapters.get(name).map(|adapter| Adapter {
+        source: Source::new(name, &adapter.path),
+        tenants: adapter.tenants.iter().cloned().collect(),
+    });
+    let source = adapter.as_ref().map(|adapter| &adapter.source);
+    let served_name = source.map_or(&config.model, |source| &source.name).clone();
+    let cache_name = cache_name(&config.model, source);
+    Arc::new(Model { name: name.into(), served_name, cache_name, adapter, pool: Arc::clone(pool) })
 }
 
 fn pool(state: &PoolState) -> Arc<Pool> {

@@ -17,7 +17,7 @@ use crate::fleet::identity::Identity;
 use crate::fleet::members::{self, Addresses};
 use crate::fleet::probe::{Access, ModelCard, ProbeError, Prober};
 use crate::fleet::tokenizer_source;
-use crate::fleet::{cache_size, scrape};
+use crate::fleet::{FleetSettings, cache_size, scrape};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// Digits after white space, and text outside ASCII, are where tokenizers differ.
@@ -26,14 +26,15 @@ const SAMPLE: &str = "Steps:\n\n1. Wash  12 jars.\n\n2. Dry them: naïve, 東京
 pub async fn check_pool(report: &mut CheckReport, config: &Config, name: &str, pool: &PoolConfig, may_infer: bool) {
     let mut findings = Findings::default();
     let poller = PollerConfig { timeout: Timeout(TIMEOUT), ..config.poller };
-    let config = Config { poller, pools: [(name.to_owned(), pool.clone())].into(), ..config.clone() };
-    let addresses = members::look_up(&config, &Addresses::new()).await;
+    let pools = [(name.to_owned(), pool.clone())].into();
+    let settings = FleetSettings { pools: &pools, poller, ..FleetSettings::of(config) };
+    let addresses = members::look_up(settings, &Addresses::new()).await;
     for (url, _) in addresses.iter().filter(|(_, ips)| ips.is_empty()) {
         findings.problem(format_args!("no address was found for {url}"), "correct the name, or its DNS records");
     }
     // The file's check has said what is wrong with the pool's `ca_file`.
     let Ok(access) = Access::to(pool) else { return };
-    let specs = match members::specs(&config, pool, &access, &addresses) {
+    let specs = match members::specs(settings, pool, &access, &addresses) {
         Ok(specs) => specs,
         Err(error) => {
             findings.problem(format_args!("{error:#}"), "correct the pool's `replicas`");

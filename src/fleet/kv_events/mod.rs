@@ -16,7 +16,7 @@ use scheduler::health::Verdict;
 
 use self::subscriber::Subscriber;
 use super::engine::EngineState;
-use super::handle::Handle;
+use super::handle::ReplicaHandle;
 use super::replica::ReplicaState;
 use super::subscription::Subscription;
 
@@ -24,51 +24,64 @@ use super::subscription::Subscription;
 #[derive(PartialEq)]
 struct Premises {
     ip: IpAddr,
-    configured_ports: [Option<NonZeroU16>; 2],
+    events_port: Option<NonZeroU16>,
+    replay_port: Option<NonZeroU16>,
     restarts: u64,
-    /// A new capacity or block size means a new map.
-    engines: Vec<(EngineId, Option<Capacity>, usize)>,
+    engines: Vec<EnginePremises>,
+}
+
+/// A new capacity or block size means a new map.
+#[derive(PartialEq)]
+struct EnginePremises {
+    id: EngineId,
+    capacity: Option<Capacity>,
+    block_tokens: usize,
 }
 
 impl Premises {
     /// `None` while no events are wanted. A host that vanishes closes no connection, but it fails its probes.
-    fn of(replica: &mut ReplicaState) -> Option<Self> {
-        let is_wanted = replica.spec.follows_kv_events && replica.health.verdict() == Verdict::Up;
+    fn of(replica: &ReplicaState) -> Option<Self> {
+        if !replica.spec.follows_kv_events || replica.health.verdict() != Verdict::Up {
+            return None;
+        }
+        let of_engine = |EngineState { candidate, .. }: &EngineState| EnginePremises {
+            id: candidate.engine.id,
+            capacity: candidate.capacity,
+            block_tokens: candidate.prefixes.block_tokens(),
+        };
         Some(Self {
-            ip: replica.address.filter(|_| is_wanted)?.ip(),
-            configured_ports: [replica.spec.config.kv_events_port, replica.spec.config.kv_replay_port],
+            ip: replica.address?.ip(),
+            events_port: replica.spec.config.kv_events_port,
+            replay_port: replica.spec.config.kv_replay_port,
             restarts: replica.restarts,
-            engines: replica
-                .engines
-                .iter()
-                .map(|EngineState { candidate, .. }| {
-                    (candidate.engine.id, candidate.capacity, candidate.prefixes.block_tokens())
-                })
-                .collect(),
+            engines: replica.engines.iter().map(of_engine).collect(),
         })
     }
 }
 
 /// Ends when the replica is gone.
-pub(super) async fn follow(handle: &Handle) -> Option<()> {
+pub(super) async fn follow(handle: &ReplicaHandle) -> Option<()> {
     loop {
-        let (premises, subscribers) = handle.inspect(|replica| {
-            let (premises, mut subscribers) = (Premises::of(replica), Vec::new());
+        let premises = handle.with(|replica| Premises::of(replica))?;
+        let mut subscribers = Vec::new();
+        handle.with(|replica| {
             for engine in &mut replica.engines {
                 engine.kv_events = Subscription::default();
-                subscribers.extend(premises.as_ref().map(|premises| Subscriber::new(handle, premises.ip, engine)));
+                if let Some(premises) = &premises {
+                    subscribers.push(Subscriber::new(handle, premises.ip, engine));
+                }
             }
-            (premises, subscribers)
         })?;
-        let change = async {
-            while handle.inspect(Premises::of)? == premises {
-                tokio::time::sleep(handle.interval()?).await;
-            }
-            Some(())
-        };
         tokio::select! {
-            change = change => change?,
+            change = await_change(handle, &premises) => change?,
             _ = join_all(subscribers.into_iter().map(Subscriber::run)), if premises.is_some() => return None,
         }
     }
+}
+
+async fn await_change(handle: &ReplicaHandle, premises: &Option<Premises>) -> Option<()> {
+    while handle.with(|replica| Premises::of(replica))? == *premises {
+        tokio::time::sleep(handle.interval()?).await;
+    }
+    Some(())
 }

@@ -19,12 +19,13 @@ const MORE: u8 = 1;
 const LONG: u8 = 2;
 const COMMAND: u8 = 4;
 
-pub struct Socket(BufReader<TcpStream>);
+pub struct ZmtpSocket(BufReader<TcpStream>);
 
-impl Socket {
+impl ZmtpSocket {
     /// A SUB socket that takes every topic.
     pub async fn subscribe(address: SocketAddr) -> Result<Self> {
         let mut socket = Self::connect(address, "SUB").await?;
+        // A subscription is a 1, and then the start of the topics that it takes.
         socket.0.write_all(&frame(0, &[1])).await?;
         Ok(socket)
     }
@@ -38,7 +39,8 @@ impl Socket {
 
     /// The frames of the next message. After an error the socket is of no more use.
     pub async fn receive(&mut self) -> Result<Vec<Vec<u8>>> {
-        let (mut frames, mut room) = (Vec::new(), MAX_MESSAGE_BYTES);
+        let mut frames = Vec::new();
+        let mut room = MAX_MESSAGE_BYTES;
         for _ in 0..MAX_FRAMES {
             let (flags, body) = self.read_frame(room).await?;
             ensure!(flags & COMMAND == 0, "the peer sent a command after the handshake");
@@ -62,12 +64,14 @@ impl Socket {
     }
 
     async fn shake_hands(mut self, kind: &str) -> Result<Self> {
+        // The signature, version 3.0, and the mechanism.
         let mut greeting = [0; 64];
         greeting[..16].copy_from_slice(b"\xff\0\0\0\0\0\0\0\0\x7f\x03\0NULL");
         self.0.write_all(&greeting).await?;
         self.0.read_exact(&mut greeting).await.context("the peer sent no ZeroMQ greeting")?;
         ensure!(greeting[0] == 0xff && greeting[10] >= 3, "the peer does not speak ZMTP 3");
         ensure!(greeting[12..].starts_with(b"NULL\0"), "the peer asks for ZeroMQ authentication");
+
         let ready = [b"\x05READY\x0bSocket-Type\0\0\0".as_slice(), &[kind.len() as u8], kind.as_bytes()].concat();
         self.0.write_all(&frame(COMMAND, &ready)).await?;
         let (flags, body) = self.read_frame(MAX_MESSAGE_BYTES).await?;

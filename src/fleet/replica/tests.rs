@@ -1,12 +1,15 @@
 use super::*;
 use crate::config::Config;
 use crate::fleet::members::{self, Addresses};
-use crate::fleet::scrape;
+use crate::fleet::probe::Access;
+use crate::fleet::{FleetSettings, scrape};
 
 /// `keys` are the pool's.
-fn spec(keys: &str) -> Spec {
+fn spec(keys: &str) -> ReplicaSpec {
     let config = Config::parse(&format!("[pools.p]\nreplicas = ['gpu']\n{keys}"), ".".as_ref()).unwrap();
-    members::specs(&config, &config.pools["p"], &Access::default(), &Addresses::new()).unwrap().remove(0)
+    members::specs(FleetSettings::of(&config), &config.pools["p"], &Access::default(), &Addresses::new())
+        .unwrap()
+        .remove(0)
 }
 
 /// A healthy replica of the model `m`.
@@ -39,12 +42,14 @@ fn only_a_closed_port_is_taken_for_a_restart() {
     };
     assert_eq!(fail(ProbeError::Local(String::new())), (true, 0));
     assert_eq!(fail(ProbeError::Status(503, String::new())), (false, 0));
-    assert_eq!([(); 2].map(|()| fail(ProbeError::Refused(String::new()))), [(false, 1); 2]);
+    assert_eq!(fail(ProbeError::Refused(String::new())), (false, 1));
+    assert_eq!(fail(ProbeError::Refused(String::new())), (false, 1));
 }
 
 #[test]
 fn an_adapter_that_runs_on_any_engine_is_not_unloaded() {
-    let (mut replica, minutes) = (replica("adapters.a.path = '/a'"), Time::from_mins);
+    let mut replica = replica("adapters.a.path = '/a'");
+    let minutes = Time::from_mins;
     replica.loader.handle_listing(replica.spec.adapters.to_vec(), minutes(0));
     let page = r#"vllm:num_requests_running{engine="0"} 0
 vllm:num_requests_running{engine="1"} 1
@@ -54,7 +59,8 @@ vllm:lora_requests_info{running_lora_adapters="a"} 1"#;
         replica.sweep_adapters(now);
         replica.loader.poll_action().is_some()
     };
-    assert_eq!([unloads(minutes(11)), unloads(minutes(19))], [false, true]);
+    assert!(!unloads(minutes(11)));
+    assert!(unloads(minutes(19)));
 }
 
 #[test]
