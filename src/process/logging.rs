@@ -9,7 +9,7 @@ use crate::config::{LogConfig, LogFormat};
 /// Lines that may wait for the writer. Any more are dropped and counted.
 const MAX_WAITING_LINES: usize = 8192;
 
-/// Dropping it writes out what is waiting.
+/// The lines that are waiting are written when this is dropped.
 pub struct Logging {
     pub dropped_lines: ErrorCounter,
     _writer: WorkerGuard,
@@ -20,7 +20,8 @@ pub fn start(config: &LogConfig) -> Logging {
     let (writer, guard) = builder.finish(std::io::stderr());
     let dropped_lines = writer.error_counter();
     let subscriber = tracing_subscriber::fmt().with_writer(writer).with_max_level(config.level.0).with_target(false);
-    match config.format.unwrap_or(if std::io::stderr().is_terminal() { LogFormat::Text } else { LogFormat::Json }) {
+    let default_format = if std::io::stderr().is_terminal() { LogFormat::Text } else { LogFormat::Json };
+    match config.format.unwrap_or(default_format) {
         LogFormat::Text => subscriber.init(),
         LogFormat::Json => subscriber.json().flatten_event(true).init(),
     }

@@ -13,7 +13,7 @@ use futures_util::FutureExt;
 use host::process::Process;
 
 static HAS_PREDECESSOR: AtomicBool = AtomicBool::new(false);
-static LAST_WILL: OnceLock<Box<dyn Fn() + Send + Sync>> = OnceLock::new();
+static FATAL_HOOK: OnceLock<Box<dyn Fn() + Send + Sync>> = OnceLock::new();
 static IS_HANDING_OVER: AtomicBool = AtomicBool::new(false);
 
 /// Watches the gateway that this one replaces, so that its end is seen before its id can be used again.
@@ -43,12 +43,12 @@ pub fn is_handing_over() -> bool {
 
 /// If `work` panics, the process ends rather than serve on without it.
 pub fn spawn_vital(name: String, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
-    let thread = std::thread::Builder::new().name(name.clone());
-    thread
-        .spawn(move || {
-            catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| die(&format!("the thread {name} panicked")))
-        })
-        .map(drop)
+    std::thread::Builder::new().name(name.clone()).spawn(move || {
+        if catch_unwind(AssertUnwindSafe(work)).is_err() {
+            die(&format!("the thread {name} panicked"));
+        }
+    })?;
+    Ok(())
 }
 
 /// A background task, which stops when dropped. If it panics the process ends, rather than serve on from a table that
@@ -58,13 +58,19 @@ pub struct Task(tokio::task::AbortHandle);
 impl Task {
     /// An error ends the process too.
     pub fn spawn_fallible(work: impl Future<Output = anyhow::Result<()>> + Send + 'static) -> Self {
-        Self::spawn(work.map(|result| result.unwrap_or_else(|error| die(&format!("{error:#}")))))
+        Self::spawn(async {
+            if let Err(error) = work.await {
+                die(&format!("{error:#}"));
+            }
+        })
     }
 
     pub fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {
-        let guarded = AssertUnwindSafe(work)
-            .catch_unwind()
-            .map(|result| result.unwrap_or_else(|_| die("a background task panicked")));
+        let guarded = async {
+            if AssertUnwindSafe(work).catch_unwind().await.is_err() {
+                die("a background task panicked");
+            }
+        };
         Self(tokio::spawn(guarded).abort_handle())
     }
 }
@@ -75,14 +81,16 @@ impl Drop for Task {
     }
 }
 
-/// What [`die`] does first. It may run on any thread, and must end.
-pub fn set_last_will(will: impl Fn() + Send + Sync + 'static) {
-    let _ = LAST_WILL.set(Box::new(will));
+/// What [`die`] does first. The hook may run on any thread, and must end.
+pub fn set_fatal_hook(hook: impl Fn() + Send + Sync + 'static) {
+    let _ = FATAL_HOOK.set(Box::new(hook));
 }
 
 pub fn die(cause: &str) -> ! {
     tracing::error!(cause, "exiting, because a part of the gateway has died");
-    LAST_WILL.get().inspect(|will| will());
+    if let Some(hook) = FATAL_HOOK.get() {
+        hook();
+    }
     // Time for the log to be written.
     std::thread::sleep(Duration::from_millis(100));
     std::process::exit(70)

@@ -12,7 +12,7 @@ use rustls_platform_verifier::ConfigVerifierExt;
 
 use crate::config::{TlsConfig, read_text};
 
-/// Makes ring the process's cryptography. It builds with nothing but a C compiler.
+/// Makes ring the process's cryptography, since ring builds with nothing but a C compiler.
 pub fn choose_provider() {
     // This fails only if the process has chosen already.
     let _ = provider().install_default();
@@ -24,13 +24,14 @@ fn provider() -> CryptoProvider {
 }
 
 pub fn toward_clients(TlsConfig { cert_file, key_file }: &TlsConfig) -> Result<Arc<ServerConfig>> {
-    let key = PrivateKeyDer::from_pem_slice(read_text(key_file)?.as_bytes());
-    let key =
-        key.ok().with_context(|| format!("{} holds no unencrypted private key in PEM form", key_file.display()))?;
+    let key = PrivateKeyDer::from_pem_slice(read_text(key_file)?.as_bytes())
+        .ok()
+        .with_context(|| format!("{} holds no unencrypted private key in PEM form", key_file.display()))?;
     let builder = ServerConfig::builder_with_provider(provider().into()).with_safe_default_protocol_versions()?;
-    let config = builder.with_no_client_auth().with_single_cert(certificates(cert_file)?, key);
-    let mut config =
-        config.with_context(|| format!("{} does not go with {}", key_file.display(), cert_file.display()))?;
+    let mut config = builder
+        .with_no_client_auth()
+        .with_single_cert(certificates(cert_file)?, key)
+        .with_context(|| format!("{} does not go with {}", key_file.display(), cert_file.display()))?;
     config.alpn_protocols = vec![b"http/1.1".to_vec(), b"http/1.0".to_vec()];
     Ok(Arc::new(config))
 }
@@ -42,14 +43,17 @@ pub fn toward_replicas(ca_file: Option<&Path>) -> Result<Arc<ClientConfig>> {
         return ClientConfig::with_platform_verifier().map(Arc::new).context("cannot read the system's certificates");
     };
     let mut roots = RootCertStore::empty();
-    certificates(path)?.into_iter().try_for_each(|root| roots.add(root)).with_context(|| path.display().to_string())?;
+    for root in certificates(path)? {
+        roots.add(root).with_context(|| path.display().to_string())?;
+    }
     let builder = ClientConfig::builder_with_provider(provider().into()).with_safe_default_protocol_versions()?;
     Ok(Arc::new(builder.with_root_certificates(roots).with_no_client_auth()))
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let certificates =
-        CertificateDer::pem_slice_iter(read_text(path)?.as_bytes()).collect::<Result<Vec<_>, _>>().unwrap_or_default();
+    let text = read_text(path)?;
+    let certificates: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(text.as_bytes()).collect();
+    let certificates = certificates.unwrap_or_default();
     ensure!(!certificates.is_empty(), "{} holds no certificate in PEM form", path.display());
     Ok(certificates)
 }

@@ -1,7 +1,6 @@
 //! A running gateway: its shards and its admin port, from start to stop.
 
 use std::net::SocketAddr;
-use std::num::NonZeroUsize;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -18,7 +17,6 @@ use crate::admin::{Admin, Instruction};
 use crate::config::Config;
 use crate::process::Task;
 use crate::process::logging::{self, Logging};
-use crate::records::spans::Exporter;
 use crate::table::{EarlyHandover, Running};
 
 /// A connection that was accepted just before the drain gets this long to send its request.
@@ -27,6 +25,8 @@ const FIRST_REQUEST_GRACE: Duration = Duration::from_secs(1);
 const CUT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Three probes, or two and the KV events.
 const DESCRIPTORS_PER_REPLICA: usize = 3;
+const SHARDS_PER_WORKER: usize = 4;
+const MAX_WORKERS: usize = 256;
 const CHECK_INTERVAL: Duration = Duration::from_millis(10);
 
 pub struct Server {
@@ -35,8 +35,8 @@ pub struct Server {
     pub admin: SocketAddr,
     pub(super) sockets: Sockets,
     /// What the admin port asks of the process.
-    pub(super) orders: tokio::sync::mpsc::Receiver<Instruction>,
-    order_sender: tokio::sync::mpsc::Sender<Instruction>,
+    pub(super) instructions: tokio::sync::mpsc::Receiver<Instruction>,
+    instruction_sender: tokio::sync::mpsc::Sender<Instruction>,
     pub(super) admin_task: Option<Task>,
     logging: Logging,
 }
@@ -46,43 +46,56 @@ impl Server {
     pub async fn prepare(
         config: Config,
         inherited: &mut ListenFd,
-        inheritance: EarlyHandover,
+        handover: EarlyHandover,
         flagged_replicas: usize,
     ) -> Result<Self> {
-        if !inheritance.had_tenants {
+        if !handover.had_tenants {
             config.check_door()?;
         }
         let allowed = cpus::allowed();
         let mut shards = config.shards.settings(&allowed)?;
-        let worker_cpus = config.workers.cpus.clone().map_or_else(|| allowed.clone(), |cpus| cpus.0);
+        let worker_cpus = config.workers.cpus.as_ref().map_or(&allowed, |cpus| &cpus.0).clone();
         config.check_cpus(&allowed)?;
         let sockets = Sockets::open(&config.server, inherited)?;
         // Threads inherit this, so the queues, the log and the journal run on the poller core too.
-        config.poller.cpu.map(|cpu| cpus::pin(&[cpu])).transpose()?;
+        if let Some(cpu) = config.poller.cpu {
+            cpus::pin(&[cpu])?;
+        }
         let logging = logging::start(&config.log);
 
-        fit_to_descriptors(
-            &mut shards,
-            flagged_replicas + config.pools.values().map(|pool| pool.members().count()).sum::<usize>(),
-        );
-        let threads = config.workers.threads.map_or(shards.len().div_ceil(4), NonZeroUsize::get).min(256);
-        let workers = Workers::start(threads, move || drop(cpus::pin(&worker_cpus)))?;
-        let running = Running::new(Arc::new(Gateway::new(shards, workers)), &config, inheritance)?;
+        let listed_replicas: usize = config.pools.values().map(|pool| pool.members().count()).sum();
+        fit_to_descriptors(&mut shards, flagged_replicas + listed_replicas);
+        let threads = match config.workers.threads {
+            Some(threads) => threads.get(),
+            None => shards.len().div_ceil(SHARDS_PER_WORKER),
+        };
+        let workers = Workers::start(threads.min(MAX_WORKERS), move || {
+            let _ = cpus::pin(&worker_cpus);
+        })?;
+        let running = Running::new(Arc::new(Gateway::new(shards, workers)), &config, handover)?;
         running.apply(config).await?;
         running.tenants.catch_up().await;
-        let (listen, admin) = (sockets.clients.local_addr()?, sockets.admin.local_addr()?);
-        let (order_sender, orders) = tokio::sync::mpsc::channel(8);
-        Ok(Self { running, listen, admin, sockets, orders, order_sender, admin_task: None, logging })
+        let listen = sockets.clients.local_addr()?;
+        let admin = sockets.admin.local_addr()?;
+        let (instruction_sender, instructions) = tokio::sync::mpsc::channel(8);
+        Ok(Self { running, listen, admin, sockets, instructions, instruction_sender, admin_task: None, logging })
     }
 
     pub fn start(&mut self) -> Result<()> {
         let running = Arc::downgrade(&self.running);
-        crate::process::set_last_will(move || drop(running.upgrade().inspect(|running| cut_and_record(running))));
-        let shards = 0..self.running.gateway.shards.len();
+        crate::process::set_fatal_hook(move || {
+            if let Some(running) = running.upgrade() {
+                cut_and_record(&running);
+            }
+        });
+        let mut drivers = Vec::new();
+        for index in 0..self.running.gateway.shards.len() {
+            drivers.push(self.start_shard(index)?);
+        }
         let admin = Admin {
-            drivers: shards.map(|index| self.start_shard(index)).collect::<Result<_>>()?,
+            drivers,
             running: Arc::clone(&self.running),
-            orders: self.order_sender.clone(),
+            orders: self.instruction_sender.clone(),
             dropped_log_lines: self.logging.dropped_lines.clone(),
             recent: Default::default(),
         };
@@ -91,13 +104,19 @@ impl Server {
     }
 
     fn start_shard(&self, index: usize) -> Result<Driver> {
-        let (gateway, listener) = (Arc::clone(&self.running.gateway), self.sockets.clients.try_clone()?);
+        let gateway = Arc::clone(&self.running.gateway);
+        let listener = self.sockets.clients.try_clone()?;
         let cpu = gateway.shards[index].settings.cpu;
         let (report, outcome) = mpsc::channel();
         crate::process::spawn_vital(format!("shard-{cpu}"), move || {
-            let on_start = |started| drop(report.send(Ok(started)));
-            if let Err(error) = cpus::pin(&[cpu]).and_then(|()| shard::serve::run(gateway, index, listener, &on_start))
-            {
+            let on_start = |started| {
+                let _ = report.send(Ok(started));
+            };
+            let run = || {
+                cpus::pin(&[cpu])?;
+                shard::serve::run(gateway, index, listener, &on_start)
+            };
+            if let Err(error) = run() {
                 let _ = report.send(Err(error));
             }
         })?;
@@ -113,34 +132,43 @@ impl Server {
         until(|| self.running.gateway.table.load().unready.is_none()).await;
     }
 
-    /// Stops accepting, lets open requests finish until the deadline or `impatience`, and flushes what they leave.
-    pub async fn drain(self, phase: Phase, impatience: impl Future<Output = ()>) -> Result<()> {
-        let Self { running, sockets, orders, admin_task: _admin_task, logging: _logging, .. } = self;
-        let (gateway, started) = (&running.gateway, Instant::now());
+    /// Stops accepting, lets open requests finish until the deadline or `next_stop`, and flushes what they leave.
+    pub async fn drain(self, phase: Phase, next_stop: impl Future<Output = ()>) -> Result<()> {
+        let Self { running, sockets, instructions, admin_task: _admin_task, logging: _logging, .. } = self;
+        let gateway = &running.gateway;
+        let started = Instant::now();
         gateway.enter(phase);
-        drop((sockets, orders));
+        drop(sockets);
+        drop(instructions);
+
         let total = |count: fn(&ShardHandle) -> usize| gateway.shards.iter().map(count).sum::<usize>();
         let is_idle = || total(ShardHandle::requests) == 0;
         // Closing an idle connection can cross a request on its way, whereas a reply can announce the close.
         // After an upgrade nobody waits for this process, so each connection has its usual `idle_timeout`.
         let grace = if phase == Phase::Replaced { Duration::MAX } else { FIRST_REQUEST_GRACE };
+        let is_grace_over = || total(ShardHandle::connections) == 0 || started.elapsed() > grace;
         // The successor watches only this process, which must therefore outlive those before it.
         let is_oldest = || phase != Phase::Replaced || !crate::process::has_predecessor();
         // The pause lets each shard take the connections that had queued.
         tokio::time::sleep(2 * CHECK_INTERVAL).await;
         tokio::select! {
-            () = until(|| is_oldest() && is_idle() && (total(ShardHandle::connections) == 0 || started.elapsed() > grace)) => {}
+            () = until(|| is_oldest() && is_idle() && is_grace_over()) => {}
             () = tokio::time::sleep(running.config().server.drain_timeout.0) => {}
-            () = impatience => {}
+            () = next_stop => {}
         }
         if !is_idle() {
             tracing::warn!(requests = total(ShardHandle::requests), "cutting the requests that are still open");
         }
         gateway.enter(Phase::Cutting);
         let _ = tokio::time::timeout(CUT_TIMEOUT, until(is_idle)).await;
+
         let saved = running.tenants.close().await;
-        running.journal.as_ref().map(|journal| journal.close()).transpose()?;
-        running.exporter.iter().for_each(Exporter::close);
+        if let Some(journal) = &running.journal {
+            journal.close()?;
+        }
+        if let Some(exporter) = &running.exporter {
+            exporter.close();
+        }
         saved?;
         tracing::info!("stopped");
         Ok(())
@@ -154,7 +182,9 @@ fn cut_and_record(running: &Running) {
     while running.gateway.shards.iter().any(|shard| shard.requests() > 0) && Instant::now() < deadline {
         std::thread::sleep(CHECK_INTERVAL);
     }
-    if let Some(Err(error)) = running.journal.as_ref().map(|journal| journal.close()) {
+    if let Some(journal) = &running.journal
+        && let Err(error) = journal.close()
+    {
         tracing::error!("{error:#}");
     }
 }
@@ -162,10 +192,11 @@ fn cut_and_record(running: &Running) {
 /// Connections are shed while there are still descriptors for their replicas, the probes and the journal.
 fn fit_to_descriptors(shards: &mut [ShardSettings], replicas: usize) {
     let Some(descriptors) = getrlimit(Resource::Nofile).current.map(|limit| limit as usize) else { return };
-    let reserve = (descriptors / 3).min(1024 + 256 * shards.len());
-    let share =
-        (descriptors.saturating_sub(reserve.max(DESCRIPTORS_PER_REPLICA * replicas + reserve / 4)) / 2 / shards.len())
-            .max(1);
+    let usual_reserve = (descriptors / 3).min(1024 + 256 * shards.len());
+    let reserve = usual_reserve.max(DESCRIPTORS_PER_REPLICA * replicas + usual_reserve / 4);
+    // Each client's connection needs another to a replica.
+    let connections = descriptors.saturating_sub(reserve) / 2;
+    let share = (connections / shards.len()).max(1);
     if shards.iter().any(|shard| shard.max_connections > share) {
         tracing::info!(
             descriptors,
@@ -173,7 +204,9 @@ fn fit_to_descriptors(shards: &mut [ShardSettings], replicas: usize) {
             "the limit on descriptors lowers each shard's max_connections"
         );
     }
-    shards.iter_mut().for_each(|shard| shard.max_connections = shard.max_connections.min(share));
+    for shard in shards {
+        shard.max_connections = shard.max_connections.min(share);
+    }
 }
 
 async fn until(condition: impl Fn() -> bool) {
