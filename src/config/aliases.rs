@@ -9,7 +9,7 @@ use shard::vllm::{Class, class_of};
 use super::mistakes::defined;
 use super::pools::PoolConfig;
 
-/// They decide what the client gets back, or are the request itself.
+/// These fields decide what the client gets back, or are the request itself.
 const NO_DEFAULTS: [&str; 6] = ["model", "stream", "stream_options", "messages", "prompt", "input"];
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -28,20 +28,18 @@ impl AliasConfig {
         self.pools.keys().chain(&self.fallback)
     }
 
-    /// It may take over the name of a pool's model, but no other name.
+    /// An alias may take over the name of a pool's model, but no other name.
     pub(super) fn check(&self, name: &str, pools: &BTreeMap<String, PoolConfig>) -> Result<()> {
         ensure!(!name.is_empty() && name.trim() == name, "has a name that is empty, or has spaces round it");
-        self.pool_names().try_for_each(|pool| defined("pools", "pool", pool, pools))?;
-        let weights = || self.pools.values();
-        ensure!(
-            weights().all(|weight| (0.0..=1e9).contains(weight)) && weights().any(|weight| *weight > 0.0),
-            "needs weights from 0 to 10^9 in `pools`, and at least one above 0"
-        );
+        for pool in self.pool_names() {
+            defined("pools", "pool", pool, pools)?;
+        }
+        let are_in_range = self.pools.values().all(|weight| (0.0..=1e9).contains(weight));
+        let has_positive = self.pools.values().any(|weight| *weight > 0.0);
+        ensure!(are_in_range && has_positive, "needs weights from 0 to 10^9 in `pools`, and at least one above 0");
         for (pool, config) in pools {
-            ensure!(
-                !config.aliases.iter().chain(config.adapters.keys()).any(|own| own == name),
-                "is a name of [pools.{pool}] already"
-            );
+            let is_taken = config.aliases.iter().any(|alias| alias == name) || config.adapters.contains_key(name);
+            ensure!(!is_taken, "is a name of [pools.{pool}] already");
         }
         for field in self.defaults.keys() {
             let is_allowed = !NO_DEFAULTS.contains(&field.as_str()) && class_of(field) != Some(Class::Dropped);

@@ -84,18 +84,16 @@ impl AllowanceConfig {
     }
 
     pub(super) fn check(&self) -> Result<(), Mistake> {
-        let [burst, requests] =
-            [self.burst_tokens, self.requests_per_minute].map(|count| count.map(|count| count.get() as f64));
-        let amounts =
-            [("tokens_per_second", self.tokens_per_second), ("burst_tokens", burst), ("requests_per_minute", requests)];
-        match amounts
-            .into_iter()
-            .find(|(_, amount)| amount.is_some_and(|amount| !(0.001..=MAX_TOKENS).contains(&amount)))
-        {
-            Some((key, _)) => {
-                Err(Mistake::new(key, format!("{key} must be from 0.001 to 10^12; leave it out for no limit")))
+        let as_amount = |count: NonZeroU64| count.get() as f64;
+        for (key, amount) in [
+            ("tokens_per_second", self.tokens_per_second),
+            ("burst_tokens", self.burst_tokens.map(as_amount)),
+            ("requests_per_minute", self.requests_per_minute.map(as_amount)),
+        ] {
+            if amount.is_some_and(|amount| !(0.001..=MAX_TOKENS).contains(&amount)) {
+                return Err(Mistake::new(key, format!("{key} must be from 0.001 to 10^12; leave it out for no limit")));
             }
-            None => Ok(()),
         }
+        Ok(())
     }
 }

@@ -36,59 +36,98 @@ impl Mistake {
 
 /// Reads a table that came as JSON.
 pub fn from_json<T: serde::de::DeserializeOwned>(table: &serde_json::Value) -> Result<T, Mistake> {
-    serde_path_to_error::deserialize(table).map_err(|error| {
-        let (path, message) = (error.path().to_string(), error.inner().to_string());
-        let missing = message.strip_prefix("missing field `").and_then(|rest| rest.split('`').next());
-        let key =
-            missing.map_or_else(|| path.clone(), |field| format!("{path}.{field}").trim_start_matches('.').to_owned());
-        let message = reword(&message, &format!("{key} ="), "");
-        Mistake::new(&key, if message.contains(&format!("`{key}`")) { message } else { format!("`{key}`: {message}") })
-    })
+    let error = match serde_path_to_error::deserialize(table) {
+        Ok(value) => return Ok(value),
+        Err(error) => error,
+    };
+    let path = error.path().to_string();
+    let message = error.inner().to_string();
+    let key = match missing_field(&message) {
+        Some(field) => format!("{path}.{field}").trim_start_matches('.').to_owned(),
+        None => path,
+    };
+    let mut message = reword(&message, &format!("{key} ="), "");
+    if !message.contains(&format!("`{key}`")) {
+        message = format!("`{key}`: {message}");
+    }
+    Err(Mistake { key, message })
+}
+
+fn missing_field(message: &str) -> Option<&str> {
+    message.strip_prefix("missing field `")?.split('`').next()
 }
 
 pub fn explain(error: &toml::de::Error, text: &str) -> anyhow::Error {
     let (before, after) = error.span().and_then(|span| text.split_at_checked(span.start)).unwrap_or(("", text));
     let line_start = before.rsplit('\n').next().unwrap_or_default();
     let line = before.matches('\n').count() + 1;
-    anyhow!("line {line}: {}", reword(error.message(), line_start, after.lines().next().unwrap_or_default()))
+    let line_end = after.lines().next().unwrap_or_default();
+    anyhow!("line {line}: {}", reword(error.message(), line_start, line_end))
 }
 
 /// The fault lies between `before` and `after`, on one line.
 fn reword(message: &str, before: &str, after: &str) -> String {
-    // serde writes: unknown field `x`, expected one of `a`, `b`
-    let mut quoted = message.split('`').skip(1).step_by(2);
-    if let (Some(kind), Some(unknown)) = (message.strip_prefix("unknown "), quoted.clone().next()) {
-        let kind = if kind.starts_with("field") { "key" } else { "value" };
-        let hint = Some(suggest(unknown, quoted.skip(1))).filter(|hint| !hint.is_empty());
-        let hint =
-            hint.or_else(|| quote_name(before, after)).unwrap_or("; configs/reference.toml lists them all".into());
-        return format!("unknown {kind} `{unknown}`{hint}");
+    if let Some(reworded) = reword_unknown(message, before, after) {
+        return reworded;
     }
-    if let (true, Some(key)) = (message.starts_with("missing field"), quoted.next()) {
+    if let Some(key) = missing_field(message) {
         return format!("the key `{key}` is missing");
     }
-    let Some((_, expected)) = message.rsplit_once(", expected ").filter(|_| message.starts_with("invalid ")) else {
-        return message.to_owned();
-    };
-    let plain = EXPECTATIONS.iter().find(|(words, _)| words.contains(&expected)).map(|(_, plain)| *plain);
-    let plain =
-        plain.unwrap_or(if expected == "a map" || expected.starts_with("struct ") { "a table" } else { expected });
-    let key = before.trim_end().strip_suffix('=').and_then(|start| start.trim_end().rsplit([' ', '{', ',']).next());
-    format!("{} must be {plain}", key.map_or("this value".to_owned(), |key| format!("`{key}`")))
+    if message.starts_with("invalid ")
+        && let Some((_, expected)) = message.rsplit_once(", expected ")
+    {
+        let expected = in_plain_words(expected);
+        return match key_before(before) {
+            Some(key) => format!("`{key}` must be {expected}"),
+            None => format!("this value must be {expected}"),
+        };
+    }
+    message.to_owned()
+}
+
+/// serde writes: unknown field `x`, expected one of `a`, `b`
+fn reword_unknown(message: &str, before: &str, after: &str) -> Option<String> {
+    let kind = if message.strip_prefix("unknown ")?.starts_with("field") { "key" } else { "value" };
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    let unknown = quoted.next()?;
+    let mut hint = suggest(unknown, quoted);
+    if hint.is_empty() {
+        hint = quote_name(before, after).unwrap_or("; configs/reference.toml lists them all".into());
+    }
+    Some(format!("unknown {kind} `{unknown}`{hint}"))
+}
+
+fn in_plain_words(expected: &str) -> &str {
+    if expected == "a map" || expected.starts_with("struct ") {
+        return "a table";
+    }
+    match EXPECTATIONS.iter().find(|(words, _)| words.contains(&expected)) {
+        Some((_, plain)) => plain,
+        None => expected,
+    }
+}
+
+/// The key whose value follows this start of a line.
+fn key_before(line_start: &str) -> Option<&str> {
+    let up_to_key = line_start.trim_end().strip_suffix('=')?.trim_end();
+    up_to_key.rsplit([' ', '{', ',']).next()
 }
 
 /// In a table's header, a dot in a name starts another table.
 fn quote_name(before: &str, after: &str) -> Option<String> {
-    let (table, start) =
-        before.trim_start().strip_prefix('[')?.rsplit_once('.').and_then(|(path, _)| path.rsplit_once('.'))?;
-    Some(format!("; a name with a dot needs quotes, as in [{table}.\"{start}.{}\"]", after.split_once(']')?.0.trim()))
+    let (path, _) = before.trim_start().strip_prefix('[')?.rsplit_once('.')?;
+    let (table, name_start) = path.rsplit_once('.')?;
+    let (name_end, _) = after.split_once(']')?;
+    Some(format!("; a name with a dot needs quotes, as in [{table}.\"{name_start}.{}\"]", name_end.trim()))
 }
 
 /// Whether the `kind` of thing that `key` names is among the `known`.
 pub fn defined<T>(key: &str, kind: &str, name: &str, known: &BTreeMap<String, T>) -> Result<(), Mistake> {
-    let hint = || suggest(name, known.keys().map(String::as_str));
-    let mistake = || Mistake::new(key, format!("names the {kind} `{name}`, which is not defined{}", hint()));
-    known.contains_key(name).then_some(()).ok_or_else(mistake)
+    if known.contains_key(name) {
+        return Ok(());
+    }
+    let hint = suggest(name, known.keys().map(String::as_str));
+    Err(Mistake::new(key, format!("names the {kind} `{name}`, which is not defined{hint}")))
 }
 
 /// Offers only a near miss. A name that is merely the least unlike could mean something else entirely.

@@ -2,9 +2,11 @@
 
 mod aliases;
 mod allowance;
+mod digest;
 mod files;
 pub mod listing;
 mod mistakes;
+mod names;
 mod outline;
 mod pools;
 pub mod quota;
@@ -18,7 +20,7 @@ mod values;
 
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -29,6 +31,7 @@ use tracing::level_filters::LevelFilter;
 
 pub use self::aliases::AliasConfig;
 pub use self::allowance::AllowanceConfig;
+pub use self::digest::Digest;
 pub use self::files::read_text;
 pub use self::mistakes::{Mistake, explain, from_json, nearest, suggest};
 use self::outline::Outline;
@@ -37,7 +40,7 @@ use self::quota::QuotaConfig;
 pub use self::secret::Secret;
 pub use self::server::{ServerConfig, TlsConfig};
 pub use self::shards::{LimitsConfig, ShardsConfig};
-pub use self::tenants::{Digest, TenantConfig, TierConfig};
+pub use self::tenants::{TenantConfig, TierConfig};
 use self::usage::UsageConfig;
 pub use self::values::{Address, Cpus, LogLevel, Period, ReplicaUrl, Timeout};
 
@@ -59,9 +62,15 @@ pub struct Config {
     pub tracing: Option<TracingConfig>,
     #[serde(skip)]
     pub outline: Arc<Outline>,
-    /// What was not taken as it is written, each with its remedy.
     #[serde(skip)]
-    pub notes: Vec<[String; 2]>,
+    pub notes: Vec<Note>,
+}
+
+/// Something in the file that was not taken as it is written.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Note {
+    pub text: String,
+    pub remedy: &'static str,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -77,9 +86,12 @@ pub struct PollerConfig {
 impl PollerConfig {
     pub fn warning(&self) -> Option<String> {
         let Timeout(interval) = self.interval;
-        (interval >= TRUSTED_FOR).then(|| {
-            format!("metrics are read every {interval:?} but trusted for {TRUSTED_FOR:?}, so others' load goes unseen")
-        })
+        if interval < TRUSTED_FOR {
+            return None;
+        }
+        Some(format!(
+            "metrics are read every {interval:?} but trusted for {TRUSTED_FOR:?}, so others' load goes unseen"
+        ))
     }
 }
 
@@ -138,16 +150,14 @@ impl Config {
         let folder = std::path::absolute(path)?.parent().map(Path::to_owned).unwrap_or_default();
         let mut config = Self::parse(&read_text(path)?, &folder).with_context(|| path.display().to_string())?;
         for (name, pool) in &mut config.pools {
-            let is_followed = |file: &&PathBuf| {
-                running.pools.get(name).is_some_and(|known| known.replicas_file.as_ref() == Some(file))
-            };
-            if let Some(file) = pool.replicas_file.as_ref().filter(|file| !is_followed(file)) {
-                let listed =
-                    read_text(file).and_then(|text| listing::parse(&text).with_context(|| file.display().to_string()));
-                pool.listed = listed.with_context(|| format!("[pools.{name}] replicas_file"))?;
+            let Some(file) = &pool.replicas_file else { continue };
+            let is_followed = running.pools.get(name).is_some_and(|known| known.replicas_file == pool.replicas_file);
+            if !is_followed {
+                pool.listed = listing::read(file).with_context(|| format!("[pools.{name}] replicas_file"))?;
             }
         }
-        config.check().map(|()| config)
+        config.check()?;
+        Ok(config)
     }
 
     /// Relative paths in `text` start at `folder`.
@@ -155,10 +165,10 @@ impl Config {
         let mut config: Self = toml::from_str(text).map_err(|error| explain(&error, text))?;
         ensure!(!config.pools.is_empty(), "there is no pool; add [pools.NAME] with `model` and `replicas`");
         for (name, pool) in &mut config.pools {
-            let note = |spaced| {
-                [format!("[pools.{name}] has {spaced:?}, which is read without its spaces"), "remove them".into()]
-            };
-            config.notes.extend(pool.trim_names().into_iter().map(note));
+            for spaced in pool.trim_names() {
+                let text = format!("[pools.{name}] has {spaced:?}, which is read without its spaces");
+                config.notes.push(Note { text, remedy: "remove them" });
+            }
             pool.read_files(folder).with_context(|| format!("[pools.{name}]"))?;
         }
         config.server.read_files(folder).context("[server]")?;
@@ -166,14 +176,12 @@ impl Config {
         config.usage.anchor_paths(folder);
         let file: toml::Table = text.parse()?;
         // An empty list is a choice, but no list at all is a mistake.
-        let lacking = |tables: &str, keys: &[&str]| {
-            let mut tables = file.get(tables).and_then(toml::Value::as_table).into_iter().flatten();
-            tables.find(|(_, table)| keys.iter().all(|key| table.get(key).is_none())).map(|(name, _)| name)
-        };
-        if let Some(name) = lacking("pools", &["replicas", "replicas_file"]) {
+        if let Some(name) = first_lacking(&file, "pools", &["replicas", "replicas_file"]) {
             bail!("[pools.{name}]: the key `replicas` is missing; or give it a `replicas_file`");
         }
-        if let Some(name) = lacking("tenants", &["key_sha256"]).filter(|_| config.server.state.is_none()) {
+        if config.server.state.is_none()
+            && let Some(name) = first_lacking(&file, "tenants", &["key_sha256"])
+        {
             bail!(
                 "[tenants.{name}]: the key `key_sha256` is missing; or set `state` in [server], and use `expediter key add`"
             );
@@ -200,21 +208,12 @@ impl Config {
         self.server.check()
     }
 
-    /// The pool of each name that leads straight to one.
-    pub fn model_names(&self) -> Result<BTreeMap<&str, &str>> {
-        let is_aliased =
-            |pool: &String| self.aliases.values().flat_map(AliasConfig::pool_names).any(|name| name == pool);
-        let mut names = pools::model_names(&self.pools, is_aliased)?;
-        names.retain(|name, _| !self.aliases.contains_key(*name));
-        Ok(names)
-    }
-
     /// Whether callers need no key, unless there are tenants that were set at run time.
     /// A gateway that `had_tenants` is not opened by losing the last, nor one with a state by losing that.
     pub fn is_open(&self, had_tenants: bool) -> bool {
         let had_tenants = had_tenants || self.server.state.is_some();
-        self.tenants.is_empty()
-            && (self.server.allow_anonymous || (self.server.listen.0.ip().is_loopback() && !had_tenants))
+        let is_open_by_default = self.server.listen.0.ip().is_loopback() && !had_tenants;
+        self.tenants.is_empty() && (self.server.allow_anonymous || is_open_by_default)
     }
 
     /// A gateway that would let nobody in is not worth starting.
@@ -255,6 +254,13 @@ impl Config {
         keep!(usage.path, usage.on_failure, usage.keep, usage.ship, tracing);
         differing
     }
+}
+
+/// The name of the first table under `section` that has none of the `keys`.
+fn first_lacking<'a>(file: &'a toml::Table, section: &str, keys: &[&str]) -> Option<&'a String> {
+    let tables = file.get(section)?.as_table()?;
+    let (name, _) = tables.iter().find(|(_, table)| keys.iter().all(|key| table.get(key).is_none()))?;
+    Some(name)
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use std::fmt;
 use std::num::{NonZeroU16, NonZeroU32, NonZeroU64};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use scheduler::DEFAULT_HEADROOM;
 use scheduler::adapters::Source;
 use scheduler::engine::Role;
@@ -25,7 +25,7 @@ pub struct PoolConfig {
     #[serde(default, deserialize_with = "replicas")]
     pub replicas: Vec<ReplicaConfig>,
     pub replicas_file: Option<PathBuf>,
-    /// Those in that file.
+    /// The replicas in `replicas_file`.
     #[serde(skip)]
     pub listed: Vec<ReplicaConfig>,
     #[serde(default)]
@@ -109,9 +109,8 @@ impl From<ReplicaUrl> for ReplicaConfig {
 impl PoolConfig {
     /// Where both name a replica, the configuration's entry counts.
     pub fn members(&self) -> impl Iterator<Item = &ReplicaConfig> {
-        self.replicas
-            .iter()
-            .chain(self.listed.iter().filter(|listed| self.replicas.iter().all(|own| own.url != listed.url)))
+        let is_only_listed = |listed: &&ReplicaConfig| self.replicas.iter().all(|own| own.url != listed.url);
+        self.replicas.iter().chain(self.listed.iter().filter(is_only_listed))
     }
 
     pub fn adapter_sources(&self) -> Vec<Source> {
@@ -140,56 +139,35 @@ impl PoolConfig {
 
     /// No client could have meant the spaces round a name. Gives the names that had some.
     pub(super) fn trim_names(&mut self) -> Vec<String> {
-        let spaced = self.aliases.iter_mut().chain([&mut self.model]).filter(|name| name.trim() != *name);
-        spaced.map(|name| std::mem::replace(name, name.trim().to_owned())).collect()
+        let mut spaced = Vec::new();
+        for name in self.aliases.iter_mut().chain([&mut self.model]) {
+            if name.trim() != name {
+                spaced.push(name.clone());
+                *name = name.trim().to_owned();
+            }
+        }
+        spaced
     }
 
     /// Reads what the pool refers to. Relative paths start at `folder`, where the file is.
     pub(super) fn read_files(&mut self, folder: &Path) -> Result<()> {
-        if let Some(local) = self.tokenizer.as_ref().map(|source| locate(folder, source)).filter(|path| path.exists()) {
-            self.tokenizer = Some(local.to_string_lossy().into_owned());
+        if let Some(source) = &mut self.tokenizer {
+            let local = locate(folder, &*source);
+            if local.exists() {
+                *source = local.to_string_lossy().into_owned();
+            }
         }
-        if let Some(template) = self.chat_template.as_mut().filter(|text| !text.contains("{{") && !text.contains("{%"))
-        {
-            *template = read_text(&locate(folder, &*template)).context("chat_template")?;
+        if let Some(template) = &mut self.chat_template {
+            let is_path = !template.contains("{{") && !template.contains("{%");
+            if is_path {
+                *template = read_text(&locate(folder, &*template)).context("chat_template")?;
+            }
         }
         self.replicas_file = self.replicas_file.take().map(|path| locate(folder, path));
         self.ca_file = self.ca_file.take().map(|path| locate(folder, path));
         self.api_key = Secret::read("api_key", self.api_key_env.as_deref(), self.api_key_file.as_deref(), folder)?;
         Ok(())
     }
-}
-
-/// Maps each name that leads straight to a pool to that pool's name. `is_aliased` is for the pools that
-/// `[aliases]` leads to, which need no name of their own.
-pub(super) fn model_names(
-    pools: &BTreeMap<String, PoolConfig>,
-    is_aliased: impl Fn(&String) -> bool,
-) -> Result<BTreeMap<&str, &str>> {
-    let mut names = BTreeMap::new();
-    for (name, pool) in pools {
-        let rivals: Vec<_> = pools.iter().filter(|(_, other)| other.model == pool.model).collect();
-        let owners = rivals.iter().filter(|(_, other)| other.owns_model).count();
-        if rivals.len() > 1 && owners != 1 && !(owners == 0 && rivals.iter().all(|(name, _)| is_aliased(name))) {
-            let rivals: Vec<_> = rivals.iter().map(|(name, _)| format!("[pools.{name}]")).collect();
-            bail!("{} serve `{}`: set `owns_model = true` in exactly one", rivals.join(" and "), pool.model);
-        }
-        let own = (rivals.len() == 1 || pool.owns_model).then_some(&pool.model);
-        ensure!(
-            own.is_some() || !pool.aliases.is_empty() || !pool.adapters.is_empty() || is_aliased(name),
-            "[pools.{name}] does not own its model, so it needs an alias or an adapter"
-        );
-        if let Some(clash) = pool.aliases.iter().chain([&pool.model]).find(|model| pool.adapters.contains_key(*model)) {
-            bail!("[pools.{name}] uses `{clash}` for both the model and an adapter");
-        }
-        for model in own.into_iter().chain(&pool.aliases).chain(pool.adapters.keys()) {
-            ensure!(!model.trim().is_empty(), "[pools.{name}] has an empty model or alias");
-            if let Some(other) = names.insert(model.as_str(), name.as_str()).filter(|other| other != name) {
-                bail!("`{model}` leads to both [pools.{other}] and [pools.{name}]");
-            }
-        }
-    }
-    Ok(names)
 }
 
 pub(super) fn check(pools: &BTreeMap<String, PoolConfig>) -> Result<()> {
@@ -224,10 +202,10 @@ pub(super) fn check(pools: &BTreeMap<String, PoolConfig>) -> Result<()> {
 
 /// Each entry is a URL or a table. An untagged enum would hide what is wrong inside one.
 fn replicas<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<ReplicaConfig>, D::Error> {
-    struct Entry(ReplicaConfig);
+    struct ReplicaEntry(ReplicaConfig);
     struct UrlOrTable;
 
-    impl<'de> Deserialize<'de> for Entry {
+    impl<'de> Deserialize<'de> for ReplicaEntry {
         fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
             deserializer.deserialize_any(UrlOrTable).map(Self)
         }
@@ -249,11 +227,12 @@ fn replicas<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<ReplicaCon
         }
     }
 
-    Ok(Vec::deserialize(deserializer)?.into_iter().map(|Entry(replica)| replica).collect())
+    Ok(Vec::deserialize(deserializer)?.into_iter().map(|ReplicaEntry(replica)| replica).collect())
 }
 
 /// Whether a model's name gives it 30 billion parameters or more, as `Llama-3.1-70B` does.
 pub fn is_large_model(name: &str) -> bool {
     let words = name.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '.');
-    words.filter_map(|word| word.strip_suffix(['b', 'B'])?.parse().ok()).any(|billions: f64| billions >= 30.0)
+    let billions_in = |word: &str| word.strip_suffix(['b', 'B'])?.parse::<f64>().ok();
+    words.filter_map(billions_in).any(|billions| billions >= 30.0)
 }

@@ -46,10 +46,11 @@ impl QuotaConfig {
     /// Checks the table, and the files that it names. Relative paths start at `folder`.
     pub fn read_files(&mut self, folder: &Path) -> Result<()> {
         ensure!((1..=600).contains(&self.lease.0.as_secs()), "`lease` must be between 1s and 10m");
-        self.redis.iter_mut().try_for_each(|redis| {
+        if let Some(redis) = &mut self.redis {
             redis.anchor_paths(folder);
-            redis.check()
-        })
+            redis.check()?;
+        }
+        Ok(())
     }
 
     /// A release that changes what a key holds must change the `v1`.

@@ -14,7 +14,7 @@ pub struct RedisConfig {
     pub(crate) topology: Topology,
     /// Never empty.
     pub(crate) urls: Vec<Url>,
-    keys: Box<Keys>,
+    keys: Box<RedisKeys>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -27,7 +27,7 @@ pub(crate) enum Topology {
 /// The table as it is written.
 #[derive(Clone, Debug, Default, PartialEq, serde::Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Keys {
+struct RedisKeys {
     url: Urls,
     sentinels: Urls,
     primary: Option<String>,
@@ -45,7 +45,7 @@ struct Keys {
 }
 
 impl RedisConfig {
-    fn new(keys: Keys) -> Result<Self> {
+    fn new(keys: RedisKeys) -> Result<Self> {
         let (topology, urls) = match (&keys.url.0[..], &keys.sentinels.0[..], &keys.cluster.0[..], &keys.primary) {
             (url @ [_], [], [], None) => (Topology::Server, url),
             ([], urls @ [_, ..], [], Some(primary)) => (Topology::Sentinel { primary: primary.clone() }, urls),
@@ -53,7 +53,8 @@ impl RedisConfig {
             _ => bail!("Redis needs one `url`, or `sentinels` with `primary`, or `cluster`"),
         };
         let config = Self { topology, urls: urls.to_vec(), keys: Box::new(keys) };
-        let (keys, tls) = (&config.keys, config.uses_tls());
+        let keys = &config.keys;
+        let tls = config.uses_tls();
         ensure!(config.urls.iter().all(|url| url.uses_tls() == tls), "either all URLs are rediss:// or none is");
         ensure!(keys.cert_file.is_some() == keys.key_file.is_some(), "`cert_file` and `key_file` go together");
         ensure!(tls || (keys.ca_file.is_none() && keys.cert_file.is_none()), "certificates need a rediss:// URL");
@@ -62,7 +63,7 @@ impl RedisConfig {
 
     /// Makes relative paths start at `folder`.
     pub fn anchor_paths(&mut self, folder: &Path) {
-        let Keys { password_file, sentinel_password_file, ca_file, cert_file, key_file, .. } = &mut *self.keys;
+        let RedisKeys { password_file, sentinel_password_file, ca_file, cert_file, key_file, .. } = &mut *self.keys;
         for path in [password_file, sentinel_password_file, ca_file, cert_file, key_file].into_iter().flatten() {
             *path = super::files::locate(folder, &path);
         }
@@ -78,24 +79,29 @@ impl RedisConfig {
             Topology::Sentinel { .. } => RedisConnectionInfo::default(),
             Topology::Server | Topology::Cluster => self.urls[0].0.redis_settings().clone(),
         };
-        let Keys { database, username, password_env, password_file, .. } = &*self.keys;
+        let RedisKeys { database, username, password_env, password_file, .. } = &*self.keys;
         let database = database.map_or(from_url.db(), i64::from);
         log_in(from_url.set_db(database), username, "password", password_env, password_file)
     }
 
     pub(crate) fn sentinel_login(&self) -> Result<RedisConnectionInfo> {
         let from_url = self.urls[0].0.redis_settings().clone();
-        let Keys { sentinel_username, sentinel_password_env, sentinel_password_file, .. } = &*self.keys;
+        let RedisKeys { sentinel_username, sentinel_password_env, sentinel_password_file, .. } = &*self.keys;
         log_in(from_url, sentinel_username, "sentinel_password", sentinel_password_env, sentinel_password_file)
     }
 
     /// `None` leaves trust to the system's store.
     pub(crate) fn certificates(&self) -> Result<Option<TlsCertificates>> {
         let read = |path: &Option<PathBuf>| path.as_deref().map(read_pem).transpose();
-        let client = read(&self.keys.cert_file)?.zip(read(&self.keys.key_file)?);
-        let client_tls = client.map(|(client_cert, client_key)| ClientTlsConfig { client_cert, client_key });
+        let client_tls = match (read(&self.keys.cert_file)?, read(&self.keys.key_file)?) {
+            (Some(client_cert), Some(client_key)) => Some(ClientTlsConfig { client_cert, client_key }),
+            _ => None,
+        };
         let root_cert = read(&self.keys.ca_file)?;
-        Ok((client_tls.is_some() || root_cert.is_some()).then_some(TlsCertificates { client_tls, root_cert }))
+        if client_tls.is_none() && root_cert.is_none() {
+            return Ok(None);
+        }
+        Ok(Some(TlsCertificates { client_tls, root_cert }))
     }
 }
 
@@ -145,12 +151,13 @@ impl<'de> Deserialize<'de> for RedisConfig {
             }
 
             fn visit_str<E: de::Error>(self, text: &str) -> Result<RedisConfig, E> {
-                RedisConfig::new(Keys { url: OneOrMore.visit_str(text)?, ..Keys::default() }).map_err(E::custom)
+                RedisConfig::new(RedisKeys { url: OneOrMore.visit_str(text)?, ..RedisKeys::default() })
+                    .map_err(E::custom)
             }
 
             fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<RedisConfig, A::Error> {
-                RedisConfig::new(Keys::deserialize(de::value::MapAccessDeserializer::new(table))?)
-                    .map_err(de::Error::custom)
+                let keys = RedisKeys::deserialize(de::value::MapAccessDeserializer::new(table))?;
+                RedisConfig::new(keys).map_err(de::Error::custom)
             }
         }
 
@@ -158,7 +165,7 @@ impl<'de> Deserialize<'de> for RedisConfig {
     }
 }
 
-/// It may be written without a scheme. Its `Debug` form hides the password.
+/// A Redis URL, which may be written without a scheme. Its `Debug` form hides the password.
 #[derive(Clone, Debug)]
 pub(crate) struct Url(pub ConnectionInfo);
 
@@ -179,9 +186,12 @@ impl Url {
 
 impl PartialEq for Url {
     fn eq(&self, other: &Self) -> bool {
-        let (ours, theirs) = (self.0.redis_settings(), other.0.redis_settings());
-        (self.0.addr(), ours.db(), ours.username(), ours.password())
-            == (other.0.addr(), theirs.db(), theirs.username(), theirs.password())
+        let ours = self.0.redis_settings();
+        let theirs = other.0.redis_settings();
+        self.0.addr() == other.0.addr()
+            && ours.db() == theirs.db()
+            && ours.username() == theirs.username()
+            && ours.password() == theirs.password()
     }
 }
 
@@ -204,7 +214,8 @@ impl<'de> Visitor<'de> for OneOrMore {
 
     fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Urls, A::Error> {
         let texts = Vec::<String>::deserialize(de::value::SeqAccessDeserializer::new(list))?;
-        texts.iter().map(|text| Url::parse(text)).collect::<Result<_>>().map(Urls).map_err(de::Error::custom)
+        let urls: Result<_> = texts.iter().map(|text| Url::parse(text)).collect();
+        urls.map(Urls).map_err(de::Error::custom)
     }
 }
 

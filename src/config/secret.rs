@@ -4,7 +4,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-/// It has no printed form, so it cannot reach a log by accident.
+use super::files::{locate, read_text};
+
+/// A secret has no printed form, so it cannot reach a log by accident.
 #[derive(Clone, PartialEq)]
 pub struct Secret(String);
 
@@ -23,16 +25,12 @@ impl Secret {
             (Some(variable), None) => {
                 std::env::var(variable).ok().with_context(|| format!("{name}_env: that variable is not set"))?
             }
-            (None, Some(file)) => {
-                super::files::read_text(&super::files::locate(folder, file)).with_context(|| format!("{name}_file"))?
-            }
+            (None, Some(file)) => read_text(&locate(folder, file)).with_context(|| format!("{name}_file"))?,
         };
         let text = text.trim();
-        // It goes into a header.
-        ensure!(
-            !text.is_empty() && text.bytes().all(|byte| matches!(byte, b' '..=b'~')),
-            "{name} must be one line of printable ASCII"
-        );
+        // A secret may go into a header.
+        let is_printable = text.bytes().all(|byte| matches!(byte, b' '..=b'~'));
+        ensure!(!text.is_empty() && is_printable, "{name} must be one line of printable ASCII");
         Ok(Some(Self(text.to_owned())))
     }
 

@@ -8,6 +8,8 @@ use anyhow::{Result, ensure};
 use reqwest::Url;
 use serde::Deserialize;
 
+use super::files::{locate, read_text};
+use super::mistakes::explain;
 use super::secret::Secret;
 use super::values::{Address, Network, Period};
 
@@ -30,7 +32,7 @@ pub struct ServerConfig {
     pub proxy_protocol: bool,
     pub tls: Option<TlsConfig>,
     /// The origins whose pages may call the gateway from a browser.
-    pub cors_origins: Vec<Origin>,
+    pub cors_origins: Vec<CorsOrigin>,
     /// How long connections are still accepted after SIGTERM, for a balancer to notice `/readyz`.
     pub drain_delay: Period,
     /// How long open requests may take after that.
@@ -56,23 +58,31 @@ pub struct TlsConfig {
 /// `*`, or an origin as a browser writes it.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Origin(pub String);
+pub struct CorsOrigin(pub String);
 
-impl TryFrom<String> for Origin {
+impl TryFrom<String> for CorsOrigin {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
         if text.trim() == "*" {
             return Ok(Self("*".to_owned()));
         }
-        let is_bare = |url: &Url| ["", "/"].contains(&url.path()) && url.query().is_none() && url.username().is_empty();
-        let origin = Url::parse(&text).ok().filter(is_bare).and_then(|url| {
-            let host = url.host_str().filter(|host| !host.contains('*'))?;
-            let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
-            Some(Self(format!("{}://{host}{port}", url.scheme())))
-        });
-        origin.ok_or_else(|| format!("`{text}` is not an origin; write one like \"https://app.example.com\", or \"*\""))
+        match bare_origin(&text) {
+            Some(origin) => Ok(Self(origin)),
+            None => Err(format!("`{text}` is not an origin; write one like \"https://app.example.com\", or \"*\"")),
+        }
     }
+}
+
+fn bare_origin(text: &str) -> Option<String> {
+    let url = Url::parse(text).ok()?;
+    let host = url.host_str()?;
+    let has_path = !["", "/"].contains(&url.path());
+    if has_path || url.query().is_some() || !url.username().is_empty() || host.contains('*') {
+        return None;
+    }
+    let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
+    Some(format!("{}://{host}{port}", url.scheme()))
 }
 
 impl Default for ServerConfig {
@@ -105,16 +115,17 @@ impl ServerConfig {
     /// Reads only what it takes to reach a running gateway, which may have secrets that the caller lacks.
     pub fn load_alone(path: &Path) -> Result<Self> {
         #[derive(Deserialize)]
-        struct File {
+        struct ServerOnly {
             #[serde(default)]
             server: ServerConfig,
         }
-        let text = super::files::read_text(path)?;
-        let File { mut server } = toml::from_str(&text)
-            .map_err(|error| super::mistakes::explain(&error, &text).context(path.display().to_string()))?;
-        let (variable, file) = (server.admin_token_env.as_deref(), server.admin_token_file.as_deref());
-        server.admin_token =
-            Secret::read("admin_token", variable, file, path.parent().unwrap_or(path)).unwrap_or_default();
+        let text = read_text(path)?;
+        let ServerOnly { mut server } =
+            toml::from_str(&text).map_err(|error| explain(&error, &text).context(path.display().to_string()))?;
+        let variable = server.admin_token_env.as_deref();
+        let file = server.admin_token_file.as_deref();
+        let folder = path.parent().unwrap_or(path);
+        server.admin_token = Secret::read("admin_token", variable, file, folder).unwrap_or_default();
         Ok(server)
     }
 
@@ -127,8 +138,12 @@ impl ServerConfig {
         };
         self.admin_token = read("admin_token", &self.admin_token_env, &self.admin_token_file)?;
         self.cache_secret = read("cache_secret", &self.cache_secret_env, &self.cache_secret_file)?;
-        for path in self.tls.iter_mut().flat_map(|tls| [&mut tls.cert_file, &mut tls.key_file]).chain(&mut self.state) {
-            *path = super::files::locate(folder, &*path);
+        if let Some(tls) = &mut self.tls {
+            tls.cert_file = locate(folder, &tls.cert_file);
+            tls.key_file = locate(folder, &tls.key_file);
+        }
+        if let Some(state) = &mut self.state {
+            *state = locate(folder, &*state);
         }
         Ok(())
     }

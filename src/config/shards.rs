@@ -35,7 +35,9 @@ impl ShardsConfig {
     pub fn settings(&self, allowed: &[usize]) -> Result<Vec<ShardSettings>> {
         let cpus = self.cpus.as_ref().map_or(allowed, |cpus| &cpus.0);
         let mut shards: Vec<_> = cpus.iter().map(|cpu| ShardSettings::new(*cpu)).collect();
-        shards.iter_mut().try_for_each(|shard| self.apply("shards", shard))?;
+        for shard in &mut shards {
+            self.apply("shards", shard)?;
+        }
         for (key, overrides) in &self.cpu {
             let table = format!("shards.cpu.{key}");
             ensure!(overrides.cpus.is_none() && overrides.cpu.is_empty(), "[{table}] cannot hold `cpus` or `cpu`");
@@ -58,25 +60,25 @@ impl ShardsConfig {
         set(&mut shard.max_inline_body, bytes(self.max_inline_body));
         set(&mut shard.tcp_nodelay, self.tcp_nodelay);
         set(&mut shard.delay_replica_acks, self.delay_replica_acks);
-        set(&mut shard.tcp_keepalive, self.tcp_keepalive.map(|period| Some(period.0).filter(|time| !time.is_zero())));
-        set(&mut shard.socket_receive_buffer, bytes(self.socket_receive_buffer).map(Some));
-        set(&mut shard.socket_send_buffer, bytes(self.socket_send_buffer).map(Some));
-
-        ensure!((256..=32_768).contains(&shard.ring_entries), "[{table}] ring_entries must be from 256 to 32768");
-        let buffers = [
-            Some(shard.client_buffer),
-            Some(shard.replica_buffer),
-            shard.socket_receive_buffer,
-            shard.socket_send_buffer,
-        ];
-        ensure!(
-            buffers.into_iter().flatten().all(|bytes| bytes <= 64 << 20),
-            "[{table}] a buffer must be at most 64MiB"
-        );
-        let is_in_range = shard.tcp_keepalive.is_none_or(|time| (1..=32_767).contains(&time.as_secs()));
-        ensure!(is_in_range, "[{table}] tcp_keepalive must be from 1s to 9h, or 0s for none");
-        Ok(())
+        if let Some(Period(time)) = self.tcp_keepalive {
+            shard.tcp_keepalive = if time.is_zero() { None } else { Some(time) };
+        }
+        shard.socket_receive_buffer = bytes(self.socket_receive_buffer).or(shard.socket_receive_buffer);
+        shard.socket_send_buffer = bytes(self.socket_send_buffer).or(shard.socket_send_buffer);
+        check(table, shard)
     }
+}
+
+fn check(table: &str, shard: &ShardSettings) -> Result<()> {
+    ensure!((256..=32_768).contains(&shard.ring_entries), "[{table}] ring_entries must be from 256 to 32768");
+    let buffers =
+        [Some(shard.client_buffer), Some(shard.replica_buffer), shard.socket_receive_buffer, shard.socket_send_buffer];
+    for bytes in buffers.into_iter().flatten() {
+        ensure!(bytes <= 64 << 20, "[{table}] a buffer must be at most 64MiB");
+    }
+    let is_in_range = shard.tcp_keepalive.is_none_or(|time| (1..=32_767).contains(&time.as_secs()));
+    ensure!(is_in_range, "[{table}] tcp_keepalive must be from 1s to 9h, or 0s for none");
+    Ok(())
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -103,21 +105,22 @@ impl LimitsConfig {
         let mut limits = Limits::default();
         // The rest is for tokenizers, connections, and what the allocator keeps.
         limits.max_buffered = limits.max_buffered.min((host::memory::limit() / 4) as usize);
-        macro_rules! overlay {
-            ($($field:ident),*) => { $(set(&mut limits.$field, self.$field.map(|value| value.0));)* };
-        }
+        let bytes = |size: Option<Size>| size.map(|size| size.0);
+        let time = |timeout: Option<Timeout>| timeout.map(|timeout| timeout.0);
+        set(&mut limits.max_head, bytes(self.max_head));
+        set(&mut limits.max_body, bytes(self.max_body));
+        set(&mut limits.max_buffered, bytes(self.max_buffered));
+        set(&mut limits.max_event, bytes(self.max_event));
+        set(&mut limits.max_answer, bytes(self.max_answer));
         set(&mut limits.max_json_depth, self.max_json_depth.map(NonZeroUsize::get));
-        limits.begin_stream_after = self.begin_stream_after.map(|time| time.0);
-        overlay!(max_head, max_body, max_buffered, max_event, max_answer);
-        overlay!(
-            idle_timeout,
-            head_timeout,
-            body_timeout,
-            write_timeout,
-            connect_timeout,
-            silence_timeout,
-            keep_alive_interval
-        );
+        set(&mut limits.idle_timeout, time(self.idle_timeout));
+        set(&mut limits.head_timeout, time(self.head_timeout));
+        set(&mut limits.body_timeout, time(self.body_timeout));
+        set(&mut limits.write_timeout, time(self.write_timeout));
+        set(&mut limits.connect_timeout, time(self.connect_timeout));
+        set(&mut limits.silence_timeout, time(self.silence_timeout));
+        set(&mut limits.keep_alive_interval, time(self.keep_alive_interval));
+        limits.begin_stream_after = self.begin_stream_after.map(|period| period.0);
         limits
     }
 }

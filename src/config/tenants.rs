@@ -2,18 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
-use std::str::FromStr;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use scheduler::request::Tier;
-use serde::de::value::SeqAccessDeserializer;
-use serde::de::{self, SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer};
-use shard::wire::digest::{KeyDigest, hex};
 
 use super::Config;
 use super::allowance::{AllowanceConfig, with_limits};
+use super::digest::{Digest, digests};
 use super::mistakes::{Mistake, defined};
+use super::pools::AdapterConfig;
 use super::values::{Period, Timeout};
 
 /// The tier of whoever has none, if it is defined.
@@ -61,18 +58,24 @@ impl Config {
     }
 
     pub fn limits_of(&self, tenant: &TenantConfig) -> AllowanceConfig {
-        tenant.limits().or(self.tier_of(tenant).map(|(_, tier)| tier.limits()).unwrap_or_default())
+        match self.tier_of(tenant) {
+            Some((_, tier)) => tenant.limits().or(tier.limits()),
+            None => tenant.limits(),
+        }
     }
 
     /// As the tenant or its tier sets it.
     pub fn isolate_cache(&self, tenant: &TenantConfig) -> Option<bool> {
-        tenant.isolate_cache.or_else(|| self.tier_of(tenant)?.1.isolate_cache)
+        let of_tier = self.tier_of(tenant).and_then(|(_, tier)| tier.isolate_cache);
+        tenant.isolate_cache.or(of_tier)
     }
 
     /// For a tenant of the file and one that is set at run time alike.
     pub fn check_tenant(&self, name: &str, tenant: &TenantConfig) -> Result<(), Mistake> {
         self.check_tier_and_limits(tenant)?;
-        tenant.pools.iter().flatten().try_for_each(|pool| defined("pools", "pool", pool, &self.pools))?;
+        for pool in tenant.pools.iter().flatten() {
+            defined("pools", "pool", pool, &self.pools)?;
+        }
         self.check_limits(name, tenant, self.limits_of(tenant))
     }
 
@@ -87,26 +90,33 @@ impl Config {
     /// `limits` are the tenant's, or those of one of its keys.
     pub fn check_limits(&self, name: &str, tenant: &TenantConfig, limits: AllowanceConfig) -> Result<(), Mistake> {
         limits.check()?;
-        let may_use = |pool: &&String| tenant.pools.as_ref().is_none_or(|pools| pools.contains(pool));
-        let today = jiff::tz::Offset::UTC.to_datetime(jiff::Timestamp::now()).date();
-        let lacks_price =
-            |pool: &str, adapter: Option<&str>| self.usage.prices.find(name, Some(pool), adapter, today).is_none();
-        // An adapter serves its tenants whatever their `pools`.
-        let is_free = |pool: &&String| {
-            let mut own =
-                self.pools[*pool].adapters.iter().filter(|(_, it)| it.tenants.iter().any(|tenant| tenant == name));
-            (may_use(pool) && lacks_price(pool, None)) || own.any(|(adapter, _)| lacks_price(pool, Some(adapter)))
-        };
-        match (limits.budget, self.pools.keys().find(is_free)) {
-            (Some(_), _) if self.server.state.is_none() => {
-                Err(Mistake::new("budget", "budget needs `state` in [server], so that the spend outlasts a restart"))
-            }
-            (Some(_), Some(pool)) => Err(Mistake::new(
-                "budget",
-                format!("budget needs a price for the pool `{pool}` in [usage.prices.pools]"),
-            )),
-            _ => Ok(()),
+        if limits.budget.is_none() {
+            return Ok(());
         }
+        if self.server.state.is_none() {
+            let message = "budget needs `state` in [server], so that the spend outlasts a restart";
+            return Err(Mistake::new("budget", message));
+        }
+        if let Some(pool) = self.pools.keys().find(|pool| self.is_unpriced(pool, name, tenant)) {
+            let message = format!("budget needs a price for the pool `{pool}` in [usage.prices.pools]");
+            return Err(Mistake::new("budget", message));
+        }
+        Ok(())
+    }
+
+    /// Whether the tenant could use the pool, or one of its adapters, at no price.
+    fn is_unpriced(&self, pool: &String, name: &str, tenant: &TenantConfig) -> bool {
+        let today = jiff::tz::Offset::UTC.to_datetime(jiff::Timestamp::now()).date();
+        let lacks_price = |adapter: Option<&str>| self.usage.prices.find(name, Some(pool), adapter, today).is_none();
+        let may_use_pool = tenant.pools.as_ref().is_none_or(|pools| pools.contains(pool));
+        if may_use_pool && lacks_price(None) {
+            return true;
+        }
+        // An adapter serves its tenants whatever their `pools`.
+        self.pools[pool].adapters.iter().any(|(adapter, config)| {
+            let may_use_adapter = config.tenants.iter().any(|tenant| tenant == name);
+            may_use_adapter && lacks_price(Some(adapter))
+        })
     }
 
     pub(super) fn check_tenants(&self) -> Result<()> {
@@ -116,85 +126,30 @@ impl Config {
         let mut owners = BTreeMap::new();
         for (name, tenant) in &self.tenants {
             for Digest(digest) in &tenant.key_sha256 {
-                if let Some(other) = owners.insert(digest, name).filter(|other| *other != name) {
+                if let Some(other) = owners.insert(digest, name)
+                    && other != name
+                {
                     bail!("[tenants.{name}] has a key that [tenants.{other}] has too");
                 }
             }
             self.check_tenant(name, tenant).map_err(|mistake| anyhow!("[tenants.{name}] {mistake}"))?;
         }
-        for (pool, name, adapter) in self
-            .pools
-            .iter()
-            .flat_map(|(pool, config)| config.adapters.iter().map(move |(name, adapter)| (pool, name, adapter)))
-        {
-            let table = format!("[pools.{pool}.adapters.{name}]");
-            // With a state, the tenant may be one that is set at run time.
-            for tenant in adapter.tenants.iter().filter(|_| self.server.state.is_none()) {
-                defined("tenants", "tenant", tenant, &self.tenants).map_err(|mistake| anyhow!("{table} {mistake}"))?;
+        for (pool, config) in &self.pools {
+            for (name, adapter) in &config.adapters {
+                self.check_adapter(adapter).map_err(|error| anyhow!("[pools.{pool}.adapters.{name}] {error}"))?;
             }
-            ensure!(
-                self.tenants.is_empty() || !adapter.tenants.is_empty(),
-                "{table} names no `tenants`, so nobody could use it"
-            );
         }
         Ok(())
     }
-}
 
-/// A key's SHA-256 in hexadecimal, in either case.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Digest(pub KeyDigest);
-
-impl FromStr for Digest {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        // `sha256sum` puts a file's name after the digest.
-        let mut words = text.split_whitespace();
-        let digits: Option<Vec<u32>> =
-            words.next().unwrap_or_default().chars().map(|digit| digit.to_digit(16)).collect();
-        if words.any(|word| word.chars().filter(char::is_ascii_hexdigit).count() >= 64) {
-            return Err("each digest needs its own quotes, as in [\"…\", \"…\"]");
+    fn check_adapter(&self, adapter: &AdapterConfig) -> Result<()> {
+        // With a state, the tenant may be one that is set at run time.
+        if self.server.state.is_none() {
+            for tenant in &adapter.tenants {
+                defined("tenants", "tenant", tenant, &self.tenants)?;
+            }
         }
-        // The text is not repeated, since the usual mistake is to paste the key itself.
-        let digits = digits
-            .filter(|digits| digits.len() == 64)
-            .ok_or("a digest is 64 hexadecimal digits; `expediter key` makes a key and its digest")?;
-        Ok(Self(std::array::from_fn(|index| (digits[2 * index] * 16 + digits[2 * index + 1]) as u8)))
-    }
-}
-
-/// Takes one digest as well as a list. An error is raised inside its item, so that it has that item's line.
-fn digests<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Digest>, D::Error> {
-    struct OneOrMany;
-
-    impl<'de> Visitor<'de> for OneOrMany {
-        type Value = Vec<Digest>;
-
-        fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-            formatter.write_str("a list of digests")
-        }
-
-        fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
-            Ok(vec![text.parse().map_err(E::custom)?])
-        }
-
-        fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Self::Value, A::Error> {
-            Vec::deserialize(SeqAccessDeserializer::new(items))
-        }
-    }
-
-    deserializer.deserialize_any(OneOrMany)
-}
-
-impl<'de> Deserialize<'de> for Digest {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        super::values::from_text(deserializer, "a digest in quotes")
-    }
-}
-
-impl serde::Serialize for Digest {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(&hex(&self.0))
+        ensure!(self.tenants.is_empty() || !adapter.tenants.is_empty(), "names no `tenants`, so nobody could use it");
+        Ok(())
     }
 }

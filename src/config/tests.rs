@@ -9,10 +9,12 @@ fn parse(text: &str) -> Result<Config> {
 }
 
 fn error_in(text: &str) -> String {
-    format!(
-        "{:#}",
-        parse(text).and_then(|config| config.check_door().and(config.shards.settings(&[0, 1]))).unwrap_err()
-    )
+    let start = || {
+        let config = parse(text)?;
+        config.check_door()?;
+        config.shards.settings(&[0, 1])
+    };
+    format!("{:#}", start().unwrap_err())
 }
 
 #[test]
@@ -47,7 +49,7 @@ fn a_bad_digest_is_named_by_its_own_line_and_none_is_dropped() {
 fn spaces_round_a_name_are_dropped_and_pointed_out() {
     let config = parse(&format!("{POOL}aliases = ['best ']")).unwrap();
     assert_eq!(config.pools["a"].aliases, ["best"]);
-    assert!(config.notes[0][0].contains("\"best \""));
+    assert!(config.notes[0].text.contains("\"best \""));
 }
 
 #[test]

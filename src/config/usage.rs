@@ -9,13 +9,13 @@ use jiff::civil::Date;
 use jiff::tz::Offset;
 use serde::Deserialize;
 use shard::api::event::Usage;
+use shard::limits::money::Money;
 use shard::reporting::journal::OnFailure;
 use shard::table::tenant::Tariff;
 use shard::vllm::TOKENS_PER_AUDIO_SECOND;
 
 use super::redis::RedisConfig;
 use super::values::Retention;
-use shard::limits::money::Money;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -61,40 +61,56 @@ pub struct Prices {
     pub pools: BTreeMap<String, Price>,
     pub adapters: BTreeMap<String, Price>,
     /// Each in place of the same price above, for that tenant.
-    pub tenants: BTreeMap<String, Rates>,
+    pub tenants: BTreeMap<String, TenantPrices>,
     /// Each in place of the same price before, from the start of that day in UTC.
-    pub from: BTreeMap<Date, Change>,
+    pub from: BTreeMap<Date, PriceChange>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Change {
+pub struct PriceChange {
     pools: BTreeMap<String, Price>,
     adapters: BTreeMap<String, Price>,
-    tenants: BTreeMap<String, Rates>,
+    tenants: BTreeMap<String, TenantPrices>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Rates {
+pub struct TenantPrices {
     pools: BTreeMap<String, Price>,
     adapters: BTreeMap<String, Price>,
 }
 
-/// The prices of pools, and those of adapters.
-type Lists<'a> = [&'a BTreeMap<String, Price>; 2];
+/// The prices that one table gives: for everyone or for one tenant, from one day on.
+#[derive(Clone, Copy)]
+pub struct PriceList<'a> {
+    pub pools: &'a BTreeMap<String, Price>,
+    pub adapters: &'a BTreeMap<String, Price>,
+}
+
+impl TenantPrices {
+    fn list(&self) -> PriceList<'_> {
+        PriceList { pools: &self.pools, adapters: &self.adapters }
+    }
+}
 
 impl Prices {
     pub fn is_empty(&self) -> bool {
-        self.all().all(|lists| lists.iter().all(|list| list.is_empty()))
+        self.all().all(|list| list.pools.is_empty() && list.adapters.is_empty())
     }
 
     /// A tenant's own price comes before everyone's. An adapter with neither has its pool's.
     pub fn find(&self, tenant: &str, pool: Option<&str>, adapter: Option<&str>, day: Date) -> Option<&Price> {
-        let own = self.until(day).filter_map(|(_, tenants)| tenants.get(tenant)).map(|own| [&own.pools, &own.adapters]);
-        let lists = own.chain(self.until(day).map(|(lists, _)| lists));
-        let find = |kind: usize, name: &str| lists.clone().find_map(|lists| lists[kind].get(name));
-        adapter.and_then(|name| find(1, name)).or_else(|| find(0, pool?))
+        let own = self.until(day).filter_map(|(_, tenants)| tenants.get(tenant)).map(TenantPrices::list);
+        let everyones = self.until(day).map(|(list, _)| list);
+        let mut lists = own.chain(everyones);
+        if let Some(adapter) = adapter
+            && let Some(price) = lists.clone().find_map(|list| list.adapters.get(adapter))
+        {
+            return Some(price);
+        }
+        let pool = pool?;
+        lists.find_map(|list| list.pools.get(pool))
     }
 
     /// The first day with the prices of `day`.
@@ -103,16 +119,18 @@ impl Prices {
     }
 
     /// Of every date and every tenant.
-    pub fn all(&self) -> impl Iterator<Item = Lists<'_>> {
-        self.until(Date::MAX)
-            .flat_map(|(lists, tenants)| tenants.values().map(|own| [&own.pools, &own.adapters]).chain([lists]))
+    pub fn all(&self) -> impl Iterator<Item = PriceList<'_>> {
+        self.until(Date::MAX).flat_map(|(list, tenants)| tenants.values().map(TenantPrices::list).chain([list]))
     }
 
-    /// The latest first.
-    fn until(&self, day: Date) -> impl Iterator<Item = (Lists<'_>, &BTreeMap<String, Rates>)> + Clone {
-        let changes =
-            self.from.range(..=day).rev().map(|(_, change)| ([&change.pools, &change.adapters], &change.tenants));
-        changes.chain([([&self.pools, &self.adapters], &self.tenants)])
+    /// Everyone's prices and the tenants' own, as each date up to `day` sets them. The latest come first.
+    fn until(&self, day: Date) -> impl Iterator<Item = (PriceList<'_>, &BTreeMap<String, TenantPrices>)> + Clone {
+        let changes = self.from.range(..=day).rev().map(|(_, change)| {
+            let list = PriceList { pools: &change.pools, adapters: &change.adapters };
+            (list, &change.tenants)
+        });
+        let undated = PriceList { pools: &self.pools, adapters: &self.adapters };
+        changes.chain([(undated, &self.tenants)])
     }
 }
 
@@ -125,9 +143,13 @@ impl Tariff for Prices {
             output_tokens: usage.output_tokens.into(),
             audio_seconds: usage.audio_seconds.unwrap_or(0).into(),
         };
+        let price = self.find(tenant, Some(pool), adapter, day)?;
+        let mut sum = Money::default();
         // A part that has no price must not make the others free.
-        let parts = self.find(tenant, Some(pool), adapter, day)?.parts(used).flatten();
-        Some(parts.fold(Money::default(), |sum, part| sum.checked_add(part).unwrap_or(sum)))
+        for part in price.parts(used).flatten() {
+            sum = sum.checked_add(part).unwrap_or(sum);
+        }
+        Some(sum)
     }
 }
 
@@ -161,23 +183,41 @@ pub enum Unpriced {
 
 impl Price {
     pub fn amount(&self, used: Used) -> Result<Money, Unpriced> {
-        self.parts(used).try_fold(Money::default(), |sum, part| sum.checked_add(part?).ok_or(Unpriced::TooLarge))
+        let mut sum = Money::default();
+        for part in self.parts(used) {
+            sum = sum.checked_add(part?).ok_or(Unpriced::TooLarge)?;
+        }
+        Ok(sum)
     }
 
+    /// What each kind of use costs, of those that there was any of.
     fn parts(&self, used: Used) -> impl Iterator<Item = Result<Money, Unpriced>> {
-        let parts = [
-            ("input", self.input, used.input_tokens - used.cached_tokens),
-            ("cached", self.cached.or(self.input), used.cached_tokens),
-            ("output", self.output, used.output_tokens),
-            match (self.audio_second, self.input) {
-                (None, Some(input)) => ("input", Some(input), used.audio_seconds * u128::from(TOKENS_PER_AUDIO_SECOND)),
-                (price, _) => ("audio_second", price, used.audio_seconds * 1_000_000),
-            },
-        ];
-        let amount = |(key, price, count): (_, Option<Money>, _)| {
-            price.ok_or(Unpriced::Missing(key))?.for_tokens(count).ok_or(Unpriced::TooLarge)
+        let audio = if self.audio_second.is_none() && self.input.is_some() {
+            let count = used.audio_seconds * u128::from(TOKENS_PER_AUDIO_SECOND);
+            PricedUse { key: "input", per_million: self.input, count }
+        } else {
+            PricedUse { key: "audio_second", per_million: self.audio_second, count: used.audio_seconds * 1_000_000 }
         };
-        parts.into_iter().filter(|(.., count)| *count > 0).map(amount)
+        let uses = [
+            PricedUse { key: "input", per_million: self.input, count: used.input_tokens - used.cached_tokens },
+            PricedUse { key: "cached", per_million: self.cached.or(self.input), count: used.cached_tokens },
+            PricedUse { key: "output", per_million: self.output, count: used.output_tokens },
+            audio,
+        ];
+        uses.into_iter().filter(|part| part.count > 0).map(PricedUse::amount)
+    }
+}
+
+struct PricedUse {
+    key: &'static str,
+    per_million: Option<Money>,
+    count: u128,
+}
+
+impl PricedUse {
+    fn amount(self) -> Result<Money, Unpriced> {
+        let price = self.per_million.ok_or(Unpriced::Missing(self.key))?;
+        price.for_tokens(self.count).ok_or(Unpriced::TooLarge)
     }
 }
 

@@ -137,14 +137,17 @@ impl FromStr for Network {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let network = text.parse().or_else(|_| text.parse::<IpAddr>().map(Into::into));
-        network
-            .map(Self)
-            .map_err(|_| format!("`{text}` is not a network; write it as in \"10.0.0.0/8\" or \"10.0.0.7\""))
+        if let Ok(network) = text.parse() {
+            return Ok(Self(network));
+        }
+        match text.parse::<IpAddr>() {
+            Ok(address) => Ok(Self(address.into())),
+            Err(_) => Err(format!("`{text}` is not a network; write it as in \"10.0.0.0/8\" or \"10.0.0.7\"")),
+        }
     }
 }
 
-/// A replica's base URL. It may be written without a scheme, or with a trailing slash or `/v1`.
+/// A replica's base URL, which may be written without a scheme, or with a trailing slash or `/v1`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ReplicaUrl(Url);
 
@@ -207,7 +210,8 @@ impl FromStr for ReplicaUrl {
             return Err(format!("`{text}` must start with http:// or https://"));
         }
         let path = url.path().trim_end_matches('/');
-        url.set_path(&String::from(path.strip_suffix("/v1").unwrap_or(path)));
+        let base_path = path.strip_suffix("/v1").unwrap_or(path).to_owned();
+        url.set_path(&base_path);
         Ok(Self(url))
     }
 }
@@ -237,7 +241,10 @@ impl FromStr for Cpus {
 
 impl<'de> Deserialize<'de> for Cpus {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let text = |value: toml::Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        let text = |value: toml::Value| match value {
+            toml::Value::String(text) => text,
+            other => other.to_string(),
+        };
         let list = match toml::Value::deserialize(deserializer)? {
             toml::Value::Array(items) => items.into_iter().map(text).collect::<Vec<_>>().join(","),
             value => text(value),

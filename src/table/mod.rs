@@ -97,7 +97,7 @@ impl Running {
 
     /// What an operator would not expect of the configuration in force.
     pub fn warnings(&self) -> Vec<String> {
-        let mut warnings: Vec<_> = self.config().notes.iter().map(|[note, _]| note.clone()).collect();
+        let mut warnings: Vec<_> = self.config().notes.iter().map(|note| note.text.clone()).collect();
         if self.tenants.served().is_empty() {
             warnings
                 .push("no tenant is left, so nobody is let in; `allow_anonymous = true` would let anyone in".into());
@@ -114,8 +114,8 @@ impl Running {
         if let Some(warning) = config.poller.warning() {
             tracing::warn!("{warning}");
         }
-        for [note, _] in &config.notes {
-            tracing::warn!("{note}");
+        for note in &config.notes {
+            tracing::warn!("{}", note.text);
         }
         let tls = config.server.tls.as_ref().map(tls::toward_clients).transpose().context("[server.tls]")?;
         self.tenants.check_config(&config)?;

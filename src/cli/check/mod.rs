@@ -142,8 +142,8 @@ fn file(config: &Config) -> Findings {
     if let Some(Err(error)) = config.usage.ship.as_ref().map(|ship| ship.redis.check()) {
         findings.problem(format_args!("[usage.ship]: {error:#}"), "correct its `redis` against docs/redis.md");
     }
-    for [note, fix] in &config.notes {
-        findings.warning(note, fix);
+    for note in &config.notes {
+        findings.warning(&note.text, note.remedy);
     }
     for (name, pool) in &config.pools {
         if pool.replicas.is_empty() && pool.replicas_file.is_none() {

@@ -12,21 +12,21 @@ const LEAST_PRICE: &str = "0.0002";
 /// All are warnings, since last month's bill may need the price of a pool that is gone.
 pub fn check(config: &Config, findings: &mut Findings) {
     let prices = &config.usage.prices;
-    for [pools, _] in prices.all() {
-        for name in pools.keys() {
+    for list in prices.all() {
+        for name in list.pools.keys() {
             check_pool_name(config, "prices", name, findings);
         }
     }
     for name in config.usage.costs.pools.keys() {
         check_pool_name(config, "costs", name, findings);
     }
-    for [_, adapters] in prices.all() {
-        for name in adapters.keys() {
+    for list in prices.all() {
+        for name in list.adapters.keys() {
             check_adapter_name(config, name, findings);
         }
     }
     for name in config.pools.keys() {
-        let has_price = prices.all().any(|[pools, _]| pools.contains_key(name));
+        let has_price = prices.all().any(|list| list.pools.contains_key(name));
         if !has_price && !prices.is_empty() {
             let what = format!("the pool `{name}` has no price, so its bills will be blank");
             findings.warning(what, "add it to [usage.prices.pools]");
@@ -59,7 +59,7 @@ fn check_adapter_name(config: &Config, name: &str, findings: &mut Findings) {
 
 fn check_units(prices: &Prices, findings: &mut Findings) {
     let least: Money = LEAST_PRICE.parse().expect("it is an amount");
-    for (name, price) in prices.all().flatten().flatten() {
+    for (name, price) in prices.all().flat_map(|list| list.pools.iter().chain(list.adapters)) {
         let mut amounts = [price.input, price.cached, price.output].into_iter().flatten();
         if let Some(tiny) = amounts.find(|&amount| amount > Money::default() && amount < least) {
             findings.warning(
