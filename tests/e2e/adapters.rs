@@ -65,8 +65,12 @@ fn many_requests_cause_one_load() {
     let clients: Vec<_> = (0..20).map(|_| gateway.send(CHAT, &request())).collect();
     gateway.await_status("/pools/p/replicas/0/ledger/sequences", 20);
     load(&mock, "/1");
-    (0..20).for_each(|_| expect(&mock, CHAT).answer());
-    clients.into_iter().for_each(|mut client| assert_eq!(client.reply().status(), 200));
+    for _ in 0..20 {
+        expect(&mock, CHAT).answer();
+    }
+    for mut client in clients {
+        assert_eq!(client.reply().status(), 200);
+    }
     serve(&mock, gateway.send(CHAT, &request()));
     gateway.await_status("/pools/p/replicas/0/adapters", json!(["a"]));
 }

@@ -56,7 +56,9 @@ fn a_frozen_replica_delays_no_other_poll() {
     let (frozen, live) = (Mock::start(), Mock::start());
     let config = Gateway::full_config(&pool(&[&frozen.url, &live.url])).replace("timeout = '10s'", "timeout = '1h'");
     let gateway = Gateway::start_exactly(&config, &mut expediter());
-    ["/health", "/metrics", "/v1/models"].iter().for_each(|path| frozen.freeze_page(path));
+    for path in ["/health", "/metrics", "/v1/models"] {
+        frozen.freeze_page(path);
+    }
     for running in 1..4 {
         live.set_page("/metrics", 200, &format!("vllm:num_requests_running {running}\n"));
         gateway.await_status("/pools/p/replicas/1/reported/running", running);

@@ -190,8 +190,14 @@ fn an_upgrade_refuses_no_connection_and_keeps_the_journal_whole() {
         let ask = || assert_eq!(gateway.post(CHAT, &chat(json!({"model": "busy", "max_tokens": 1}))).status(), 200);
         let is_over = AtomicBool::new(false);
         let (_successor, served) = std::thread::scope(|scope| {
-            let traffic =
-                scope.spawn(|| (0..100_000).take_while(|_| !is_over.load(Relaxed)).inspect(|_| ask()).count());
+            let traffic = scope.spawn(|| {
+                let mut served = 0;
+                while served < 100_000 && !is_over.load(Relaxed) {
+                    ask();
+                    served += 1;
+                }
+                served
+            });
             let outcome = gateway.order(&["upgrade"]);
             is_over.store(true, Relaxed);
             (Successor::of(outcome), traffic.join().unwrap())
