@@ -28,9 +28,10 @@ fn a_canary_gets_its_share_of_conversations_and_each_keeps_its_cache() {
     for turns in [&[][..], &["Answer", "More"]] {
         for batch in Vec::from_iter(0..conversations).chunks(50) {
             let send = |&number| gateway.send(CHAT, &talk(&[&[&*question(number)], turns].concat()));
-            Vec::from_iter(batch.iter().map(send))
-                .iter_mut()
-                .for_each(|client| assert_eq!(client.reply().status(), 200));
+            let mut clients = Vec::from_iter(batch.iter().map(send));
+            for client in &mut clients {
+                assert_eq!(client.reply().status(), 200);
+            }
         }
     }
     let records = gateway.records(2 * conversations);
@@ -130,7 +131,9 @@ fn killing_a_whole_pool_fails_no_request_that_had_not_started() {
     eventually("all have been sent", || (gateway.metric("replica_sequences") == 30.0).then_some(()));
     drop(doomed);
     clients.extend((30..60).map(send));
-    clients.iter_mut().for_each(|client| assert_eq!(client.reply().status(), 200));
+    for client in &mut clients {
+        assert_eq!(client.reply().status(), 200);
+    }
 }
 
 #[test]
@@ -138,7 +141,9 @@ fn a_request_that_every_replica_fails_reaches_two_and_spends_credit_across_pools
     for (replicas, burst, attempts) in [(1, 9, 2), (2, 9, 2), (1, 0, 1)] {
         let fleet = quick(3 * replicas);
         let urls = fleet.urls();
-        urls.iter().for_each(|url| set_sickness(url, Some(loadgen::engine::Sickness::Errors)));
+        for url in &urls {
+            set_sickness(url, Some(loadgen::engine::Sickness::Errors));
+        }
         let pools = ["a", "b", "c"].iter().zip(urls.chunks(replicas));
         let pools =
             String::from_iter(pools.map(|(name, urls)| format!("{}retry_burst = {burst}\n", named(name, urls))));

@@ -60,7 +60,9 @@ fn a_request_that_breaks_replicas_stops_at_two_and_ejects_none() {
     let (gateway, mocks) = with_replicas(4, "");
     for _ in 0..20 {
         let mut client = gateway.send(CHAT, &streamed());
-        (0..2).for_each(|_| mocks[0].next().respond(500, "", &engine_error(500)));
+        for _ in 0..2 {
+            mocks[0].next().respond(500, "", &engine_error(500));
+        }
         assert_eq!(client.reply().status(), 500);
     }
     assert!(mocks[0].is_untouched() && !gateway.log().contains("ejected"));
@@ -111,7 +113,9 @@ fn a_lost_zone_costs_no_request_and_the_own_zone_is_preferred() {
     ask(0);
     assert_ne!(gateway.records(1)[0]["replica"], far.urls()[0]);
     drop(near);
-    (1..20).for_each(ask);
+    for number in 1..20 {
+        ask(number);
+    }
 }
 
 #[test]

@@ -75,7 +75,9 @@ fn requests_leave_a_hung_or_frozen_pool_for_its_fallback_and_new_ones_follow() {
         let pools = pool(&hung.urls()) + &pool(&spare.urls()).replace("pools.p", "pools.spare");
         let gateway =
             Gateway::start(&format!("{pools}[aliases.m]\npools = {{ p = 1 }}\nfallback = ['spare']\n{JOURNAL}"));
-        hung.urls().iter().for_each(|url| set_sickness(url, Some(sickness)));
+        for url in &hung.urls() {
+            set_sickness(url, Some(sickness));
+        }
         let send =
             |number: u32| gateway.send(COMPLETIONS, &numbered(number, json!({"stream": number.is_multiple_of(2)})));
         let mut clients = Vec::from_iter((0..12).map(send));
@@ -166,7 +168,9 @@ fn a_slow_replica_whose_unstreamed_clients_give_up_is_named_and_leaves() {
 fn a_request_does_not_try_every_replica_of_a_large_hung_pool() {
     let hung = quick(8);
     let spare = quick(1);
-    hung.urls().iter().for_each(|url| set_sickness(url, Some(Sickness::Silent)));
+    for url in &hung.urls() {
+        set_sickness(url, Some(Sickness::Silent));
+    }
     let pools = pool(&hung.urls()) + &pool(&spare.urls()).replace("pools.p", "pools.spare");
     let gateway = Gateway::start(&format!("{pools}[aliases.m]\npools = {{ p = 1 }}\nfallback = ['spare']\n{JOURNAL}"));
     assert_eq!(gateway.post(COMPLETIONS, &numbered(0, json!({"stream": true}))).status(), 200);

@@ -69,7 +69,9 @@ fn a_stream_that_breaks_ends_in_an_error_event_and_no_done() {
         for end in endings {
             let mut client = gateway.send(CHAT, &streamed());
             let mut exchange = mock.next().begin_stream();
-            (0..3).for_each(|_| _ = exchange.event(Exchange::token("a")));
+            for _ in 0..3 {
+                exchange.event(Exchange::token("a"));
+            }
             end(&mut exchange);
             drop(exchange);
             let reply = client.reply();

@@ -46,7 +46,9 @@ fn under_load(gateway: &Gateway, patience: Duration, wait: impl FnOnce()) -> (u3
                 unanswered.fetch_add((!is_answered(gateway, "good", &request, patience)).into(), Relaxed);
             }
         };
-        (0..CLIENTS).for_each(|_| drop(scope.spawn(ask)));
+        for _ in 0..CLIENTS {
+            scope.spawn(ask);
+        }
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(wait));
         is_over.store(true, Relaxed);
         outcome.unwrap();
@@ -146,7 +148,9 @@ fn a_tenant_whose_streams_break_anywhere_ejects_nobody() {
         // One prefix, so that they all have one favourite replica.
         let poison = completion(0..2_000 + round, json!({"stream": true}));
         let mut clients = [(); 4].map(|()| gateway.send_as("bad", COMPLETIONS, &poison));
-        (0..4).for_each(|_| _ = mocks[0].next().begin_stream().event(Exchange::token("a")));
+        for _ in 0..4 {
+            mocks[0].next().begin_stream().event(Exchange::token("a"));
+        }
         assert!(clients.iter_mut().all(|client| client.reply().text().contains("replica_failed")));
         let mut client = gateway.send_as("good", COMPLETIONS, &completion(round * 40..round * 40 + 40, json!({})));
         mocks[0].next().answer();
@@ -161,11 +165,15 @@ fn a_fault_of_the_whole_pool_empties_no_pool() {
     let gateway = Gateway::start(&pool(&fleet.urls()));
     under_load(&gateway, PATIENCE, || {
         await_more_answers(&gateway, 50);
-        fleet.urls().iter().for_each(|url| set_sickness(url, Some(Sickness::Breaks)));
+        for url in &fleet.urls() {
+            set_sickness(url, Some(Sickness::Breaks));
+        }
         let failed = || gateway.status()["pools"]["p"]["requests"]["failed"].as_u64();
         eventually("many have failed", || (failed() > Some(300)).then_some(()));
         assert_eq!(gateway.metric("replica_up"), 4.0);
-        fleet.urls().iter().for_each(|url| set_sickness(url, None));
+        for url in &fleet.urls() {
+            set_sickness(url, None);
+        }
         await_more_answers(&gateway, 50);
     });
     assert_eq!(gateway.status()["errors"]["no_healthy_replica"], Value::Null);
@@ -180,7 +188,9 @@ fn a_sleeping_engine_gets_nothing_until_it_wakes() {
     let index = fleet.urls().iter().position(|url| gateway.records(1)[0]["replica"] == *url).unwrap();
     set_sickness(&fleet.urls()[index], Some(Sickness::Asleep));
     gateway.await_status(&format!("/pools/p/replicas/{index}/problems/0"), "asleep");
-    (0..5).for_each(|_| ask());
+    for _ in 0..5 {
+        ask();
+    }
     assert!(gateway.records(6).iter().all(|record| record["attempts"] == 1));
     set_sickness(&fleet.urls()[index], None);
     gateway.await_status(&format!("/pools/p/replicas/{index}/healthy"), true);
@@ -203,9 +213,10 @@ fn an_abort_or_nonsense_is_a_failed_attempt() {
         let gateway = Gateway::start(&format!("{}{JOURNAL}", pool(&[&mocks[0].url, &mocks[1].url])));
         let mut client = gateway.send(CHAT, &chat(json!({"stream": is_streamed})));
         fail(mocks[0].next());
-        match is_streamed {
-            true => mocks[0].next().begin_stream().end_stream(7, 3),
-            false => mocks[0].next().answer(),
+        if is_streamed {
+            mocks[0].next().begin_stream().end_stream(7, 3);
+        } else {
+            mocks[0].next().answer();
         }
         assert_eq!((client.reply().status(), &gateway.records(1)[0]["output_tokens"]), (200, &json!(3)));
         assert_eq!(gateway.records(1)[0]["attempts"], 2);
@@ -238,7 +249,9 @@ fn unrelated_requests_are_spread_over_idle_replicas() {
     }
     for records in gateway.records(80).chunks(40) {
         let mut shares = BTreeMap::<_, u32>::new();
-        records.iter().for_each(|record| *shares.entry(record["replica"].as_str()).or_default() += 1);
+        for record in records {
+            *shares.entry(record["replica"].as_str()).or_default() += 1;
+        }
         assert!(shares.len() >= 3 && shares.values().all(|&share| share <= 24), "{shares:?}");
     }
 }

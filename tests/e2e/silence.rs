@@ -34,9 +34,13 @@ fn a_tool_call_that_the_parser_holds_back_completes_once() {
         let gateway = Gateway::start(&format!("{}{JOURNAL}[limits]\nsilence_timeout = '2s'", pool(&[&mock.url])));
         let mut client = gateway.send(CHAT, &chat(json!({"stream": true})));
         let mut exchange = mock.next().begin_stream();
-        text.inspect(|text| _ = exchange.event(Exchange::token(text)));
+        if let Some(text) = text {
+            exchange.event(Exchange::token(text));
+        }
         generate(&gateway, &mock, (!has_comments).into(), Duration::from_secs(4), || {
-            has_comments.then(|| exchange.chunk(": keep-alive\n\n"));
+            if has_comments {
+                exchange.chunk(": keep-alive\n\n");
+            }
         });
         exchange.event(Exchange::token("call"));
         exchange.end_stream(5, 200);
@@ -54,7 +58,9 @@ fn the_work_of_other_requests_does_not_excuse_a_silence() {
     let _exchanges = [(); 3].map(|()| mock.next().begin_stream());
     generate(&gateway, &mock, 0, Duration::from_secs(3), || {});
     assert_eq!(gateway.metric("replica_sequences"), 0.0);
-    clients.iter_mut().for_each(|client| client.reply().expect_error(504, "replica_timeout"));
+    for client in &mut clients {
+        client.reply().expect_error(504, "replica_timeout");
+    }
 }
 
 #[test]
@@ -65,7 +71,9 @@ fn a_thought_that_is_not_shown_counts_as_decoding() {
         let gateway = Gateway::start(&format!("{}{TIER}{JOURNAL}", pool(&[&mock.url])));
         let client = gateway.send(CHAT, &chat(json!({"stream": true, "include_reasoning": false})));
         let mut thinking = mock.next().begin_stream();
-        has_role.then(|| thinking.event(Exchange::ROLE));
+        if has_role {
+            thinking.event(Exchange::ROLE);
+        }
         generate(&gateway, &mock, 1, Duration::from_secs(3), || {});
         assert_eq!(gateway.metric("replica_pending_prefill_tokens"), 0.0);
         let mut other = gateway.send(COMPLETIONS, &completion(0..10, json!({"max_tokens": 1})));
@@ -109,13 +117,17 @@ fn work_that_is_overdue_counts_as_more_and_not_as_done() {
 fn requests_behind_frozen_replicas_are_spread_and_served() {
     let fleet = simulate(|settings| settings.replicas = 4);
     let gateway = Gateway::start(&format!("{}{TIER}{JOURNAL}", pool(&fleet.urls())));
-    fleet.urls().iter().for_each(|url| set_sickness(url, Some(Sickness::Frozen)));
+    for url in &fleet.urls() {
+        set_sickness(url, Some(Sickness::Frozen));
+    }
     let send = |number| {
         std::thread::sleep(Duration::from_millis(50));
         gateway.send(COMPLETIONS, &numbered(number, 200))
     };
     let mut clients = Vec::from_iter((0..60).map(send));
-    fleet.urls().iter().for_each(|url| set_sickness(url, None));
+    for url in &fleet.urls() {
+        set_sickness(url, None);
+    }
     assert!(clients.iter_mut().all(|client| client.reply().events().last() == Some(&"[DONE]")));
     let records = gateway.records(60);
     let share = |url: &String| records.iter().filter(|record| record["replica"] == *url).count();

@@ -157,7 +157,9 @@ fn a_second_leg_that_is_refused_frees_the_lease() {
     let rig = Rig::start();
     let mut client = rig.send(json!({}));
     rig.prefill();
-    (0..2).for_each(|_| rig.decoder.next().respond(400, "", "{}"));
+    for _ in 0..2 {
+        rig.decoder.next().respond(400, "", "{}");
+    }
     assert_eq!(client.reply().status(), 400);
     assert_eq!(rig.gateway.status()["pools"]["p"]["replicas"][0]["ledger"]["kv_tokens"], 0);
 }
@@ -200,7 +202,9 @@ fn the_simulator_splits_on_every_route_and_its_prefill_replica_can_be_lost() {
         assert_eq!(gateway.post(path, &request).status(), 200);
     };
     for path in [CHAT, COMPLETIONS, "/v1/responses", "/v1/messages"] {
-        [false, true].into_iter().for_each(|stream| ask(path, stream, "first"));
+        for stream in [false, true] {
+            ask(path, stream, "first");
+        }
     }
     assert!(gateway.records(8).iter().all(|it| it["prefill_replica"].is_string()
         && it["output_tokens"] == 3

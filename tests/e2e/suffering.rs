@@ -123,7 +123,9 @@ impl Case {
     fn run(&self, gateway: &Gateway) -> (bool, Option<String>) {
         let before = self.load(gateway, 4);
         if let Trouble::Sickness(sickness) = self.trouble {
-            self.urls()[..self.troubled].iter().for_each(|url| set_sickness(url, Some(sickness)));
+            for url in &self.urls()[..self.troubled] {
+                set_sickness(url, Some(sickness));
+            }
         }
         let after = self.load(gateway, 6);
         let pool = eventually("the gateway has counted every request", || {

@@ -102,7 +102,9 @@ fn load_that_bypasses_the_gateway() {
 fn a_cold_cache() {
     let fleet = large_model(|_| {});
     let gateway = start(&fleet.urls(), "ttft = '20s'");
-    (0..3).for_each(|_| drop(stream(&gateway, 3_000, 40).reply()));
+    for _ in 0..3 {
+        stream(&gateway, 3_000, 40).reply();
+    }
     gateway.reload(&format!("{}[tiers.default]\nttft = '500ms'\n", pool(&fleet.urls())));
     assert_blames(&gateway, "cold_cache", || drop(stream(&gateway, 3_900, 1).reply()));
 }
