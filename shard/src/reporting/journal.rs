@@ -74,7 +74,7 @@ impl Journal {
         fits
     }
 
-    /// The oldest record. It keeps its room until [`Self::release`].
+    /// The oldest record, which keeps its room until [`Self::release`].
     pub fn pop(&self) -> Option<Arc<Record>> {
         self.records.pop()
     }
@@ -109,13 +109,16 @@ impl Journal {
 /// The room for one request's record.
 pub struct Room {
     journal: Arc<Journal>,
-    /// False only under [`OnFailure::Serve`], where it tries again as it is written.
+    /// False only under [`OnFailure::Serve`], where room is sought again as the record is written.
     has_room: bool,
 }
 
 impl Room {
     pub fn write(mut self, record: Arc<Record>) {
-        if std::mem::take(&mut self.has_room) || self.journal.take_room() {
+        let has_room = self.has_room || self.journal.take_room();
+        // The room passes to the record, so dropping this must not release it.
+        self.has_room = false;
+        if has_room {
             self.journal.records.push(record);
         } else {
             self.journal.dropped.fetch_add(1, Relaxed);

@@ -23,13 +23,19 @@ impl Latency {
     pub const ALL: [Self; 2] = [Self::Ttft, Self::Tpot];
 
     pub fn name(self) -> &'static str {
-        ["ttft", "tpot"][self as usize]
+        match self {
+            Self::Ttft => "ttft",
+            Self::Tpot => "tpot",
+        }
     }
 
     /// A tier that leaves a target out, such as one for batches, has none.
     pub fn target(self, tier: Option<Tier>) -> Option<Duration> {
-        let Tier { ttft, tpot, .. } = tier.unwrap_or(REFERENCE);
-        [ttft, tpot][self as usize]
+        let tier = tier.unwrap_or(REFERENCE);
+        match self {
+            Self::Ttft => tier.ttft,
+            Self::Tpot => tier.tpot,
+        }
     }
 }
 
@@ -63,7 +69,7 @@ impl Holdup {
 
 /// Each request counts once, as soon as its result is sure.
 #[derive(Clone, Copy, Default)]
-pub struct Tally {
+pub struct TargetTally {
     pub met: u64,
     pub missed: u64,
     /// Of those that met the reference TTFT, the ones that were above its median.
@@ -72,7 +78,7 @@ pub struct Tally {
     pub holdups: [u64; Holdup::ALL.len()],
 }
 
-impl Tally {
+impl TargetTally {
     pub fn combine(self, other: Self, count: fn(u64, u64) -> u64) -> Self {
         Self {
             met: count(self.met, other.met),

@@ -40,12 +40,13 @@ pub struct Record {
     pub attempts: u32,
     /// The first attempts, and the last.
     pub attempt_log: Vec<AttemptRecord>,
-    /// Each pool that it left, and why.
+    /// Each pool that the request left, and why.
     pub moves: Vec<(Arc<str>, &'static str)>,
-    /// When its body had come, and when it had been counted and had its quota.
+    /// When the body had come.
     pub received: Duration,
+    /// When the request had been counted and had its quota.
     pub prepared: Option<Duration>,
-    /// The sum of its waits for a replica.
+    /// The sum of the waits for a replica.
     pub queue: Duration,
     pub ttft: Option<Duration>,
     pub duration: Duration,
@@ -75,6 +76,12 @@ impl Trace {
     /// Attempts count from 1. Each has two ids, of which the first is for the wait before it.
     pub fn span_of(&self, attempt: u32) -> Option<u64> {
         Some(self.span? + 2 * u64::from(attempt))
+    }
+
+    /// The header that puts a replica's spans under an attempt's (W3C Trace Context §3.2).
+    pub fn traceparent(&self, attempt: u32) -> Option<String> {
+        let span = self.span_of(attempt)?;
+        Some(format!("00-{:032x}-{span:016x}-01", self.id))
     }
 }
 
@@ -141,7 +148,11 @@ impl Lack {
     pub const ALL: [Self; 3] = [Self::Down, Self::Full, Self::Context];
 
     pub fn name(self) -> &'static str {
-        ["down", "full", "context"][self as usize]
+        match self {
+            Self::Down => "down",
+            Self::Full => "full",
+            Self::Context => "context",
+        }
     }
 }
 
@@ -176,10 +187,11 @@ impl Outcome {
     }
 }
 
-/// Unique across shards and gateways. It starts with the time, which tells where to look for its record.
+/// Unique across shards and gateways. An id starts with the time, which tells where to look for its record.
 pub fn new_id(time: SystemTime, count: u128) -> u128 {
-    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() << COUNT_BITS
-        | count & ((1 << COUNT_BITS) - 1)
+    let millis = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis();
+    let count = count & ((1 << COUNT_BITS) - 1);
+    (millis << COUNT_BITS) | count
 }
 
 pub fn time_in(id: u128) -> SystemTime {

@@ -1,4 +1,4 @@
-//! What one shard has counted. It is private to that shard, which sends a copy when asked.
+//! What one shard has counted. The counts are private to that shard, which sends a copy when asked.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -10,9 +10,8 @@ use scheduler::request::Tier;
 use scheduler::retry::Fault;
 use scheduler::router::Considered;
 
-use super::punctuality::{Holdup, Latency, Tally};
-use super::record::Lack;
-use super::record::Outcome;
+use super::punctuality::{Holdup, Latency, TargetTally};
+use super::record::{Lack, Outcome};
 use crate::api::error::Code;
 
 /// Explaining a decision among many replicas costs more than making it, so a busy shard takes samples.
@@ -63,8 +62,9 @@ pub struct PoolStats {
     pub resumes: u64,
     /// Requests that went on to another pool.
     pub moves: BTreeMap<Lack, u64>,
-    /// Requests whose prefill ran on another replica, and those of them that had to start again without it.
+    /// Requests whose prefill ran on another replica.
     pub splits: u64,
+    /// Those of them that had to start again without that prefill.
     pub failed_splits: u64,
     pub queue_time: Durations,
     /// By the tier's name.
@@ -81,13 +81,14 @@ pub struct PoolStats {
 /// The arrays are by [`Latency`].
 #[derive(Clone, Default)]
 pub struct TierStats {
-    /// As of its last request.
+    /// As of the tier's last request.
     pub tier: Option<Tier>,
     /// As clients saw them. For one that gave up, the time that it had waited.
-    pub times: [Durations; 2],
-    pub tallies: [Tally; 2],
-    /// Those that have ended, and those that are in the pool's `unserved`.
+    pub times: [Durations; Latency::ALL.len()],
+    pub tallies: [TargetTally; Latency::ALL.len()],
+    /// Requests that have ended.
     pub requests: u64,
+    /// Requests that are in the pool's `unserved`.
     pub unserved: u64,
 }
 
@@ -101,11 +102,14 @@ impl Stats {
         take_turn(&mut self.next_decision, DECISION_INTERVAL, MAX_DECISIONS as u32, now)
     }
 
-    /// If this one is to be logged, gives how many since the last were not.
+    /// If this stranger is to be logged, gives how many since the last were not.
     pub(crate) fn may_log_stranger(&mut self, now: Time) -> Option<u64> {
-        self.unlogged_strangers += 1;
-        let has_turn = take_turn(&mut self.next_stranger, STRANGER_INTERVAL, STRANGER_BURST, now);
-        has_turn.then(|| std::mem::take(&mut self.unlogged_strangers) - 1)
+        if take_turn(&mut self.next_stranger, STRANGER_INTERVAL, STRANGER_BURST, now) {
+            Some(std::mem::take(&mut self.unlogged_strangers))
+        } else {
+            self.unlogged_strangers += 1;
+            None
+        }
     }
 
     pub(crate) fn add_decision(&mut self, decision: Decision) {
@@ -118,28 +122,7 @@ impl Stats {
     /// Adds another shard's counts.
     pub fn add(&mut self, other: &Self) {
         for (name, other) in &other.pools {
-            let pool = self.pool(name);
-            add_counts(&mut pool.requests, &other.requests);
-            pool.input_tokens += other.input_tokens;
-            pool.output_tokens += other.output_tokens;
-            pool.drift_tokens += other.drift_tokens;
-            add_counts(&mut pool.retries, &other.retries);
-            pool.resumes += other.resumes;
-            pool.queue_time.add(&other.queue_time);
-            add_counts(&mut pool.moves, &other.moves);
-            pool.splits += other.splits;
-            pool.failed_splits += other.failed_splits;
-            pool.limited += other.limited;
-            pool.left_early += other.left_early;
-            for (name, other) in &other.tiers {
-                let own = pool.tiers.entry(name.clone()).or_default();
-                own.tier = other.tier;
-                own.requests += other.requests;
-                own.unserved += other.unserved;
-                own.times.iter_mut().zip(&other.times).for_each(|(own, other)| own.add(other));
-                own.tallies = [0, 1].map(|index| own.tallies[index].combine(other.tallies[index], u64::saturating_add));
-            }
-            add_counts(&mut pool.unserved, &other.unserved);
+            self.pool(name).add(other);
         }
         add_counts(&mut self.errors, &other.errors);
         add_counts(&mut self.tokenizer_fallbacks, &other.tokenizer_fallbacks);
@@ -155,11 +138,46 @@ impl PoolStats {
     /// Of every tier.
     pub fn times(&self, latency: Latency) -> Durations {
         let mut all = Durations::default();
-        self.tiers.values().for_each(|tier| all.add(&tier.times[latency as usize]));
+        for tier in self.tiers.values() {
+            all.add(&tier.times[latency as usize]);
+        }
         all
+    }
+
+    fn add(&mut self, other: &Self) {
+        add_counts(&mut self.requests, &other.requests);
+        self.input_tokens += other.input_tokens;
+        self.output_tokens += other.output_tokens;
+        self.drift_tokens += other.drift_tokens;
+        add_counts(&mut self.retries, &other.retries);
+        self.resumes += other.resumes;
+        add_counts(&mut self.moves, &other.moves);
+        self.splits += other.splits;
+        self.failed_splits += other.failed_splits;
+        self.queue_time.add(&other.queue_time);
+        for (name, other) in &other.tiers {
+            self.tiers.entry(name.clone()).or_default().add(other);
+        }
+        add_counts(&mut self.unserved, &other.unserved);
+        self.limited += other.limited;
+        self.left_early += other.left_early;
     }
 }
 
+impl TierStats {
+    fn add(&mut self, other: &Self) {
+        self.tier = other.tier;
+        for latency in Latency::ALL {
+            let index = latency as usize;
+            self.times[index].add(&other.times[index]);
+            self.tallies[index] = self.tallies[index].combine(other.tallies[index], u64::saturating_add);
+        }
+        self.requests += other.requests;
+        self.unserved += other.unserved;
+    }
+}
+
+/// Allows one turn in each `interval`, after a `burst`.
 fn take_turn(next: &mut Time, interval: Duration, burst: u32, now: Time) -> bool {
     let has_turn = *next < now + interval * burst;
     if has_turn {

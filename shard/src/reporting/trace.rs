@@ -32,28 +32,48 @@ impl Tracer {
 
 /// The trace that a request is part of, if its caller or the `tracer` gives it one.
 pub fn join(traceparent: Option<&[u8]>, tracer: Option<&Tracer>) -> Option<Trace> {
-    // Leaves room for the ids of its children, which follow it.
-    let span = |is_sampled: bool| (is_sampled && tracer.is_some()).then(|| fastrand::u64(1..u64::MAX / 2));
-    match traceparent.and_then(parse) {
-        Some((id, parent, is_sampled)) => Some(Trace { id, parent: Some(parent), span: span(is_sampled) }),
-        None if fastrand::f64() < tracer?.sample => {
-            Some(Trace { id: fastrand::u128(1..), parent: None, span: span(true) })
+    if let Some(caller) = traceparent.and_then(Traceparent::parse) {
+        let is_sampled = caller.is_sampled && tracer.is_some();
+        return Some(Trace { id: caller.trace, parent: Some(caller.span), span: is_sampled.then(new_span) });
+    }
+    let is_sampled = fastrand::f64() < tracer?.sample;
+    is_sampled.then(|| Trace { id: fastrand::u128(1..), parent: None, span: Some(new_span()) })
+}
+
+/// Leaves room for the ids of the span's children, which follow it.
+fn new_span() -> u64 {
+    fastrand::u64(1..u64::MAX / 2)
+}
+
+/// A caller's header (W3C Trace Context §3.2).
+struct Traceparent {
+    trace: u128,
+    span: u64,
+    is_sampled: bool,
+}
+
+impl Traceparent {
+    fn parse(header: &[u8]) -> Option<Self> {
+        let mut parts = str::from_utf8(header).ok()?.split('-');
+        let version = parse_hex(parts.next()?, 2)?;
+        let trace = parse_hex(parts.next()?, 32)?;
+        let span = parse_hex(parts.next()?, 16)? as u64;
+        let flags = parse_hex(parts.next()?, 2)?;
+        // Only a later version may have more parts.
+        let has_surplus = version == 0 && parts.next().is_some();
+        if version == 0xff || trace == 0 || span == 0 || has_surplus {
+            return None;
         }
-        None => None,
+        Some(Self { trace, span, is_sampled: flags & 1 == 1 })
     }
 }
 
-/// W3C Trace Context §3.2: the trace, the caller's span, and whether it is sampled.
-fn parse(traceparent: &[u8]) -> Option<(u128, u64, bool)> {
-    let mut parts = str::from_utf8(traceparent).ok()?.split('-');
-    let mut number = |digits: usize| {
-        let is_hex =
-            |part: &&str| part.len() == digits && part.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
-        u128::from_str_radix(parts.next().filter(is_hex)?, 16).ok()
-    };
-    let (version, trace, span, flags) = (number(2)?, number(32)?, number(16)?, number(2)?);
-    let is_valid = version != 0xff && trace != 0 && span != 0 && (version > 0 || parts.next().is_none());
-    is_valid.then_some((trace, span as u64, flags & 1 == 1))
+fn parse_hex(text: &str, digits: usize) -> Option<u128> {
+    let is_lower_hex = text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+    if text.len() != digits || !is_lower_hex {
+        return None;
+    }
+    u128::from_str_radix(text, 16).ok()
 }
 
 #[cfg(test)]
@@ -64,16 +84,16 @@ mod tests {
     fn the_callers_decision_holds_and_a_bad_header_is_none() {
         let header = |flags: &str| format!("00-{:032x}-{:016x}-{flags}", 7, 9);
         let joined = |header: &str, sample| {
-            join(Some(header.as_bytes()), Some(&Tracer::new(sample))).map(|it| (it.parent, it.span.is_some()))
+            let trace = join(Some(header.as_bytes()), Some(&Tracer::new(sample)))?;
+            Some((trace.parent, trace.span.is_some()))
         };
-        assert_eq!(
-            [joined(&header("01"), 0.0), joined(&header("00"), 1.0)],
-            [Some((Some(9), true)), Some((Some(9), false))]
-        );
+        assert_eq!(joined(&header("01"), 0.0), Some((Some(9), true)));
+        assert_eq!(joined(&header("00"), 1.0), Some((Some(9), false)));
         for bad in
             [header("1"), header("01-more"), header("01").replace('7', "0"), header("01").replace('9', "A"), "é".into()]
         {
-            assert_eq!([joined(&bad, 0.0), joined(&bad, 1.0)], [None, Some((None, true))], "{bad}");
+            assert_eq!(joined(&bad, 0.0), None, "{bad}");
+            assert_eq!(joined(&bad, 1.0), Some((None, true)), "{bad}");
         }
     }
 }
