@@ -13,7 +13,7 @@ use crate::vllm::{OLDEST_VERSION, SESSION_FIELD};
 /// Far more media than any model takes in one request.
 const MAX_UUIDS: usize = 4096;
 
-/// The edits that a call needs for that.
+/// The edits that make a call private to its tenant.
 #[derive(Default)]
 pub struct Isolation {
     pub cache_salt: Option<String>,
@@ -34,7 +34,8 @@ impl Isolation {
             isolation.cache_salt = tenant.cache_salt(fields.string("cache_salt")?.as_deref());
         }
         if let Some(salt) = &isolation.cache_salt {
-            if call.route.form == Some(Form::Messages) && pool.dispatch.replicas.load().ignores_messages_salt {
+            let is_messages = call.route.form == Some(Form::Messages);
+            if is_messages && pool.dispatch.replicas.load().ignores_messages_salt {
                 return Err(too_old());
             }
             isolation.changes.push(Change::set("cache_salt", format_args!("\"{salt}\"")));
@@ -70,7 +71,8 @@ fn private_uuids(call: &Call, tenant: &Tenant) -> Result<Vec<Replacement>, ApiEr
     let mut replacements = Vec::new();
     for uuid in found {
         let chosen = uuid.word().unwrap_or(uuid.0.into());
-        replacements.push((call.place_of(uuid), format!("\"{}\"", tenant.private_id(chosen.as_bytes()))));
+        let private = tenant.private_id(chosen.as_bytes());
+        replacements.push((call.place_of(uuid), format!("\"{private}\"")));
     }
     replacements.sort_by_key(|(place, _)| place.start);
     Ok(replacements)

@@ -1,4 +1,4 @@
-//! A call bound to the pool that is to serve it: what it will cost there, and what a replica is sent.
+//! A call bound to the pool that is to serve it, and the other pools that it may move to.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -35,17 +35,17 @@ pub struct Order {
     pub demand: Arc<Demand>,
     /// Why the prompt's size is only an estimate.
     pub fallback: Option<Fallback>,
-    /// How many times the engine prefills each prompt. It counts each only once.
+    /// How many times the engine prefills each prompt. The engine counts each only once.
     pub prefills: u32,
     pub(super) output_limit: OutputLimit,
-    /// Its alias's.
+    /// The alias's output limit.
     pub(super) default_limit: Option<u32>,
-    /// Each pool that it would have gone to, if that had been up, until the pool has been told.
+    /// Each pool that the order would have gone to, if that had been up, until the pool has been told.
     passed_over: Vec<Arc<Pool>>,
     pub(super) failures: Failures,
     pub recording_seconds: Option<u32>,
     pub(super) spares: Spares,
-    /// The pools that it has left since it was last noted, and why.
+    /// The pools that the order has left since its account last noted it, and why.
     pub(super) moves: Vec<(Arc<str>, Lack)>,
     pub(super) changes: Vec<Change>,
     pub(super) replacements: Vec<Replacement>,
@@ -54,7 +54,7 @@ pub struct Order {
 }
 
 impl Order {
-    /// Finds the call's pool. It has no size until it is [bound](Self::bind).
+    /// Finds the call's pool. The order has no size until it is [bound](Self::bind).
     pub fn new(mut call: Call, table: &Table, caller: &Caller, share: Share, now: Time) -> Result<Box<Self>, ApiError> {
         let tenant = Arc::clone(&caller.tenant);
         let mut model = Arc::clone(table.resolve(call.fields().string("model")?.as_deref(), &tenant)?);
@@ -63,7 +63,9 @@ impl Order {
         if let Some(alias) = alias {
             call = call.with_defaults(&alias.defaults, &share, &table.limits)?;
             let conversation = if alias.sides.len() > 1 { opening::hash(&call, tenant.id.0) } else { 0 };
-            (model, spares) = alias.choose(conversation, &tenant).expect("the name was resolved");
+            let (side, others) = alias.choose(conversation, &tenant).expect("the name was resolved");
+            model = side;
+            spares = others;
             spares.retain(|spare| suits(spare, &call, caller));
         }
         let is_unsuited = alias.is_some() && !suits(&model, &call, caller);
@@ -102,7 +104,7 @@ impl Order {
         self.spares.find(&self.model, lack, now).is_some()
     }
 
-    /// Says whether there is another pool, to which it must then be bound.
+    /// Says whether there is another pool, to which the order must then be bound.
     pub(super) fn move_on(&mut self, lack: Lack, now: Time) -> bool {
         self.pass_over_spares(lack, now);
         let Some(next) = self.spares.find(&self.model, lack, now).cloned() else { return false };
@@ -112,15 +114,17 @@ impl Order {
         true
     }
 
-    /// Notes the first pool that it would move to, if that is down.
+    /// Notes the first pool that the order would move to, if that is down.
     pub(super) fn pass_over_spares(&mut self, lack: Lack, now: Time) {
         let first = self.spares.for_lack(&self.model, lack).next();
-        if let Some(first) = first.filter(|first| !first.pool.is_up(now)) {
+        if let Some(first) = first
+            && !first.pool.is_up(now)
+        {
             self.passed_over.push(Arc::clone(&first.pool));
         }
     }
 
-    /// Counts it in the demand of each pool that it passed over, so that one with no replica asks for some.
+    /// Counts the request in the demand of each pool that it passed over, so that one with no replica asks for some.
     pub(super) fn wake_passed_over(&mut self, request: &Request) {
         for pool in self.passed_over.drain(..) {
             pool.dispatch.scheduler.note_diversion(request);
@@ -129,11 +133,19 @@ impl Order {
 
     /// Whether a limit that we added was all that made the request too long, and has now been taken out.
     pub(super) fn withdraw_limit(&mut self) -> bool {
-        self.call.route.form != Some(Form::Messages) && self.output_limit.withdraw()
+        // The Messages API requires a limit.
+        if self.call.route.form == Some(Form::Messages) {
+            return false;
+        }
+        self.output_limit.withdraw()
     }
 
+    /// A request that only counts tokens needs none.
     pub(super) fn adapter(&self) -> Option<&Source> {
-        self.call.route.form.and(self.model.adapter.as_ref()).map(|adapter| &adapter.source)
+        match &self.model.adapter {
+            Some(adapter) if self.call.route.form.is_some() => Some(&adapter.source),
+            _ => None,
+        }
     }
 
     /// What admission is asked.

@@ -6,7 +6,7 @@ use crate::api::call::{Call, Change};
 use crate::api::route::Form;
 use crate::table::pool::Pool;
 
-/// The Messages API takes no smaller budget.
+/// The Messages API takes no smaller `budget_tokens`.
 const LEAST_THINKING_TOKENS: u64 = 1024;
 
 #[derive(Default)]
@@ -15,7 +15,7 @@ pub struct OutputLimit {
     pub tokens: Option<u32>,
     /// The same, unless it is only the pool's ceiling, which says nothing of how long the answer will be.
     pub asked: Option<u32>,
-    /// The client gave none.
+    /// The client gave no limit.
     pub is_added: bool,
     pub changes: Vec<Change>,
 }
@@ -28,11 +28,14 @@ impl OutputLimit {
         let Some(usual_field) = call.route.limit_fields.last() else { return limit };
         let given = Vec::from_iter(call.route.limit_fields.iter().filter(|field| fields.has(field)));
         let rest_of_context = pool.max_model_len().unwrap_or(u32::MAX).saturating_sub(longest_prompt);
-        let least =
-            fields.integer("min_tokens").ok().flatten().map_or(0, |tokens| tokens.clamp(0, u32::MAX.into()) as u32);
+        let least = match fields.integer("min_tokens") {
+            Ok(Some(tokens)) => tokens.clamp(0, u32::MAX.into()) as u32,
+            Ok(None) | Err(_) => 0,
+        };
 
-        if let Some(default) = default.filter(|_| given.is_empty() && call.route.form != Some(Form::Audio)) {
-            // Of an estimate the engine is the judge, and the limit is withdrawn if it objects.
+        let takes_default = given.is_empty() && call.route.form != Some(Form::Audio);
+        if takes_default && let Some(default) = default {
+            // Only the engine can tell what an estimated prompt leaves, and the limit is withdrawn if it objects.
             let room = if is_exact { rest_of_context } else { u32::MAX };
             limit.asked = Some(default.max(least).min(room).max(1));
             limit.tokens = limit.asked;
@@ -40,7 +43,9 @@ impl OutputLimit {
         if let Some(most) = pool.weights.max_output_tokens
             && limit.tokens.unwrap_or(rest_of_context) > most
         {
-            limit.asked = limit.asked.and(Some(most));
+            if limit.asked.is_some() {
+                limit.asked = Some(most);
+            }
             limit.tokens = Some(most);
         }
         let Some(tokens) = limit.tokens else { return limit };
@@ -48,37 +53,46 @@ impl OutputLimit {
         if is_edited {
             limit.is_added = given.is_empty();
             let edited = if limit.is_added { vec![usual_field] } else { given };
-            limit.changes.extend(edited.into_iter().map(|field| Change::set(field, tokens)));
+            for field in edited {
+                limit.changes.push(Change::set(field, tokens));
+            }
         }
         if is_edited || call.has_defaults {
             if least > tokens {
                 limit.changes.push(Change::set("min_tokens", tokens));
             }
-            limit.changes.extend(fit_thinking(call, tokens));
+            if let Some(change) = fit_thinking(call, tokens) {
+                limit.changes.push(change);
+            }
         }
         limit
     }
 
-    /// For an added limit that, by the engine's count, reaches past the context. That then ends the answer sooner.
+    /// Takes out an added limit that, by the engine's count, reaches past the context. The context then ends the
+    /// answer sooner. False if the limit is the client's own.
     pub fn withdraw(&mut self) -> bool {
-        if self.is_added {
-            self.changes.clear();
+        if !self.is_added {
+            return false;
         }
-        std::mem::take(&mut self.is_added)
+        self.is_added = false;
+        self.changes.clear();
+        true
     }
 }
 
-/// The budget must be under the limit. It keeps its share of that, so that an answer can still follow the thought.
+/// `budget_tokens` must be under the limit. Thinking keeps its share of that, so that an answer can still follow.
 fn fit_thinking(call: &Call, limit: u32) -> Option<Change> {
-    let budget: u64 = call.fields().get("thinking").at("budget_tokens").0.parse().ok()?;
+    let thinking_tokens: u64 = call.fields().get("thinking").at("budget_tokens").0.parse().ok()?;
     let limit = u64::from(limit);
-    if call.route.form != Some(Form::Messages) || budget < limit {
+    if call.route.form != Some(Form::Messages) || thinking_tokens < limit {
         return None;
     }
     if limit <= LEAST_THINKING_TOKENS {
         return Some(Change::set("thinking", ""));
     }
-    let asked = call.output_limit.map(u64::from).filter(|asked| *asked > budget);
-    let share = asked.map_or(limit / 2, |asked| limit * budget / asked);
+    let share = match call.output_limit.map(u64::from) {
+        Some(asked) if asked > thinking_tokens => limit * thinking_tokens / asked,
+        _ => limit / 2,
+    };
     Some(Change::set("thinking", json!({"type": "enabled", "budget_tokens": share.max(LEAST_THINKING_TOKENS)})))
 }

@@ -5,7 +5,7 @@
 //! of such a stream is parsed in full, which is why this is not the ordinary relay.
 
 use scheduler::demand::Demand;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::order::Order;
 use crate::api::call::Change;
@@ -45,8 +45,7 @@ const UNSOUND_FIELDS: [&str; 18] = [
 pub struct Resume {
     /// The answer so far, or `None` once it has shown more than plain text.
     text: Option<String>,
-    /// The first event's `id` and `created`, which every later one must carry.
-    identity: Option<[Value; 2]>,
+    identity: Option<AnswerIdentity>,
     is_finished: bool,
     resumes: u32,
     /// White space that the client has and the new replica was not told of, since templates trim it.
@@ -55,19 +54,32 @@ pub struct Resume {
     pub changes: Vec<Change>,
 }
 
+/// The first event's fields, which every later one must carry.
+#[derive(Clone, Default)]
+struct AnswerIdentity {
+    id: Value,
+    created: Value,
+}
+
 impl Resume {
-    pub fn if_sound(Order { call, model, demand, .. }: &Order) -> Option<Self> {
-        let fields = (model.pool.resumes && demand.sequences() == 1).then(|| call.fields())?;
-        let is_set = |field: &&str| !["null", "false", "[]", r#"{"type":"text"}"#].contains(&fields.get(field).0);
-        let can_go_on = match call.route.form? {
+    pub fn if_sound(order: &Order) -> Option<Self> {
+        let Order { call, model, demand, .. } = order;
+        if !model.pool.resumes || demand.sequences() != 1 || call.shown_usage == ShownUsage::Running {
+            return None;
+        }
+        let fields = call.fields();
+        let can_append = match call.route.form? {
             Form::Chat => {
                 fields.get("messages").is_array() && fields.boolean("add_generation_prompt").ok()? != Some(false)
             }
             Form::Completion => fields.get("prompt").is_string(),
             _ => false,
         };
-        (can_go_on && !UNSOUND_FIELDS.iter().any(is_set) && call.shown_usage < ShownUsage::Running)
-            .then(|| Self { text: Some(String::new()), ..Self::default() })
+        let is_set = |field: &&str| !["null", "false", "[]", r#"{"type":"text"}"#].contains(&fields.get(field).0);
+        if !can_append || UNSOUND_FIELDS.iter().any(is_set) {
+            return None;
+        }
+        Some(Self { text: Some(String::new()), ..Self::default() })
     }
 
     pub fn held_bytes(&self) -> usize {
@@ -78,10 +90,13 @@ impl Resume {
     pub fn follow(&mut self, events: &mut Vec<u8>, usage: Usage) {
         let mut rewritten = Vec::new();
         let _ = EventSplitter::new(usize::MAX).split(events, |_, data| {
-            self.text.take_if(|_| data.len() > MAX_PARSED_BYTES);
+            if data.len() > MAX_PARSED_BYTES {
+                self.text = None;
+            }
             match serde_json::from_slice::<Value>(&data[..data.len().min(MAX_PARSED_BYTES)]) {
                 Ok(mut event) if event["choices"].is_array() => {
-                    if self.follow_event(&mut event, usage) && self.resumes > 0 {
+                    let is_wanted = self.follow_event(&mut event, usage);
+                    if is_wanted && self.resumes > 0 {
                         write_event(&mut rewritten, event.to_string().as_bytes());
                     }
                 }
@@ -95,9 +110,11 @@ impl Resume {
 
     /// Returns whether the client should get the event.
     fn follow_event(&mut self, event: &mut Value, usage: Usage) -> bool {
-        let [id, created] =
-            self.identity.get_or_insert_with(|| [event["id"].clone(), event["created"].clone()]).clone();
-        (event["id"], event["created"]) = (id, created);
+        let identity = self
+            .identity
+            .get_or_insert_with(|| AnswerIdentity { id: event["id"].clone(), created: event["created"].clone() });
+        event["id"] = identity.id.clone();
+        event["created"] = identity.created.clone();
         if event["usage"].is_object() {
             event["usage"] = usage_json(usage);
         }
@@ -107,20 +124,41 @@ impl Resume {
         let text = match choice.get_mut("delta").and_then(Value::as_object_mut) {
             Some(delta) => {
                 has_role = delta.shift_remove("role").is_some();
-                if delta.iter().any(|(field, value)| field != "content" && !value.is_null() && *value != json!([])) {
+                if has_more_than_text(delta) {
                     self.text = None;
                 }
                 delta.get_mut("content")
             }
             None => choice.get_mut("text"),
         };
-        let Some(Value::String(text)) = text else { return !has_role || self.is_finished };
-        let repeated: usize =
-            text.chars().zip(self.already_sent.chars()).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum();
-        self.already_sent.drain(..if repeated == text.len() { repeated } else { self.already_sent.len() });
+        let mut has_text = false;
+        if let Some(Value::String(text)) = text {
+            self.drop_repeated(text);
+            self.keep(text);
+            has_text = !text.is_empty();
+        }
+        // The client has been told the role already.
+        !has_role || has_text || self.is_finished
+    }
+
+    /// Takes from the start of `text` the white space that the client already has.
+    fn drop_repeated(&mut self, text: &mut String) {
+        let pairs = text.chars().zip(self.already_sent.chars());
+        let repeated: usize = pairs.take_while(|(new, sent)| new == sent).map(|(new, _)| new.len_utf8()).sum();
+        if repeated == text.len() {
+            self.already_sent.drain(..repeated);
+        } else {
+            self.already_sent.clear();
+        }
         text.drain(..repeated);
-        self.text = self.text.take().map(|sent| sent + text).filter(|sent| sent.len() <= MAX_TEXT_BYTES);
-        !has_role || !text.is_empty() || self.is_finished
+    }
+
+    fn keep(&mut self, text: &str) {
+        let Some(kept) = &mut self.text else { return };
+        kept.push_str(text);
+        if kept.len() > MAX_TEXT_BYTES {
+            self.text = None;
+        }
     }
 
     /// If the engine had given its finish reason, only the counts and `[DONE]` were lost. This writes them.
@@ -128,8 +166,12 @@ impl Resume {
         if self.text.is_none() || !self.is_finished {
             return false;
         }
-        if let Some(usage) = unsent_usage.filter(|_| order.call.shown_usage > ShownUsage::None).map(usage_json) {
-            let ([id, created], model) = (self.identity.clone().unwrap_or_default(), &order.model.served_name);
+        if order.call.shown_usage > ShownUsage::None
+            && let Some(usage) = unsent_usage
+        {
+            let AnswerIdentity { id, created } = self.identity.clone().unwrap_or_default();
+            let model = &order.model.served_name;
+            let usage = usage_json(usage);
             let event = json!({"id": id, "created": created, "model": model, "choices": [], "usage": usage});
             write_event(out, event.to_string().as_bytes());
         }
@@ -143,26 +185,37 @@ impl Resume {
 
     /// Asks for what follows the `sent_tokens` that the client has, and gives the demand of that.
     pub fn go_on(&mut self, order: &Order, sent_tokens: u32) -> Option<Demand> {
-        let text = self.text.as_ref().filter(|_| self.resumes < MAX_RESUMES)?;
+        if !self.can_go_on() {
+            return None;
+        }
+        let text = self.text.as_ref()?;
         let mut demand = Demand::clone(&order.demand);
         demand.prompts[0].tokens = demand.prompts[0].tokens.saturating_add(sent_tokens);
         demand.output_limit = order.output_limit.tokens.map(|limit| limit.saturating_sub(sent_tokens).max(1));
         self.changes = vec![Change::set("max_completion_tokens", "")];
-        self.changes.extend(demand.output_limit.map(|limit| Change::set("max_tokens", limit)));
+        if let Some(limit) = demand.output_limit {
+            self.changes.push(Change::set("max_tokens", limit));
+        }
         let is_chat = order.call.route.form == Some(Form::Chat);
         let told = if is_chat { text.trim_end() } else { text };
         if !is_chat {
             let quoted = json!(told).to_string();
             self.changes.push(Change::append("prompt", quoted[1..quoted.len() - 1].to_owned()));
         } else if !told.is_empty() {
-            self.changes
-                .push(Change::append("messages", format!(",{}", json!({"role": "assistant", "content": told}))));
-            self.changes
-                .extend([Change::set("continue_final_message", true), Change::set("add_generation_prompt", false)]);
+            let message = json!({"role": "assistant", "content": told});
+            self.changes.push(Change::append("messages", format!(",{message}")));
+            self.changes.push(Change::set("continue_final_message", true));
+            self.changes.push(Change::set("add_generation_prompt", false));
         }
-        (self.resumes, self.already_sent) = (self.resumes + 1, text[told.len()..].to_owned());
+        self.already_sent = text[told.len()..].to_owned();
+        self.resumes += 1;
         Some(demand)
     }
+}
+
+fn has_more_than_text(delta: &Map<String, Value>) -> bool {
+    let is_empty = |value: &Value| value.is_null() || *value == json!([]);
+    delta.iter().any(|(field, value)| field != "content" && !is_empty(value))
 }
 
 fn usage_json(Usage { input_tokens, output_tokens, .. }: Usage) -> Value {

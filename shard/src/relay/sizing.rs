@@ -26,68 +26,68 @@ use crate::vllm::{MAX_AUDIO_SECONDS, MAX_CHOICES};
 const MAX_ASKED_INTERVAL: i64 = 16;
 
 impl Order {
-    /// Counts and hashes the prompts as its pool will see them, or the next pool if they are too long for
-    /// that one. In a `hurry`, it only estimates them.
+    /// Counts and hashes the prompts as the order's pool will see them, or the next pool if they are too long for
+    /// that one. In a `hurry`, they are only estimated.
     pub async fn bind(&mut self, table: &Table, hurry: Option<Fallback>, now: Time) -> Result<(), ApiError> {
         if let Some(file) = self.call.recording() {
             self.recording_seconds = Some(Box::pin(prompt::recording_seconds(file)).await);
         }
         loop {
             let measured = self.measure(table, hurry).await;
-            let is_too_long =
-                measured.as_ref().map_or_else(|error| error.code == Code::PromptTooLarge, |()| self.exceeds_context());
-            if !(is_too_long && self.move_on(Lack::Context, now)) {
+            let is_too_long = match &measured {
+                Ok(()) => self.exceeds_context(),
+                Err(error) => error.code == Code::PromptTooLarge,
+            };
+            if !is_too_long {
+                return measured;
+            }
+            let has_moved = self.move_on(Lack::Context, now);
+            if !has_moved {
                 return measured;
             }
         }
     }
 
-    /// Of an estimate, the engine is the judge.
     pub(super) fn exceeds_context(&self) -> bool {
-        let needs = |prompt: &Prompt| prompt.tokens.saturating_add(self.demand.output_limit.unwrap_or(1));
-        let context = self.model.pool.max_model_len().filter(|_| self.fallback.is_none()).unwrap_or(u32::MAX);
-        self.demand.prompts.iter().any(|prompt| needs(prompt) > context)
+        // Only the engine can tell whether an estimated prompt fits.
+        if self.fallback.is_some() {
+            return false;
+        }
+        let Some(context) = self.model.pool.max_model_len() else { return false };
+        let output_tokens = self.demand.output_limit.unwrap_or(1);
+        self.demand.prompts.iter().any(|prompt| prompt.tokens.saturating_add(output_tokens) > context)
     }
 
-    pub(super) async fn measure(&mut self, table: &Table, hurry: Option<Fallback>) -> Result<(), ApiError> {
-        let Self { call, model, tenant, share, .. } = self;
-        let (fields, form, pool) = (call.fields(), call.route.form, &model.pool);
-        let Isolation { cache_salt, mut changes, replacements } = Isolation::of(call, pool, tenant)?;
-        let mut measured = Measured { prompts: vec![Prompt { tokens: 0, hashes: Vec::new() }], fallback: None };
-        if let Some(form) = form {
-            let root = blocks::root(&model.cache_name, cache_salt.as_deref());
-            let (max_tokens, code, bound) = longest_prompt(call, pool, tenant);
-            let settings = prompt::Settings { root, media_tokens: pool.media_tokens, max_tokens };
-            let tokenizer =
-                pool.tokenizer.as_deref().ok_or(Fallback::NoTokenizer).and_then(|it| hurry.map_or(Ok(it), Err));
-            let too_long = |TooLong| {
-                let message = format!("The prompt has more than {max_tokens} tokens, {bound}.");
-                if code == Code::ExceedsQuota {
-                    tenant.allowance.refusal(Limit::Burst, code, message)
-                } else {
-                    ApiError::new(code, message)
-                }
-            };
-            measured = prompt::measure(tokenizer, form, fields, settings, share).await.map_err(too_long)?;
-            pool.max_model_len().inspect(|&context| measured.fit_to_context(fields, context));
-        }
+    async fn measure(&mut self, table: &Table, hurry: Option<Fallback>) -> Result<(), ApiError> {
+        let Isolation { cache_salt, mut changes, replacements } =
+            Isolation::of(&self.call, &self.model.pool, &self.tenant)?;
+        let Measured { prompts, fallback } = match self.call.route.form {
+            Some(form) => self.measure_prompts(form, cache_salt.as_deref(), hurry).await?,
+            None => Measured { prompts: vec![Prompt { tokens: 0, hashes: Vec::new() }], fallback: None },
+        };
+        let call = &self.call;
+        let model = &self.model;
+        let tenant = &self.tenant;
         // Counting tokens needs no adapter.
-        let name = &form.map_or_else(|| table.base_of(model), |_| &*model).served_name;
-        if !fields.get("model").is(name) {
-            changes.push(Change::set("model", Value::from(name.as_str())));
+        let served = if call.route.form.is_some() { model } else { table.base_of(model) };
+        if !call.fields().get("model").is(&served.served_name) {
+            changes.push(Change::set("model", Value::from(served.served_name.as_str())));
         }
-        let Measured { prompts, fallback } = measured;
+
         let longest = prompts.iter().map(|prompt| prompt.tokens).max().unwrap_or(0);
-        self.output_limit = OutputLimit::of(call, self.default_limit, pool, longest, fallback.is_none());
-        let mut demand = Demand { prompts, choices: call.choices, output_limit: self.output_limit.asked };
+        self.output_limit = OutputLimit::of(call, self.default_limit, &model.pool, longest, fallback.is_none());
         // An estimate may be twice the truth.
         let least_tokens = if fallback.is_some() { longest / 2 } else { longest };
         self.spares.retain(|spare| has_room(&spare.pool, call, tenant, least_tokens));
+
+        let mut demand = Demand { prompts, choices: call.choices, output_limit: self.output_limit.asked };
         if call.bypasses_cache()? {
             self.prefills = call.choices;
             demand = without_cache(demand)?;
         }
-        changes.extend(stream_interval(call, tenant)?);
+        if let Some(change) = stream_interval(call, tenant)? {
+            changes.push(change);
+        }
         self.demand = Arc::new(demand);
         self.fallback = fallback;
         self.changes = changes;
@@ -95,7 +95,34 @@ impl Order {
         Ok(())
     }
 
-    /// What it reserves from a quota.
+    async fn measure_prompts(
+        &mut self,
+        form: Form,
+        cache_salt: Option<&str>,
+        hurry: Option<Fallback>,
+    ) -> Result<Measured, ApiError> {
+        let pool = &self.model.pool;
+        let fields = self.call.fields();
+        let bound = PromptBound::of(&self.call, pool, &self.tenant);
+        let settings = prompt::Settings {
+            root: blocks::root(&self.model.cache_name, cache_salt),
+            media_tokens: pool.media_tokens,
+            max_tokens: bound.tokens(),
+        };
+        let tokenizer = match (pool.tokenizer.as_deref(), hurry) {
+            (None, _) => Err(Fallback::NoTokenizer),
+            (Some(_), Some(hurry)) => Err(hurry),
+            (Some(tokenizer), None) => Ok(tokenizer),
+        };
+        let measured = prompt::measure(tokenizer, form, fields, settings, &mut self.share).await;
+        let mut measured = measured.map_err(|TooLong| bound.refusal(&self.tenant))?;
+        if let Some(context) = pool.max_model_len() {
+            measured.fit_to_context(fields, context);
+        }
+        Ok(measured)
+    }
+
+    /// What the order reserves from a quota.
     pub fn cost(&self) -> Cost {
         let pool = &self.model.pool;
         let mut cost = pool.weights.cost(&self.demand, self.fallback.is_some(), pool.max_model_len());
@@ -110,7 +137,7 @@ impl Order {
         cost
     }
 
-    /// The most that it can use, which it reserves from a budget.
+    /// The most that the order can use, which it reserves from a budget.
     pub fn most(&self) -> Usage {
         let pool = &self.model.pool;
         match (self.call.route.form, self.recording_seconds) {
@@ -122,29 +149,57 @@ impl Order {
     }
 }
 
-/// The tokens past which a prompt cannot be served, and why. Near the context, the engine is the judge.
-fn longest_prompt(call: &Call, pool: &Pool, tenant: &Tenant) -> (usize, Code, &'static str) {
-    let context = pool.max_model_len().filter(|_| call.route.generates()).unwrap_or(u32::MAX) as usize;
-    match tenant
-        .allowance
-        .quota
-        .contract()
-        .burst_tokens
-        .map(|burst| (burst as f64 / pool.weights.token_weight) as usize)
-    {
-        Some(burst) if burst < context => {
-            (burst, Code::ExceedsQuota, "which is all that the quota ever holds at this model's token_weight")
+/// The tokens past which a prompt cannot be served, by what sets that number.
+#[derive(Clone, Copy)]
+enum PromptBound {
+    Burst(usize),
+    /// Twice the context, since near the context only the engine can tell.
+    Context(usize),
+}
+
+impl PromptBound {
+    fn of(call: &Call, pool: &Pool, tenant: &Tenant) -> Self {
+        let context = context_for(call, pool) as usize;
+        let burst_tokens = tenant.allowance.quota.contract().burst_tokens;
+        match burst_tokens.map(|burst| (burst as f64 / pool.weights.token_weight) as usize) {
+            Some(burst) if burst < context => Self::Burst(burst),
+            _ => Self::Context(2 * context),
         }
-        _ => (2 * context, Code::PromptTooLarge, "which is twice the model's maximum context length"),
+    }
+
+    fn tokens(self) -> usize {
+        match self {
+            Self::Burst(tokens) | Self::Context(tokens) => tokens,
+        }
+    }
+
+    fn refusal(self, tenant: &Tenant) -> ApiError {
+        let message = |bound| format!("The prompt has more than {} tokens, which is {bound}.", self.tokens());
+        match self {
+            Self::Burst(_) => {
+                let message = message("all that the quota ever holds at this model's token_weight");
+                tenant.allowance.refusal(Limit::Burst, Code::ExceedsQuota, message)
+            }
+            Self::Context(_) => {
+                ApiError::new(Code::PromptTooLarge, message("twice the model's maximum context length"))
+            }
+        }
+    }
+}
+
+/// The context bounds only a request that generates.
+fn context_for(call: &Call, pool: &Pool) -> u32 {
+    match pool.max_model_len() {
+        Some(context) if call.route.generates() => context,
+        _ => u32::MAX,
     }
 }
 
 /// Whether a pool's context and the quota at its weight leave room for a prompt of this size.
 fn has_room(pool: &Pool, call: &Call, tenant: &Tenant, prompt_tokens: u32) -> bool {
-    let output = call.output_limit.unwrap_or(1).min(pool.weights.max_output_tokens.unwrap_or(u32::MAX));
-    let context = pool.max_model_len().filter(|_| call.route.generates()).unwrap_or(u32::MAX);
-    let (max_tokens, ..) = longest_prompt(call, pool, tenant);
-    prompt_tokens.saturating_add(output) <= context && prompt_tokens as usize <= max_tokens
+    let output_tokens = call.output_limit.unwrap_or(1).min(pool.weights.max_output_tokens.unwrap_or(u32::MAX));
+    let fits_context = prompt_tokens.saturating_add(output_tokens) <= context_for(call, pool);
+    fits_context && prompt_tokens as usize <= PromptBound::of(call, pool, tenant).tokens()
 }
 
 /// With nothing read from the cache, each choice is a prompt of its own.
@@ -164,6 +219,10 @@ fn stream_interval(call: &Call, tenant: &Tenant) -> Result<Option<Change>, ApiEr
         return Ok(None);
     }
     let asked = call.fields().integer("stream_interval")?;
-    let allowed = asked.map(|tokens| tokens.min(MAX_ASKED_INTERVAL)).max(tenant.tokens_per_event.map(i64::from));
-    Ok(allowed.filter(|_| allowed != asked).map(|tokens| Change::set("stream_interval", tokens)))
+    let capped = asked.map(|tokens| tokens.min(MAX_ASKED_INTERVAL));
+    let allowed = capped.max(tenant.tokens_per_event.map(i64::from));
+    if allowed == asked {
+        return Ok(None);
+    }
+    Ok(allowed.map(|tokens| Change::set("stream_interval", tokens)))
 }
