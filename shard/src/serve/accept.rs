@@ -29,21 +29,25 @@ const HOUSEKEEPING_INTERVAL: Duration = Duration::from_millis(100);
 /// How a shard's loop came up.
 pub struct Started {
     pub driver: Driver,
-    /// Why it runs on epoll although io_uring was asked for.
+    /// Why the shard runs on epoll although io_uring was asked for.
     pub io_uring_error: Option<io::Error>,
 }
 
-/// Runs one shard on the calling thread. It returns only if it cannot start.
+/// Runs one shard on the calling thread. Returns only if the shard cannot start.
 pub fn run(gateway: Arc<Gateway>, index: usize, listener: TcpListener, on_start: &dyn Fn(Started)) -> io::Result<()> {
     let shard = Shard::new(gateway, index)?;
-    let (driver, ring_entries) = (shard.handle().settings.driver, shard.handle().settings.ring_entries);
-    let (mut runtime, driver, io_uring_error) = match Runtime::new(driver, ring_entries) {
-        Ok(runtime) => (runtime, driver, None),
-        Err(error) => (Runtime::new(Driver::Epoll, ring_entries)?, Driver::Epoll, Some(error)),
+    let settings = &shard.handle().settings;
+    let mut started = Started { driver: settings.driver, io_uring_error: None };
+    let mut runtime = match Runtime::new(settings.driver, settings.ring_entries) {
+        Ok(runtime) => runtime,
+        Err(error) => {
+            started = Started { driver: Driver::Epoll, io_uring_error: Some(error) };
+            Runtime::new(Driver::Epoll, settings.ring_entries)?
+        }
     };
     runtime.block_on(async {
         let listener = Listener::new(listener)?;
-        on_start(Started { driver, io_uring_error });
+        on_start(started);
         futures_util::future::join3(read_inbox(&shard), accept_until_draining(&shard, listener), keep_house(&shard))
             .await;
         Ok(())
@@ -78,30 +82,44 @@ async fn accept(shard: &Rc<Shard>, listener: Listener) {
 
 fn place(shard: &Rc<Shard>, mut stream: TcpStream) {
     let own = shard.handle();
-    let has_room = |shard: &&ShardHandle| shard.has_room_beside(shard.connections());
-    // The first of equals is chosen, so a tie keeps the connection here.
-    let least = [own].into_iter().chain(&shard.gateway.shards).filter(has_room).min_by_key(|shard| shard.connections());
-    if let Some(other) = least.filter(|shard| !std::ptr::eq(*shard, own) && shard.claim()) {
+    if let Some(other) = least_loaded(shard)
+        && !std::ptr::eq(other, own)
+        && other.claim()
+    {
         let Err(Message::Connection(returned)) = other.send(Message::Connection(stream)) else { return };
         other.connections.fetch_sub(1, Relaxed);
         stream = returned;
     }
-    if own.claim() { serve(shard, stream) } else { turn_away(shard, stream) }
+    if own.claim() {
+        serve(shard, stream);
+    } else {
+        turn_away(shard, stream);
+    }
+}
+
+/// Of the shards that have room. The first of equals is chosen, so a tie keeps a connection on its own shard.
+fn least_loaded(own: &Shard) -> Option<&ShardHandle> {
+    let shards = std::iter::once(own.handle()).chain(&own.gateway.shards);
+    shards.filter(|shard| shard.has_room_beside(shard.connections())).min_by_key(|shard| shard.connections())
 }
 
 fn serve(shard: &Rc<Shard>, stream: TcpStream) {
     shard.make_room();
-    let counted = scopeguard::guard(Rc::clone(shard), |shard| _ = shard.handle().connections.fetch_sub(1, Relaxed));
+    let counted = scopeguard::guard(Rc::clone(shard), |shard| {
+        shard.handle().connections.fetch_sub(1, Relaxed);
+    });
     runtime::spawn(async move { _ = request::serve_connection(&counted, stream).await });
 }
 
 fn turn_away(shard: &Rc<Shard>, stream: TcpStream) {
     *shard.stats.borrow_mut().errors.entry(Code::TooManyConnections).or_default() += 1;
-    if shard.refusing.get() < MAX_REFUSING.min(shard.handle().settings.max_connections.div_ceil(8)) {
-        shard.refusing.update(|count| count + 1);
-        let counted = scopeguard::guard(Rc::clone(shard), |shard| shard.refusing.update(|count| count - 1));
-        runtime::spawn(async move { _ = request::turn_away(&counted, stream).await });
+    let max_refusing = MAX_REFUSING.min(shard.handle().settings.max_connections.div_ceil(8));
+    if shard.refusing.get() >= max_refusing {
+        return;
     }
+    shard.refusing.update(|count| count + 1);
+    let counted = scopeguard::guard(Rc::clone(shard), |shard| shard.refusing.update(|count| count - 1));
+    runtime::spawn(async move { _ = request::turn_away(&counted, stream).await });
 }
 
 async fn read_inbox(shard: &Rc<Shard>) {
@@ -112,7 +130,8 @@ async fn read_inbox(shard: &Rc<Shard>) {
             match message {
                 Message::Connection(stream) => serve(shard, stream),
                 Message::Recall(count, sender) => {
-                    drop(sender.send(shard.latest.borrow().iter().rev().take(count).cloned().collect()));
+                    let records = shard.latest.borrow().iter().rev().take(count).cloned().collect();
+                    let _ = sender.send(records);
                 }
                 Message::Report(sender) => {
                     let cpu_time = rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);

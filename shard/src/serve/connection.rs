@@ -38,13 +38,27 @@ pub struct Connection<'s> {
     pub peer: IpAddr,
 }
 
+/// How a wait for the client's bytes ended, if the client is still there.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Waited {
+    Received,
+    TimedOut,
+}
+
 impl<'s> Connection<'s> {
     /// This reads a PROXY header and shakes hands, where those are due.
     pub async fn open(shard: &'s Shard, stream: TcpStream) -> Result<Self, Left> {
-        let (settings, table) = (&shard.handle().settings, shard.gateway.table.load_full());
+        let settings = &shard.handle().settings;
+        let table = shard.gateway.table.load_full();
         let peer = stream.peer_addr()?.ip().to_canonical();
         let opened = runtime::adopt(stream).and_then(|halves| socket::open(halves, settings.client_buffer, settings));
-        let (input, output) = opened.inspect_err(|error| tracing::warn!(%error, "cannot set up a connection"))?;
+        let (input, output) = match opened {
+            Ok(halves) => halves,
+            Err(error) => {
+                tracing::warn!(%error, "cannot set up a connection");
+                return Err(Left);
+            }
+        };
         let mut connection = Self { shard, input, output, alarm: Alarm::default(), limits: table.limits, peer };
         let deadline = Instant::now() + table.limits.head_timeout;
         if table.proxies.send_header && table.proxies.trust(peer) {
@@ -54,7 +68,10 @@ impl<'s> Connection<'s> {
             let session = Session::new(rustls::ServerConnection::new(config).map_err(|_| Left)?);
             let handshake = socket::secure(&mut connection.input, &mut connection.output, session);
             let outcome = connection.alarm.limit(deadline, handshake).await.ok_or(Left)?;
-            outcome.inspect_err(|error| tracing::debug!(%error, "a TLS handshake failed"))?;
+            if let Err(error) = outcome {
+                tracing::debug!(%error, "a TLS handshake failed");
+                return Err(Left);
+            }
         }
         Ok(connection)
     }
@@ -62,7 +79,9 @@ impl<'s> Connection<'s> {
     /// The header's own format bounds it at 64 KiB.
     async fn read_proxy_header(&mut self, deadline: Instant) -> Result<(), Left> {
         loop {
-            self.fill(0, deadline).await?.ok_or(Left)?;
+            if self.fill(0, deadline).await? == Waited::TimedOut {
+                return Err(Left);
+            }
             match proxy::read_header(self.input.received()) {
                 Ok(None) => {}
                 Ok(Some((source, length))) => {
@@ -80,41 +99,44 @@ impl<'s> Connection<'s> {
         }
     }
 
-    /// Waits for the first byte of the next request. After `grace`, it would make room for another connection.
+    /// Waits for the first byte of the next request. After `grace`, the connection would make room for another.
     pub async fn await_request(&mut self, grace: Duration) -> Result<(), Left> {
-        let (shard, now, idle_timeout) = (self.shard, Instant::now(), self.limits.idle_timeout);
-        if self.skip_line_breaks(now + grace.min(idle_timeout)).await?.is_some() {
+        let shard = self.shard;
+        let now = Instant::now();
+        let idle_timeout = self.limits.idle_timeout;
+        if self.skip_line_breaks(now + grace.min(idle_timeout)).await? == Waited::Received {
             return Ok(());
         }
         match select(Box::pin(self.skip_line_breaks(now + idle_timeout)), Box::pin(shard.offer_place())).await {
-            Either::Left((outcome, _)) => outcome?.ok_or(Left),
-            Either::Right(_) => Err(Left),
+            Either::Left((Ok(Waited::Received), _)) => Ok(()),
+            _ => Err(Left),
         }
     }
 
     /// Some clients end a body with a line break, which starts no request (9112 §2.2).
-    async fn skip_line_breaks(&mut self, deadline: Instant) -> Result<Option<()>, Left> {
+    async fn skip_line_breaks(&mut self, deadline: Instant) -> Result<Waited, Left> {
         loop {
-            self.input.consume(self.input.received().iter().take_while(|byte| matches!(byte, b'\r' | b'\n')).count());
+            self.input.consume(leading_line_breaks(self.input.received()));
             if !self.input.received().is_empty() {
-                return Ok(Some(()));
+                return Ok(Waited::Received);
             }
-            if Instant::now() >= deadline || self.fill(0, deadline).await?.is_none() {
-                return Ok(None);
+            if Instant::now() >= deadline || self.fill(0, deadline).await? == Waited::TimedOut {
+                return Ok(Waited::TimedOut);
             }
         }
     }
 
-    /// Reads more, or gives `None` at the deadline.
-    pub async fn fill(&mut self, expected: usize, deadline: Instant) -> Result<Option<()>, Left> {
+    /// Reads more, with room for `expected` bytes.
+    pub async fn fill(&mut self, expected: usize, deadline: Instant) -> Result<Waited, Left> {
         match self.alarm.limit(deadline, self.input.fill(expected)).await {
             Some(Ok(0) | Err(_)) => Err(Left),
-            outcome => Ok(outcome.map(drop)),
+            Some(Ok(_)) => Ok(Waited::Received),
+            None => Ok(Waited::TimedOut),
         }
     }
 
     /// The same for the rest of a request, which a shutdown cuts short.
-    pub async fn fill_request(&mut self, expected: usize, deadline: Instant) -> Result<Option<()>, Stop> {
+    pub async fn fill_request(&mut self, expected: usize, deadline: Instant) -> Result<Waited, Stop> {
         let mut filling = pin!(self.input.fill(expected));
         poll_fn(|context| {
             if self.shard.phase.get() == Phase::Cutting {
@@ -122,8 +144,8 @@ impl<'s> Connection<'s> {
             }
             match filling.as_mut().poll(context) {
                 Poll::Ready(Ok(0) | Err(_)) => Poll::Ready(Err(Stop::Left)),
-                Poll::Ready(Ok(_)) => Poll::Ready(Ok(Some(()))),
-                Poll::Pending => self.alarm.poll_with_ticks(deadline, TICK, context).map(|()| Ok(None)),
+                Poll::Ready(Ok(_)) => Poll::Ready(Ok(Waited::Received)),
+                Poll::Pending => self.alarm.poll_with_ticks(deadline, TICK, context).map(|()| Ok(Waited::TimedOut)),
             }
         })
         .await
@@ -134,8 +156,9 @@ impl<'s> Connection<'s> {
     pub async fn attend<T>(&mut self, deadline: Instant, work: impl Future<Output = T>) -> Result<Option<T>, Stop> {
         let mut work = pin!(work);
         poll_fn(|context| {
-            let is_paused = self.input.received().len() >= MAX_SURPLUS_BYTES;
-            if watch(&mut self.input, context).is_ready() || (is_paused && self.output.has_peer_closed()) {
+            let was_paused = is_paused(&self.input);
+            let has_left = watch(&mut self.input, context).is_ready() || (was_paused && self.output.has_peer_closed());
+            if has_left {
                 return Poll::Ready(Err(Stop::Left));
             }
             if self.shard.phase.get() == Phase::Cutting {
@@ -144,7 +167,7 @@ impl<'s> Connection<'s> {
             if let Poll::Ready(output) = work.as_mut().poll(context) {
                 return Poll::Ready(Ok(Some(output)));
             }
-            let tick = if self.input.received().len() >= MAX_SURPLUS_BYTES { PAUSED_TICK } else { TICK };
+            let tick = if is_paused(&self.input) { PAUSED_TICK } else { TICK };
             self.alarm.poll_with_ticks(deadline, tick, context).map(|()| Ok(None))
         })
         .await
@@ -170,10 +193,12 @@ impl<'s> Connection<'s> {
                 return Poll::Ready(Ok(result?));
             }
             // The write gets its chance first, so that a client that has half-closed can still read a refusal.
-            if deadline.is_some()
-                && (watch(&mut self.input, context).is_ready() || self.shard.phase.get() == Phase::Cutting)
-            {
-                return Poll::Ready(Err(Left));
+            let has_waited = deadline.is_some();
+            if has_waited {
+                let has_left = watch(&mut self.input, context).is_ready();
+                if has_left || self.shard.phase.get() == Phase::Cutting {
+                    return Poll::Ready(Err(Left));
+                }
             }
             let deadline = *deadline.get_or_insert_with(|| Instant::now() + self.limits.write_timeout);
             self.alarm.poll_with_ticks(deadline, TICK, context).map(|()| Err(Left))
@@ -184,12 +209,24 @@ impl<'s> Connection<'s> {
     /// Closes after a reply, without letting unread bytes turn the close into a reset.
     pub async fn close(&mut self, is_fully_read: bool) {
         let deadline = Instant::now() + LINGER;
-        let is_shut = matches!(self.alarm.limit(deadline, self.output.shut_down()).await, Some(Ok(())));
-        while is_shut && !(is_fully_read && self.input.received().is_empty()) && Instant::now() < deadline {
-            self.input.consume(self.input.received().len());
-            let Ok(Some(())) = self.fill(MAX_TRANSFER_BYTES / 16, deadline).await else { return };
+        let Some(Ok(())) = self.alarm.limit(deadline, self.output.shut_down()).await else { return };
+        while Instant::now() < deadline {
+            let unread_bytes = self.input.received().len();
+            if is_fully_read && unread_bytes == 0 {
+                return;
+            }
+            self.input.consume(unread_bytes);
+            let Ok(Waited::Received) = self.fill(MAX_TRANSFER_BYTES / 16, deadline).await else { return };
         }
     }
+}
+
+fn leading_line_breaks(bytes: &[u8]) -> usize {
+    bytes.iter().take_while(|byte| matches!(byte, b'\r' | b'\n')).count()
+}
+
+fn is_paused(input: &Input) -> bool {
+    input.received().len() >= MAX_SURPLUS_BYTES
 }
 
 fn shutting_down() -> Stop {
@@ -198,7 +235,7 @@ fn shutting_down() -> Stop {
 
 /// Keeps a read pending, and is ready when the client has left. Pipelined bytes are kept.
 fn watch(input: &mut Input, context: &mut Context) -> Poll<Left> {
-    while input.received().len() < MAX_SURPLUS_BYTES {
+    while !is_paused(input) {
         if let Ok(0) | Err(_) = std::task::ready!(input.poll_read_ahead(context)) {
             return Poll::Ready(Left);
         }

@@ -4,7 +4,7 @@ use std::time::{Instant, SystemTime};
 
 use bytes::Bytes;
 
-use super::connection::Connection;
+use super::connection::{Connection, Waited};
 use crate::api::error::{ApiError, Code};
 use crate::buffers::{Buffer, Share};
 use crate::gateway::Phase;
@@ -16,6 +16,7 @@ use crate::wire::http::fields::write_field;
 use crate::wire::http::reply::{self, write_chunk_size, write_status};
 use crate::wire::http::request::{self, Method, RequestHead};
 
+/// After a refusal, a longer body is not passed over, and its connection is closed.
 const MAX_UNWANTED_BYTES: u64 = 1 << 20;
 
 pub struct Exchange<'c, 's> {
@@ -44,31 +45,36 @@ impl<'c, 's> Exchange<'c, 's> {
     }
 
     pub async fn read_head(&mut self, started: Instant) -> Result<RequestHead, Stop> {
-        let (Limits { max_head, head_timeout, .. }, mut seen) = (self.connection.limits, 0);
+        let Limits { max_head, head_timeout, .. } = self.connection.limits;
+        let mut seen = 0;
         loop {
             let input = &mut self.connection.input;
             let parsed = request::parse(input.received(), seen, max_head);
             if let Some((head, length)) = parsed.map_err(|error| ApiError::bad_head(error, max_head))? {
                 input.consume(length);
-                (self.is_http_10, self.is_head) = (head.is_http_10, head.method == Method::Head);
-                (self.keep_alive, self.is_fully_read) = (head.keep_alive, head.framing == Framing::Length(0));
+                self.is_http_10 = head.is_http_10;
+                self.is_head = head.method == Method::Head;
+                self.keep_alive = head.keep_alive;
+                self.is_fully_read = head.framing == Framing::Length(0);
                 return Ok(head);
             }
             seen = input.received().len();
-            let filled = self.connection.fill_request(0, started + head_timeout).await?;
-            filled.ok_or_else(|| ApiError::too_slow("head", head_timeout))?;
+            if self.connection.fill_request(0, started + head_timeout).await? == Waited::TimedOut {
+                return Err(ApiError::too_slow("head", head_timeout).into());
+            }
         }
     }
 
     pub async fn read_body(&mut self, head: &RequestHead, share: Share) -> Result<Bytes, Stop> {
         let connection = &mut *self.connection;
         let Limits { max_body, body_timeout, .. } = connection.limits;
-        let (mut decoder, mut body) =
-            (BodyDecoder::new(head.framing), Buffer::new(share, head.framing.length(), max_body));
+        let mut decoder = BodyDecoder::new(head.framing);
+        let mut body = Buffer::new(share, head.framing.length(), max_body);
         let spare =
             |body: &Buffer| body.spare().map_err(|why| ApiError::overflow(why, Code::BodyTooLarge, "body", max_body));
         spare(&body)?;
-        if head.expects_continue && !self.is_fully_read && connection.input.received().is_empty() {
+        let awaits_body = !self.is_fully_read && connection.input.received().is_empty();
+        if head.expects_continue && awaits_body {
             connection.output.pending.extend_from_slice(reply::CONTINUE);
             connection.flush().await?;
         }
@@ -81,10 +87,9 @@ impl<'c, 's> Exchange<'c, 's> {
                 self.is_fully_read = true;
                 return Ok(body.freeze());
             }
-            connection
-                .fill_request(expected, deadline)
-                .await?
-                .ok_or_else(|| ApiError::too_slow("body", body_timeout))?;
+            if connection.fill_request(expected, deadline).await? == Waited::TimedOut {
+                return Err(ApiError::too_slow("body", body_timeout).into());
+            }
         }
     }
 
@@ -107,7 +112,9 @@ impl<'c, 's> Exchange<'c, 's> {
             if self.unwanted_bytes == 0 {
                 return Ok(());
             }
-            self.connection.fill(self.unwanted_bytes.min(SMALL_WRITE_BYTES), deadline).await?.ok_or(Left)?;
+            if self.connection.fill(self.unwanted_bytes.min(SMALL_WRITE_BYTES), deadline).await? == Waited::TimedOut {
+                return Err(Left);
+            }
         }
     }
 
@@ -117,7 +124,8 @@ impl<'c, 's> Exchange<'c, 's> {
         write_field(out, "content-type", "application/json");
         write_field(out, "content-length", itoa::Buffer::new().format(body.len()));
         out.extend_from_slice(b"\r\n");
-        self.connection.send([if self.is_head { Bytes::new() } else { body }].into()).await
+        let body = if self.is_head { Bytes::new() } else { body };
+        self.connection.send(Pieces::from([body])).await
     }
 
     /// Prepares a stream's head, which leaves with the first events.
@@ -128,12 +136,16 @@ impl<'c, 's> Exchange<'c, 's> {
         let out = self.write_head(200, headers);
         out.extend_from_slice(b"content-type: text/event-stream; charset=utf-8\r\ncache-control: no-cache\r\n");
         write_field(out, "x-accel-buffering", "no");
-        out.extend_from_slice(if is_chunked { b"transfer-encoding: chunked\r\n\r\n" } else { b"\r\n" });
+        if is_chunked {
+            write_field(out, "transfer-encoding", "chunked");
+        }
+        out.extend_from_slice(b"\r\n");
     }
 
     /// Empties `events`, and with the last ones sends the end of the body.
     pub async fn send_events(&mut self, events: &mut Vec<u8>, is_last: bool) -> Result<(), Left> {
-        let (out, is_chunked) = (&mut self.connection.output.pending, !self.is_http_10);
+        let out = &mut self.connection.output.pending;
+        let is_chunked = !self.is_http_10;
         let end = if is_chunked { write_chunk_size(out, events.len(), is_last) } else { &[] };
         if events.capacity() > SMALL_WRITE_BYTES {
             return Box::pin(self.connection.send(Pieces::from([std::mem::take(events).into(), end.into()]))).await;
@@ -162,9 +174,10 @@ impl<'c, 's> Exchange<'c, 's> {
         if self.unwanted_bytes > 0 {
             Box::pin(self.discard_body()).await?;
         }
-        if !self.keep_alive {
-            Box::pin(self.connection.close(self.is_fully_read)).await;
+        if self.keep_alive {
+            return Ok(());
         }
-        self.keep_alive.then_some(()).ok_or(Left)
+        Box::pin(self.connection.close(self.is_fully_read)).await;
+        Err(Left)
     }
 }

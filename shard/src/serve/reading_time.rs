@@ -10,7 +10,7 @@ use scheduler::request::TenantId;
 
 /// Half of this is the longest that a tenant waits for the others' prompts.
 const WINDOW: Duration = Duration::from_millis(20);
-/// What each tenant may have of a window, however busy it is: a few prompts.
+/// What each tenant may have of a window, however busy the shard is: a few prompts.
 const LEAST_SHARE: Duration = Duration::from_millis(1);
 /// A longer time is more likely a pause of the whole thread than work.
 const MAX_OWED: Duration = Duration::from_millis(100);
@@ -33,7 +33,8 @@ impl ReadingTime {
                 self.by_tenant.clear();
             }
         }
-        self.total < WINDOW / 2 || self.by_tenant.get(&tenant).is_none_or(|&had| had < LEAST_SHARE)
+        let has_spare_time = self.total < WINDOW / 2;
+        has_spare_time || self.by_tenant.get(&tenant).is_none_or(|&had| had < LEAST_SHARE)
     }
 
     pub fn charge(&mut self, tenant: TenantId, time: Duration) {

@@ -22,7 +22,7 @@ pub struct Received {
 }
 
 impl Received {
-    /// Whether a shard may read it by itself.
+    /// Whether a shard may read the body by itself.
     pub fn is_quick_to_read(&self, max_bytes: usize) -> bool {
         self.bytes.len() <= max_bytes
             && self.coding.is_none()
@@ -42,9 +42,13 @@ impl Received {
 async fn decompress(coding: Coding, compressed: &[u8], max_body: usize, share: &Share) -> Result<Bytes, ApiError> {
     let overflow = |why| ApiError::overflow(why, Code::BodyTooLarge, "body", max_body);
     let damaged = |cause| ApiError::new(Code::InvalidHttp, format!("The body cannot be decompressed: {cause}."));
-    let (mut window, mut body) = (share.sibling(), Buffer::new(share.sibling(), None, max_body));
-    window.resize(WINDOW_BYTES).then_some(()).ok_or_else(|| overflow(Overflow::NoRoom))?;
-    let (mut decoder, mut piece) = (coding.decoder(compressed).map_err(damaged)?, vec![0; TURN_BYTES]);
+    let mut window = share.sibling();
+    let mut body = Buffer::new(share.sibling(), None, max_body);
+    if !window.resize(WINDOW_BYTES) {
+        return Err(overflow(Overflow::NoRoom));
+    }
+    let mut decoder = coding.decoder(compressed).map_err(damaged)?;
+    let mut piece = vec![0; TURN_BYTES];
     while let length @ 1.. = decoder.read(&mut piece).map_err(damaged)? {
         body.push(&piece[..length]);
         body.spare().map_err(overflow)?;

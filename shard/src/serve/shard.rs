@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::SystemTime;
 
 use futures_channel::oneshot;
 
@@ -21,7 +22,7 @@ pub struct Shard {
     pub stats: Rc<RefCell<Stats>>,
     /// The last requests that ended, oldest first.
     pub latest: Rc<RefCell<VecDeque<Arc<Record>>>>,
-    /// A private copy, since every token looks at it.
+    /// A private copy, since every token looks at the phase.
     pub phase: Cell<Phase>,
     /// Connections that are being told that there is no room for them.
     pub refusing: Cell<usize>,
@@ -54,12 +55,15 @@ impl Shard {
     }
 
     pub fn new_id(&self) -> u128 {
-        record::new_id(std::time::SystemTime::now(), self.next_id.replace(self.next_id.get().wrapping_add(1)))
+        let count = self.next_id.get();
+        self.next_id.set(count.wrapping_add(1));
+        record::new_id(SystemTime::now(), count)
     }
 
     /// Offers an idle connection's place, and ends when that is needed.
     pub async fn offer_place(&self) {
-        let (id, (offer, needed)) = (self.new_id(), oneshot::channel());
+        let id = self.new_id();
+        let (offer, needed) = oneshot::channel();
         self.change_spare(|spare| spare.insert(id, offer));
         scopeguard::defer!(self.change_spare(|spare| spare.remove(&id)));
         let _ = needed.await;

@@ -22,6 +22,8 @@ use crate::wire::http::response::{self, ResponseHead};
 
 /// A connection that answered so lately is not worth a system call. If it has closed, another is opened.
 const TRUSTED_IDLE: Duration = Duration::from_millis(20);
+/// How long the end of a body may follow its last event, if the connection is to be kept.
+const MAX_FINISHING: Duration = Duration::from_secs(1);
 
 #[derive(Debug, thiserror::Error)]
 pub enum UpstreamError {
@@ -62,8 +64,8 @@ pub struct Upstream {
 
 impl Upstream {
     async fn connect(peer: Peer, settings: &ShardSettings) -> io::Result<Box<Self>> {
-        let (mut input, mut output) =
-            socket::open(runtime::connect(peer.address).await?, settings.replica_buffer, settings)?;
+        let halves = runtime::connect(peer.address).await?;
+        let (mut input, mut output) = socket::open(halves, settings.replica_buffer, settings)?;
         if let Some((config, name)) = peer.tls.clone() {
             let session = Session::new(rustls::ClientConnection::new(config, name).map_err(io::Error::other)?);
             socket::secure(&mut input, &mut output, session).await?;
@@ -75,8 +77,12 @@ impl Upstream {
     /// Sends a request and reads the head of its response.
     pub async fn exchange(&mut self, mut request: Pieces) -> Result<ResponseHead, UpstreamError> {
         // A replica may refuse a request and close before reading it all, so its answer is read anyway.
-        while !request.is_empty() && self.output.send_some(&mut request).await.is_ok() {}
-        let mut silence = UpstreamError::Unanswered;
+        while !request.is_empty() {
+            if self.output.send_some(&mut request).await.is_err() {
+                break;
+            }
+        }
+        let mut error_at_close = UpstreamError::Unanswered;
         while let Ok(1..) = self.input.fill(0).await {
             if let Some((head, length)) = response::parse(self.input.received())? {
                 self.input.consume(length);
@@ -84,9 +90,9 @@ impl Upstream {
                 self.keep_alive = head.keep_alive && request.is_empty();
                 return Ok(head);
             }
-            silence = UpstreamError::Truncated;
+            error_at_close = UpstreamError::Truncated;
         }
-        Err(silence)
+        Err(error_at_close)
     }
 
     /// Waits until there is more of the body, with room for `expected` bytes.
@@ -108,6 +114,14 @@ impl Upstream {
         Ok(self.body.is_done())
     }
 
+    async fn discard_body(&mut self) -> Result<(), UpstreamError> {
+        while !self.is_finished() {
+            self.fill(0).await?;
+            self.decode(|_| {})?;
+        }
+        Ok(())
+    }
+
     pub fn delay_acks(&self) {
         self.output.delay_acks();
     }
@@ -117,8 +131,10 @@ impl Upstream {
     }
 }
 
-/// An idle connection, and since when.
-type Idle = (Box<Upstream>, Instant);
+struct Idle {
+    upstream: Box<Upstream>,
+    since: Instant,
+}
 
 pub struct Upstreams {
     settings: ShardSettings,
@@ -138,47 +154,61 @@ impl Upstreams {
         timeout: Duration,
         requests: usize,
     ) -> Result<Box<Upstream>, UpstreamError> {
-        if requests + self.idle.borrow().values().map(VecDeque::len).sum::<usize>() > self.settings.max_connections {
-            self.idle.borrow_mut().values_mut().find_map(VecDeque::pop_front);
-        }
+        self.make_room(requests);
         let connecting = Upstream::connect(peer.clone(), &self.settings);
         match Alarm::default().limit(Instant::now() + timeout, connecting).await {
+            Some(Ok(upstream)) => Ok(upstream),
             Some(Err(error)) if is_exhaustion(&error) => {
                 self.idle.borrow_mut().clear();
                 Err(UpstreamError::Exhausted(error))
             }
-            connected => connected.unwrap_or(Err(io::ErrorKind::TimedOut.into())).map_err(UpstreamError::Unreachable),
+            Some(Err(error)) => Err(UpstreamError::Unreachable(error)),
+            None => Err(UpstreamError::Unreachable(io::ErrorKind::TimedOut.into())),
+        }
+    }
+
+    /// Closes one idle connection, if there are too many beside those of the shard's `requests`.
+    fn make_room(&self, requests: usize) {
+        let mut idle = self.idle.borrow_mut();
+        let idle_count: usize = idle.values().map(VecDeque::len).sum();
+        if requests + idle_count > self.settings.max_connections
+            && let Some(connections) = idle.values_mut().find(|connections| !connections.is_empty())
+        {
+            connections.pop_front();
         }
     }
 
     pub fn take_idle(&self, peer: &Peer) -> Option<Box<Upstream>> {
-        let (upstream, since) = self.idle.borrow_mut().get_mut(peer)?.pop_back()?;
-        let idle = since.elapsed();
-        (idle < TRUSTED_IDLE || (idle < MAX_IDLE && !upstream.output.has_peer_closed())).then_some(upstream)
+        let Idle { upstream, since } = self.idle.borrow_mut().get_mut(peer)?.pop_back()?;
+        let idle_time = since.elapsed();
+        let is_open = idle_time < TRUSTED_IDLE || (idle_time < MAX_IDLE && !upstream.output.has_peer_closed());
+        is_open.then_some(upstream)
     }
 
     /// Keeps a connection whose response ended cleanly (9112 §9.3), and closes any other.
     pub fn keep(&self, upstream: Box<Upstream>) {
-        if upstream.is_finished() && upstream.keep_alive && upstream.input.received().is_empty() {
-            let mut idle = self.idle.borrow_mut();
-            let connections = idle.entry(upstream.peer.clone()).or_default();
-            connections.push_back((upstream, Instant::now()));
-            if connections.len() > self.settings.max_idle_per_replica {
-                connections.pop_front();
-            }
+        let has_ended_cleanly = upstream.is_finished() && upstream.input.received().is_empty();
+        if !has_ended_cleanly || !upstream.keep_alive {
+            return;
+        }
+        let mut idle = self.idle.borrow_mut();
+        let connections = idle.entry(upstream.peer.clone()).or_default();
+        connections.push_back(Idle { upstream, since: Instant::now() });
+        if connections.len() > self.settings.max_idle_per_replica {
+            connections.pop_front();
         }
     }
 
     /// Reads the end of a body whose last event has come, so that the connection can be kept.
     pub async fn keep_when_finished(&self, mut upstream: Box<Upstream>) {
-        let finish = async { while upstream.fill(0).await.is_ok() && matches!(upstream.decode(|_| {}), Ok(false)) {} };
-        Alarm::default().limit(Instant::now() + Duration::from_secs(1), finish).await;
+        Alarm::default().limit(Instant::now() + MAX_FINISHING, upstream.discard_body()).await;
         self.keep(upstream);
     }
 
     pub fn close_expired(&self, now: Instant) {
         self.idle.borrow_mut().retain(|_, connections| {
-            connections.drain(..connections.partition_point(|(_, since)| now - *since >= MAX_IDLE));
+            let expired = connections.partition_point(|idle| now - idle.since >= MAX_IDLE);
+            connections.drain(..expired);
             !connections.is_empty()
         });
     }
