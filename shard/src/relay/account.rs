@@ -24,7 +24,7 @@ use crate::api::route::Route;
 use crate::clock;
 use crate::limits::allowance::{Holdings, LIMITS};
 use crate::reporting::journal::{Journal, Room};
-use crate::reporting::record::{Outcome, Record, Sender};
+use crate::reporting::record::{Record, Sender};
 use crate::reporting::stats::Stats;
 use crate::reporting::trace::Tracer;
 use crate::table::tenant::Caller;
@@ -40,8 +40,9 @@ pub struct Account {
     pub id: u128,
     /// The client's own, or else `id`.
     pub request_id: String,
-    /// When the request's first byte came, and its last.
+    /// When the request's first byte came.
     pub started: Time,
+    /// When its last byte came.
     pub received: Time,
     pub route: Option<&'static Route>,
     pub sender: Sender,
@@ -56,32 +57,33 @@ pub struct Account {
 
 impl Account {
     pub fn open(stats: Rc<RefCell<Stats>>, latest: Rc<RefCell<VecDeque<Arc<Record>>>>, id: u128, now: Time) -> Self {
-        let (request_id, route, sender, tracer, caller, room, holdings, ended, story) = Default::default();
         Self {
             stats,
             latest,
             id,
-            request_id,
+            request_id: String::new(),
             started: now,
             received: now,
-            route,
-            sender,
-            tracer,
-            caller,
-            room,
-            holdings,
-            ended,
-            story,
+            route: None,
+            sender: Sender::default(),
+            tracer: None,
+            caller: None,
+            room: None,
+            holdings: None,
+            ended: None,
+            story: Story::default(),
         }
     }
 
     /// A request goes on only if there is room for its record.
     pub fn assign(&mut self, caller: &Caller, journal: Option<&Arc<Journal>>) -> Result<(), ApiError> {
         self.caller = Some(caller.clone());
-        self.room = journal.map(Journal::reserve).transpose().map_err(|_| {
+        let Some(journal) = journal else { return Ok(()) };
+        let Ok(room) = journal.reserve() else {
             let error = ApiError::new(Code::JournalUnavailable, "Usage cannot be recorded right now.");
-            error.with_retry_after(Duration::from_secs(5))
-        })?;
+            return Err(error.with_retry_after(Duration::from_secs(5)));
+        };
+        self.room = Some(room);
         Ok(())
     }
 
@@ -89,26 +91,39 @@ impl Account {
         self.route.map(|route| route.dialect).unwrap_or_default()
     }
 
+    /// False for a route on which only the replica's tokenizer runs.
+    pub(super) fn uses_engine(&self) -> bool {
+        self.route.is_some_and(|route| route.form.is_some())
+    }
+
     pub fn note_order(&mut self, order: &mut Order) {
         order.tenant.state.note_pool(&order.model.pool.name);
-        self.story.prefills = order.prefills;
-        self.story.recording_seconds = order.recording_seconds;
-        let Order { call, model, demand, fallback, moves, .. } = order;
-        let (story, mut stats) = (&mut self.story, self.stats.borrow_mut());
-        (story.model, story.is_prompt_exact) = (Some(Arc::clone(model)), fallback.is_none());
-        (story.prompt_tokens, story.sequences) = (demand.prompt_tokens(), demand.sequences());
-        fallback.inspect(|why| *stats.tokenizer_fallbacks.entry(why.name()).or_default() += 1);
-        for (pool, lack) in moves.drain(..) {
+        let story = &mut self.story;
+        story.model = Some(Arc::clone(&order.model));
+        story.prompt_tokens = order.demand.prompt_tokens();
+        story.is_prompt_exact = order.fallback.is_none();
+        story.sequences = order.demand.sequences();
+        story.prefills = order.prefills;
+        story.recording_seconds = order.recording_seconds;
+
+        let mut stats = self.stats.borrow_mut();
+        if let Some(fallback) = order.fallback {
+            *stats.tokenizer_fallbacks.entry(fallback.name()).or_default() += 1;
+        }
+        for (pool, lack) in order.moves.drain(..) {
             *stats.pool(&pool).moves.entry(lack).or_default() += 1;
             story.moves.push((pool, lack.name()));
         }
-        let program = (self.caller.as_ref().map(|caller| &caller.key_id), &self.sender.agent, call.is_streamed);
+
+        let key_id = self.caller.as_ref().map(|caller| &caller.key_id);
+        let program = (key_id, &self.sender.agent, order.call.is_streamed);
         story.client = ClientId(CLIENT_HASH.hash_one((&order.tenant.name, program)));
-        self.sender.user = call.user().map(|user| clip(&user).into());
+        self.sender.user = order.call.user().map(|user| clip(&user).into());
     }
 
     pub fn hold(&mut self, holdings: Holdings, now: Time) {
-        (self.holdings, self.story.prepared) = (Some(holdings), Some(now));
+        self.holdings = Some(holdings);
+        self.story.prepared = Some(now);
     }
 
     /// The first ending counts: a client that leaves after the answer is complete changes nothing. This
@@ -118,29 +133,37 @@ impl Account {
         self.settle();
     }
 
+    /// Gives the time at which the request ended.
     fn settle(&mut self) -> SystemTime {
         let time = *self.ended.get_or_insert_with(SystemTime::now);
-        if let (Some(holdings), Some(model), Some(caller)) = (self.holdings.take(), &self.story.model, &self.caller) {
-            let usage = self.story.bill().usage;
-            let price = model.price(&caller.tenant, usage, time).unwrap_or_default();
-            for allowance in caller.allowances() {
-                allowance.meter.add(usage, price);
-            }
-            let tokens = model.pool.weights.charge(usage);
-            caller.tenant.state.charged_tokens.fetch_add(tokens, Relaxed);
-            holdings.settle(tokens);
+        let Some(holdings) = self.holdings.take() else { return time };
+        let (Some(model), Some(caller)) = (&self.story.model, &self.caller) else { return time };
+        let usage = self.story.bill().usage;
+        let price = model.price(&caller.tenant, usage, time).unwrap_or_default();
+        for allowance in caller.allowances() {
+            allowance.meter.add(usage, price);
         }
+        let tokens = model.pool.weights.charge(usage);
+        caller.tenant.state.charged_tokens.fetch_add(tokens, Relaxed);
+        holdings.settle(tokens);
         time
     }
 
-    fn count(&self, usage: Usage, refused_by: Option<&str>) {
-        let (story, mut stats) = (&self.story, self.stats.borrow_mut());
-        let (outcome, _, error) = story.outcome();
-        error.inspect(|code| *stats.errors.entry(*code).or_default() += 1);
+    fn count(&self, usage: Usage) {
+        let story = &self.story;
+        let outcome = story.outcome();
+        let mut stats = self.stats.borrow_mut();
+        if let Some(code) = story.error() {
+            *stats.errors.entry(code).or_default() += 1;
+        }
+
         let Some(Caller { tenant, .. }) = &self.caller else { return };
         tenant.state.requests[outcome as usize].fetch_add(1, Relaxed);
-        let limit = refused_by.and_then(|check| LIMITS.iter().position(|name| *name == check));
-        limit.inspect(|&limit| _ = tenant.state.refusals[limit].fetch_add(1, Relaxed));
+        let limit = story.refused_by().and_then(|check| LIMITS.iter().position(|name| *name == check));
+        if let Some(limit) = limit {
+            tenant.state.refusals[limit].fetch_add(1, Relaxed);
+        }
+
         let last_pool = tenant.state.last_pool.load();
         let pool_name = match (&story.model, last_pool.as_deref()) {
             (Some(model), _) => &model.pool.name,
@@ -160,32 +183,29 @@ impl Account {
         }
     }
 
-    /// Whether a request with no valid key gets a line in the log, and a record in memory.
-    fn log_stranger(&self, check: Option<&str>, now: Time) -> bool {
+    /// Logs a request that was refused for its key, unless there have been too many. Says whether it did.
+    fn log_stranger(&self, now: Time) -> bool {
+        if self.story.error() != Some(Code::InvalidApiKey) {
+            return false;
+        }
         let Some(unlogged) = self.stats.borrow_mut().may_log_stranger(now) else { return false };
-        let (client, agent) = (self.sender.address.map(tracing::field::display), self.sender.agent.as_deref());
-        tracing::warn!(request_id = self.request_id, client, agent, check, unlogged, "a request had no valid key");
+        tracing::warn!(
+            request_id = self.request_id,
+            client = self.sender.address.map(tracing::field::display),
+            agent = self.sender.agent.as_deref(),
+            check = self.story.refused_by(),
+            unlogged,
+            "a request had no valid key"
+        );
         true
     }
-}
 
-impl Drop for Account {
-    fn drop(&mut self) {
-        let (time, now) = (self.settle(), clock::now());
-        let (Bill { usage, is_estimated }, (outcome, status, error)) = (self.story.bill(), self.story.outcome());
-        let refused_by = match self.story.ending {
-            Some(Ending::Failed(code, _, check)) => check.or((outcome == Outcome::Rejected).then(|| code.name())),
-            _ => None,
-        };
-        self.count(usage, refused_by);
-        self.judge_end(usage.output_tokens, now);
-        if self.caller.is_none() && !(error == Some(Code::InvalidApiKey) && self.log_stranger(refused_by, now)) {
-            return;
-        }
-        let (story, caller, since_start) =
-            (&mut self.story, self.caller.as_ref(), |time: Time| time.saturating_sub(self.started));
+    fn take_record(&mut self, bill: Bill, time: SystemTime, now: Time) -> Record {
+        let story = &mut self.story;
+        let caller = self.caller.as_ref();
         let model = story.model.as_deref();
-        let record = Arc::new(Record {
+        let since_start = |time: Time| time.saturating_sub(self.started);
+        Record {
             id: self.id,
             request_id: std::mem::take(&mut self.request_id),
             time,
@@ -197,13 +217,13 @@ impl Drop for Account {
             pool: model.map(|model| Arc::clone(&model.pool.name)),
             model: model.map(|model| Arc::clone(&model.name)),
             is_adapter: model.is_some_and(|model| model.adapter.is_some()),
-            outcome,
-            status,
-            error_code: error.map(Code::name),
-            refused_by,
-            usage,
-            estimated: is_estimated,
-            prompt_tokens: Some(story.prompt_tokens).filter(|tokens| *tokens > 0),
+            outcome: story.outcome(),
+            status: story.status(),
+            error_code: story.error().map(Code::name),
+            refused_by: story.refused_by(),
+            usage: bill.usage,
+            estimated: bill.is_estimated,
+            prompt_tokens: (story.prompt_tokens > 0).then_some(story.prompt_tokens),
             attempts: story.attempts,
             attempt_log: std::mem::take(&mut story.attempt_log),
             moves: std::mem::take(&mut story.moves),
@@ -212,13 +232,38 @@ impl Drop for Account {
             queue: story.queued,
             ttft: story.committed.map(since_start),
             duration: since_start(now),
-        });
-        self.room.take().into_iter().for_each(|room| room.write(Arc::clone(&record)));
-        self.tracer.iter().for_each(|tracer| tracer.send(Arc::clone(&record)));
+        }
+    }
+
+    fn publish(&mut self, record: Arc<Record>) {
+        if let Some(room) = self.room.take() {
+            room.write(Arc::clone(&record));
+        }
+        if let Some(tracer) = &self.tracer {
+            tracer.send(Arc::clone(&record));
+        }
         let mut latest = self.latest.borrow_mut();
         if latest.len() == MAX_LATEST {
             latest.pop_front();
         }
         latest.push_back(record);
+    }
+}
+
+impl Drop for Account {
+    fn drop(&mut self) {
+        let time = self.settle();
+        let now = clock::now();
+        let bill = self.story.bill();
+        self.count(bill.usage);
+        if self.caller.is_none() {
+            // A request with no valid key has a record, in memory, only if it has a line in the log.
+            let is_logged = self.log_stranger(now);
+            if !is_logged {
+                return;
+            }
+        }
+        let record = self.take_record(bill, time, now);
+        self.publish(Arc::new(record));
     }
 }

@@ -16,7 +16,7 @@ use crate::table::pool::{Dispatch, Endpoint};
 use crate::table::tenant::Caller;
 use crate::wire::http::response::ResponseHead;
 
-pub enum Action {
+pub enum RelayAction {
     /// The order has moved to another pool, which counts prompts in its own way, and has its own weight and price.
     Bind(Box<Moving>),
     Queue(Arc<Dispatch>, Box<Request>),
@@ -29,7 +29,7 @@ pub enum Action {
     End(Last),
 }
 
-/// A request between two pools. It holds only its place in `requests_per_minute`.
+/// A request between two pools, which holds only its place in `requests_per_minute`.
 pub struct Moving {
     pub order: Box<Order>,
     pub caller: Caller,
@@ -46,19 +46,20 @@ pub enum Last {
     Stop(Stop),
 }
 
-pub enum Event {
+pub enum RelayEvent {
     Bound(Box<Moving>),
     Admitted(Result<Box<Grant>, Refusal>),
+    /// Whether the replica now has the adapter.
     Loaded(bool),
     /// The request is leaving, which a connection may delay.
     Sent,
     Head(ResponseHead),
-    /// A read is over, whose bytes went to [`Relay::handle_bytes`]. True at the end of the body.
+    /// A read is over, whose bytes went to [`handle_bytes`](super::Relay::handle_bytes). True at the end of the body.
     Read(Result<bool, ApiError>),
     CaughtUp,
     /// The write of the outbox is over.
     Written,
-    /// [`Relay::deadline`] has come.
+    /// The relay's [`deadline`](super::Relay::deadline) has come.
     Timeout,
     Stop(Stop),
 }

@@ -17,28 +17,40 @@ pub const SPARED_BYTES: usize = 64 << 10;
 #[expect(clippy::large_enum_variant, reason = "a stream is the usual case, and is read for every token")]
 pub enum Answer {
     Awaited,
-    /// It is held until it is whole, so that a truncated one can still be an error.
+    /// The body is held until it is whole, so that a truncated one can still be an error.
     Whole(Box<ResponseHead>, Buffer),
-    Stream(Stream),
+    Stream(StreamedAnswer),
 }
 
-pub struct Stream {
+pub struct StreamedAnswer {
     pub events: EventStream,
-    /// Until there is output: the replica's header lines, and its events. A 200 proves nothing, since
-    /// vLLM sends it before the prefill, and may follow it with an error event.
-    pub held: Option<Box<[Vec<u8>; 2]>>,
-    /// How many of its events the relay has acted on.
+    /// Present until there is output. A 200 proves nothing, since vLLM sends it before the prefill,
+    /// and may follow it with an error event.
+    pub held: Option<Box<Held>>,
+    /// How many of the events the relay has acted on.
     pub events_noted: u64,
 }
 
+/// What a replica has sent of a stream before its first output.
+pub struct Held {
+    pub headers: Vec<u8>,
+    pub events: Vec<u8>,
+}
+
 impl Answer {
-    pub fn begin(head: ResponseHead, Order { call, demand, .. }: &Order, limits: &Limits, share: &Share) -> Self {
+    pub fn begin(head: ResponseHead, order: &Order, limits: &Limits, share: &Share) -> Self {
+        let Order { call, demand, .. } = order;
         if head.status == 200 && head.is_event_stream && call.is_streamed {
-            let (dialect, prompts) = (call.route.dialect, demand.prompts.len() as u32);
-            let events = EventStream::new(dialect, limits.max_event, call.shown_usage, prompts, demand.choices);
-            return Self::Stream(Stream {
-                events,
-                held: Some(Box::new([head.forwarded, Vec::new()])),
+            let prompts = demand.prompts.len() as u32;
+            return Self::Stream(StreamedAnswer {
+                events: EventStream::new(
+                    call.route.dialect,
+                    limits.max_event,
+                    call.shown_usage,
+                    prompts,
+                    demand.choices,
+                ),
+                held: Some(Box::new(Held { headers: head.forwarded, events: Vec::new() })),
                 events_noted: 0,
             });
         }
@@ -52,25 +64,31 @@ impl Answer {
         match self {
             Self::Awaited => {}
             Self::Whole(_, body) => body.push(bytes),
-            Self::Stream(Stream { events, held, .. }) => {
-                events.handle_bytes(bytes, held.as_mut().map_or(outbox, |held| &mut held[1]));
+            Self::Stream(stream) => {
+                let out = match &mut stream.held {
+                    Some(held) => &mut held.events,
+                    None => outbox,
+                };
+                stream.events.handle_bytes(bytes, out);
             }
         }
     }
 
-    pub fn stream(&self) -> Option<&Stream> {
+    pub fn stream(&self) -> Option<&StreamedAnswer> {
         if let Self::Stream(stream) = self { Some(stream) } else { None }
     }
 
     /// The stream, once the client is getting it.
     pub fn relayed(&self) -> Option<&EventStream> {
-        self.stream().filter(|stream| stream.held.is_none()).map(|stream| &stream.events)
+        let stream = self.stream()?;
+        stream.held.is_none().then_some(&stream.events)
     }
 
     /// The memory that events take on their way.
     pub fn held_bytes(&self) -> usize {
-        let held = |stream: &Stream| stream.held.as_ref().map_or(0, |held| held[1].capacity());
-        self.stream().map_or(0, |stream| stream.events.held_bytes() + held(stream))
+        let Some(stream) = self.stream() else { return 0 };
+        let held_back = stream.held.as_ref().map_or(0, |held| held.events.capacity());
+        stream.events.held_bytes() + held_back
     }
 }
 
@@ -82,21 +100,21 @@ pub fn read_whole(
     has_adapter: bool,
 ) -> Result<Option<Usage>, ApiError> {
     let failed = |code, cause| ApiError::new(code, format!("The replica answered {}: {cause}.", head.status));
-    Err(match head.status {
-        200..=299 if call.is_streamed => failed(Code::ReplicaFailed, "it did not stream"),
-        200..=299 => return call.route.read_answer(body).map_err(|cause| failed(Code::ReplicaFailed, cause)),
-        300..=399 => failed(Code::ReplicaFailed, "redirects are not followed"),
+    match head.status {
+        200..=299 if call.is_streamed => Err(failed(Code::ReplicaFailed, "it did not stream")),
+        200..=299 => call.route.read_answer(body).map_err(|cause| failed(Code::ReplicaFailed, cause)),
+        300..=399 => Err(failed(Code::ReplicaFailed, "redirects are not followed")),
         // Passed on, this would tell the client that its own key is wrong.
-        401 => failed(Code::ReplicaFailed, "it refuses the gateway's key"),
-        404 if has_adapter => failed(Code::AdapterUnavailable, "it does not keep the adapter"),
-        // It has restarted with another model since it was last asked. A route that it lacks has another body.
+        401 => Err(failed(Code::ReplicaFailed, "it refuses the gateway's key")),
+        404 if has_adapter => Err(failed(Code::AdapterUnavailable, "it does not keep the adapter")),
+        // The replica has restarted with another model since it was last asked. A route that it lacks has another body.
         404 if memchr::memmem::find(body, b"does not exist").is_some() => {
-            failed(Code::ReplicaUnreachable, "it does not serve the pool's model")
+            Err(failed(Code::ReplicaUnreachable, "it does not serve the pool's model"))
         }
         status => {
             let mut error = ApiError::from_engine(Some(status), body);
             error.headers.clone_from(&head.forwarded);
-            error
+            Err(error)
         }
-    })
+    }
 }

@@ -50,7 +50,7 @@ impl Plan {
         if order.failures == Failures::default() {
             pool.dispatch.retry_credit.note_request(request.tenant, pool.retry_policy);
         }
-        if order.model.pool.dispatch.replicas.load().has_prefillers && split::is_safe(&order) {
+        if pool.dispatch.replicas.load().has_prefillers && split::is_safe(&order) {
             request.splitting = Splitting::WhereItPays;
         }
         Box::new(Self { order, request, last_error: None, resume: None })
@@ -67,11 +67,13 @@ impl Plan {
     }
 
     fn brief_wait(&self) -> Duration {
-        let own_target = self.request.tier.ttft.filter(|_| self.request.patience.is_none());
-        own_target.map_or(BRIEF_WAIT, |ttft| ttft / 2)
+        match self.request.tier.ttft {
+            Some(own_target) if self.request.patience.is_none() => own_target / 2,
+            _ => BRIEF_WAIT,
+        }
     }
 
-    /// It has got a replica. If it would by now have moved to a pool that is down, that pool hears of it.
+    /// The request has got a replica. If it would by now have moved to a pool that is down, that pool hears of it.
     pub fn note_wait(&mut self, waited: Duration, now: Time) {
         if waited > self.brief_wait() {
             self.order.pass_over_spares(Lack::Full, now);
@@ -79,34 +81,27 @@ impl Plan {
         }
     }
 
-    /// Says whether it has moved to another pool, to which it must then be bound.
+    /// Says whether the order has moved to another pool, to which it must then be bound.
     pub fn move_on(&mut self, lack: Lack, now: Time) -> bool {
         let has_moved = self.order.move_on(lack, now);
         self.order.wake_passed_over(&self.request);
         has_moved
     }
 
-    /// Where to go after an attempt that gave the client nothing. Its failures count across all of an alias's pools.
+    /// Where to go after an attempt that gave the client nothing. Failures count across all of an alias's pools.
     pub fn retry(&mut self, error: &ApiError, failed: EngineId, patience: Duration, now: Time) -> Next {
         let fault = fault_of(error);
         self.request.retry(failed, patience, now);
         let Order { model, failures, tenant, .. } = &mut *self.order;
-        let may_retry = failures.may_retry(fault, || spend(&model.pool, tenant.id, now));
+        let may_retry = failures.may_retry(fault, || spend_retry(&model.pool, tenant.id, now));
         // Two replicas that die under a request are more likely a dying pool than its doing.
         let has_outlived_pool = error.code == Code::ReplicaFailed && failures.has_just_broken_out();
-        let is_last_try = !failures.has_attempts_left();
+        let is_last_attempt = !failures.has_attempts_left();
         if !may_retry {
             return if has_outlived_pool { Next::OtherPool } else { Next::Nowhere };
         }
-        let dispatch = &self.order.model.pool.dispatch;
-        let has_sound_engine =
-            || router::has_sound_engine(&dispatch.scheduler, &dispatch.replicas.load().candidates, &self.request, now);
-        let can_move = lack_of(error).is_some_and(|lack| self.order.can_move(lack, now));
-        if can_move && self.resume.is_none() && (is_last_try || !has_sound_engine()) {
-            Next::OtherPool
-        } else {
-            Next::SamePool
-        }
+        let can_move = self.resume.is_none() && lack_of(error).is_some_and(|lack| self.order.can_move(lack, now));
+        if can_move && (is_last_attempt || !self.has_sound_engine(now)) { Next::OtherPool } else { Next::SamePool }
     }
 
     /// Where to go from an engine that has lost the request or has stalled, if waiting there is not the best that is left.
@@ -116,7 +111,8 @@ impl Plan {
         let has_attempts_left = self.order.failures.has_attempts_left();
         // A second loss is more likely the pool's fault than chance.
         let is_first_failure = self.order.failures == Failures::default();
-        let next = if can_move && !(has_other_engine && is_first_failure) {
+        let trusts_pool = has_other_engine && is_first_failure;
+        let next = if can_move && !trusts_pool {
             Next::OtherPool
         } else if has_attempts_left && has_other_engine {
             self.request.retry(own, patience, now);
@@ -128,8 +124,14 @@ impl Plan {
             return Next::Nowhere;
         };
         self.request.note_loss(!has_other_engine);
+        // This only counts the loss, which needs no retry credit.
         self.order.failures.may_retry(Fault::Lost, || true);
         next
+    }
+
+    fn has_sound_engine(&self, now: Time) -> bool {
+        let dispatch = &self.order.model.pool.dispatch;
+        router::has_sound_engine(&dispatch.scheduler, &dispatch.replicas.load().candidates, &self.request, now)
     }
 
     pub fn has_other_engine(&self, own: EngineId, now: Time) -> bool {
@@ -139,10 +141,11 @@ impl Plan {
 
     /// Whether to go on elsewhere with a stream that broke after `sent_tokens`.
     pub fn resume(&mut self, sent_tokens: u64, broken: EngineId, patience: Duration, now: Time) -> bool {
-        let demand = self.resume.as_mut().and_then(|resume| resume.go_on(&self.order, sent_tokens as u32));
-        let Some(demand) = demand.filter(|_| spend(&self.order.model.pool, self.request.tenant, now)) else {
+        let Some(resume) = &mut self.resume else { return false };
+        let Some(demand) = resume.go_on(&self.order, sent_tokens as u32) else { return false };
+        if !spend_retry(&self.order.model.pool, self.request.tenant, now) {
             return false;
-        };
+        }
         self.request = self.order.request(Arc::new(demand), now);
         self.order.failures = Failures::default();
         self.request.retry(broken, patience, now);
@@ -151,8 +154,11 @@ impl Plan {
 
     /// With nowhere else to go, a replica's own error says more than our refusal would.
     pub fn explain(&mut self, refusal: Refusal) -> ApiError {
+        if let Some(error) = self.last_error.take() {
+            return error;
+        }
         let model = &self.order.model.name;
-        self.last_error.take().unwrap_or_else(|| match refusal {
+        match refusal {
             Refusal::Overloaded { retry_after, obstacle } => {
                 ApiError::new(Code::Overloaded, format!("No replica of `{model}` can start this request in time."))
                     .with_check(obstacle.map_or("queue", Obstacle::name))
@@ -168,10 +174,10 @@ impl Plan {
                     "The prompt has {prompt_tokens} tokens, and no replica's KV cache holds more than {kv_tokens}."
                 ),
             ),
-        })
+        }
     }
 }
 
-fn spend(pool: &Pool, tenant: TenantId, now: Time) -> bool {
+fn spend_retry(pool: &Pool, tenant: TenantId, now: Time) -> bool {
     pool.dispatch.retry_credit.spend(tenant, pool.retry_policy, now)
 }

@@ -7,11 +7,13 @@ use scheduler::retry::Fault;
 use crate::api::error::{ApiError, Code};
 use crate::reporting::record::Lack;
 
+/// The ways in which vLLM says that a request is too long.
+const TOO_LONG: [&str; 3] = ["maximum context length", "max_model_len", "maximum model length"];
+
 /// The client hung up, or stopped reading for too long.
 #[derive(Debug)]
 pub struct Left;
 
-/// Why a request or an attempt ends early.
 #[derive(Debug)]
 pub enum Stop {
     Left,
@@ -36,17 +38,26 @@ impl From<ApiError> for Stop {
     }
 }
 
+/// How a request ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Ending {
+    /// With this status.
     Answered(u16),
     Left,
-    /// With its status, and the check that refused it.
-    Failed(Code, u16, Option<&'static str>),
+    Failed {
+        code: Code,
+        status: u16,
+        /// The check that refused the request.
+        check: Option<&'static str>,
+    },
 }
 
 impl Ending {
     pub fn of(stop: &Stop) -> Self {
-        if let Stop::Error(error) = stop { Self::Failed(error.code, error.status, error.check) } else { Self::Left }
+        match stop {
+            Stop::Left => Self::Left,
+            Stop::Error(error) => Self::Failed { code: error.code, status: error.status, check: error.check },
+        }
     }
 }
 
@@ -56,16 +67,13 @@ pub fn silent_for(time: Duration) -> ApiError {
 
 /// What the pool lacked, if another might serve the request.
 pub fn lack_of(error: &ApiError) -> Option<Lack> {
-    let is_too_long = || {
-        ["maximum context length", "max_model_len", "maximum model length"]
-            .iter()
-            .any(|words| error.message().contains(words))
-    };
     match (error.code, error.status) {
         (Code::Overloaded, _) | (Code::EngineError, 429 | 503) => Some(Lack::Full),
         (Code::PromptTooLarge, _) => Some(Lack::Context),
-        (Code::EngineError, 400) if is_too_long() => Some(Lack::Context),
-        (code, _) => (code == Code::NoHealthyReplica || fault_of(error) != Fault::Request).then_some(Lack::Down),
+        (Code::EngineError, 400) if TOO_LONG.iter().any(|words| error.message().contains(words)) => Some(Lack::Context),
+        (Code::NoHealthyReplica, _) => Some(Lack::Down),
+        _ if fault_of(error) != Fault::Request => Some(Lack::Down),
+        _ => None,
     }
 }
 
@@ -78,7 +86,7 @@ pub fn fault_of(error: &ApiError) -> Fault {
     }
 }
 
-/// The engine's own message may quote the prompt.
+/// For the log. The engine's own message may quote the prompt.
 pub fn cause_of(error: &ApiError) -> &str {
     if error.code == Code::EngineError { "The engine sent an error." } else { error.message() }
 }

@@ -1,80 +1,82 @@
-//! What a [`Relay`] does as time passes with nothing from a replica.
-
-use std::time::Duration;
+//! What a [`Relay`] does as time passes: it keeps the client waiting, and looks at a silent replica.
 
 use scheduler::Time;
-use scheduler::attempt::{Lease, Silence};
-use scheduler::speed::Transfer;
+use scheduler::attempt::Silence;
 
 use super::latency::HUNG;
-use super::machine::{REVIEW_INTERVAL, Relay};
-use super::split::Split;
+use super::machine::Relay;
 use super::stop::silent_for;
 use crate::reporting::punctuality::Holdup;
-use crate::reporting::record::Part;
-use crate::settings::Limits;
 use crate::wire::sse;
 
 impl Relay<'_> {
     pub(super) fn handle_timeout(&mut self, now: Time) {
-        let (Limits { keep_alive_interval, silence_timeout, .. }, story) = (self.limits, &mut self.account.story);
-        let begins = now >= self.begins_at;
-        if begins {
-            (self.begins_at, self.stream_headers, story.has_begun) = (Time::MAX, Some(Vec::new()), true);
-        }
-        if begins || now >= self.spoke_at + keep_alive_interval {
-            self.spoke_at = now;
-            self.outbox.extend_from_slice(if story.has_begun { sse::KEEP_ALIVE } else { &[] });
-        }
-        let Some(leg) = self.leg.as_mut().filter(|leg| now >= leg.attempt.next_look(silence_timeout)) else {
-            return self.review(false, now);
+        self.keep_client_waiting(now);
+        let timeout = self.limits.silence_timeout;
+        let current = match &mut self.current {
+            Some(current) if now >= current.attempt.next_look(timeout) => current,
+            _ => return self.review(false, now),
         };
-        let has_comments = leg.answer.stream().is_some_and(|stream| stream.events.progress.has_comments);
-        let (verdict, quiet) = (leg.attempt.handle_silence(silence_timeout, has_comments, now), now - leg.heard_at);
-        let is_unread = |split: &Split| split.lease.as_ref().is_none_or(Lease::is_held);
-        let is_stuck_split =
-            self.split.as_deref().is_some_and(is_unread) && leg.part != Part::Whole && leg.attempt.is_overdue();
-        // An unstreamed answer gives no sign that its KV has been read, but that has most likely happened by now.
-        let is_second_leg = leg.part == Part::Decode;
-        if is_second_leg && story.unseen_output > 0 && !is_stuck_split && quiet > REVIEW_INTERVAL {
-            self.split.iter_mut().flat_map(|split| &mut split.lease).for_each(Lease::free);
-        }
-        let is_split = leg.part != Part::Whole && self.split.is_some();
+        let has_comments = current.answer.stream().is_some_and(|stream| stream.events.progress.has_comments);
+        let silence = current.attempt.handle_silence(timeout, has_comments, now);
+        let quiet = now - current.heard_at;
+        let must_end_leg = self.handle_silent_leg(silence, quiet);
         self.review(false, now);
-        match verdict {
-            Silence::TimedOut(time) => self.end_attempt(Err(silent_for(time).into()), now),
-            Silence::Lost | Silence::Stalled if is_split => self.end_attempt(Err(silent_for(quiet).into()), now),
-            _ if is_stuck_split && (!is_second_leg || quiet > Transfer::HANDSHAKE) => {
-                self.end_attempt(Err(silent_for(quiet).into()), now);
-            }
-            Silence::Lost | Silence::Stalled => self.escape(verdict == Silence::Lost, quiet, now),
+        match silence {
+            Silence::TimedOut(time) => self.stop_attempt(silent_for(time).into(), now),
+            _ if must_end_leg => self.stop_attempt(silent_for(quiet).into(), now),
+            Silence::Lost | Silence::Stalled => self.escape(silence == Silence::Lost, quiet, now),
             Silence::Bearable => {}
         }
     }
 
-    /// A silence that the replica's counters explain may be hidden output, so it says nothing of the pace.
+    /// Gives a stream its status line and its comments, as each comes due.
+    fn keep_client_waiting(&mut self, now: Time) {
+        let story = &mut self.account.story;
+        let must_begin = now >= self.begins_at;
+        if must_begin {
+            self.begins_at = Time::MAX;
+            self.stream_headers = Some(Vec::new());
+            story.has_begun = true;
+        }
+        if must_begin || now >= self.spoke_at + self.limits.keep_alive_interval {
+            self.spoke_at = now;
+            if story.has_begun {
+                self.outbox.extend_from_slice(sse::KEEP_ALIVE);
+            }
+        }
+    }
+
+    /// Holds the open request against its targets.
     pub(super) fn review(&mut self, has_event: bool, now: Time) {
         self.reviewed_at = now;
-        let is_silent = self.leg.as_ref().is_some_and(|leg| leg.attempt.is_overdue());
-        let story = &mut self.account.story;
-        story.is_replica_silent = is_silent;
-        story.was_slow = self.leg.as_ref().is_some_and(|leg| leg.attempt.is_slow(None, now));
-        let quiet = self.leg.as_ref().map_or(Duration::ZERO, |leg| now - leg.heard_at);
-        let is_hung = is_silent && quiet >= HUNG;
-        // Until then, a replica that has lost the request cannot be told from one that is busy.
-        let is_late_stream = story.unseen_output == 0 && quiet >= HUNG / 2;
-        match self.leg.as_ref().and_then(|leg| leg.answer.relayed()).map(|events| &events.progress) {
-            Some(progress) if has_event || is_silent => {
-                let earlier = story.work.map_or(0, |work| work.earlier_tokens);
-                let tokens = (earlier + progress.running.output_tokens().unwrap_or(progress.tally.events))
-                    / story.sequences.max(1);
-                self.account.judge_pace(tokens, now);
+        let Some(current) = &self.current else {
+            self.latency.is_replica_silent = false;
+            self.latency.was_slow = false;
+            return self.latency.check_wait(self.account, now);
+        };
+        let is_silent = current.attempt.is_overdue();
+        let quiet = now - current.heard_at;
+        self.latency.is_replica_silent = is_silent;
+        self.latency.was_slow = current.attempt.is_slow(None, now);
+
+        if let Some(events) = current.answer.relayed() {
+            // A silence that the replica's counters explain may be hidden output, so it says nothing of the pace.
+            if has_event || is_silent {
+                let story = &self.account.story;
+                let earlier_tokens = story.work.map_or(0, |work| work.earlier_tokens);
+                let own_tokens = events.progress.running.output_tokens().unwrap_or(events.progress.tally.events);
+                self.latency.check_pace(self.account, story.per_sequence(earlier_tokens + own_tokens), now);
             }
-            None if is_late_stream || is_silent || self.leg.is_none() => self.account.judge_wait(now),
-            _ => {}
+        } else {
+            // Until then, a replica that has lost the request cannot be told from one that is busy.
+            let is_late = !self.latency.waits_for_whole_answer() && quiet >= HUNG / 2;
+            if is_late || is_silent {
+                self.latency.check_wait(self.account, now);
+            }
         }
-        if is_hung {
-            self.account.let_down("hung", Holdup::Failure);
+        if is_silent && quiet >= HUNG {
+            self.latency.count_unserved(self.account, "hung", Holdup::Failure);
         }
     }
 }

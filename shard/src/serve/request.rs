@@ -21,7 +21,7 @@ use crate::buffers::Share;
 use crate::clock;
 use crate::limits::allowance;
 use crate::prompt::{self, Fallback};
-use crate::relay::{Account, Ending, Left, Order, Relay, Stop};
+use crate::relay::{Account, Ending, Left, OpenRequest, Order, Relay, Stop};
 use crate::reporting::trace;
 use crate::table::Table;
 use crate::table::tenant::Caller;
@@ -40,7 +40,8 @@ const FIRST_BYTE_GRACE: Duration = Duration::from_secs(1);
 /// Answers a connection's requests in order, until one side is done with it.
 pub async fn serve_connection(shard: &Rc<Shard>, stream: TcpStream) -> Result<(), Left> {
     // Boxed, so that an idle connection carries neither a handshake's state nor a request's.
-    let (mut connection, mut grace) = (Box::pin(Connection::open(shard, stream)).await?, FIRST_BYTE_GRACE);
+    let mut connection = Box::pin(Connection::open(shard, stream)).await?;
+    let mut grace = FIRST_BYTE_GRACE;
     loop {
         connection.await_request(grace).await?;
         Box::pin(answer(shard, Exchange::new(&mut connection))).await?;
@@ -50,22 +51,31 @@ pub async fn serve_connection(shard: &Rc<Shard>, stream: TcpStream) -> Result<()
 
 pub async fn turn_away(shard: &Shard, stream: TcpStream) -> Result<(), Left> {
     let mut connection = Connection::open(shard, stream).await?;
-    let error = ApiError::new(Code::TooManyConnections, "Every shard is at its max_connections.");
+    let error = ApiError::new(Code::TooManyConnections, "Every shard is at its max_connections.")
+        .with_retry_after(Duration::from_secs(1));
     let mut exchange = Exchange::new(&mut connection);
-    refuse(&mut exchange, shard.new_id(), Dialect::default(), &error.with_retry_after(Duration::from_secs(1))).await?;
+    refuse(&mut exchange, shard.new_id(), Dialect::default(), &error).await?;
     exchange.finish().await
 }
 
 async fn answer(shard: &Rc<Shard>, mut exchange: Exchange<'_, '_>) -> Result<(), Left> {
     let busy = shard.handle().count_request();
-    let mut account = Account::open(Rc::clone(&shard.stats), Rc::clone(&shard.latest), shard.new_id(), clock::now());
-    let mut served = serve(shard, &mut exchange, &mut account).await;
-    if let Err(Stop::Error(error)) = &mut served {
-        account.sender.asked = error.asked.take();
+    let mut request = OpenRequest::new(Account::open(
+        Rc::clone(&shard.stats),
+        Rc::clone(&shard.latest),
+        shard.new_id(),
+        clock::now(),
+    ));
+    let mut served = serve(shard, &mut exchange, &mut request).await;
+    if let Err(stop) = &mut served {
+        if let Stop::Error(error) = stop {
+            request.account.sender.asked = error.asked.take();
+        }
+        request.account.end(Ending::of(stop));
     }
-    served.as_ref().err().inspect(|stop| account.end(Ending::of(stop)));
-    let (id, dialect) = (account.id, account.dialect());
-    drop(account);
+    let id = request.account.id;
+    let dialect = request.account.dialect();
+    drop(request);
     match served {
         Ok(()) => {}
         Err(Stop::Left) => return Err(Left),
@@ -75,16 +85,16 @@ async fn answer(shard: &Rc<Shard>, mut exchange: Exchange<'_, '_>) -> Result<(),
     exchange.finish().await
 }
 
-async fn serve(shard: &Rc<Shard>, exchange: &mut Exchange<'_, '_>, account: &mut Account) -> Result<(), Stop> {
+async fn serve(shard: &Rc<Shard>, exchange: &mut Exchange<'_, '_>, request: &mut OpenRequest) -> Result<(), Stop> {
     // Boxed, so that a long stream does not carry what it took to get here.
-    let order = match Box::pin(accept(shard, exchange, account)).await? {
+    let order = match Box::pin(accept(shard, exchange, &mut request.account)).await? {
         Accepted::Order(order) => order,
         Accepted::Reply(status, body) => {
-            account.end(Ending::Answered(status));
+            request.account.end(Ending::Answered(status));
             return Ok(exchange.reply(status, &[], body).await?);
         }
     };
-    let relay = Relay::new(account, order, exchange.connection.limits, clock::now());
+    let relay = Relay::new(request, order, exchange.connection.limits, clock::now());
     drive(shard, exchange, relay).await
 }
 
@@ -103,23 +113,26 @@ async fn accept(shard: &Shard, exchange: &mut Exchange<'_, '_>, account: &mut Ac
     if cors::write_headers(&table.cors_origins, &head, &mut exchange.reply_headers)? {
         return Ok(Accepted::Reply(200, Bytes::new()));
     }
-    // For a balancer that can only probe the port that it sends clients to. It needs no key.
+    // For a balancer that can only probe the port that it sends clients to. This needs no key.
     if head.path == "/readyz" && matches!(head.method, Method::Get | Method::Head) {
         let is_ready = shard.gateway.unready().is_none();
-        return Ok(Accepted::Reply(if is_ready { 200 } else { 503 }, format!(r#"{{"ready":{is_ready}}}"#).into()));
+        let status = if is_ready { 200 } else { 503 };
+        return Ok(Accepted::Reply(status, format!(r#"{{"ready":{is_ready}}}"#).into()));
     }
 
-    let (caller, has_neighbours) = {
-        let keys = shard.gateway.keys.load();
-        (&keys.authenticate(&head.keys)?.clone(), keys.has_several_tenants)
-    };
+    let keys = shard.gateway.keys.load();
+    let caller = &keys.authenticate(&head.keys)?.clone();
+    let has_neighbours = keys.has_several_tenants;
+    // A slow client must not keep old keys alive.
+    drop(keys);
+    let deadline = clock::instant_of(account.started + MAX_HELPER_WAIT);
     // A tenant that only asks about itself uses nothing, and so gets no record.
     let route = match route::find(&head) {
         Ok(Target::Relayed(route)) => Ok(route),
         Ok(Target::Usage) => {
-            let deadline = clock::instant_of(account.started + MAX_HELPER_WAIT);
             let report = exchange.connection.attend(deadline, Box::pin(report_usage(caller, &table))).await?;
-            return Ok(Accepted::Reply(200, report.ok_or_else(allowance::unavailable)?.to_string().into()));
+            let report = report.ok_or_else(allowance::unavailable)?;
+            return Ok(Accepted::Reply(200, report.to_string().into()));
         }
         Ok(Target::Models(name)) => match table.show_models(name.as_deref(), &caller.tenant) {
             Ok(models) => return Ok(Accepted::Reply(200, models.to_string().into())),
@@ -129,12 +142,17 @@ async fn accept(shard: &Shard, exchange: &mut Exchange<'_, '_>, account: &mut Ac
     };
     account.assign(caller, table.journal.as_ref())?;
     let route = route?;
-    let deadline = clock::instant_of(account.started + MAX_HELPER_WAIT);
     let checked = exchange.connection.attend(deadline, limits::check_head(caller, &table, route)).await?;
     if let Framing::Length(declared) = head.framing {
         account.sender.body_bytes = declared as usize;
     }
-    let mut holdings = checked.ok_or_else(allowance::unavailable)?.inspect_err(|_| exchange.pass_over_body(&head))?;
+    let mut holdings = match checked.ok_or_else(allowance::unavailable)? {
+        Ok(holdings) => holdings,
+        Err(refusal) => {
+            exchange.pass_over_body(&head);
+            return Err(refusal.into());
+        }
+    };
 
     if let Some(session) = &head.session_id {
         write_field(&mut head.forwarded, vllm::SESSION_HEADER, caller.tenant.private_id(session));
@@ -142,12 +160,16 @@ async fn accept(shard: &Shard, exchange: &mut Exchange<'_, '_>, account: &mut Ac
     let own_buffers = has_neighbours.then_some(&caller.tenant.state.buffered);
     let share = Share::new(&shard.gateway.buffered, own_buffers, table.limits.max_buffered);
     let body = exchange.read_body(&head, share.sibling()).await?;
-    (account.received, account.sender.body_bytes) = (clock::now(), body.len());
+    account.received = clock::now();
+    account.sender.body_bytes = body.len();
     let body = Received { bytes: body, coding: head.coding, multipart_type: head.multipart_type };
-    let (mut order, bound) = prepare(exchange.connection, table, caller.clone(), route, body, share).await?;
+    let Prepared { mut order, refusal } =
+        prepare(exchange.connection, table, caller.clone(), route, body, share).await?;
     order.headers = head.forwarded;
     account.note_order(&mut order);
-    bound?;
+    if let Some(refusal) = refusal {
+        return Err(refusal.into());
+    }
 
     let deadline = clock::instant_of(account.received + MAX_HELPER_WAIT);
     let reserved = exchange.connection.attend(deadline, limits::reserve(caller, &order, &mut holdings)).await?;
@@ -159,38 +181,47 @@ async fn accept(shard: &Shard, exchange: &mut Exchange<'_, '_>, account: &mut Ac
 
 async fn report_usage(caller: &Caller, table: &Table) -> serde_json::Value {
     let mut report = caller.tenant.allowance.report(table.started()).await;
-    (report["object"], report["tenant"], report["key_id"]) =
-        ("usage".into(), (*caller.tenant.name).into(), caller.key_id.as_deref().into());
+    report["object"] = "usage".into();
+    report["tenant"] = (*caller.tenant.name).into();
+    report["key_id"] = caller.key_id.as_deref().into();
     if let Some(own) = &caller.allowance {
         report["key"] = own.report(table.started()).await;
     }
     report
 }
 
-/// Notes who sent the request, and its route, which decides the form of its errors. Gives it its id and its trace.
+/// Notes who sent the request, and its route, which decides the form of its errors. Gives the request its id
+/// and its trace.
 fn identify(exchange: &mut Exchange, account: &mut Account, head: &mut RequestHead, table: &Table) {
-    let (reply_headers, sender) = (&mut exchange.reply_headers, &mut account.sender);
-    (sender.address, sender.agent) =
-        (Some(table.proxies.client(exchange.connection.peer, &head.forwarded_for)), head.agent.take());
+    let sender = &mut account.sender;
+    sender.address = Some(table.proxies.client(exchange.connection.peer, &head.forwarded_for));
+    sender.agent = head.agent.take();
     sender.trace = trace::join(head.traceparent.as_deref(), table.tracer.as_deref());
-    match sender.trace.and_then(|trace| trace.span) {
-        Some(_) => account.tracer.clone_from(&table.tracer),
-        None => head.traceparent.iter().for_each(|own| write_field(&mut head.forwarded, "traceparent", own)),
+    let is_sampled = sender.trace.is_some_and(|trace| trace.span.is_some());
+    if is_sampled {
+        account.tracer.clone_from(&table.tracer);
+    } else if let Some(traceparent) = &head.traceparent {
+        write_field(&mut head.forwarded, "traceparent", traceparent);
     }
     account.route = Route::at(&head.path);
     // The replica never gets a client's id, since it aborts every request that has the same.
     let own_id = format!("{:032x}", account.id);
     write_field(&mut head.forwarded, "x-request-id", &own_id);
     account.request_id = head.request_id.take().unwrap_or(own_id);
-    write_field(reply_headers, "x-request-id", &account.request_id);
+    write_field(&mut exchange.reply_headers, "x-request-id", &account.request_id);
     if account.dialect() == Dialect::Messages {
         // Where Anthropic's SDKs look for it.
-        write_field(reply_headers, "request-id", &account.request_id);
+        write_field(&mut exchange.reply_headers, "request-id", &account.request_id);
     }
 }
 
-/// Small bodies are read here, and large ones by a worker while this shard's other streams go on.
 /// An order that its pool refuses comes back too, so that it counts there.
+struct Prepared {
+    order: Box<Order>,
+    refusal: Option<ApiError>,
+}
+
+/// Small bodies are read here, and large ones by a worker while this shard's other streams go on.
 async fn prepare(
     connection: &mut Connection<'_>,
     table: Arc<Table>,
@@ -198,22 +229,24 @@ async fn prepare(
     route: &'static Route,
     body: Received,
     share: Share,
-) -> Result<(Box<Order>, Result<(), ApiError>), Stop> {
+) -> Result<Prepared, Stop> {
     let shard = connection.shard;
     let tenant = caller.tenant.id;
     let asked = Instant::now();
     let has_neighbours = shard.gateway.keys.load().has_several_tenants;
-    let is_read_here = body.is_quick_to_read(shard.handle().settings.max_inline_body)
-        && (!has_neighbours || shard.reading_time.borrow_mut().is_left_for(tenant, asked));
+    let is_quick = body.is_quick_to_read(shard.handle().settings.max_inline_body);
+    let has_time = || !has_neighbours || shard.reading_time.borrow_mut().is_left_for(tenant, asked);
+    let is_read_here = is_quick && has_time();
     let work = async move {
-        let hurry = (!is_read_here && asked.elapsed() > MAX_TOKENIZING_WAIT).then_some(Fallback::WorkersBusy);
+        let is_late = !is_read_here && asked.elapsed() > MAX_TOKENIZING_WAIT;
+        let hurry = is_late.then_some(Fallback::WorkersBusy);
         let call = body.read(route, &table.limits, &share).await?;
         let mut order = Order::new(call, &table, &caller, share, clock::now())?;
         let bound = match limits::check_model(&caller, &order.model, route) {
             Ok(()) => order.bind(&table, hurry, clock::now()).await,
             Err(refusal) => Err(refusal),
         };
-        Ok::<_, ApiError>((order, bound))
+        Ok::<_, ApiError>(Prepared { order, refusal: bound.err() })
     };
     if is_read_here {
         let prepared = prompt::finish(work);
@@ -223,7 +256,7 @@ async fn prepare(
         return Ok(prepared?);
     }
     match connection.attend(asked + MAX_HELPER_WAIT, shard.gateway.workers.run(tenant, work)).await? {
-        Some(Ok(order)) => Ok(order?),
+        Some(Ok(prepared)) => Ok(prepared?),
         _ => Err(ApiError::worker_failed().into()),
     }
 }
