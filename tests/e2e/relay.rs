@@ -210,10 +210,12 @@ fn a_quiet_stream_gets_comments_and_a_silent_one_an_error() {
         let mut exchange = mock.next().begin_stream();
         exchange.event(Exchange::token("a"));
         // The engine's own comments go on after SIGTERM, and must not count as life.
-        while exchange.connection.0.get_mut().write_all(b"3\r\n:\n\n\r\n").is_ok() {
-            std::thread::sleep(Duration::from_millis(50));
+        let mut reply = client.head();
+        while let Some(chunk) = client.chunk() {
+            reply.body.extend(chunk.bytes());
+            let _ = exchange.connection.0.get_mut().write_all(b"3\r\n:\n\n\r\n");
         }
-        let reply = client.reply();
+        exchange.connection.expect_close();
         assert!(reply.text().contains(": keep-alive\n\n") && reply.events()[1].contains("replica_timeout"));
     });
 }

@@ -120,6 +120,7 @@ fn requests_behind_frozen_replicas_are_spread_and_served() {
     for url in &fleet.urls() {
         set_sickness(url, Some(Sickness::Frozen));
     }
+    // What is under test is the pace: work keeps coming for three seconds, in which no replica gives any event.
     let send = |number| {
         std::thread::sleep(Duration::from_millis(50));
         gateway.send(COMPLETIONS, &numbered(number, 200))

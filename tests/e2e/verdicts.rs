@@ -1,7 +1,6 @@
 //! For each way in which the simulator can let clients down, the verdict turns red and names that cause alone.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use clap::ValueEnum;
 use loadgen::engine::{Profile, Sickness, Surprise};
@@ -84,10 +83,14 @@ fn a_slowdown() {
 #[test]
 fn a_delay_in_front_of_the_engine() {
     let fleet = large_model(|settings| settings.surprise = Some(Surprise::Delay));
-    let (gateway, mut clients) = (start(&fleet.urls(), "ttft = '1s'"), Vec::new());
+    let gateway = start(&fleet.urls(), "ttft = '1s'");
+    // Another stream opens with each of the engine's steps, which this one shows.
+    let mut steps = stream(&gateway, 2, 2_000);
+    steps.head();
+    let mut clients = Vec::new();
     assert_blames(&gateway, "delay", || {
         clients.push(stream(&gateway, 2, 600));
-        std::thread::sleep(Duration::from_millis(50));
+        steps.chunk().expect("the stream outlasts the test");
     });
 }
 
