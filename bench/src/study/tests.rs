@@ -184,3 +184,9 @@ fn a_dead_pool_goes_on_wanting_what_its_load_needs() {
     let wanted = |second: usize| outcome.samples[second].needs[0].wanted();
     assert!(wanted(39) >= 3 && wanted(110).abs_diff(wanted(39)) <= 1, "{} then {}", wanted(39), wanted(110));
 }
+
+#[test]
+fn unstreamed_losses_on_every_replica_eject_none() {
+    let outcome = swallowed::run(4, Default::default(), false, 300.0, 7);
+    assert!(outcome.samples[1..].iter().all(|sample| sample.needs[0].serving == 4));
+}

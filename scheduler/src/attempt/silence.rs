@@ -78,7 +78,12 @@ impl Attempt {
         let is_late = !is_explained && (is_out || self.is_due(activity, now));
         let is_lost = self.check_loss(activity, is_counting && has_comments, now);
         if (is_late || is_lost) && !self.is_overdue {
-            self.report_failure(Failing::Silent);
+            if is_late || self.outlook.is_streamed {
+                self.report_failure(Failing::Silent);
+            } else {
+                // Gauges show old losses together, once a busy engine has a quiet moment. That must not eject it.
+                self.engine().failings.note(Failing::Silent);
+            }
             self.is_overdue = true;
             self.was_overdue = true;
         }

@@ -12,8 +12,6 @@ use crate::speed::Speed;
 const PERIOD: Duration = Duration::from_secs(1);
 /// The pool must be asked for more than it can serve in each of this many periods in a row.
 const PERIODS: u32 = 4;
-/// Speeds that were learned under a light load flatter an engine, so this share of its capacity counts as all.
-const FULL: f64 = 0.9;
 /// That must also be this many times what is usual, since speeds are known too roughly to judge a steady load.
 const RISE: f64 = 1.6;
 /// In periods.
@@ -52,7 +50,7 @@ impl Surge {
         let engines = candidates.iter().filter(|candidate| candidate.is_serving()).count();
         let capacity = seconds * engines as f64 * (1.0 - reading);
         let load = if capacity > 0.0 { asked / capacity } else { 0.0 };
-        if load < FULL || load < RISE * self.usual_load {
+        if load < 1.0 || load < RISE * self.usual_load {
             self.usual_load += (load - self.usual_load) / MEMORY;
             self.high_periods = 0;
             self.requests = 0;

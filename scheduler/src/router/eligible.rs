@@ -82,7 +82,7 @@ impl<'a> Eligibility<'a> {
 /// If the engine is in doubt and has had nothing for a while: the pool's attempts since its last.
 pub(super) fn untested_for(candidate: &Candidate, request: &Request, attempts: u64, now: Time) -> Option<u64> {
     // An unstreamed test shows nothing until its end, so one at a time is all that is put at risk.
-    if !request.is_streamed && candidate.engine.ledger.open_attempts() > 0 {
+    if candidate.rotation == Rotation::Trial && !request.is_streamed && candidate.engine.ledger.open_attempts() > 0 {
         return None;
     }
     let interval = if candidate.rotation == Rotation::Trial {
