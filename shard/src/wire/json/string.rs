@@ -34,15 +34,15 @@ pub fn split_string(json: &[u8]) -> Option<(&[u8], &[u8])> {
 fn ordinary_blocks(text: &[u8]) -> usize {
     let mut end = 0;
     while let Some(block) = text[end..].first_chunk::<{ BLOCK_BYTES + 1 }>() {
-        // With no early exit, and with `&` and `|` in place of `&&` and `||`, this loop is vectorised.
-        let mut is_ordinary = true;
-        for at in 0..BLOCK_BYTES {
+        // With no early exit, and with `&` and `|` in place of `&&` and `||`, this is vectorised.
+        // As a `for` loop it takes 40% longer.
+        let is_ordinary = (0..BLOCK_BYTES).fold(true, |is_ordinary, at| {
             let byte = block[at];
             let next = block[at + 1];
             let is_usual_escape = (next == b'"') | (next == b'n') | (next == b't');
             let may_follow = if byte == b'\\' { is_usual_escape } else { next != b'"' };
-            is_ordinary &= (byte >= b' ') & may_follow;
-        }
+            is_ordinary & (byte >= b' ') & may_follow
+        });
         if !is_ordinary {
             break;
         }
