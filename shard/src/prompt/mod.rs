@@ -3,6 +3,7 @@
 //! Each dialect reads its request into one borrowed conversation, which is rendered and tokenized as
 //! vLLM will do it. What cannot be reproduced is estimated from its bytes, with the reason.
 
+mod bounded;
 mod cache;
 mod chat;
 mod conversation;

@@ -8,6 +8,8 @@ use jiff::tz::TimeZone;
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, Value};
 
+use super::bounded::BoundedBuffer;
+
 /// Indentation can make deeply nested input hundreds of times longer.
 const MAX_JSON_BYTES: usize = 8 << 20;
 /// Twice what a request can nest. A template can also build a value that contains itself.
@@ -28,35 +30,6 @@ pub fn add_builtins(environment: &mut Environment) {
 
 fn failure(cause: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, cause.to_string())
-}
-
-/// Output that refuses to grow past a limit.
-pub struct BoundedBuffer {
-    bytes: Vec<u8>,
-    limit: usize,
-}
-
-impl BoundedBuffer {
-    pub fn new(capacity: usize, limit: usize) -> Self {
-        Self { bytes: Vec::with_capacity(capacity), limit }
-    }
-
-    pub fn into_string(self) -> Option<String> {
-        String::from_utf8(self.bytes).ok()
-    }
-}
-
-impl Write for BoundedBuffer {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.bytes.len() + bytes.len() > self.limit {
-            return Err(io::ErrorKind::FileTooLarge.into());
-        }
-        self.bytes.write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }
 
 /// Python's `json.dumps`, with the arguments and defaults that Transformers gives it.

@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, Error, Value, context};
 
-use super::python::{self, BoundedBuffer};
+use super::bounded::BoundedBuffer;
+use super::python;
 
 const NAME: &str = "chat_template";
 
