@@ -90,11 +90,11 @@ pub struct ShardHandle {
     /// The connections that have been idle for so long that they would make room for a new one.
     pub(crate) spare: AtomicUsize,
     requests: CachePadded<AtomicUsize>,
-    pub(crate) inbox: ArrayQueue<Message>,
+    pub(crate) inbox: ArrayQueue<ShardMessage>,
     pub(crate) waker: AtomicWaker,
 }
 
-pub(crate) enum Message {
+pub(crate) enum ShardMessage {
     Connection(TcpStream),
     Report(oneshot::Sender<Stats>),
     Recall(usize, oneshot::Sender<Vec<Arc<Record>>>),
@@ -132,18 +132,18 @@ impl ShardHandle {
     /// Asks the shard for a copy of its counts.
     pub fn report(&self) -> oneshot::Receiver<Stats> {
         let (sender, receiver) = oneshot::channel();
-        let _ = self.send(Message::Report(sender));
+        let _ = self.send(ShardMessage::Report(sender));
         receiver
     }
 
     /// Asks the shard for up to `count` of its latest records.
     pub fn recall(&self, count: usize) -> oneshot::Receiver<Vec<Arc<Record>>> {
         let (sender, receiver) = oneshot::channel();
-        let _ = self.send(Message::Recall(count, sender));
+        let _ = self.send(ShardMessage::Recall(count, sender));
         receiver
     }
 
-    pub(crate) fn send(&self, message: Message) -> Result<(), Message> {
+    pub(crate) fn send(&self, message: ShardMessage) -> Result<(), ShardMessage> {
         self.inbox.push(message)?;
         self.waker.wake();
         Ok(())

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 use serde::Deserialize;
-use shard::vllm::{Class, class_of};
+use shard::vllm::{FieldClass, class_of};
 
 use super::mistakes::defined;
 use super::pools::PoolConfig;
@@ -42,7 +42,7 @@ impl AliasConfig {
             ensure!(!is_taken, "is a name of [pools.{pool}] already");
         }
         for field in self.defaults.keys() {
-            let is_allowed = !NO_DEFAULTS.contains(&field.as_str()) && class_of(field) != Some(Class::Dropped);
+            let is_allowed = !NO_DEFAULTS.contains(&field.as_str()) && class_of(field) != Some(FieldClass::Dropped);
             let is_plain = field.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
             ensure!(is_allowed && is_plain, "cannot give `{field}` a default");
         }

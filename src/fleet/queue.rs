@@ -13,7 +13,7 @@ use scheduler::Scheduler;
 use scheduler::queue::Queue;
 use shard::clock;
 use shard::table::pool::{Dispatch, Replicas};
-use shard::table::waiting::{Message, Reply, WaitingRoom};
+use shard::table::waiting::{QueueMessage, TicketReply, WaitingRoom};
 
 /// Messages taken between two looks at the queue.
 const MAX_BATCH: usize = 256;
@@ -43,7 +43,7 @@ pub fn start(max_waiting: usize) -> io::Result<(Dispatch, Arc<QueueGauge>)> {
     let dispatch = Dispatch {
         replicas: Arc::default(),
         scheduler: Scheduler::new(move || {
-            let _ = waker.send(Message::Wake);
+            let _ = waker.send(QueueMessage::Wake);
         }),
         waiting_room: WaitingRoom::new(sender),
         retry_credit: Default::default(),
@@ -56,7 +56,12 @@ pub fn start(max_waiting: usize) -> io::Result<(Dispatch, Arc<QueueGauge>)> {
     Ok((dispatch, gauge))
 }
 
-fn run(mut queue: Queue<(u64, Reply)>, inbox: &Receiver<Message>, replicas: &ArcSwap<Replicas>, gauge: &QueueGauge) {
+fn run(
+    mut queue: Queue<(u64, TicketReply)>,
+    inbox: &Receiver<QueueMessage>,
+    replicas: &ArcSwap<Replicas>,
+    gauge: &QueueGauge,
+) {
     let mut tickets = HashMap::new();
     loop {
         let wait = match queue.next_deadline() {
@@ -68,17 +73,17 @@ fn run(mut queue: Queue<(u64, Reply)>, inbox: &Receiver<Message>, replicas: &Arc
         queue.set_max_tickets(gauge.limit.load(Relaxed));
         for message in first.into_iter().chain(inbox.try_iter().take(MAX_BATCH)) {
             match message {
-                Message::Ticket { number, request, reply } => {
+                QueueMessage::Ticket { number, request, reply } => {
                     let ticket = queue.handle_ticket(*request, (number, reply), clock::now());
                     tickets.insert(number, ticket);
                 }
-                Message::Cancel { number } => {
+                QueueMessage::Cancel { number } => {
                     if let Some(ticket) = tickets.remove(&number) {
                         queue.handle_cancel(ticket);
                     }
                 }
-                Message::Wake => {}
-                Message::Close => return,
+                QueueMessage::Wake => {}
+                QueueMessage::Close => return,
             }
         }
         for ((number, reply), outcome) in queue.poll(&snapshot.candidates, clock::now()) {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use scheduler::adapters::Source;
 use shard::api::defaults::Defaults;
 use shard::limits::weights::Weights;
-use shard::table::alias::Alias;
+use shard::table::alias::{Alias, AliasSide};
 use shard::table::pool::{Adapter, Model, Pool, cache_name};
 
 use crate::config::{Config, PoolConfig};
@@ -29,7 +29,7 @@ pub fn by_name(config: &Config, states: &[Arc<PoolState>]) -> (BTreeMap<String, 
     let mut aliases = BTreeMap::new();
     for (name, alias) in &config.aliases {
         let weighted = alias.pools.iter().filter(|(_, weight)| **weight > 0.0);
-        let sides = weighted.map(|(pool, weight)| (model_in(name, pool), *weight)).collect();
+        let sides = weighted.map(|(pool, weight)| AliasSide { model: model_in(name, pool), weight: *weight }).collect();
         let fallback = alias.fallback.iter().map(|pool| model_in(name, pool)).collect();
         aliases.insert(name.clone(), Alias { sides, fallback, defaults: Defaults::new(&alias.defaults) });
     }

@@ -55,8 +55,11 @@ pub struct Change {
     is_appended: bool,
 }
 
-/// New JSON for these bytes of the body, deep inside a field.
-pub type Replacement = (Range<usize>, String);
+/// New JSON for some bytes of the body, deep inside a field.
+pub struct Replacement {
+    pub place: Range<usize>,
+    pub json: String,
+}
 
 impl Change {
     /// With an empty text, the field is removed.
@@ -268,7 +271,7 @@ impl Call {
         self.fields().splice(edits, |piece| {
             let place = self.place_of(Json(piece));
             let mut done = 0;
-            for (replaced, json) in replacements {
+            for Replacement { place: replaced, json } in replacements {
                 if place.contains(&replaced.start) {
                     add(&piece[done..replaced.start - place.start]);
                     add(json);

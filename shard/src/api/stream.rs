@@ -24,10 +24,10 @@ pub struct EventStream {
     splitter: EventSplitter,
     max_event: usize,
     shown_usage: ShownUsage,
-    pub progress: Progress,
+    pub progress: StreamProgress,
 }
 
-pub struct Progress {
+pub struct StreamProgress {
     pub tally: OutputTally,
     /// The engine's counts at the end.
     pub usage: Option<Usage>,
@@ -49,7 +49,7 @@ pub struct Progress {
     pub ending: Option<Result<(), ApiError>>,
 }
 
-impl Progress {
+impl StreamProgress {
     pub fn input_tokens(&self) -> Option<u64> {
         self.announced_input.or_else(|| self.running.input_tokens())
     }
@@ -108,7 +108,7 @@ impl Progress {
 impl EventStream {
     /// The request has `prompts`, and `choices` for each.
     pub fn new(dialect: Dialect, max_event: usize, shown_usage: ShownUsage, prompts: u32, choices: u32) -> Self {
-        let progress = Progress {
+        let progress = StreamProgress {
             tally: OutputTally::default(),
             usage: None,
             running: RunningCounts::new(prompts, choices),

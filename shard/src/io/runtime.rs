@@ -178,7 +178,7 @@ pub fn adopt(stream: std::net::TcpStream) -> io::Result<(Reader, Writer)> {
 fn split(stream: TcpStream) -> (Reader, Writer) {
     let descriptor = stream.as_raw_fd();
     let (read_half, write_half) = stream.into_split();
-    let reading = Box::pin(Reading { start: read_into_spare, read: None });
+    let reading = Box::pin(ReadSlot { start: read_into_spare, read: None });
     let reader = Reader { idle: Some(read_half), reading };
     let writer = Writer { half: write_half, descriptor };
     (reader, writer)
@@ -280,14 +280,14 @@ trait Reads {
 }
 
 pin_project_lite::pin_project! {
-    struct Reading<Start, Read> {
+    struct ReadSlot<Start, Read> {
         start: Start,
         #[pin]
         read: Option<Read>,
     }
 }
 
-impl<Start: Fn(ReadHalf, Vec<u8>) -> Read, Read: Future<Output = FinishedRead>> Reads for Reading<Start, Read> {
+impl<Start: Fn(ReadHalf, Vec<u8>) -> Read, Read: Future<Output = FinishedRead>> Reads for ReadSlot<Start, Read> {
     fn start(self: Pin<&mut Self>, half: ReadHalf, buffer: Vec<u8>) {
         let mut reading = self.project();
         let read = (reading.start)(half, buffer);

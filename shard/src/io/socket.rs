@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use socket2::{SockRef, TcpKeepalive};
 
 use super::runtime::{self, Reader, Writer};
-use super::tls::Session;
+use super::tls::TlsSession;
 use crate::settings::ShardSettings;
 
 /// The most that one read or write moves, which takes the kernel about a tenth of a millisecond.
@@ -66,7 +66,7 @@ pub fn open(
 }
 
 /// Shakes hands, after which both directions are encrypted.
-pub async fn secure(input: &mut Input, output: &mut Output, session: Session) -> io::Result<()> {
+pub async fn secure(input: &mut Input, output: &mut Output, session: TlsSession) -> io::Result<()> {
     input.tls = Some(session.clone());
     output.tls = Some(session.clone());
     // A PROXY header may have come with the start of the handshake.
@@ -92,7 +92,7 @@ pub async fn secure(input: &mut Input, output: &mut Output, session: Session) ->
 /// Received bytes. Reads may be abandoned and resumed without losing any.
 pub struct Input {
     reader: Reader,
-    tls: Option<Session>,
+    tls: Option<TlsSession>,
     has_ended: bool,
     buffer: Vec<u8>,
     consumed: usize,
@@ -188,7 +188,7 @@ impl Input {
 
 pub struct Output {
     writer: Writer,
-    tls: Option<Session>,
+    tls: Option<TlsSession>,
     /// What the next flush sends.
     pub pending: Vec<u8>,
 }

@@ -5,9 +5,9 @@ use std::io::{self, BufRead, Write};
 use std::rc::Rc;
 
 #[derive(Clone)]
-pub struct Session(Rc<RefCell<rustls::Connection>>);
+pub struct TlsSession(Rc<RefCell<rustls::Connection>>);
 
-impl Session {
+impl TlsSession {
     pub fn new(connection: impl Into<rustls::Connection>) -> Self {
         let mut connection = connection.into();
         // Each write is sent before the next is made, which is the bound.

@@ -19,17 +19,17 @@ const CONTINUE_HERE: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 pub const MEDIA_MARK: &str = "\u{fffc}media\u{fffc}";
 
 pub fn render(template: &Template, conversation: &Conversation, stand_ins: &StandIns) -> Option<String> {
-    let mut turns: Vec<Turn> =
-        conversation.messages.iter().map(|message| Turn::of(message, stand_ins)).collect::<Option<_>>()?;
-    if !template.knows_developer_role && turns.iter().any(|turn| turn.role == "developer") {
-        turns = with_one_system_message(turns);
+    let mut messages: Vec<UnescapedMessage> =
+        conversation.messages.iter().map(|message| UnescapedMessage::of(message, stand_ins)).collect::<Option<_>>()?;
+    if !template.knows_developer_role && messages.iter().any(|message| message.role == "developer") {
+        messages = with_one_system_message(messages);
     }
     if conversation.continues {
-        let texts = &mut turns.last_mut()?.texts;
+        let texts = &mut messages.last_mut()?.texts;
         let last = texts.pop().unwrap_or_default();
         texts.push(format!("{last}{CONTINUE_HERE}").into());
     }
-    let messages = turns.into_iter().map(|turn| turn.into_value(template.takes_parts)).collect();
+    let messages = messages.into_iter().map(|message| message.into_value(template.takes_parts)).collect();
     let size = InputSize { bytes: conversation.text_bytes(), messages: conversation.messages.len() };
     let mut text = template.render(variables(conversation, messages, stand_ins)?, size)?;
     if conversation.continues {
@@ -93,14 +93,13 @@ fn declared_tools(conversation: &Conversation, stand_ins: &StandIns) -> Option<V
     tools.iter().map(declared_tool).collect()
 }
 
-/// A message, unescaped.
-struct Turn<'a> {
+struct UnescapedMessage<'a> {
     role: &'a str,
     texts: Vec<Value>,
     fields: Vec<(&'static str, Value)>,
 }
 
-impl<'a> Turn<'a> {
+impl<'a> UnescapedMessage<'a> {
     fn of(message: &'a ChatMessage, stand_ins: &StandIns) -> Option<Self> {
         let ChatMessage { role, parts, joint, calls, reasoning, fields: others } = message;
         let mut texts: Vec<Value> = parts.iter().map(|part| text_of(*part, stand_ins)).collect::<Option<_>>()?;
@@ -153,17 +152,17 @@ fn without_billing_line(text: Value) -> Option<Value> {
 }
 
 /// For a template without the `developer` role: those messages and the system's become the first.
-fn with_one_system_message(turns: Vec<Turn>) -> Vec<Turn> {
-    let is_system = |turn: &Turn| matches!(turn.role, "system" | "developer");
-    let only_the_first = !turns.iter().skip(1).any(is_system);
-    let (mut systems, others): (Vec<_>, Vec<_>) = turns.into_iter().partition(is_system);
-    let mut system = Turn { role: "system", texts: Vec::new(), fields: Vec::new() };
+fn with_one_system_message(messages: Vec<UnescapedMessage>) -> Vec<UnescapedMessage> {
+    let is_system = |message: &UnescapedMessage| matches!(message.role, "system" | "developer");
+    let only_the_first = !messages.iter().skip(1).any(is_system);
+    let (mut systems, others): (Vec<_>, Vec<_>) = messages.into_iter().partition(is_system);
+    let mut system = UnescapedMessage { role: "system", texts: Vec::new(), fields: Vec::new() };
     if only_the_first && let Some(first) = systems.pop() {
         system.texts = first.texts;
         system.fields = first.fields;
         system.fields.retain(|(name, _)| *name != "tools");
     } else {
-        let texts: Vec<Value> = systems.iter().map(|turn| joined(&turn.texts, "\n", has_text)).collect();
+        let texts: Vec<Value> = systems.iter().map(|message| joined(&message.texts, "\n", has_text)).collect();
         system.texts = vec![joined(&texts, "\n\n", has_text)];
     }
     std::iter::once(system).chain(others).collect()

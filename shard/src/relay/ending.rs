@@ -18,7 +18,7 @@ use super::stop::{Ending, Stop, cause_of, fault_of, lack_of, silent_for};
 use super::story::Prefill;
 use crate::api::error::{ApiError, Code};
 use crate::api::event::Usage;
-use crate::api::stream::Progress;
+use crate::api::stream::StreamProgress;
 use crate::reporting::record::{AttemptEnd, Lack, Part};
 
 impl Relay<'_> {
@@ -208,7 +208,7 @@ impl Relay<'_> {
         work.is_seen_counted = running_tokens == Some(tokens);
         if !work.is_resumed() {
             let progress = answer.stream().map(|stream| &stream.events.progress);
-            work.input_tokens = progress.and_then(Progress::input_tokens);
+            work.input_tokens = progress.and_then(StreamProgress::input_tokens);
             work.cached_tokens = progress.and_then(|progress| progress.cached_tokens);
             work.cached_share = cached_share;
         }

@@ -72,8 +72,8 @@ fn private_uuids(call: &Call, tenant: &Tenant) -> Result<Vec<Replacement>, ApiEr
     for uuid in found {
         let chosen = uuid.word().unwrap_or(uuid.0.into());
         let private = tenant.private_id(chosen.as_bytes());
-        replacements.push((call.place_of(uuid), format!("\"{private}\"")));
+        replacements.push(Replacement { place: call.place_of(uuid), json: format!("\"{private}\"") });
     }
-    replacements.sort_by_key(|(place, _)| place.start);
+    replacements.sort_by_key(|replacement| replacement.place.start);
     Ok(replacements)
 }

@@ -14,7 +14,7 @@ use crate::api::dialect::Dialect;
 use crate::api::error::{ApiError, Code};
 use crate::api::event::Usage;
 use crate::api::route::Form;
-use crate::api::stream::Progress;
+use crate::api::stream::StreamProgress;
 use crate::api::tally::BYTES_PER_TOKEN;
 use crate::buffers::Overflow;
 use crate::io::socket::{MAX_TRANSFER_BYTES, SMALL_WRITE_BYTES};
@@ -216,7 +216,7 @@ impl Relay<'_> {
 }
 
 /// An event may hold several tokens, and only running counts say how many.
-fn output_so_far(progress: &Progress) -> u64 {
+fn output_so_far(progress: &StreamProgress) -> u64 {
     match progress.running.output_tokens() {
         Some(tokens) if progress.tally.events > 0 => tokens.max(1),
         _ => progress.tally.events,

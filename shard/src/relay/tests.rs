@@ -32,7 +32,7 @@ use crate::reporting::journal::{Journal, OnFailure};
 use crate::reporting::record::{AttemptEnd, Outcome, Part, Record};
 use crate::settings::Limits;
 use crate::table::Table;
-use crate::table::alias::Alias;
+use crate::table::alias::{Alias, AliasSide};
 use crate::table::pool::{Adapter, Dispatch, Endpoint, Model, Peer, Pool, Replicas};
 use crate::table::tenant::{Caller, Tenant};
 use crate::table::waiting::WaitingRoom;
@@ -418,7 +418,7 @@ fn table(naming: Naming, models: &[Arc<Model>]) -> Table {
         Naming::Spread => (models, &[][..]),
     };
     let alias = Alias {
-        sides: sides.iter().map(|model| (Arc::clone(model), 1.0)).collect(),
+        sides: sides.iter().map(|model| AliasSide { model: Arc::clone(model), weight: 1.0 }).collect(),
         fallback: fallback.to_vec(),
         defaults: Defaults::new(json!({"temperature": ALIAS_TEMPERATURE}).as_object().unwrap()),
     };

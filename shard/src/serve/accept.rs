@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use super::request;
 use super::shard::Shard;
 use crate::api::error::Code;
-use crate::gateway::{Gateway, Message, Phase, ShardHandle};
+use crate::gateway::{Gateway, Phase, ShardHandle, ShardMessage};
 use crate::io::runtime::{self, Listener, Runtime};
 use crate::reporting::stats::Stats;
 use crate::settings::Driver;
@@ -86,7 +86,7 @@ fn place(shard: &Rc<Shard>, mut stream: TcpStream) {
         && !std::ptr::eq(other, own)
         && other.claim()
     {
-        let Err(Message::Connection(returned)) = other.send(Message::Connection(stream)) else { return };
+        let Err(ShardMessage::Connection(returned)) = other.send(ShardMessage::Connection(stream)) else { return };
         other.connections.fetch_sub(1, Relaxed);
         stream = returned;
     }
@@ -128,12 +128,12 @@ async fn read_inbox(shard: &Rc<Shard>) {
         shard.phase.set(shard.gateway.phase());
         while let Some(message) = shard.handle().inbox.pop() {
             match message {
-                Message::Connection(stream) => serve(shard, stream),
-                Message::Recall(count, sender) => {
+                ShardMessage::Connection(stream) => serve(shard, stream),
+                ShardMessage::Recall(count, sender) => {
                     let records = shard.latest.borrow().iter().rev().take(count).cloned().collect();
                     let _ = sender.send(records);
                 }
-                Message::Report(sender) => {
+                ShardMessage::Report(sender) => {
                     let cpu_time = rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);
                     let cpu_time = cpu_time.try_into().unwrap_or_default();
                     let _ = sender.send(Stats { cpu_time, ..shard.stats.borrow().clone() });

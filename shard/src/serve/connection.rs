@@ -14,7 +14,7 @@ use crate::api::error::{ApiError, Code};
 use crate::gateway::Phase;
 use crate::io::runtime::{self, Alarm};
 use crate::io::socket::{self, Input, MAX_TRANSFER_BYTES, Output, Pieces};
-use crate::io::tls::Session;
+use crate::io::tls::TlsSession;
 use crate::relay::{Left, Stop};
 use crate::settings::Limits;
 use crate::wire::proxy;
@@ -65,7 +65,7 @@ impl<'s> Connection<'s> {
             connection.read_proxy_header(deadline).await?;
         }
         if let Some(config) = table.tls.clone() {
-            let session = Session::new(rustls::ServerConnection::new(config).map_err(|_| Left)?);
+            let session = TlsSession::new(rustls::ServerConnection::new(config).map_err(|_| Left)?);
             let handshake = socket::secure(&mut connection.input, &mut connection.output, session);
             let outcome = connection.alarm.limit(deadline, handshake).await.ok_or(Left)?;
             if let Err(error) = outcome {
@@ -84,7 +84,7 @@ impl<'s> Connection<'s> {
             }
             match proxy::read_header(self.input.received()) {
                 Ok(None) => {}
-                Ok(Some((source, length))) => {
+                Ok(Some(proxy::ProxyHeader { source, length })) => {
                     self.input.consume(length);
                     self.peer = source.unwrap_or(self.peer);
                     return Ok(());

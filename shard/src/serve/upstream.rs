@@ -12,7 +12,7 @@ use ahash::AHashMap;
 use crate::api::error::{ApiError, Code};
 use crate::io::runtime::{self, Alarm};
 use crate::io::socket::{self, Input, Output, Pieces, is_exhaustion};
-use crate::io::tls::Session;
+use crate::io::tls::TlsSession;
 use crate::settings::ShardSettings;
 use crate::table::pool::Peer;
 use crate::vllm::MAX_IDLE;
@@ -67,7 +67,7 @@ impl Upstream {
         let halves = runtime::connect(peer.address).await?;
         let (mut input, mut output) = socket::open(halves, settings.replica_buffer, settings)?;
         if let Some((config, name)) = peer.tls.clone() {
-            let session = Session::new(rustls::ClientConnection::new(config, name).map_err(io::Error::other)?);
+            let session = TlsSession::new(rustls::ClientConnection::new(config, name).map_err(io::Error::other)?);
             socket::secure(&mut input, &mut output, session).await?;
         }
         let body = BodyDecoder::new(Framing::Length(0));

@@ -11,10 +11,16 @@ use crate::api::defaults::Defaults;
 use crate::reporting::record::Lack;
 
 pub struct Alias {
-    /// Each with its weight, which is above zero.
-    pub sides: Vec<(Arc<Model>, f64)>,
+    pub sides: Vec<AliasSide>,
     pub fallback: Vec<Arc<Model>>,
     pub defaults: Defaults,
+}
+
+/// One of the pools over which an alias spreads requests.
+pub struct AliasSide {
+    pub model: Arc<Model>,
+    /// Above zero.
+    pub weight: f64,
 }
 
 /// Where a request may still go, in order.
@@ -27,19 +33,19 @@ pub struct Spares {
 
 impl Alias {
     pub fn side_models(&self) -> impl Iterator<Item = &Arc<Model>> {
-        self.sides.iter().map(|(model, _)| model)
+        self.sides.iter().map(|side| &side.model)
     }
 
     /// By weighted rendezvous hashing, so that a change of weights moves no more conversations than it must.
     pub fn choose(&self, conversation: u64, tenant: &Tenant) -> Option<(Arc<Model>, Spares)> {
-        let distance = |(model, weight): &&(Arc<Model>, f64)| {
-            let hash = xxh3_64_with_seed(model.pool.name.as_bytes(), conversation);
+        let distance = |side: &AliasSide| {
+            let hash = xxh3_64_with_seed(side.model.pool.name.as_bytes(), conversation);
             let uniform = hash as f64 / u64::MAX as f64;
-            -uniform.ln() / weight
+            -uniform.ln() / side.weight
         };
-        let mut sides = Vec::from_iter(self.sides.iter().filter(|(model, _)| model.is_open_to(tenant)));
+        let mut sides = Vec::from_iter(self.sides.iter().filter(|side| side.model.is_open_to(tenant)));
         sides.sort_by(|a, b| distance(a).total_cmp(&distance(b)));
-        let mut sides = sides.into_iter().map(|(model, _)| Arc::clone(model));
+        let mut sides = sides.into_iter().map(|side| Arc::clone(&side.model));
         let own = sides.next()?;
         let fallback =
             self.fallback.iter().filter(|model| model.is_open_to(tenant) && model.pool.name != own.pool.name);

@@ -10,14 +10,14 @@ use scheduler::request::Request;
 use scheduler::router::{Grant, Refusal};
 use scopeguard::ScopeGuard;
 
-pub type Reply = oneshot::Sender<Result<Grant, Refusal>>;
+pub type TicketReply = oneshot::Sender<Result<Grant, Refusal>>;
 
 /// A connection has one ticket at a time and wakes are merged, which bounds the channel.
-pub enum Message {
+pub enum QueueMessage {
     Ticket {
         number: u64,
         request: Box<Request>,
-        reply: Reply,
+        reply: TicketReply,
     },
     Cancel {
         number: u64,
@@ -29,12 +29,12 @@ pub enum Message {
 }
 
 pub struct WaitingRoom {
-    queue: Sender<Message>,
+    queue: Sender<QueueMessage>,
     next_number: AtomicU64,
 }
 
 impl WaitingRoom {
-    pub fn new(queue: Sender<Message>) -> Self {
+    pub fn new(queue: Sender<QueueMessage>) -> Self {
         Self { queue, next_number: AtomicU64::new(0) }
     }
 
@@ -42,18 +42,18 @@ impl WaitingRoom {
     pub async fn wait(&self, request: Box<Request>) -> Result<Grant, Refusal> {
         let number = self.next_number.fetch_add(1, Relaxed);
         let (reply, outcome) = oneshot::channel();
-        self.send(Message::Ticket { number, request, reply });
-        let cancel_on_drop = scopeguard::guard((), |()| self.send(Message::Cancel { number }));
+        self.send(QueueMessage::Ticket { number, request, reply });
+        let cancel_on_drop = scopeguard::guard((), |()| self.send(QueueMessage::Cancel { number }));
         let outcome = outcome.await;
         ScopeGuard::into_inner(cancel_on_drop);
         outcome.unwrap_or(Err(Refusal::NoHealthyReplica))
     }
 
     pub fn wake(&self) {
-        self.send(Message::Wake);
+        self.send(QueueMessage::Wake);
     }
 
-    fn send(&self, message: Message) {
+    fn send(&self, message: QueueMessage) {
         // The queue runs until we close it.
         let _ = self.queue.send(message);
     }
@@ -61,6 +61,6 @@ impl WaitingRoom {
 
 impl Drop for WaitingRoom {
     fn drop(&mut self) {
-        self.send(Message::Close);
+        self.send(QueueMessage::Close);
     }
 }

@@ -41,20 +41,20 @@ const HARMLESS: &str = "allowed_token_ids bad_words dimensions embed_dtype enabl
     messages.audio messages.author messages.channel messages.content_type messages.function_call messages.recipient";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Class {
+pub enum FieldClass {
     Counted,
     Dropped,
     Harmless,
 }
 
-pub fn class_of(field: &str) -> Option<Class> {
+pub fn class_of(field: &str) -> Option<FieldClass> {
     let is_in = |list: &str| list.split(' ').any(|name| name == field);
     if is_in(COUNTED) {
-        Some(Class::Counted)
+        Some(FieldClass::Counted)
     } else if is_in(STATEFUL) || WITHHELD_FIELDS.contains(&field) {
-        Some(Class::Dropped)
+        Some(FieldClass::Dropped)
     } else if is_in(HARMLESS) {
-        Some(Class::Harmless)
+        Some(FieldClass::Harmless)
     } else {
         None
     }

@@ -4,7 +4,7 @@ mod fields;
 
 use std::time::Duration;
 
-pub use self::fields::{Class, WITHHELD_FIELDS, class_of};
+pub use self::fields::{FieldClass, WITHHELD_FIELDS, class_of};
 
 /// Engine controls that clients may not set. A name that ends in `-` stands for every name that starts so.
 pub const WITHHELD_HEADERS: [&str; 4] = ["x-vllm-", RANK_HEADER, SESSION_HEADER, "endpoint-load-metrics-format"];

@@ -46,28 +46,43 @@ fn read_address(member: &[u8]) -> Option<IpAddr> {
     }
 }
 
-/// The source in a PROXY header of either version, and the header's length, or `None` if more is needed.
-/// A proxy's own health check names no source.
-pub fn read_header(bytes: &[u8]) -> Result<Option<(Option<IpAddr>, usize)>, Malformed> {
+#[derive(Debug, PartialEq)]
+pub struct ProxyHeader {
+    /// A proxy's own health check names none.
+    pub source: Option<IpAddr>,
+    pub length: usize,
+}
+
+/// The PROXY header of either version at the start of `bytes`, or `None` if more is needed.
+pub fn read_header(bytes: &[u8]) -> Result<Option<ProxyHeader>, Malformed> {
     // The library takes a text header that is cut short for a wrong one.
     if bytes.len() <= MAX_TEXT_HEADER_BYTES && !bytes.contains(&b'\n') {
         return Ok(None);
     }
-    let (source, length) = match HeaderResult::parse(bytes) {
-        HeaderResult::V2(partial) if partial.is_incomplete() => return Ok(None),
-        HeaderResult::V1(Ok(v1::Header { header, addresses })) => match addresses {
-            v1::Addresses::Tcp4(pair) => (Some(pair.source_address.into()), header.len()),
-            v1::Addresses::Tcp6(pair) => (Some(pair.source_address.into()), header.len()),
-            v1::Addresses::Unknown => (None, header.len()),
-        },
-        HeaderResult::V2(Ok(v2::Header { header, command, addresses, .. })) => match (command, addresses) {
-            (v2::Command::Proxy, v2::Addresses::IPv4(pair)) => (Some(pair.source_address.into()), header.len()),
-            (v2::Command::Proxy, v2::Addresses::IPv6(pair)) => (Some(pair.source_address.into()), header.len()),
-            _ => (None, header.len()),
-        },
-        _ => return Err(Malformed("a trusted proxy sent no PROXY header")),
-    };
-    Ok(Some((source.as_ref().map(IpAddr::to_canonical), length)))
+    match HeaderResult::parse(bytes) {
+        HeaderResult::V1(Ok(text)) => Ok(Some(ProxyHeader { source: text_source(&text), length: text.header.len() })),
+        HeaderResult::V2(Ok(binary)) => {
+            Ok(Some(ProxyHeader { source: binary_source(&binary), length: binary.header.len() }))
+        }
+        HeaderResult::V2(partial) if partial.is_incomplete() => Ok(None),
+        _ => Err(Malformed("a trusted proxy sent no PROXY header")),
+    }
+}
+
+fn text_source(header: &v1::Header) -> Option<IpAddr> {
+    match header.addresses {
+        v1::Addresses::Tcp4(pair) => Some(pair.source_address.into()),
+        v1::Addresses::Tcp6(pair) => Some(pair.source_address.to_canonical()),
+        v1::Addresses::Unknown => None,
+    }
+}
+
+fn binary_source(header: &v2::Header) -> Option<IpAddr> {
+    match (header.command, header.addresses) {
+        (v2::Command::Proxy, v2::Addresses::IPv4(pair)) => Some(pair.source_address.into()),
+        (v2::Command::Proxy, v2::Addresses::IPv6(pair)) => Some(pair.source_address.to_canonical()),
+        _ => None,
+    }
 }
 
 #[cfg(test)]
@@ -97,7 +112,8 @@ mod tests {
                 assert_eq!(read_header(&header[..cut]), Ok(None), "{cut}");
             }
             let with_more = [header, b"\x16\x03\xff"].concat();
-            assert_eq!(read_header(&with_more), Ok(Some(("192.0.2.1".parse().ok(), header.len()))));
+            let expected = ProxyHeader { source: "192.0.2.1".parse().ok(), length: header.len() };
+            assert_eq!(read_header(&with_more), Ok(Some(expected)));
         }
         assert!(read_header(b"GET / HTTP/1.1\r\n").is_err());
     }
