@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use crate::rig::{self, Connection, Gateway, MODEL, Replicas, Rig, address, tenant_key, tenant_keys};
+use crate::rig::{self, Connection, GatewayProcess, MODEL, Rig, SimProcess, address, tenant_key, tenant_keys};
 
 const MIB: usize = 1 << 20;
 const CHAT: &str = "/v1/chat/completions";
@@ -68,7 +68,7 @@ pub fn run(args: &rig::Args) -> Result<()> {
     Ok(())
 }
 
-fn start(rig: &Rig, replicas: &Replicas, max_buffered: &str) -> Result<Gateway> {
+fn start(rig: &Rig, replicas: &SimProcess, max_buffered: &str) -> Result<GatewayProcess> {
     let mut config = rig.config(&replicas.urls, &tenant_keys(2));
     config.extend(toml::toml! { limits = { max_buffered = max_buffered } });
     let gateway = rig.gateway(&config)?;
@@ -131,7 +131,7 @@ fn send(url: &str, request: &str) -> Result<u16> {
     connection.read_head()
 }
 
-fn peak(gateway: &Gateway, work: impl Fn(&str) -> Result<u16>) -> Result<f64> {
+fn peak(gateway: &GatewayProcess, work: impl Fn(&str) -> Result<u16>) -> Result<f64> {
     let process = gateway.child.process();
     // Taking the peak starts a new one.
     process.take_peak_bytes()?;
@@ -141,7 +141,7 @@ fn peak(gateway: &Gateway, work: impl Fn(&str) -> Result<u16>) -> Result<f64> {
 }
 
 /// Repeats `probe` for as long as `large` is under way.
-fn longest_wait(gateway: &Gateway, probe: &str, large: &str) -> Result<f64> {
+fn longest_wait(gateway: &GatewayProcess, probe: &str, large: &str) -> Result<f64> {
     let is_done = AtomicBool::new(false);
     let mut longest = Duration::ZERO;
     let url = gateway.url.as_str();

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use shard::reporting::stats::Stats;
 
 use super::targets::{self, Facts, Targets};
-use super::window::{Sample, Window};
+use super::window::{Window, WindowSample};
 use super::{Admin, Failure};
 
 const INTERVAL: Duration = Duration::from_secs(5);
@@ -33,16 +33,16 @@ pub struct Recent {
 /// Both are oldest first.
 #[derive(Default)]
 struct RecentLists {
-    samples: VecDeque<Arc<Sample>>,
+    samples: VecDeque<Arc<WindowSample>>,
     points: VecDeque<Point>,
 }
 
 impl Recent {
-    pub(super) fn samples(&self) -> Vec<Arc<Sample>> {
+    pub(super) fn samples(&self) -> Vec<Arc<WindowSample>> {
         self.lock().samples.iter().cloned().collect()
     }
 
-    fn push(&self, sample: Arc<Sample>, point: Point) {
+    fn push(&self, sample: Arc<WindowSample>, point: Point) {
         let mut lists = self.lock();
         if lists.samples.len() == MAX_SAMPLES {
             lists.samples.pop_front();
@@ -74,7 +74,7 @@ pub async fn keep_up(admin: &Admin) {
 }
 
 fn take_sample(admin: &Admin, reports: &[Stats]) {
-    let window = Window::new(admin.recent.samples(), Sample::new(&admin.running, reports));
+    let window = Window::new(admin.recent.samples(), WindowSample::new(&admin.running, reports));
     let mut point = Point::new();
     for pool in admin.running.fleet.pools() {
         let facts = Facts::gather(&pool, &window, &admin.running);

@@ -15,8 +15,8 @@ use super::Admin;
 use crate::config::Mistake;
 use crate::tenants::changes::Rejection;
 
-type Reply = Result<Json<Value>, Rejection>;
-type Name = Result<Path<String>, PathRejection>;
+type ApiReply = Result<Json<Value>, Rejection>;
+type NameInPath = Result<Path<String>, PathRejection>;
 type Body = Result<Bytes, BytesRejection>;
 
 #[derive(serde::Deserialize)]
@@ -33,17 +33,17 @@ pub fn routes() -> Router<Arc<Admin>> {
         .route("/tenants/{name}", put(set_tenant).patch(set_tenant).delete(remove_tenant))
 }
 
-async fn list_keys(State(admin): State<Arc<Admin>>, query: Result<Query<KeysQuery>, QueryRejection>) -> Reply {
+async fn list_keys(State(admin): State<Arc<Admin>>, query: Result<Query<KeysQuery>, QueryRejection>) -> ApiReply {
     let Query(KeysQuery { tenant }) = query.map_err(|error| invalid("query", error))?;
     Ok(Json(admin.running.tenants.list_keys(tenant.as_deref())))
 }
 
-async fn add_key(State(admin): State<Arc<Admin>>, body: Body) -> Reply {
+async fn add_key(State(admin): State<Arc<Admin>>, body: Body) -> ApiReply {
     let request = read(body)?;
     run_to_end(async move { admin.running.tenants.add_key(&request).await }).await
 }
 
-async fn revoke_key(State(admin): State<Arc<Admin>>, id: Name) -> Reply {
+async fn revoke_key(State(admin): State<Arc<Admin>>, id: NameInPath) -> ApiReply {
     let Path(id) = id.map_err(|error| invalid("key_id", error))?;
     run_to_end(async move { admin.running.tenants.revoke_key(&id).await }).await
 }
@@ -52,20 +52,20 @@ async fn list_tenants(State(admin): State<Arc<Admin>>) -> Json<Value> {
     Json(admin.running.tenants.list_tenants())
 }
 
-async fn set_tenant(State(admin): State<Arc<Admin>>, method: Method, name: Name, body: Body) -> Reply {
+async fn set_tenant(State(admin): State<Arc<Admin>>, method: Method, name: NameInPath, body: Body) -> ApiReply {
     let Path(name) = name.map_err(|error| invalid("name", error))?;
     let table = read(body)?;
     let replaces_all = method == Method::PUT;
     run_to_end(async move { admin.running.tenants.set_tenant(&name, &table, replaces_all).await }).await
 }
 
-async fn remove_tenant(State(admin): State<Arc<Admin>>, name: Name) -> Reply {
+async fn remove_tenant(State(admin): State<Arc<Admin>>, name: NameInPath) -> ApiReply {
     let Path(name) = name.map_err(|error| invalid("name", error))?;
     run_to_end(async move { admin.running.tenants.remove_tenant(&name).await }).await
 }
 
 /// A caller that hangs up must not leave a change stored but not logged.
-async fn run_to_end(change: impl Future<Output = Result<Value, Rejection>> + Send + 'static) -> Reply {
+async fn run_to_end(change: impl Future<Output = Result<Value, Rejection>> + Send + 'static) -> ApiReply {
     match tokio::spawn(change).await {
         Ok(outcome) => outcome.map(Json),
         Err(error) => Err(Rejection::Failed(error.into())),

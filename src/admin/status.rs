@@ -16,7 +16,7 @@ use shard::reporting::stats::{Durations, PoolStats, Stats};
 use shard::table::tenant::Tenant;
 
 use super::targets::{self, Facts};
-use super::window::{Sample, Window, reported};
+use super::window::{Window, WindowSample, reported};
 use super::{Admin, Failure, summary};
 use crate::fleet::{EngineState, PoolState, ReplicaState, TokenizerState};
 use crate::millis;
@@ -28,7 +28,7 @@ pub async fn page(State(admin): State<Arc<Admin>>) -> Result<Json<Value>, Failur
     // Taken first, so that no sample is newer than the reports.
     let past = admin.recent.samples();
     let reports = admin.reports().await?;
-    let window = Window::new(past, Sample::new(&admin.running, &reports));
+    let window = Window::new(past, WindowSample::new(&admin.running, &reports));
     let total = &window.last.total;
     let config = admin.running.config();
     let shards: Vec<_> =

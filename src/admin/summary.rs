@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use shard::api::error::Code;
 
 use super::Admin;
-use super::targets::{self, Facts, Verdict, VerdictState};
+use super::targets::{self, Facts, TargetVerdict, VerdictState};
 use super::window::Window;
 use crate::fleet::ReplicaState;
 
@@ -61,7 +61,7 @@ fn describe_misses(pools: &[Facts]) -> Option<String> {
 
 /// Cost and occupancy are left out, since no client suffers from them.
 fn count_misses(facts: &Facts) -> usize {
-    let is_missed = |verdict: &Verdict| verdict.state == VerdictState::Missed;
+    let is_missed = |verdict: &TargetVerdict| verdict.state == VerdictState::Missed;
     let pool = targets::judge(facts);
     let tiers = targets::judge_tiers(facts);
     let mut count = 0;

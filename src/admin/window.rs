@@ -20,7 +20,7 @@ use crate::table::Running;
 
 /// What was counted within a window.
 #[derive(Default)]
-pub struct Traffic {
+pub struct RecentTraffic {
     pub requests: u64,
     pub output_tokens: u64,
     pub queue_time: Durations,
@@ -32,12 +32,12 @@ pub struct Traffic {
 }
 
 /// The counters at one moment.
-pub struct Sample {
+pub struct WindowSample {
     time: Instant,
     pub total: Stats,
     shards: Vec<ShardCounts>,
     tenants: BTreeMap<Arc<str>, TenantCounts>,
-    pools: BTreeMap<Arc<str>, Gauges>,
+    pools: BTreeMap<Arc<str>, PoolGauges>,
     /// By the engine's name.
     lookups: BTreeMap<String, CacheLookups>,
     failings: BTreeMap<EngineId, Counts>,
@@ -57,7 +57,7 @@ struct CacheLookups {
 
 /// Of a pool's replicas in rotation.
 #[derive(Clone, Default)]
-pub struct Gauges {
+pub struct PoolGauges {
     /// The mean of those that report it.
     pub kv_usage: Option<f64>,
     /// This gateway's own.
@@ -77,7 +77,7 @@ pub struct TenantCounts {
     pub charged_tokens: u64,
 }
 
-impl Sample {
+impl WindowSample {
     pub fn new(running: &Running, reports: &[Stats]) -> Self {
         let mut total = super::total(reports);
         total.decisions.clear();
@@ -100,7 +100,7 @@ impl Sample {
     }
 
     fn add_pool(&mut self, pool: &PoolState) {
-        self.pools.insert(Arc::clone(&pool.name), Gauges::read(pool));
+        self.pools.insert(Arc::clone(&pool.name), PoolGauges::read(pool));
         for replica in &pool.lock().replicas {
             for engine in &replica.engines {
                 if let Some(scrape) = reported(replica, engine)
@@ -136,7 +136,7 @@ impl TenantCounts {
     }
 }
 
-impl Gauges {
+impl PoolGauges {
     fn read(pool: &PoolState) -> Self {
         let mut gauges = Self::default();
         let mut kv_usages = Vec::new();
@@ -173,21 +173,21 @@ pub fn reported<'a>(replica: &ReplicaState, engine: &'a EngineState) -> Option<&
 
 pub struct Window {
     /// Oldest first, and ending with `last`.
-    samples: Vec<Arc<Sample>>,
-    pub last: Arc<Sample>,
+    samples: Vec<Arc<WindowSample>>,
+    pub last: Arc<WindowSample>,
     /// Never zero.
     pub seconds: f64,
 }
 
 impl Window {
-    pub fn new(mut samples: Vec<Arc<Sample>>, last: Sample) -> Self {
+    pub fn new(mut samples: Vec<Arc<WindowSample>>, last: WindowSample) -> Self {
         let last = Arc::new(last);
         samples.push(Arc::clone(&last));
         let seconds = (last.time - samples[0].time).as_secs_f64().max(1e-3);
         Self { samples, last, seconds }
     }
 
-    fn first(&self) -> &Sample {
+    fn first(&self) -> &WindowSample {
         &self.samples[0]
     }
 
@@ -221,7 +221,7 @@ impl Window {
         }
     }
 
-    pub fn traffic(&self, pool: &str) -> Traffic {
+    pub fn traffic(&self, pool: &str) -> RecentTraffic {
         let idle = PoolStats::default();
         let now = self.last.total.pools.get(pool).unwrap_or(&idle);
         let then = self.first().total.pools.get(pool).unwrap_or(&idle);
@@ -242,10 +242,10 @@ impl Window {
     }
 
     /// The means over the window, but the longest delay.
-    pub fn gauges(&self, pool: &str) -> Gauges {
+    pub fn gauges(&self, pool: &str) -> PoolGauges {
         let all = || self.samples.iter().filter_map(|sample| sample.pools.get(pool));
-        let mean_of = |gauge: fn(&Gauges) -> Option<f64>| mean(&Vec::from_iter(all().filter_map(gauge)));
-        Gauges {
+        let mean_of = |gauge: fn(&PoolGauges) -> Option<f64>| mean(&Vec::from_iter(all().filter_map(gauge)));
+        PoolGauges {
             kv_usage: mean_of(|gauges| gauges.kv_usage),
             sequences: mean_of(|gauges| Some(gauges.sequences)).unwrap_or(0.0),
             foreign_sequences: mean_of(|gauges| Some(gauges.foreign_sequences)).unwrap_or(0.0),
@@ -272,7 +272,7 @@ impl Window {
     }
 }
 
-fn traffic_between(then: &PoolStats, now: &PoolStats) -> Traffic {
+fn traffic_between(then: &PoolStats, now: &PoolStats) -> RecentTraffic {
     let mut tiers = BTreeMap::new();
     for (name, now) in &now.tiers {
         let recent = match then.tiers.get(name) {
@@ -288,7 +288,7 @@ fn traffic_between(then: &PoolStats, now: &PoolStats) -> Traffic {
             unserved.insert(*cause, recent);
         }
     }
-    Traffic {
+    RecentTraffic {
         requests: now.requests.values().sum::<u64>() - then.requests.values().sum::<u64>(),
         output_tokens: now.output_tokens - then.output_tokens,
         queue_time: now.queue_time.since(&then.queue_time),
@@ -320,8 +320,8 @@ fn mean(values: &[f64]) -> Option<f64> {
 pub mod tests {
     use super::*;
 
-    pub fn sample(total: &Stats, queries: u64, hits: u64) -> Sample {
-        Sample {
+    pub fn sample(total: &Stats, queries: u64, hits: u64) -> WindowSample {
+        WindowSample {
             time: Instant::now(),
             total: total.clone(),
             shards: Vec::new(),

@@ -79,7 +79,7 @@ pub fn tenant_name(index: u32) -> String {
 
 impl Rig {
     /// One process of `expediter sim`, with more of its flags in `flags`.
-    pub fn replicas(&self, count: usize, flags: &[&str]) -> Result<Replicas> {
+    pub fn replicas(&self, count: usize, flags: &[&str]) -> Result<SimProcess> {
         let mut sim = Command::new(&self.program);
         sim.args(["sim", "--replicas", &count.to_string()]).args(flags);
         for (flag, default) in [("--listen", ANY_PORT), ("--model", MODEL)] {
@@ -92,11 +92,11 @@ impl Rig {
         for _ in 0..count {
             urls.push(child.announced("listening on ")?);
         }
-        Ok(Replicas { urls, child })
+        Ok(SimProcess { urls, child })
     }
 
     /// Replicas that count prompts with the gateway's tokenizer.
-    pub fn tokenizing_replicas(&self, count: usize, flags: &[&str]) -> Result<Replicas> {
+    pub fn tokenizing_replicas(&self, count: usize, flags: &[&str]) -> Result<SimProcess> {
         let mut flags = flags.to_vec();
         if let Some(folder) = &self.tokenizer_folder {
             flags.extend(["--tokenizer", folder]);
@@ -137,7 +137,7 @@ impl Rig {
     }
 
     /// Returns once the gateway is ready. It listens on free ports, and keeps a journal.
-    pub fn gateway(&self, config: &Table) -> Result<Gateway> {
+    pub fn gateway(&self, config: &Table) -> Result<GatewayProcess> {
         let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
         write_config(folder.path(), config)?;
         let mut serve = Command::new(&self.program);
@@ -147,7 +147,7 @@ impl Rig {
         let admin_url = child.announced("admin on ")?;
         let admin = Target::find(&admin_url)?;
         child.wait_until(|| admin.get("/readyz", None))?;
-        Ok(Gateway { url, admin_url, admin, child, folder })
+        Ok(GatewayProcess { url, admin_url, admin, child, folder })
     }
 
     /// Starts a gateway, or a proxy that it is compared with.
@@ -164,19 +164,19 @@ impl Rig {
 }
 
 /// One process of `expediter sim`, which ends when this is dropped.
-pub struct Replicas {
+pub struct SimProcess {
     pub urls: Vec<String>,
     pub child: Child,
 }
 
-impl Replicas {
+impl SimProcess {
     /// For a load that goes round the gateway.
     pub fn targets(&self) -> Result<Vec<Target>> {
         self.urls.iter().map(|url| Target::find(url)).collect()
     }
 }
 
-pub struct Gateway {
+pub struct GatewayProcess {
     pub url: String,
     pub admin_url: String,
     admin: Target,
@@ -184,7 +184,7 @@ pub struct Gateway {
     folder: TempDir,
 }
 
-impl Gateway {
+impl GatewayProcess {
     /// For the gateway's next reload or upgrade.
     pub fn write_config(&self, config: &Table) -> Result<()> {
         write_config(self.folder.path(), config)

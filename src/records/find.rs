@@ -17,7 +17,7 @@ use shard::reporting::record::time_in;
 
 use super::files;
 use super::line::{LINE_START, Line, MAX_LINE_BYTES};
-use super::report::period::Period;
+use super::report::period::TimeRange;
 use super::segment::opened_at;
 
 const HOUR: SignedDuration = SignedDuration::from_hours(1);
@@ -68,7 +68,7 @@ impl Filter {
     }
 
     fn has_time_of(&self, line: &Line) -> bool {
-        let period = Period { from: self.from, to: self.to };
+        let period = TimeRange { from: self.from, to: self.to };
         let end: Timestamp = line.time.parse().unwrap_or_default();
         let start = end.checked_sub(SignedDuration::from_millis(line.duration_ms as i64));
         period.contains(end) || start.is_ok_and(|start| period.contains(start))
@@ -106,11 +106,11 @@ impl Filter {
     }
 
     /// When the requests that match are likely to have ended.
-    fn likely_ends(&self) -> Period {
+    fn likely_ends(&self) -> TimeRange {
         let usual_end = |start: Timestamp| start.checked_add(USUAL_LENGTH).ok();
         match self.start_by_id() {
-            Some(start) => Period { from: Some(start), to: usual_end(start) },
-            None => Period { from: self.from, to: self.to.and_then(usual_end) },
+            Some(start) => TimeRange { from: Some(start), to: usual_end(start) },
+            None => TimeRange { from: self.from, to: self.to.and_then(usual_end) },
         }
     }
 
@@ -161,7 +161,7 @@ pub fn search(journals: &[PathBuf], filter: &Filter, deadline: Option<Instant>) 
 }
 
 /// With a start, those that were opened nearest to it come first, and otherwise the latest.
-fn likely_segments(mut paths: Vec<PathBuf>, ends: Period) -> Vec<PathBuf> {
+fn likely_segments(mut paths: Vec<PathBuf>, ends: TimeRange) -> Vec<PathBuf> {
     paths.retain(|path| may_hold(path, ends));
     let start = ends.from.unwrap_or(Timestamp::MAX);
     paths.sort_by_cached_key(|path| match opened(path) {
@@ -180,7 +180,7 @@ fn changed(segment: &Path) -> Option<Timestamp> {
     Timestamp::try_from(time).ok()
 }
 
-fn may_hold(segment: &Path, ends: Period) -> bool {
+fn may_hold(segment: &Path, ends: TimeRange) -> bool {
     // A file with another kind of name may hold anything.
     let Some(opened) = opened(segment) else { return true };
     let hour_end = Timestamp::from_second((opened.as_second() / 3600 + 1) * 3600).unwrap_or(Timestamp::MAX);
@@ -191,7 +191,7 @@ fn may_hold(segment: &Path, ends: Period) -> bool {
 }
 
 /// Spares most lines their parsing.
-fn is_near(line: &[u8], ends: Period) -> bool {
+fn is_near(line: &[u8], ends: TimeRange) -> bool {
     let Some(time) = time_of(line) else { return true };
     ends.from.is_none_or(|from| from <= time + WRITING) && ends.to.is_none_or(|to| time < to)
 }

@@ -11,7 +11,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 use toml::{Table, toml};
 
-use crate::rig::{self, ANY_PORT, Connection, Gateway, Redis, Replicas, Rig, tenant_keys};
+use crate::rig::{self, ANY_PORT, Connection, GatewayProcess, Redis, Rig, SimProcess, tenant_keys};
 
 pub const TENANTS: u32 = 4;
 pub const REPLICAS: usize = 8;
@@ -31,7 +31,7 @@ pub enum Loss {
 /// What else happens while a replica is lost.
 #[derive(Clone, Copy, Debug)]
 pub enum Trouble {
-    /// It comes back empty.
+    /// Redis comes back empty.
     RedisGone,
     /// To a file in which one replica is missing, and the one that was missing is back.
     Reload,
@@ -44,9 +44,9 @@ pub struct Cluster<'a> {
     /// So many of the first replicas.
     prefillers: usize,
     /// A process for each.
-    replicas: Vec<Replicas>,
+    replicas: Vec<SimProcess>,
     pub redis: Redis,
-    pub gateway: Gateway,
+    pub gateway: GatewayProcess,
     /// The gateway's process. After an upgrade it is no child of ours.
     pub serving: Process,
     pub replaced: Vec<Process>,
@@ -158,12 +158,12 @@ pub fn replica_rows(status: &Value) -> impl Iterator<Item = &Value> {
 }
 
 /// With a TTFT, there is time for a fault to hit each leg of a split.
-fn start_replica(rig: &Rig, address: &str, has_ttft: bool) -> Result<Replicas> {
+fn start_replica(rig: &Rig, address: &str, has_ttft: bool) -> Result<SimProcess> {
     let flags = if has_ttft { &["--ttft", "300ms", "--kv-tokens", "1048576"][..] } else { &["--kv-tokens", "65536"] };
     rig.replicas(1, &[&["--listen", address, "--fixed-pace", "2ms"], flags].concat())
 }
 
-fn urls(replicas: &[Replicas]) -> Vec<String> {
+fn urls(replicas: &[SimProcess]) -> Vec<String> {
     replicas.iter().map(|replica| replica.urls[0].clone()).collect()
 }
 

@@ -13,7 +13,7 @@ use loadgen::workload::{Arrivals, Mix, Size, Source, Workload};
 
 use super::Args;
 use super::contender::{Contender, Proxy};
-use crate::rig::{MODEL, Replicas, Rig};
+use crate::rig::{MODEL, Rig, SimProcess};
 
 pub const REPLICAS: usize = 8;
 pub const PROMPT_TOKENS: u32 = 1_800;
@@ -66,7 +66,7 @@ impl<'a> Arena<'a> {
     }
 
     /// Replicas that send a token every `pace`, with real-sized metrics and KV room for `streams` of the usual size.
-    pub fn paced_replicas(&self, pace: Duration, streams: u32) -> Result<Replicas> {
+    pub fn paced_replicas(&self, pace: Duration, streams: u32) -> Result<SimProcess> {
         let kv_tokens = KV_TOKENS.max(streams.saturating_mul(2 * PROMPT_TOKENS) / REPLICAS as u32).to_string();
         let pace = format!("{}us", pace.as_micros());
         let flags = ["--fixed-pace", &pace, "--kv-tokens", &kv_tokens, "--max-model-len", "131072", "--pad-metrics"];
@@ -80,12 +80,12 @@ impl<'a> Arena<'a> {
         })
     }
 
-    pub fn start(&self, contender: Contender, replicas: &Replicas) -> Result<Proxy> {
+    pub fn start(&self, contender: Contender, replicas: &SimProcess) -> Result<Proxy> {
         Proxy::start(&self.rig, &self.installed, contender, &replicas.urls)
     }
 
     /// This build and any others, all with `config`, and then the chosen of `peers`.
-    pub fn line_up(&self, config: &toml::Table, peers: &[Contender], replicas: &Replicas) -> Result<Vec<Proxy>> {
+    pub fn line_up(&self, config: &toml::Table, peers: &[Contender], replicas: &SimProcess) -> Result<Vec<Proxy>> {
         let mut proxies = vec![Proxy::gateway(&self.rig, Contender::Expediter.name(), config)?];
         for program in &self.args.other_build {
             proxies.push(Proxy::other_build(&self.rig, program, config)?);

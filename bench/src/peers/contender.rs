@@ -11,7 +11,7 @@ use loadgen::load::{ApiKey, Target};
 use tempfile::TempDir;
 
 use super::install::{self, SMG_VERSION, VLLM_ROUTER_VERSION};
-use crate::rig::{self, Gateway, Rig, tenant_keys};
+use crate::rig::{self, GatewayProcess, Rig, tenant_keys};
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Contender {
@@ -64,7 +64,7 @@ pub struct Proxy {
 }
 
 enum Server {
-    Ours(Box<Gateway>),
+    Ours(Box<GatewayProcess>),
     Theirs { child: Child, _folder: TempDir },
 }
 
@@ -126,14 +126,14 @@ impl Proxy {
         Self::ours(rig.gateway(config)?, name, config)
     }
 
-    /// It is named by its path.
+    /// The proxy is named by its path.
     pub fn other_build(rig: &Rig, program: &Path, config: &toml::Table) -> Result<Self> {
         let rig = Rig { program: std::path::absolute(program)?, ..rig.clone() };
         let gateway = rig.gateway(config)?;
         Self::ours(gateway, program.display().to_string().leak(), config)
     }
 
-    fn ours(gateway: Gateway, name: &'static str, config: &toml::Table) -> Result<Self> {
+    fn ours(gateway: GatewayProcess, name: &'static str, config: &toml::Table) -> Result<Self> {
         let keys = keys(config["tenants"].as_table().map_or(0, |tenants| tenants.len() as u32))?;
         Ok(Self {
             name,

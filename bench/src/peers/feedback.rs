@@ -16,7 +16,7 @@ use super::arena::Arena;
 use super::contender::Proxy;
 use super::finding::{Bound, Finding};
 use super::routing::{SEED, TIMEOUT, percent, with_tier};
-use crate::rig::{Replicas, tenant_keys};
+use crate::rig::{SimProcess, tenant_keys};
 
 /// Admission has this long to notice that the load has risen.
 const SETTLING: Duration = Duration::from_secs(15);
@@ -115,7 +115,7 @@ fn beside_one_sick(arena: &Arena, sickness: Sickness) -> Result<Vec<Report>> {
     })
 }
 
-fn engines(arena: &Arena, count: usize, profile: &str) -> Result<Replicas> {
+fn engines(arena: &Arena, count: usize, profile: &str) -> Result<SimProcess> {
     arena.rig.tokenizing_replicas(count, &["--profile", profile])
 }
 

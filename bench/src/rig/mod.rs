@@ -9,7 +9,7 @@ use std::path::{self, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-pub use expediter::cli::rig::{ANY_PORT, Gateway, MODEL, Replicas, Rig, tenant_name};
+pub use expediter::cli::rig::{ANY_PORT, GatewayProcess, MODEL, Rig, SimProcess, tenant_name};
 use expediter::cli::rig::{DEFAULT_TOKENIZER, LoadedTokenizer, RigCpus, tokenizer_fallbacks};
 use host::{cpus, process};
 use loadgen::engine::Sickness;
@@ -67,7 +67,7 @@ pub fn tenant_keys(tenants: u32) -> Vec<String> {
 }
 
 /// Fails if the gateway has left out any of the work that it is being timed on.
-pub fn check_all_work_was_done(gateway: &Gateway) -> Result<()> {
+pub fn check_all_work_was_done(gateway: &GatewayProcess) -> Result<()> {
     let status = gateway.status()?;
     let fallbacks = tokenizer_fallbacks(&status)?;
     ensure!(fallbacks.is_empty(), "the gateway estimated prompts instead of tokenizing them: {fallbacks:?}");

@@ -12,7 +12,7 @@ use shard::limits::allowance::LIMITS;
 use shard::reporting::punctuality::Latency;
 use shard::reporting::stats::Durations;
 
-use crate::admin::window::{Gauges, Traffic, Window};
+use crate::admin::window::{PoolGauges, RecentTraffic, Window};
 use crate::config::usage::Cost;
 use crate::fleet::{EngineState, PoolState, ReplicaState};
 use crate::table::Running;
@@ -20,8 +20,8 @@ use crate::table::Running;
 #[derive(Default)]
 pub struct Facts {
     pub seconds: f64,
-    pub traffic: Traffic,
-    pub gauges: Gauges,
+    pub traffic: RecentTraffic,
+    pub gauges: PoolGauges,
     pub cache_hit_share: Option<f64>,
     /// Of the whole gateway.
     pub loop_delay: Durations,
@@ -85,7 +85,7 @@ impl Facts {
     }
 }
 
-fn out_of_reach(traffic: &Traffic, candidates: &[Candidate]) -> Vec<(Option<Arc<str>>, Latency)> {
+fn out_of_reach(traffic: &RecentTraffic, candidates: &[Candidate]) -> Vec<(Option<Arc<str>>, Latency)> {
     let mut targets = Vec::new();
     for (name, stats) in &traffic.tiers {
         for latency in Latency::ALL {

@@ -18,7 +18,7 @@ use shard::reporting::stats::TierStats;
 
 use self::causes::{Cause, Miss};
 pub use self::facts::Facts;
-use super::window::Traffic;
+use super::window::RecentTraffic;
 use crate::config::usage::Cost;
 use crate::millis;
 
@@ -52,15 +52,15 @@ pub struct Targets<T> {
 pub struct TierVerdicts {
     /// Absent for requests with no tier.
     name: Option<Arc<str>>,
-    pub ttft: Verdict,
-    pub tpot: Verdict,
-    pub unserved: Verdict,
+    pub ttft: TargetVerdict,
+    pub tpot: TargetVerdict,
+    pub unserved: TargetVerdict,
 }
 
-impl Targets<Verdict> {
+impl Targets<TargetVerdict> {
     /// Each figure as a share of its target.
     pub fn shares(&self) -> Targets<Option<f32>> {
-        let share = |verdict: &Verdict| verdict.share().map(|share| share as f32);
+        let share = |verdict: &TargetVerdict| verdict.share().map(|share| share as f32);
         Targets {
             ttft: share(&self.ttft),
             tpot: share(&self.tpot),
@@ -86,7 +86,7 @@ pub enum VerdictState {
 
 /// Times are in milliseconds.
 #[derive(Default, Serialize)]
-pub struct Verdict {
+pub struct TargetVerdict {
     pub state: VerdictState,
     /// For a latency, what clients saw. A long prompt may be above the target and still meet its own.
     value: Option<f64>,
@@ -102,7 +102,7 @@ pub struct Verdict {
     why: Vec<String>,
 }
 
-impl Verdict {
+impl TargetVerdict {
     fn at_most(value: Option<f64>, target: Option<f64>, is_reference: bool) -> Self {
         let state = match value.zip(target) {
             Some((value, target)) if value > target => VerdictState::Missed,
@@ -127,7 +127,7 @@ impl Verdict {
     }
 }
 
-pub fn judge(facts: &Facts) -> Targets<Verdict> {
+pub fn judge(facts: &Facts) -> Targets<TargetVerdict> {
     let (ttfts, tpots): (Vec<_>, Vec<_>) = judge_tiers(facts).into_iter().map(|tier| (tier.ttft, tier.tpot)).unzip();
     Targets {
         ttft: worst(ttfts),
@@ -140,8 +140,8 @@ pub fn judge(facts: &Facts) -> Targets<Verdict> {
 }
 
 /// A miss is worse than a target that was met, and that says more than no verdict. The share of the target breaks ties.
-fn worst(verdicts: Vec<Verdict>) -> Verdict {
-    let rank = |verdict: &Verdict| {
+fn worst(verdicts: Vec<TargetVerdict>) -> TargetVerdict {
+    let rank = |verdict: &TargetVerdict| {
         let by_state = match verdict.state {
             VerdictState::Missed => 2,
             VerdictState::Met => 1,
@@ -150,7 +150,7 @@ fn worst(verdicts: Vec<Verdict>) -> Verdict {
         (by_state, verdict.share().unwrap_or(0.0))
     };
     let worst = verdicts.into_iter().max_by(|a, b| rank(a).partial_cmp(&rank(b)).unwrap_or(Ordering::Equal));
-    worst.unwrap_or_else(|| Verdict::default().because("No request has had output lately."))
+    worst.unwrap_or_else(|| TargetVerdict::default().because("No request has had output lately."))
 }
 
 /// Each tier that has had requests lately.
@@ -176,10 +176,10 @@ fn is_in_use(stats: &TierStats) -> bool {
     has_ended || has_output || was_judged
 }
 
-fn unserved_of_tier(tier: &Option<Arc<str>>, stats: &TierStats) -> Verdict {
+fn unserved_of_tier(tier: &Option<Arc<str>>, stats: &TierStats) -> TargetVerdict {
     let share = share_of(stats.unserved, stats.requests);
-    let verdict = Verdict::at_most(share, Some(REFERENCE_UNSERVED_SHARE), true);
-    Verdict { tier: tier.clone(), judged: stats.requests.max(stats.unserved), late: stats.unserved, ..verdict }
+    let verdict = TargetVerdict::at_most(share, Some(REFERENCE_UNSERVED_SHARE), true);
+    TargetVerdict { tier: tier.clone(), judged: stats.requests.max(stats.unserved), late: stats.unserved, ..verdict }
 }
 
 /// A request that hangs is counted before it has ended.
@@ -188,7 +188,7 @@ fn share_of(count: u64, ended: u64) -> Option<f64> {
 }
 
 /// By counts, as the metrics and the alerts are, since each request has a target of its own.
-fn latency(facts: &Facts, latency: Latency, tier: &Option<Arc<str>>, stats: &TierStats) -> Verdict {
+fn latency(facts: &Facts, latency: Latency, tier: &Option<Arc<str>>, stats: &TierStats) -> TargetVerdict {
     let tally = stats.tallies[latency as usize];
     let judged = tally.met + tally.missed;
     let is_too_many = |late: u64, percentile: u8| 100 * late > judged * u64::from(100 - percentile);
@@ -204,7 +204,7 @@ fn latency(facts: &Facts, latency: Latency, tier: &Option<Arc<str>>, stats: &Tie
         target = Some(REFERENCE_MEDIAN_TTFT);
         late += tally.above_median;
     }
-    let verdict = Verdict {
+    let verdict = TargetVerdict {
         value: stats.times[latency as usize].quantile(f64::from(percentile) / 100.0).map(millis),
         target: target.map(millis),
         is_reference: stats.tier.is_none(),
@@ -212,7 +212,7 @@ fn latency(facts: &Facts, latency: Latency, tier: &Option<Arc<str>>, stats: &Tie
         tier: tier.clone(),
         judged,
         late,
-        ..Verdict::default()
+        ..TargetVerdict::default()
     };
     if target.is_none() {
         return verdict.because("The tier sets no target.");
@@ -221,7 +221,7 @@ fn latency(facts: &Facts, latency: Latency, tier: &Option<Arc<str>>, stats: &Tie
         return verdict.because("No answer has gone far enough to tell.");
     }
     if !is_too_many(late, percentile) {
-        let verdict = Verdict { state: VerdictState::Met, ..verdict };
+        let verdict = TargetVerdict { state: VerdictState::Met, ..verdict };
         if latency == Latency::Ttft && verdict.value > verdict.target {
             return verdict.because("Prompts of over 4,000 tokens may take longer, in proportion.");
         }
@@ -240,15 +240,15 @@ fn latency(facts: &Facts, latency: Latency, tier: &Option<Arc<str>>, stats: &Tie
 }
 
 /// The target holds at peak only, and the headroom is a ceiling above it.
-fn occupancy(facts: &Facts) -> Verdict {
+fn occupancy(facts: &Facts) -> TargetVerdict {
     let ceiling = 1.0 - facts.headroom;
     let target = REFERENCE_OCCUPANCY.min(ceiling * 0.9);
-    let verdict = |state| Verdict {
+    let verdict = |state| TargetVerdict {
         state,
         value: facts.gauges.kv_usage,
         target: Some(target),
         is_reference: target == REFERENCE_OCCUPANCY,
-        ..Verdict::default()
+        ..TargetVerdict::default()
     };
     let Some(usage) = facts.gauges.kv_usage else {
         return verdict(VerdictState::Unknown).because("No replica in rotation reports its KV usage.");
@@ -271,10 +271,10 @@ fn occupancy(facts: &Facts) -> Verdict {
     }
 }
 
-fn cost(facts: &Facts) -> Verdict {
+fn cost(facts: &Facts) -> TargetVerdict {
     let target = cost_target(facts.cost.as_ref(), &facts.model);
     let is_reference = facts.cost.is_none_or(|cost| cost.target.is_none());
-    let verdict = |value| Verdict::at_most(value, Some(target), is_reference);
+    let verdict = |value| TargetVerdict::at_most(value, Some(target), is_reference);
     let rate = facts.traffic.output_tokens as f64 / facts.seconds;
     let millions_an_hour = rate * 3_600.0 / 1e6;
     if facts.traffic.output_tokens == 0 {
@@ -293,14 +293,14 @@ fn cost(facts: &Facts) -> Verdict {
     if occupancy(facts).state == VerdictState::Spare {
         why.push("The pool has room for more traffic.".to_owned());
     }
-    Verdict { why, ..verdict }
+    TargetVerdict { why, ..verdict }
 }
 
 /// A pool that turns requests away can meet every other target.
-fn unserved(facts: &Facts) -> Verdict {
-    let Traffic { requests, unserved, left_early, .. } = &facts.traffic;
+fn unserved(facts: &Facts) -> TargetVerdict {
+    let RecentTraffic { requests, unserved, left_early, .. } = &facts.traffic;
     let share = |count: u64| share_of(count, *requests);
-    let verdict = Verdict::at_most(share(unserved.values().sum()), Some(REFERENCE_UNSERVED_SHARE), true);
+    let verdict = TargetVerdict::at_most(share(unserved.values().sum()), Some(REFERENCE_UNSERVED_SHARE), true);
     // A pool that was scaled to nothing lets nobody down until it is asked for something.
     let is_expected_to_serve = facts.replicas > 0 || *requests > 0 || facts.waiting > 0;
     if facts.need.serving == 0 && is_expected_to_serve {
@@ -317,12 +317,12 @@ fn unserved(facts: &Facts) -> Verdict {
         let reason = format!(
             "{left_early} of {requests} clients left before their first token was due. Their timeouts may be too short."
         );
-        return Verdict { state: VerdictState::Missed, value: Some(share), ..verdict }.because(reason);
+        return TargetVerdict { state: VerdictState::Missed, value: Some(share), ..verdict }.because(reason);
     }
     verdict
 }
 
-fn count_by_code(traffic: &Traffic) -> String {
+fn count_by_code(traffic: &RecentTraffic) -> String {
     let mut counts = BTreeMap::<&str, u64>::new();
     for ((code, _), count) in &traffic.unserved {
         *counts.entry(code).or_default() += count;
@@ -333,7 +333,7 @@ fn count_by_code(traffic: &Traffic) -> String {
 }
 
 fn causes_of_unserved(facts: &Facts) -> Vec<Cause> {
-    let Traffic { unserved, tiers, .. } = &facts.traffic;
+    let RecentTraffic { unserved, tiers, .. } = &facts.traffic;
     // On a pool with little to do, an answer that outlasts its client's timeout waited for nobody.
     let is_idle = facts.need.load_ratio() < IDLE_LOAD && unserved.keys().all(|(code, _)| *code == "abandoned");
     let miss = if is_idle {
@@ -346,10 +346,10 @@ fn causes_of_unserved(facts: &Facts) -> Vec<Cause> {
 }
 
 /// A limit that refuses is the gateway doing as it was told, but those clients are turned away all the same.
-fn limited(facts: &Facts) -> Verdict {
-    let Traffic { requests, limited, .. } = facts.traffic;
+fn limited(facts: &Facts) -> TargetVerdict {
+    let RecentTraffic { requests, limited, .. } = facts.traffic;
     let share = (requests > 0).then(|| limited as f64 / requests as f64);
-    let verdict = Verdict::at_most(share, Some(REFERENCE_UNSERVED_SHARE), true);
+    let verdict = TargetVerdict::at_most(share, Some(REFERENCE_UNSERVED_SHARE), true);
     if verdict.state != VerdictState::Missed {
         return verdict;
     }

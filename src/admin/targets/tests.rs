@@ -2,7 +2,7 @@ use scheduler::request::Tier;
 use scheduler::sizing::Need;
 
 use super::*;
-use crate::admin::window::Gauges;
+use crate::admin::window::PoolGauges;
 
 const INTERACTIVE: Tier = Tier { priority: 1, ttft: Some(Duration::from_secs(1)), tpot: None, max_queue: None };
 
@@ -23,7 +23,7 @@ fn facts(tiers: &[(&str, Option<Tier>, u64, Holdup)]) -> Facts {
 }
 
 #[track_caller]
-fn assert_says(verdict: Verdict, state: VerdictState, reason: &str) {
+fn assert_says(verdict: TargetVerdict, state: VerdictState, reason: &str) {
     assert_eq!(verdict.state, state);
     assert!(verdict.why.concat().contains(reason), "{:?}", verdict.why);
 }
@@ -99,7 +99,7 @@ fn a_wait_behind_others_is_put_down_to_what_the_pool_shows() {
 
 #[test]
 fn low_occupancy_is_a_miss_only_at_peak() {
-    let gauges = |usage| Gauges { kv_usage: Some(usage), ..Gauges::default() };
+    let gauges = |usage| PoolGauges { kv_usage: Some(usage), ..PoolGauges::default() };
     let at = |usage, waiting| judge(&Facts { gauges: gauges(usage), waiting, ..facts(&[]) }).occupancy;
     assert_says(at(0.3, 0), VerdictState::Spare, "Off peak");
     assert_says(at(0.3, 5), VerdictState::Missed, "held back");

@@ -43,24 +43,24 @@ enum Level {
 
 /// What was found about one subject.
 #[derive(Default)]
-struct Findings(Vec<Finding>);
+struct Findings(Vec<Remark>);
 
-struct Finding {
+struct Remark {
     level: Level,
     text: String,
 }
 
 impl Findings {
     fn fine(&mut self, what: impl Display) {
-        self.0.push(Finding { level: Level::Fine, text: what.to_string() });
+        self.0.push(Remark { level: Level::Fine, text: what.to_string() });
     }
 
     fn warning(&mut self, what: impl Display, fix: impl Display) {
-        self.0.push(Finding { level: Level::Warning, text: format!("{what}\n           fix: {fix}") });
+        self.0.push(Remark { level: Level::Warning, text: format!("{what}\n           fix: {fix}") });
     }
 
     fn problem(&mut self, what: impl Display, fix: impl Display) {
-        self.0.push(Finding { level: Level::Problem, text: format!("{what}\n           fix: {fix}") });
+        self.0.push(Remark { level: Level::Problem, text: format!("{what}\n           fix: {fix}") });
     }
 }
 
@@ -74,7 +74,7 @@ struct CheckReport {
 impl CheckReport {
     fn print(&mut self, subject: impl Display, Findings(findings): Findings) {
         println!("{subject}");
-        for Finding { level, text } in findings {
+        for Remark { level, text } in findings {
             match level {
                 Level::Fine => println!("  ok       {text}"),
                 Level::Warning => {

@@ -13,7 +13,7 @@ use self::render::Format;
 use super::output::print;
 use crate::config;
 use crate::config::usage::UsageConfig;
-use crate::records::report::period::{Period, instant, month};
+use crate::records::report::period::{TimeRange, instant, month};
 use crate::records::report::sheets::{self, Section};
 use crate::records::report::{self, Dimension, Query};
 
@@ -51,7 +51,7 @@ pub struct Args {
 struct PeriodArgs {
     /// One calendar month in UTC, such as 2026-11
     #[arg(long, value_parser = month, conflicts_with_all = ["from", "to"])]
-    month: Option<Period>,
+    month: Option<TimeRange>,
     /// Count requests that ended at or after this UTC date or time, such as 2026-11-01 or 2026-11-01T09:30
     #[arg(long, value_name = "TIME", value_parser = instant)]
     from: Option<Timestamp>,
@@ -61,11 +61,11 @@ struct PeriodArgs {
 }
 
 impl PeriodArgs {
-    fn resolve(&self) -> Result<Period> {
+    fn resolve(&self) -> Result<TimeRange> {
         if let (Some(from), Some(to)) = (self.from, self.to) {
             ensure!(from < to, "--to must be after --from; the period ends just before --to");
         }
-        Ok(self.month.unwrap_or(Period { from: self.from, to: self.to }))
+        Ok(self.month.unwrap_or(TimeRange { from: self.from, to: self.to }))
     }
 }
 
@@ -86,10 +86,10 @@ pub fn run(args: Args) -> Result<()> {
         skip_damaged: args.skip_damaged,
         memory_bytes: args.memory.as_u64(),
     };
-    let (totals, census) = report::read(journals, &query, &config.prices)?;
+    let (totals, counts) = report::read(journals, &query, &config.prices)?;
     let covered = period.narrow(totals.span(), Timestamp::now());
     let sheets = sheets::build(&sections, &totals, &config, period, covered)?;
-    print(|out| render::write(args.format, &sheets, covered, &census, out))
+    print(|out| render::write(args.format, &sheets, covered, &counts, out))
 }
 
 impl Args {

@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use serde::ser::{SerializeMap, Serializer};
 
 use crate::cli::output::{plain, write_table};
-use crate::records::report::Census;
-use crate::records::report::period::Period;
+use crate::records::report::RecordCounts;
+use crate::records::report::period::TimeRange;
 use crate::records::report::sheets::{Cell, Sheet};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -16,16 +16,22 @@ pub enum Format {
     Json,
 }
 
-pub fn write(format: Format, sheets: &[Sheet], period: Period, census: &Census, out: &mut dyn Write) -> io::Result<()> {
+pub fn write(
+    format: Format,
+    sheets: &[Sheet],
+    period: TimeRange,
+    counts: &RecordCounts,
+    out: &mut dyn Write,
+) -> io::Result<()> {
     match format {
-        Format::Table => write_tables(sheets, period, census, out),
+        Format::Table => write_tables(sheets, period, counts, out),
         Format::Csv => write_csv(sheets, out),
-        Format::Json => write_json(sheets, period, census, out),
+        Format::Json => write_json(sheets, period, counts, out),
     }
 }
 
-fn write_tables(sheets: &[Sheet], period: Period, census: &Census, out: &mut dyn Write) -> io::Result<()> {
-    let Census { files, counted, duplicates, excluded, torn, damaged } = census;
+fn write_tables(sheets: &[Sheet], period: TimeRange, counts: &RecordCounts, out: &mut dyn Write) -> io::Result<()> {
+    let RecordCounts { files, counted, duplicates, excluded, torn, damaged } = counts;
     writeln!(out, "{period}")?;
     write!(out, "Records: {counted} counted, {duplicates} duplicate, {excluded} excluded, ")?;
     writeln!(out, "{torn} torn, {damaged} damaged. Files: {files}")?;
@@ -36,11 +42,11 @@ fn write_tables(sheets: &[Sheet], period: Period, census: &Census, out: &mut dyn
     Ok(())
 }
 
-fn write_json(sheets: &[Sheet], period: Period, census: &Census, out: &mut dyn Write) -> io::Result<()> {
+fn write_json(sheets: &[Sheet], period: TimeRange, counts: &RecordCounts, out: &mut dyn Write) -> io::Result<()> {
     let mut serializer = serde_json::Serializer::pretty(&mut *out);
     let mut report = serializer.serialize_map(None)?;
     report.serialize_entry("period", &period)?;
-    report.serialize_entry("records", census)?;
+    report.serialize_entry("records", counts)?;
     for sheet in sheets {
         report.serialize_entry(sheet.name, sheet)?;
     }

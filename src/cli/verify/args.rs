@@ -7,7 +7,7 @@ use clap::value_parser;
 use host::cpus;
 use loadgen::load::{parse_duration, parse_rate};
 
-use super::{Phase, PhaseKind};
+use super::{PhaseKind, VerifyPhase};
 
 const MAX_TOKENS: i64 = 200_000;
 
@@ -79,8 +79,8 @@ pub struct Args {
 }
 
 impl Args {
-    pub(super) fn phases(&self) -> Vec<Phase> {
-        let requests = Phase {
+    pub(super) fn phases(&self) -> Vec<VerifyPhase> {
+        let requests = VerifyPhase {
             kind: PhaseKind::Requests,
             requests_per_second: self.rate,
             prompt_tokens: self.prompt_tokens,
@@ -90,7 +90,7 @@ impl Args {
         if self.no_streams {
             return vec![requests];
         }
-        let streams = Phase {
+        let streams = VerifyPhase {
             kind: PhaseKind::Streams,
             requests_per_second: f64::from(self.token_rate) / f64::from(self.stream_tokens),
             output_tokens: self.stream_tokens,

@@ -6,7 +6,7 @@ use loadgen::load::{self, Curves, Errors, Percentiles};
 use loadgen::spread::Spread;
 use serde::Serialize;
 
-use super::{Phase, PhaseKind};
+use super::{PhaseKind, VerifyPhase};
 
 /// One side of one round. Counts of requests include the warm-up.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -31,7 +31,7 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn new(phase: &Phase, report: &load::Report) -> Self {
+    pub fn new(phase: &VerifyPhase, report: &load::Report) -> Self {
         let tokens = report.token_delay_ms.unwrap_or_default();
         let plots = report.plots.clone().unwrap_or_default();
         let asked_for = report.requests.completed * u64::from(phase.output_tokens);

@@ -26,7 +26,7 @@ use self::measure::{Round, Run};
 use self::report::VerifyReport;
 use self::setup::Setup;
 use self::verdict::PhaseResult;
-use super::rig::{MODEL, Replicas, Rig, tokenizer_fallbacks};
+use super::rig::{MODEL, Rig, SimProcess, tokenizer_fallbacks};
 
 /// How long a request may outlast its stream before it counts as failed.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -42,7 +42,7 @@ enum PhaseKind {
 
 /// One workload, measured on both sides.
 #[derive(Clone, Copy, Debug, Serialize)]
-struct Phase {
+struct VerifyPhase {
     kind: PhaseKind,
     requests_per_second: f64,
     prompt_tokens: u32,
@@ -51,7 +51,7 @@ struct Phase {
     pace_ms: u32,
 }
 
-impl Phase {
+impl VerifyPhase {
     fn pace(&self) -> Duration {
         Duration::from_millis(self.pace_ms.into())
     }
@@ -86,7 +86,7 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-fn measure(args: &Args, setup: &Setup, phase: Phase) -> Result<PhaseResult> {
+fn measure(args: &Args, setup: &Setup, phase: VerifyPhase) -> Result<PhaseResult> {
     let mut replicas = start_replicas(&setup.rig, &phase, args.replicas)?;
     let key = format!("{:032x}", fastrand::u128(..));
     let mut config = setup.rig.config(&replicas.urls, std::slice::from_ref(&key));
@@ -118,7 +118,7 @@ fn measure(args: &Args, setup: &Setup, phase: Phase) -> Result<PhaseResult> {
     Ok(PhaseResult::new(phase, rounds, tokenizer_fallbacks(&gateway.status()?)?))
 }
 
-fn start_replicas(rig: &Rig, phase: &Phase, count: u32) -> Result<Replicas> {
+fn start_replicas(rig: &Rig, phase: &VerifyPhase, count: u32) -> Result<SimProcess> {
     let pace = format!("{}ms", phase.pace_ms);
     // At a fixed pace the simulator counts a token for every four bytes, which is more than there are.
     let context = 4 * phase.prompt_tokens + phase.output_tokens + 4_096;
@@ -126,7 +126,7 @@ fn start_replicas(rig: &Rig, phase: &Phase, count: u32) -> Result<Replicas> {
 }
 
 /// A round's load, with no target yet.
-fn plan(args: &Args, setup: &Setup, phase: &Phase, seed: u64) -> Plan {
+fn plan(args: &Args, setup: &Setup, phase: &VerifyPhase, seed: u64) -> Plan {
     // Streams start evenly, and the warm-up lasts as long as one, so the token rate is steady when timed.
     let arrivals = match phase.kind {
         PhaseKind::Requests => Arrivals::Poisson(phase.requests_per_second),

@@ -8,9 +8,9 @@ use serde::Serialize;
 
 use super::measure::Tail;
 use super::setup::Setup;
-use super::sizing::Sizing;
+use super::sizing::HostSizing;
 use super::verdict::{PhaseResult, Terms};
-use super::{Args, Phase, PhaseKind};
+use super::{Args, PhaseKind, VerifyPhase};
 use crate::cli::rig::RigCpus;
 use crate::millis;
 
@@ -30,7 +30,7 @@ pub struct VerifyReport {
     pub round_seconds: f64,
     debug_build: bool,
     /// Only with both phases.
-    sizing: Option<Sizing>,
+    sizing: Option<HostSizing>,
     pub phases: Vec<PhaseResult>,
 }
 
@@ -49,7 +49,7 @@ impl VerifyReport {
             }
         }
         let sizing = match &phases[..] {
-            [requests, streams] => Some(Sizing::new(requests.cpu_us_per_request, streams.cpu_us_per_token)),
+            [requests, streams] => Some(HostSizing::new(requests.cpu_us_per_request, streams.cpu_us_per_token)),
             _ => None,
         };
         Self {
@@ -139,7 +139,7 @@ impl fmt::Display for PhaseResult {
     }
 }
 
-impl fmt::Display for Phase {
+impl fmt::Display for VerifyPhase {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Self { requests_per_second: rate, prompt_tokens, output_tokens, pace_ms, .. } = *self;
         let mix = self.mix();

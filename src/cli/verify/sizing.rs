@@ -13,7 +13,7 @@ const STREAM_BYTES: f64 = 16e3;
 const REPLICAS: f64 = 64.0;
 
 #[derive(Debug, PartialEq, Serialize)]
-pub struct Sizing {
+pub struct HostSizing {
     busy_cores: f64,
     streams: f64,
     memory_gb: f64,
@@ -21,7 +21,7 @@ pub struct Sizing {
     ports_per_replica: f64,
 }
 
-impl Sizing {
+impl HostSizing {
     pub fn new(cpu_us_per_request: f64, cpu_us_per_token: f64) -> Self {
         let streams = (REQUESTS_PER_SECOND * OUTPUT_TOKENS * SECONDS_PER_TOKEN).round();
         Self {
@@ -34,7 +34,7 @@ impl Sizing {
     }
 }
 
-impl fmt::Display for Sizing {
+impl fmt::Display for HostSizing {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Self { busy_cores, streams, memory_gb, descriptors, ports_per_replica } = self;
         writeln!(
@@ -52,8 +52,13 @@ mod tests {
 
     #[test]
     fn tokens_decide_the_cores() {
-        let expected =
-            Sizing { busy_cores: 15.5, streams: 75e3, memory_gb: 1.2, descriptors: 150e3, ports_per_replica: 1172.0 };
-        assert_eq!(Sizing::new(100.0, 10.0), expected);
+        let expected = HostSizing {
+            busy_cores: 15.5,
+            streams: 75e3,
+            memory_gb: 1.2,
+            descriptors: 150e3,
+            ports_per_replica: 1172.0,
+        };
+        assert_eq!(HostSizing::new(100.0, 10.0), expected);
     }
 }

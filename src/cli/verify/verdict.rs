@@ -6,7 +6,7 @@ use std::time::Duration;
 use loadgen::spread::Spread;
 use serde::Serialize;
 
-use super::Phase;
+use super::VerifyPhase;
 use super::measure::{Round, Run, Side, Tail};
 use crate::millis;
 
@@ -26,7 +26,7 @@ pub struct Terms {
 
 #[derive(Serialize)]
 pub struct PhaseResult {
-    pub workload: Phase,
+    pub workload: VerifyPhase,
     pub direct_ms: Tail,
     pub gateway_ms: Tail,
     pub added_ms: Tail,
@@ -41,7 +41,7 @@ pub struct PhaseResult {
 }
 
 impl PhaseResult {
-    pub fn new(workload: Phase, rounds: Vec<Round>, tokenizer_fallbacks: BTreeMap<String, u64>) -> Self {
+    pub fn new(workload: VerifyPhase, rounds: Vec<Round>, tokenizer_fallbacks: BTreeMap<String, u64>) -> Self {
         let cpu_seconds: f64 = rounds.iter().map(|round| round.gateway_cpu_seconds).sum();
         let requests: u64 = rounds.iter().map(|round| round.gateway.completed).sum();
         let cpu_us_per_request = cpu_seconds * 1e6 / requests.max(1) as f64;
@@ -148,7 +148,7 @@ mod tests {
     use super::super::PhaseKind;
     use super::*;
 
-    const PHASE: Phase = Phase {
+    const PHASE: VerifyPhase = VerifyPhase {
         kind: PhaseKind::Requests,
         requests_per_second: 100.0,
         prompt_tokens: 60,

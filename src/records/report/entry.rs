@@ -20,14 +20,14 @@ use crate::records::line::{Count, LINE_START, MAX_LINE_BYTES, VERSION};
 pub struct Billable<'a> {
     v: Count,
     #[serde(borrow)]
-    pub id: Text<'a>,
+    pub id: RawText<'a>,
     pub time: Timestamp,
-    pub tenant: Text<'a>,
-    pub key_id: Option<Text<'a>>,
-    pub user: Option<Text<'a>>,
-    pub pool: Option<Text<'a>>,
-    pub model: Option<Text<'a>>,
-    pub adapter: Option<Text<'a>>,
+    pub tenant: RawText<'a>,
+    pub key_id: Option<RawText<'a>>,
+    pub user: Option<RawText<'a>>,
+    pub pool: Option<RawText<'a>>,
+    pub model: Option<RawText<'a>>,
+    pub adapter: Option<RawText<'a>>,
     #[serde(with = "OutcomeName")]
     pub outcome: Outcome,
     /// The requests that the record stands for, if not one.
@@ -50,7 +50,7 @@ enum OutcomeName {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Flaw {
+pub enum LineFlaw {
     /// The start of a record, as a crash leaves it or as it looks while it is being written.
     #[error("the record is cut short")]
     Torn,
@@ -59,9 +59,9 @@ pub enum Flaw {
 }
 
 /// Gives the record on a line. Where segments were joined with `cat` after a torn line, there are two.
-pub fn read_line(line: &[u8], mut each: impl FnMut(Result<Billable, Flaw>) -> Result<()>) -> Result<()> {
+pub fn read_line(line: &[u8], mut each: impl FnMut(Result<Billable, LineFlaw>) -> Result<()>) -> Result<()> {
     if line.len() > MAX_LINE_BYTES {
-        return each(Err(Flaw::Damaged(format!("the line is longer than {MAX_LINE_BYTES} bytes"))));
+        return each(Err(LineFlaw::Damaged(format!("the line is longer than {MAX_LINE_BYTES} bytes"))));
     }
     if let Ok(entry) = parse(line) {
         return each(Ok(entry));
@@ -89,19 +89,19 @@ fn trim(mut piece: &[u8]) -> &[u8] {
     }
 }
 
-fn parse(bytes: &[u8]) -> Result<Billable<'_>, Flaw> {
-    let damaged = |reason: &str| Flaw::Damaged(reason.to_owned());
+fn parse(bytes: &[u8]) -> Result<Billable<'_>, LineFlaw> {
+    let damaged = |reason: &str| LineFlaw::Damaged(reason.to_owned());
     if !bytes.starts_with(b"{") {
         return Err(damaged("it is not a usage record, which is one JSON object on one line"));
     }
     let text = match str::from_utf8(bytes) {
         Ok(text) => text,
-        Err(error) if error.error_len().is_none() => return Err(Flaw::Torn),
+        Err(error) if error.error_len().is_none() => return Err(LineFlaw::Torn),
         Err(_) => return Err(damaged("it is not UTF-8 text")),
     };
     let entry: Billable = match serde_json::from_str(text) {
         Ok(entry) => entry,
-        Err(error) if is_early_end(&error, text) => return Err(Flaw::Torn),
+        Err(error) if is_early_end(&error, text) => return Err(LineFlaw::Torn),
         Err(error) => return Err(damaged(&error.to_string().replace(" at line 1 column ", " at column "))),
     };
     if entry.v.0 != u64::from(VERSION) {
@@ -120,31 +120,31 @@ fn is_early_end(error: &serde_json::Error, text: &str) -> bool {
 }
 
 /// A JSON string, kept as bytes since it may hold a lone surrogate, which a `str` cannot.
-pub struct Text<'a>(Cow<'a, [u8]>);
+pub struct RawText<'a>(Cow<'a, [u8]>);
 
-impl Text<'_> {
+impl RawText<'_> {
     pub fn bytes(&self) -> &[u8] {
         &self.0
     }
 }
 
-impl<'de: 'a, 'a> Deserialize<'de> for Text<'a> {
+impl<'de: 'a, 'a> Deserialize<'de> for RawText<'a> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         struct Bytes;
 
         impl<'de> Visitor<'de> for Bytes {
-            type Value = Text<'de>;
+            type Value = RawText<'de>;
 
             fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
                 formatter.write_str("a string")
             }
 
             fn visit_borrowed_bytes<E: de::Error>(self, bytes: &'de [u8]) -> Result<Self::Value, E> {
-                Ok(Text(Cow::Borrowed(bytes)))
+                Ok(RawText(Cow::Borrowed(bytes)))
             }
 
             fn visit_bytes<E: de::Error>(self, bytes: &[u8]) -> Result<Self::Value, E> {
-                Ok(Text(Cow::Owned(bytes.to_vec())))
+                Ok(RawText(Cow::Owned(bytes.to_vec())))
             }
         }
 
@@ -163,9 +163,9 @@ mod tests {
         line
     }
 
-    fn tenants(line: &[u8]) -> Vec<Result<String, Flaw>> {
+    fn tenants(line: &[u8]) -> Vec<Result<String, LineFlaw>> {
         let mut found = Vec::new();
-        let keep = |entry: Result<Billable, Flaw>| {
+        let keep = |entry: Result<Billable, LineFlaw>| {
             found.push(entry.map(|entry| String::from_utf8_lossy(entry.tenant.bytes()).into_owned()));
             Ok(())
         };
@@ -180,7 +180,7 @@ mod tests {
         for cut in 1..first.len() - 1 {
             for padding in [&b""[..], b"\0\0\0"] {
                 let found = tenants(&[&first[..cut], padding, &second].concat());
-                assert!(matches!(&found[..], [Err(Flaw::Torn), Ok(next)] if next == "next"), "{cut}: {found:?}");
+                assert!(matches!(&found[..], [Err(LineFlaw::Torn), Ok(next)] if next == "next"), "{cut}: {found:?}");
             }
         }
     }

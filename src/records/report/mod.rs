@@ -15,8 +15,8 @@ use anyhow::{Result, bail};
 use serde::Serialize;
 
 use self::distinct::Distinct;
-use self::entry::{Billable, Flaw};
-use self::period::Period;
+use self::entry::{Billable, LineFlaw};
+use self::period::TimeRange;
 pub use self::totals::Dimension;
 use self::totals::Totals;
 use super::files;
@@ -30,7 +30,7 @@ const MAX_TENANTS: usize = 100_000;
 
 /// Which records to total, and how.
 pub struct Query<'a> {
-    pub period: Period,
+    pub period: TimeRange,
     pub tenant: Option<&'a str>,
     pub by: &'a [Dimension],
     pub skip_damaged: bool,
@@ -40,7 +40,7 @@ pub struct Query<'a> {
 
 /// What became of everything that was read.
 #[derive(Default, Serialize)]
-pub struct Census {
+pub struct RecordCounts {
     pub files: usize,
     pub counted: u64,
     pub duplicates: u64,
@@ -57,12 +57,12 @@ impl Query<'_> {
     }
 }
 
-pub fn read(journals: &[PathBuf], query: &Query, prices: &Prices) -> Result<(Totals, Census)> {
+pub fn read(journals: &[PathBuf], query: &Query, prices: &Prices) -> Result<(Totals, RecordCounts)> {
     let paths = files::find(journals)?;
-    let mut reading = Reading {
+    let mut totalling = Totalling {
         query,
         prices,
-        census: Census { files: paths.len(), ..Census::default() },
+        counts: RecordCounts { files: paths.len(), ..RecordCounts::default() },
         totals: Totals::new(query.by),
         distinct: Distinct::new(query.memory_bytes),
         wanted: 0,
@@ -71,18 +71,18 @@ pub fn read(journals: &[PathBuf], query: &Query, prices: &Prices) -> Result<(Tot
     for path in &paths {
         files::for_each_line(path, |number, line| {
             entry::read_line(line, |record| match record {
-                Ok(record) => reading.handle_record(&record),
-                Err(flaw) => reading.census.skip(flaw, path, number, query.skip_damaged),
+                Ok(record) => totalling.handle_record(&record),
+                Err(flaw) => totalling.counts.skip(flaw, path, number, query.skip_damaged),
             })
         })?;
     }
-    reading.finish()
+    totalling.finish()
 }
 
-struct Reading<'a> {
+struct Totalling<'a> {
     query: &'a Query<'a>,
     prices: &'a Prices,
-    census: Census,
+    counts: RecordCounts,
     totals: Totals,
     distinct: Distinct,
     /// The requests that the query asks for, duplicates included.
@@ -91,7 +91,7 @@ struct Reading<'a> {
     excluded_tenants: BTreeSet<Vec<u8>>,
 }
 
-impl Reading<'_> {
+impl Totalling<'_> {
     fn handle_record(&mut self, record: &Billable) -> Result<()> {
         if !self.query.wants(record) {
             self.exclude(record.tenant.bytes());
@@ -103,15 +103,15 @@ impl Reading<'_> {
     }
 
     fn exclude(&mut self, tenant: &[u8]) {
-        self.census.excluded += 1;
+        self.counts.excluded += 1;
         let is_collecting = self.wanted == 0 && self.excluded_tenants.len() < MAX_TENANTS;
         if is_collecting && !self.excluded_tenants.contains(tenant) {
             self.excluded_tenants.insert(tenant.to_vec());
         }
     }
 
-    fn finish(self) -> Result<(Totals, Census)> {
-        let Self { query, mut census, mut totals, distinct, wanted, excluded_tenants, .. } = self;
+    fn finish(self) -> Result<(Totals, RecordCounts)> {
+        let Self { query, mut counts, mut totals, distinct, wanted, excluded_tenants, .. } = self;
         if let Some(name) = query.tenant
             && wanted == 0
             && !excluded_tenants.contains(name.as_bytes())
@@ -120,21 +120,23 @@ impl Reading<'_> {
             eprintln!("warning: no record is of the tenant {name:?}{hint}");
         }
         distinct.finish(&mut |item| totals.add(item))?;
-        census.counted = totals.groups().map(|(_, sums)| sums.requests()).sum();
-        census.duplicates = wanted - census.counted;
-        if census.torn + census.damaged > MAX_LINE_WARNINGS {
-            eprintln!("warning: skipped {} torn and {} damaged lines in all", census.torn, census.damaged);
+        counts.counted = totals.groups().map(|(_, sums)| sums.requests()).sum();
+        counts.duplicates = wanted - counts.counted;
+        if counts.torn + counts.damaged > MAX_LINE_WARNINGS {
+            eprintln!("warning: skipped {} torn and {} damaged lines in all", counts.torn, counts.damaged);
         }
-        Ok((totals, census))
+        Ok((totals, counts))
     }
 }
 
-impl Census {
-    fn skip(&mut self, flaw: Flaw, path: &Path, line: u64, skip_damaged: bool) -> Result<()> {
+impl RecordCounts {
+    fn skip(&mut self, flaw: LineFlaw, path: &Path, line: u64, skip_damaged: bool) -> Result<()> {
         match flaw {
-            Flaw::Torn => self.torn += 1,
-            Flaw::Damaged(_) if skip_damaged => self.damaged += 1,
-            Flaw::Damaged(_) => bail!("{}: line {line}: {flaw}; --skip-damaged leaves out such lines", path.display()),
+            LineFlaw::Torn => self.torn += 1,
+            LineFlaw::Damaged(_) if skip_damaged => self.damaged += 1,
+            LineFlaw::Damaged(_) => {
+                bail!("{}: line {line}: {flaw}; --skip-damaged leaves out such lines", path.display())
+            }
         }
         if self.torn + self.damaged <= MAX_LINE_WARNINGS {
             eprintln!("warning: {}: line {line} is skipped: {flaw}", path.display());

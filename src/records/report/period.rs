@@ -10,12 +10,12 @@ use serde::Serialize;
 
 /// `to` is not part of the period, so that periods which meet share no record.
 #[derive(Clone, Copy, Serialize)]
-pub struct Period {
+pub struct TimeRange {
     pub from: Option<Timestamp>,
     pub to: Option<Timestamp>,
 }
 
-impl Period {
+impl TimeRange {
     pub fn contains(self, time: Timestamp) -> bool {
         self.from.is_none_or(|from| from <= time) && self.to.is_none_or(|to| time < to)
     }
@@ -42,7 +42,7 @@ impl Period {
     }
 }
 
-impl Display for Period {
+impl Display for TimeRange {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         match (self.from, self.to) {
             (Some(from), Some(to)) => write!(formatter, "From {from} until just before {to}"),
@@ -63,15 +63,15 @@ pub fn instant(text: &str) -> Result<Timestamp, &'static str> {
     in_utc.map_err(|_| "write a date or time as in 2026-11-01 or 2026-11-01T09:30:00Z")
 }
 
-pub fn month(text: &str) -> Result<Period, &'static str> {
+pub fn month(text: &str) -> Result<TimeRange, &'static str> {
     let first_day = format!("{}-01", text.trim()).parse();
     first_day.and_then(month_from).map_err(|_| "write a month as in 2026-11")
 }
 
-fn month_from(first_day: Date) -> Result<Period, jiff::Error> {
+fn month_from(first_day: Date) -> Result<TimeRange, jiff::Error> {
     let from = Offset::UTC.to_timestamp(first_day.into())?;
     let to = Offset::UTC.to_timestamp(first_day.checked_add(1.month())?.into())?;
-    Ok(Period { from: Some(from), to: Some(to) })
+    Ok(TimeRange { from: Some(from), to: Some(to) })
 }
 
 #[cfg(test)]

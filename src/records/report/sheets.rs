@@ -6,8 +6,8 @@ use anyhow::{Context, Result, bail};
 use serde::{Serialize, Serializer};
 use shard::limits::money::Money;
 
-use super::period::Period;
-use super::totals::{Dimension, Group, Sums, Totals};
+use super::period::TimeRange;
+use super::totals::{Dimension, GroupKey, Sums, Totals};
 use crate::config::usage::{Cost, Prices, Unpriced, UsageConfig};
 
 const TOO_LARGE: &str = "an amount is too large to be real; check the prices and the records' token counts";
@@ -55,11 +55,11 @@ pub fn build(
     sections: &[Section],
     totals: &Totals,
     config: &UsageConfig,
-    asked: Period,
-    covered: Period,
+    asked: TimeRange,
+    covered: TimeRange,
 ) -> Result<Vec<Sheet>> {
     let mut gaps = Gaps::new();
-    let billed = Period { from: asked.from.or(covered.from), to: asked.to.or(covered.to) };
+    let billed = TimeRange { from: asked.from.or(covered.from), to: asked.to.or(covered.to) };
     let sheet = |section: &Section| match section {
         Section::Totals => usage("totals", totals.dimensions(), totals, &config.prices, &mut gaps),
         Section::Bills => bills(totals, &config.prices, billed, &mut gaps),
@@ -72,7 +72,7 @@ pub fn build(
     sheets
 }
 
-fn bills(totals: &Totals, prices: &Prices, period: Period, gaps: &mut Gaps) -> Result<Sheet> {
+fn bills(totals: &Totals, prices: &Prices, period: TimeRange, gaps: &mut Gaps) -> Result<Sheet> {
     let mut bills = usage("bills", &[Dimension::Tenant], totals, prices, gaps)?;
     // On every row, so that a bill still names its period once it is taken out of the report.
     for (column, time) in [("from", period.from), ("to", period.to)] {
@@ -142,7 +142,13 @@ fn usage(name: &'static str, by: &[Dimension], totals: &Totals, prices: &Prices,
 }
 
 /// Gives `None`, and notes the gap, if a price is missing.
-fn amount_of(totals: &Totals, group: &Group, sums: &Sums, prices: &Prices, gaps: &mut Gaps) -> Result<Option<Money>> {
+fn amount_of(
+    totals: &Totals,
+    group: &GroupKey,
+    sums: &Sums,
+    prices: &Prices,
+    gaps: &mut Gaps,
+) -> Result<Option<Money>> {
     let pool = label(totals, group, Dimension::Pool);
     let adapter = label(totals, group, Dimension::Adapter);
     let price = prices.find(&totals.text(group.tenant), pool.as_deref(), adapter.as_deref(), group.era);
@@ -156,7 +162,7 @@ fn amount_of(totals: &Totals, group: &Group, sums: &Sums, prices: &Prices, gaps:
     Ok(None)
 }
 
-fn label(totals: &Totals, group: &Group, dimension: Dimension) -> Option<String> {
+fn label(totals: &Totals, group: &GroupKey, dimension: Dimension) -> Option<String> {
     let name = match dimension {
         Dimension::Tenant => Some(group.tenant),
         Dimension::Key => group.key,
@@ -169,7 +175,7 @@ fn label(totals: &Totals, group: &Group, dimension: Dimension) -> Option<String>
     name.map(|name| totals.text(name))
 }
 
-fn pools(totals: &Totals, costs: &BTreeMap<String, Cost>, period: Period) -> Result<Sheet> {
+fn pools(totals: &Totals, costs: &BTreeMap<String, Cost>, period: TimeRange) -> Result<Sheet> {
     let mut output_tokens: BTreeMap<_, _> = costs.keys().map(|pool| (pool.clone(), 0)).collect();
     for (group, sums) in totals.groups() {
         if let Some(pool) = group.pool {

@@ -10,7 +10,7 @@ use jiff::civil::Date;
 use jiff::tz::Offset;
 use shard::reporting::record::Outcome;
 
-use super::entry::{Billable, Text};
+use super::entry::{Billable, RawText};
 use crate::config::usage::{Prices, Used};
 use crate::records::line::Count;
 
@@ -45,16 +45,16 @@ impl Dimension {
 
 /// A position in [`Totals::names`].
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Name(u32);
+pub struct NameId(u32);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Group {
-    pub tenant: Name,
-    pub key: Option<Name>,
-    pub user: Option<Name>,
-    pub pool: Option<Name>,
-    pub model: Option<Name>,
-    pub adapter: Option<Name>,
+pub struct GroupKey {
+    pub tenant: NameId,
+    pub key: Option<NameId>,
+    pub user: Option<NameId>,
+    pub pool: Option<NameId>,
+    pub model: Option<NameId>,
+    pub adapter: Option<NameId>,
     pub day: Option<Date>,
     /// The first day on which the group's prices held.
     pub era: Date,
@@ -148,7 +148,7 @@ impl Sums {
 pub struct Totals {
     by: Vec<Dimension>,
     names: IndexSet<Box<[u8]>, RandomState>,
-    groups: IndexMap<Group, Sums, RandomState>,
+    groups: IndexMap<GroupKey, Sums, RandomState>,
     span: Option<(Timestamp, Timestamp)>,
 }
 
@@ -170,7 +170,7 @@ impl Totals {
         // A request that reached no pool may name any model at all, and must not get a row for each.
         let is_served = entry.pool.is_some() || input_tokens > 0 || output_tokens > 0;
         let day = Offset::UTC.to_datetime(entry.time).date();
-        let group = Group {
+        let group = GroupKey {
             tenant: self.intern(&entry.tenant),
             key: self.intern_if_totalled_by(Dimension::Key, entry.key_id.as_ref()),
             user: self.intern_if_totalled_by(Dimension::User, entry.user.as_ref()),
@@ -219,7 +219,7 @@ impl Totals {
         &self.by
     }
 
-    pub fn groups(&self) -> impl Iterator<Item = (&Group, &Sums)> {
+    pub fn groups(&self) -> impl Iterator<Item = (&GroupKey, &Sums)> {
         self.groups.iter().filter(|(_, sums)| sums.requests() > 0)
     }
 
@@ -229,7 +229,7 @@ impl Totals {
     }
 
     /// The bytes of a lone surrogate are spelled out, so that names which differ stay apart.
-    pub fn text(&self, Name(position): Name) -> String {
+    pub fn text(&self, NameId(position): NameId) -> String {
         let mut text = String::new();
         for chunk in self.names[position as usize].utf8_chunks() {
             text += chunk.valid();
@@ -238,19 +238,19 @@ impl Totals {
         text
     }
 
-    fn intern_if_totalled_by(&mut self, dimension: Dimension, name: Option<&Text>) -> Option<Name> {
+    fn intern_if_totalled_by(&mut self, dimension: Dimension, name: Option<&RawText>) -> Option<NameId> {
         if !self.by.contains(&dimension) {
             return None;
         }
         Some(self.intern(name?))
     }
 
-    fn intern(&mut self, name: &Text) -> Name {
+    fn intern(&mut self, name: &RawText) -> NameId {
         // Looking first spares a known name its copy.
         if let Some(position) = self.names.get_index_of(name.bytes()) {
-            return Name(position as u32);
+            return NameId(position as u32);
         }
         let (position, _) = self.names.insert_full(name.bytes().into());
-        Name(position as u32)
+        NameId(position as u32)
     }
 }

@@ -9,7 +9,7 @@ use anyhow::{Result, bail};
 use jiff::Timestamp;
 
 use super::health::Duty;
-use super::repeats::{Counted, Repeats};
+use super::repeats::{Counted, RepeatFolder};
 use super::{Shared, lock};
 use crate::records::line;
 use crate::records::segment::Segment;
@@ -20,7 +20,7 @@ pub struct Appender<'a> {
     shared: &'a Shared,
     gateway: &'a str,
     pub segment: Option<Segment>,
-    repeats: Repeats,
+    repeats: RepeatFolder,
     /// No repeated record is held back any more.
     pub is_closing: bool,
     /// Whole lines.
@@ -35,7 +35,7 @@ impl<'a> Appender<'a> {
             shared,
             gateway,
             segment: None,
-            repeats: Repeats::default(),
+            repeats: RepeatFolder::default(),
             is_closing: false,
             batch: Vec::new(),
             sent: 0,

@@ -90,13 +90,13 @@ impl JournalWriter {
         let shared = Arc::new(Shared::new(folder.clone(), Journal::new(CAPACITY, config.on_failure)));
         let (running, stop) = channel::bounded(0);
         let (report_closed, closed) = channel::bounded(1);
-        let spawn = |name: &str, work: Work| {
+        let spawn = |name: &str, work: ThreadBody| {
             let shared = Arc::clone(&shared);
-            let stop = Stop(stop.clone());
+            let stop = StopSignal(stop.clone());
             crate::process::spawn_vital(name.to_owned(), move || work(&shared, stop))
         };
         let gateway = gateway_name.to_owned();
-        let write_and_report = move |shared: &Shared, stop: Stop| {
+        let write_and_report = move |shared: &Shared, stop: StopSignal| {
             let outcome = write(shared, &gateway, &stop);
             let _ = report_closed.send(outcome);
         };
@@ -172,18 +172,18 @@ fn check_writable(folder: &Path) -> io::Result<()> {
     tempfile::tempfile_in(folder)?.lock()
 }
 
-type Work = Box<dyn FnOnce(&Shared, Stop) + Send>;
+type ThreadBody = Box<dyn FnOnce(&Shared, StopSignal) + Send>;
 
-struct Stop(Receiver<Infallible>);
+struct StopSignal(Receiver<Infallible>);
 
-impl Stop {
+impl StopSignal {
     /// Returns false as soon as the journal is closing.
     fn sleep(&self, duration: Duration) -> bool {
         self.0.recv_timeout(duration) == Err(RecvTimeoutError::Timeout)
     }
 }
 
-fn write(shared: &Shared, gateway: &str, stop: &Stop) -> Result<()> {
+fn write(shared: &Shared, gateway: &str, stop: &StopSignal) -> Result<()> {
     let mut appender = Appender::new(shared, gateway);
     while stop.sleep(WRITE_INTERVAL) {
         // A failure has raised the alarm, and the next round tries again.
@@ -203,7 +203,7 @@ fn write(shared: &Shared, gateway: &str, stop: &Stop) -> Result<()> {
     written.and(synced)
 }
 
-fn sync(shared: &Shared, stop: Stop) {
+fn sync(shared: &Shared, stop: StopSignal) {
     let mut took = Duration::ZERO;
     while stop.sleep(SYNC_INTERVAL.saturating_sub(took)) {
         let started = Instant::now();
@@ -213,7 +213,7 @@ fn sync(shared: &Shared, stop: Stop) {
     }
 }
 
-fn watch(shared: &Shared, stop: Stop) {
+fn watch(shared: &Shared, stop: StopSignal) {
     while stop.sleep(health::TICK) {
         shared.health.handle_tick();
     }

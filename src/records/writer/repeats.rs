@@ -19,8 +19,8 @@ pub struct Counted {
 }
 
 #[derive(Default)]
-pub struct Repeats {
-    series: HashMap<RecordKind, Series>,
+pub struct RepeatFolder {
+    series: HashMap<RecordKind, RepeatSeries>,
     next_sweep: Option<Instant>,
 }
 
@@ -36,19 +36,19 @@ struct RecordKind {
     refused_by: Option<&'static str>,
 }
 
-struct Series {
+struct RepeatSeries {
     /// Each line moves this on by an interval, and it may be a burst ahead of the present.
     paid_until: Instant,
     held: Option<Counted>,
 }
 
-impl Repeats {
+impl RepeatFolder {
     /// Gives the record back if it is to be written now.
     pub fn offer(&mut self, record: Arc<Record>, now: Instant) -> Option<Counted> {
         if !is_repeatable(&record) {
             return Some(Counted { record, count: 1 });
         }
-        let series = self.series.entry(RecordKind::of(&record)).or_insert(Series { paid_until: now, held: None });
+        let series = self.series.entry(RecordKind::of(&record)).or_insert(RepeatSeries { paid_until: now, held: None });
         let earlier = series.held.as_ref().map_or(0, |held| held.count);
         series.held = Some(Counted { record, count: earlier + 1 });
         series.take_turn(now)
@@ -75,7 +75,7 @@ impl Repeats {
     }
 }
 
-impl Series {
+impl RepeatSeries {
     fn take_turn(&mut self, now: Instant) -> Option<Counted> {
         if self.paid_until > now + INTERVAL * (BURST - 1) {
             return None;
@@ -130,7 +130,7 @@ mod tests {
 
     #[test]
     fn an_hour_of_refusals_takes_a_line_a_second_and_loses_no_count() {
-        let mut repeats = Repeats::default();
+        let mut repeats = RepeatFolder::default();
         let start = Instant::now();
         let flood = refusal("flood");
         let mut lines = Vec::new();
