@@ -50,7 +50,8 @@ pub struct Admin {
 
 impl Admin {
     pub fn serve(self, listener: std::net::TcpListener) -> std::io::Result<Task> {
-        let listener = listener::Bounded::new(listener)?;
+        listener.set_nonblocking(true)?;
+        let listener = tokio::net::TcpListener::from_std(listener)?;
         let admin = Arc::new(self);
         let routes = page::routes()
             .merge(registry::routes())
@@ -69,7 +70,7 @@ impl Admin {
             .with_state(Arc::clone(&admin));
         Ok(Task::spawn(async move {
             tokio::select! {
-                _ = axum::serve(listener, routes) => {}
+                () = listener::serve(listener, routes) => {}
                 () = recent::keep_up(&admin) => {}
             }
         }))
