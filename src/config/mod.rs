@@ -42,7 +42,7 @@ pub use self::server::{ServerConfig, TlsConfig};
 pub use self::shards::{LimitsConfig, ShardsConfig};
 pub use self::tenants::{TenantConfig, TierConfig};
 use self::usage::UsageConfig;
-pub use self::values::{Address, Cpus, LogLevel, Period, ReplicaUrl, Timeout};
+pub use self::values::{Address, Cpus, LogLevel, ReplicaUrl, TimeSpan, Timeout};
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]

@@ -203,15 +203,15 @@ pub(super) fn check(pools: &BTreeMap<String, PoolConfig>) -> Result<()> {
 /// Each entry is a URL or a table. An untagged enum would hide what is wrong inside one.
 fn replicas<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<ReplicaConfig>, D::Error> {
     struct ReplicaEntry(ReplicaConfig);
-    struct UrlOrTable;
+    struct ReplicaVisitor;
 
     impl<'de> Deserialize<'de> for ReplicaEntry {
         fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-            deserializer.deserialize_any(UrlOrTable).map(Self)
+            deserializer.deserialize_any(ReplicaVisitor).map(Self)
         }
     }
 
-    impl<'de> Visitor<'de> for UrlOrTable {
+    impl<'de> Visitor<'de> for ReplicaVisitor {
         type Value = ReplicaConfig;
 
         fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {

@@ -141,9 +141,9 @@ impl fmt::Display for RedisConfig {
 
 impl<'de> Deserialize<'de> for RedisConfig {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct UrlOrTable;
+        struct RedisVisitor;
 
-        impl<'de> Visitor<'de> for UrlOrTable {
+        impl<'de> Visitor<'de> for RedisVisitor {
             type Value = RedisConfig;
 
             fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
@@ -161,7 +161,7 @@ impl<'de> Deserialize<'de> for RedisConfig {
             }
         }
 
-        deserializer.deserialize_any(UrlOrTable)
+        deserializer.deserialize_any(RedisVisitor)
     }
 }
 

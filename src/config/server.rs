@@ -11,7 +11,7 @@ use serde::Deserialize;
 use super::files::{locate, read_text};
 use super::mistakes::explain;
 use super::secret::Secret;
-use super::values::{Address, Network, Period};
+use super::values::{Address, Network, TimeSpan};
 
 /// Shorter than this, a secret could be guessed.
 const MIN_SECRET_BYTES: usize = 16;
@@ -34,9 +34,9 @@ pub struct ServerConfig {
     /// The origins whose pages may call the gateway from a browser.
     pub cors_origins: Vec<CorsOrigin>,
     /// How long connections are still accepted after SIGTERM, for a balancer to notice `/readyz`.
-    pub drain_delay: Period,
+    pub drain_delay: TimeSpan,
     /// How long open requests may take after that.
-    pub drain_timeout: Period,
+    pub drain_timeout: TimeSpan,
     admin_token_env: Option<String>,
     admin_token_file: Option<PathBuf>,
     #[serde(skip)]
@@ -99,8 +99,8 @@ impl Default for ServerConfig {
             proxy_protocol: false,
             tls: None,
             cors_origins: Vec::new(),
-            drain_delay: Period(Duration::ZERO),
-            drain_timeout: Period(Duration::from_secs(300)),
+            drain_delay: TimeSpan(Duration::ZERO),
+            drain_timeout: TimeSpan(Duration::from_secs(300)),
             admin_token_env: None,
             admin_token_file: None,
             admin_token: None,

@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
 use shard::settings::{Driver, Limits, ShardSettings};
 
-use super::values::{Cpus, Period, Size, Timeout};
+use super::values::{Cpus, Size, TimeSpan, Timeout};
 
 /// `[shards]`, and without `cpus` and `cpu`, each `[shards.cpu.N]`.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -25,7 +25,7 @@ pub struct ShardsConfig {
     max_inline_body: Option<Size>,
     tcp_nodelay: Option<bool>,
     delay_replica_acks: Option<bool>,
-    tcp_keepalive: Option<Period>,
+    tcp_keepalive: Option<TimeSpan>,
     socket_receive_buffer: Option<Size>,
     socket_send_buffer: Option<Size>,
 }
@@ -60,7 +60,7 @@ impl ShardsConfig {
         set(&mut shard.max_inline_body, bytes(self.max_inline_body));
         set(&mut shard.tcp_nodelay, self.tcp_nodelay);
         set(&mut shard.delay_replica_acks, self.delay_replica_acks);
-        if let Some(Period(time)) = self.tcp_keepalive {
+        if let Some(TimeSpan(time)) = self.tcp_keepalive {
             shard.tcp_keepalive = if time.is_zero() { None } else { Some(time) };
         }
         shard.socket_receive_buffer = bytes(self.socket_receive_buffer).or(shard.socket_receive_buffer);
@@ -97,7 +97,7 @@ pub struct LimitsConfig {
     connect_timeout: Option<Timeout>,
     silence_timeout: Option<Timeout>,
     keep_alive_interval: Option<Timeout>,
-    begin_stream_after: Option<Period>,
+    begin_stream_after: Option<TimeSpan>,
 }
 
 impl LimitsConfig {

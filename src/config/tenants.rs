@@ -11,7 +11,7 @@ use super::allowance::{AllowanceConfig, with_limits};
 use super::digest::{Digest, digests};
 use super::mistakes::{Mistake, defined};
 use super::pools::AdapterConfig;
-use super::values::{Period, Timeout};
+use super::values::{TimeSpan, Timeout};
 
 /// The tier of whoever has none, if it is defined.
 const DEFAULT_TIER: &str = "default";
@@ -33,7 +33,7 @@ with_limits! {
         priority: i32,
         ttft: Option<Timeout>,
         tpot: Option<Timeout>,
-        max_queue: Option<Period>,
+        max_queue: Option<TimeSpan>,
         pub tokens_per_event: Option<NonZeroU32>,
         isolate_cache: Option<bool>,
     }

@@ -137,7 +137,7 @@ impl Prices {
 impl Tariff for Prices {
     fn price(&self, tenant: &str, pool: &str, adapter: Option<&str>, usage: Usage, time: SystemTime) -> Option<Money> {
         let day = Offset::UTC.to_datetime(time.try_into().unwrap_or_default()).date();
-        let used = Used {
+        let used = BilledUse {
             input_tokens: usage.input_tokens.into(),
             cached_tokens: usage.cached_tokens.unwrap_or(0).min(usage.input_tokens).into(),
             output_tokens: usage.output_tokens.into(),
@@ -167,7 +167,7 @@ pub struct Price {
 
 /// What a price applies to. Cached tokens are a part of the input, not an addition to it.
 #[derive(Clone, Copy, Default)]
-pub struct Used {
+pub struct BilledUse {
     pub input_tokens: u128,
     pub cached_tokens: u128,
     pub output_tokens: u128,
@@ -182,7 +182,7 @@ pub enum Unpriced {
 }
 
 impl Price {
-    pub fn amount(&self, used: Used) -> Result<Money, Unpriced> {
+    pub fn amount(&self, used: BilledUse) -> Result<Money, Unpriced> {
         let mut sum = Money::default();
         for part in self.parts(used) {
             sum = sum.checked_add(part?).ok_or(Unpriced::TooLarge)?;
@@ -191,7 +191,7 @@ impl Price {
     }
 
     /// What each kind of use costs, of those that there was any of.
-    fn parts(&self, used: Used) -> impl Iterator<Item = Result<Money, Unpriced>> {
+    fn parts(&self, used: BilledUse) -> impl Iterator<Item = Result<Money, Unpriced>> {
         let audio = if self.audio_second.is_none() && self.input.is_some() {
             let count = used.audio_seconds * u128::from(TOKENS_PER_AUDIO_SECOND);
             PricedUse { key: "input", per_million: self.input, count }
@@ -225,12 +225,12 @@ impl PricedUse {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Costs {
-    pub pools: BTreeMap<String, Cost>,
+    pub pools: BTreeMap<String, PoolCost>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Cost {
+pub struct PoolCost {
     /// For the whole pool.
     pub hourly: Money,
     /// Per million output tokens.

@@ -21,7 +21,7 @@ macro_rules! deserialize_from_text {
 }
 
 deserialize_from_text! {
-    Period: "a duration such as \"500ms\"",
+    TimeSpan: "a duration such as \"500ms\"",
     Retention: "a duration such as \"400d\"",
     Size: "a size such as \"64KiB\"",
     Address: "an address such as \"127.0.0.1:8080\"",
@@ -34,9 +34,9 @@ pub(super) fn from_text<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
     deserializer: D,
     expected: &'static str,
 ) -> Result<T, D::Error> {
-    struct Text<T>(&'static str, std::marker::PhantomData<T>);
+    struct TextVisitor<T>(&'static str, std::marker::PhantomData<T>);
 
-    impl<T: FromStr<Err: Display>> Visitor<'_> for Text<T> {
+    impl<T: FromStr<Err: Display>> Visitor<'_> for TextVisitor<T> {
         type Value = T;
 
         fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
@@ -52,13 +52,13 @@ pub(super) fn from_text<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
         }
     }
 
-    deserializer.deserialize_any(Text(expected, std::marker::PhantomData))
+    deserializer.deserialize_any(TextVisitor(expected, std::marker::PhantomData))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Period(pub Duration);
+pub struct TimeSpan(pub Duration);
 
-impl FromStr for Period {
+impl FromStr for TimeSpan {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -87,15 +87,15 @@ impl FromStr for Retention {
     }
 }
 
-/// A [`Period`] that cannot be zero.
+/// A [`TimeSpan`] that cannot be zero.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Deserialize)]
-#[serde(try_from = "Period")]
+#[serde(try_from = "TimeSpan")]
 pub struct Timeout(pub Duration);
 
-impl TryFrom<Period> for Timeout {
+impl TryFrom<TimeSpan> for Timeout {
     type Error = &'static str;
 
-    fn try_from(Period(duration): Period) -> Result<Self, Self::Error> {
+    fn try_from(TimeSpan(duration): TimeSpan) -> Result<Self, Self::Error> {
         if duration < Duration::from_millis(1) { Err("this must be at least 1ms") } else { Ok(Self(duration)) }
     }
 }

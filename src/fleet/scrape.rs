@@ -64,7 +64,7 @@ impl MetricsPage {
         self.engines.insert(0, merged);
     }
 
-    fn handle_adapters(&mut self, sample: &Sample) {
+    fn handle_adapters(&mut self, sample: &SeriesSample) {
         let names = sample.label("running_lora_adapters").unwrap_or_default().split(',');
         self.running_adapters = names.filter(|name| !name.is_empty()).map(str::to_owned).collect();
         self.adapter_slots = sample.count("max_lora").and_then(|slots| slots.try_into().ok());
@@ -86,7 +86,7 @@ impl MetricsPage {
 }
 
 impl EngineScrape {
-    fn handle_sample(&mut self, series: Series, sample: &Sample) {
+    fn handle_sample(&mut self, series: Series, sample: &SeriesSample) {
         let count = sample.value as u64;
         match series {
             Series::Running => self.running = Some(count),
@@ -139,12 +139,12 @@ pub fn parse(text: &str) -> MetricsPage {
 }
 
 /// `None` for a series that we do not need, whose labels are then not read.
-fn parse_line(line: &str) -> Option<(Series, Sample<'_>)> {
+fn parse_line(line: &str) -> Option<(Series, SeriesSample<'_>)> {
     let line = line.strip_prefix(Series::PREFIX)?;
     let name_end = line.bytes().position(|byte| matches!(byte, b'{' | b' '))?;
     let (name, rest) = line.split_at(name_end);
     let series = Series::named(name)?;
-    Some((series, Sample::parse(rest)?))
+    Some((series, SeriesSample::parse(rest)?))
 }
 
 /// A page has some six hundred, whose ends `str::lines` would find without SIMD.
@@ -158,12 +158,12 @@ fn lines(page: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-struct Sample<'a> {
+struct SeriesSample<'a> {
     labels: Vec<(&'a str, &'a str)>,
     value: f64,
 }
 
-impl<'a> Sample<'a> {
+impl<'a> SeriesSample<'a> {
     /// Reads what follows a series' name. Label values stay escaped.
     fn parse(text: &'a str) -> Option<Self> {
         let mut labels = Vec::new();

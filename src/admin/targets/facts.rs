@@ -13,7 +13,7 @@ use shard::reporting::punctuality::Latency;
 use shard::reporting::stats::Durations;
 
 use crate::admin::window::{PoolGauges, RecentTraffic, Window};
-use crate::config::usage::Cost;
+use crate::config::usage::PoolCost;
 use crate::fleet::{EngineState, PoolState, ReplicaState};
 use crate::table::Running;
 
@@ -30,7 +30,7 @@ pub struct Facts {
     // The rest is as of now.
     pub model: String,
     pub headroom: f64,
-    pub cost: Option<Cost>,
+    pub cost: Option<PoolCost>,
     /// By tier: the targets that even an idle replica would miss.
     pub out_of_reach: Vec<(Option<Arc<str>>, Latency)>,
     pub waiting: usize,

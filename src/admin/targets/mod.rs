@@ -19,7 +19,7 @@ use shard::reporting::stats::TierStats;
 use self::causes::{Cause, Miss};
 pub use self::facts::Facts;
 use super::window::RecentTraffic;
-use crate::config::usage::Cost;
+use crate::config::usage::PoolCost;
 use crate::millis;
 
 /// The percentiles that targets are for.
@@ -357,7 +357,7 @@ fn limited(facts: &Facts) -> TargetVerdict {
 }
 
 /// Per million output tokens. With none configured, the size in the model's name, such as `70B`, decides.
-pub fn cost_target(cost: Option<&Cost>, model: &str) -> f64 {
+pub fn cost_target(cost: Option<&PoolCost>, model: &str) -> f64 {
     let reference = if crate::config::is_large_model(model) { REFERENCE_COST_70B } else { REFERENCE_COST_8B };
     cost.and_then(|cost| cost.target).map_or(reference, amount)
 }

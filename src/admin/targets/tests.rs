@@ -112,7 +112,7 @@ fn cost_is_the_hourly_price_over_the_output_and_is_never_guessed() {
     let mut facts = facts(&[]);
     facts.traffic.output_tokens = 60_000;
     assert_says(judge(&facts).cost, VerdictState::Unknown, "under 2.88 an hour");
-    facts.cost = Some(Cost { hourly: "7.2".parse().unwrap(), target: None });
+    facts.cost = Some(PoolCost { hourly: "7.2".parse().unwrap(), target: None });
     assert_says(judge(&facts).cost, VerdictState::Missed, "takes 2500 output tokens/s, and this gateway gets 1000");
     facts.model = "meta-llama/Llama-3.3-70B-Instruct".to_owned();
     let verdict = judge(&facts).cost;

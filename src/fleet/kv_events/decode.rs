@@ -14,7 +14,7 @@ const FULL_ATTENTION: [&str; 3] = ["full_attention", "mla_attention", "sink_full
 
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 #[error("a batch has no valid `{0}`")]
-pub struct Malformed(&'static str);
+pub struct MalformedBatch(&'static str);
 
 /// Whose blocks a chain holds.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -29,17 +29,18 @@ pub fn decode(
     mut payload: &[u8],
     group: &mut Option<u64>,
     root: impl Fn(Owner) -> BlockHash,
-) -> Result<Vec<Event>, Malformed> {
-    let batch = rmpv::decode::read_value_with_max_depth(&mut payload, MAX_DEPTH).or(Err(Malformed("MessagePack")))?;
+) -> Result<Vec<Event>, MalformedBatch> {
+    let batch =
+        rmpv::decode::read_value_with_max_depth(&mut payload, MAX_DEPTH).or(Err(MalformedBatch("MessagePack")))?;
     let mut events = Vec::new();
-    for value in batch[1].as_array().ok_or(Malformed("events"))? {
+    for value in batch[1].as_array().ok_or(MalformedBatch("events"))? {
         let layer_kind = value["kv_cache_spec_kind"].as_str();
         if group.is_none() && layer_kind.is_some_and(|kind| FULL_ATTENTION.contains(&kind)) {
             *group = value["group_idx"].as_u64();
         }
         // An engine that names no kinds has its first group followed.
         let followed = if group.is_none() && layer_kind.is_none() { Some(0) } else { *group };
-        match value["type"].as_str().ok_or(Malformed("type"))? {
+        match value["type"].as_str().ok_or(MalformedBatch("type"))? {
             "BlockStored" if is_followed(value, followed) => {
                 if let Some(event) = stored(value, &root)? {
                     events.push(event);
@@ -56,9 +57,9 @@ pub fn decode(
     Ok(events)
 }
 
-fn list<T>(event: &Value, name: &'static str, read: impl Fn(&Value) -> Option<T>) -> Result<Vec<T>, Malformed> {
-    let items = event[name].as_array().ok_or(Malformed(name))?;
-    items.iter().map(|item| read(item).ok_or(Malformed(name))).collect()
+fn list<T>(event: &Value, name: &'static str, read: impl Fn(&Value) -> Option<T>) -> Result<Vec<T>, MalformedBatch> {
+    let items = event[name].as_array().ok_or(MalformedBatch(name))?;
+    items.iter().map(|item| read(item).ok_or(MalformedBatch(name))).collect()
 }
 
 /// An offloaded block is no cheap hit. A hybrid model reports each block once for each group of layers.
@@ -70,7 +71,7 @@ fn is_followed(event: &Value, followed: Option<u64>) -> bool {
 }
 
 /// `None` for the start of a chain whose owner is unknown.
-fn stored(event: &Value, root: impl Fn(Owner) -> BlockHash) -> Result<Option<Event>, Malformed> {
+fn stored(event: &Value, root: impl Fn(Owner) -> BlockHash) -> Result<Option<Event>, MalformedBatch> {
     let hashes = list(event, "block_hashes", hash)?;
     let token_ids = list(event, "token_ids", |id| id.as_u64()?.try_into().ok())?;
     let parent = match &event["parent_block_hash"] {
@@ -78,7 +79,7 @@ fn stored(event: &Value, root: impl Fn(Owner) -> BlockHash) -> Result<Option<Eve
             let Some(owner) = owner(event) else { return Ok(None) };
             Parent::Root(root(owner))
         }
-        parent => Parent::Block(hash(parent).ok_or(Malformed("parent_block_hash"))?),
+        parent => Parent::Block(hash(parent).ok_or(MalformedBatch("parent_block_hash"))?),
     };
     Ok(Some(Event::Stored { hashes, parent, token_ids }))
 }
@@ -131,7 +132,7 @@ mod tests {
         Value::Map(fields.iter().cloned().chain(defaults).map(|(name, value)| (name.into(), value)).collect())
     }
 
-    fn decoded<const N: usize>(events: [Value; N]) -> Result<Vec<Event>, Malformed> {
+    fn decoded<const N: usize>(events: [Value; N]) -> Result<Vec<Event>, MalformedBatch> {
         let mut payload = Vec::new();
         rmpv::encode::write_value(&mut payload, &array([0.5.into(), array(events)])).unwrap();
         decode(&payload, &mut None, root)
@@ -204,8 +205,8 @@ mod tests {
     #[test]
     fn damage_is_an_error_and_never_a_panic() {
         let removed = event("BlockRemoved", &[("block_hashes", array(["x".into()]))]);
-        assert_eq!(decoded([removed]), Err(Malformed("block_hashes")));
-        assert_eq!(decode(&[0x91; 100_000], &mut None, root), Err(Malformed("MessagePack")));
+        assert_eq!(decoded([removed]), Err(MalformedBatch("block_hashes")));
+        assert_eq!(decode(&[0x91; 100_000], &mut None, root), Err(MalformedBatch("MessagePack")));
         let whole = captured("kv-salt");
         let mut random = fastrand::Rng::with_seed(1);
         for at in 0..whole.len() {

@@ -8,7 +8,7 @@ use shard::limits::money::Money;
 
 use super::period::TimeRange;
 use super::totals::{Dimension, GroupKey, Sums, Totals};
-use crate::config::usage::{Cost, Prices, Unpriced, UsageConfig};
+use crate::config::usage::{PoolCost, Prices, Unpriced, UsageConfig};
 
 const TOO_LARGE: &str = "an amount is too large to be real; check the prices and the records' token counts";
 
@@ -175,7 +175,7 @@ fn label(totals: &Totals, group: &GroupKey, dimension: Dimension) -> Option<Stri
     name.map(|name| totals.text(name))
 }
 
-fn pools(totals: &Totals, costs: &BTreeMap<String, Cost>, period: TimeRange) -> Result<Sheet> {
+fn pools(totals: &Totals, costs: &BTreeMap<String, PoolCost>, period: TimeRange) -> Result<Sheet> {
     let mut output_tokens: BTreeMap<_, _> = costs.keys().map(|pool| (pool.clone(), 0)).collect();
     for (group, sums) in totals.groups() {
         if let Some(pool) = group.pool {

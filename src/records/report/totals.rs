@@ -11,7 +11,7 @@ use jiff::tz::Offset;
 use shard::reporting::record::Outcome;
 
 use super::entry::{Billable, RawText};
-use crate::config::usage::{Prices, Used};
+use crate::config::usage::{BilledUse, Prices};
 use crate::records::line::Count;
 
 /// 10,000 tenants that each use five models on every day of a month make 1.6 million.
@@ -126,9 +126,9 @@ impl Sums {
         self.outcomes.iter().sum()
     }
 
-    pub fn used(&self) -> Used {
+    pub fn used(&self) -> BilledUse {
         let Self { input_tokens, output_tokens, audio_seconds, .. } = *self;
-        Used { input_tokens, cached_tokens: self.cached_tokens.unwrap_or(0), output_tokens, audio_seconds }
+        BilledUse { input_tokens, cached_tokens: self.cached_tokens.unwrap_or(0), output_tokens, audio_seconds }
     }
 
     pub fn add(&mut self, other: &Self) {
