@@ -28,11 +28,10 @@ pub use self::drains::DrainError;
 pub use self::engine::{EngineState, cache_size};
 use self::handle::ReplicaHandle;
 use self::members::Addresses;
-pub use self::pool::PoolState;
+pub use self::pool::{PoolState, TokenizerState};
 use self::probe::Access;
 use self::replica::ReplicaSpec;
 pub use self::replica::ReplicaState;
-pub use self::tokenizer::TokenizerState;
 use crate::config::{Config, PollerConfig, PoolConfig};
 use crate::process::Task;
 

@@ -10,6 +10,7 @@ use scheduler::candidate::Candidate;
 use scheduler::engine::{Role, Rotation};
 use scheduler::review::{self, Handover, Review};
 use shard::clock;
+use shard::prompt::Tokenizer;
 use shard::table::pool::{AdapterNeed, Dispatch, Replicas};
 use shard::vllm::OLDEST_VERSION;
 use tokio::sync::Notify;
@@ -18,7 +19,6 @@ use super::engine::ejection;
 use super::probe::Access;
 use super::queue::{self, QueueGauge};
 use super::replica::{ReplicaSpec, ReplicaState};
-use super::tokenizer::TokenizerState;
 use crate::config::{PollerConfig, PoolConfig};
 use crate::process::Task;
 
@@ -48,6 +48,28 @@ pub struct PoolInner {
     pub access: Access,
     pub tokenizer: TokenizerState,
     pub tokenizer_search: Option<Task>,
+}
+
+#[derive(Clone)]
+pub enum TokenizerState {
+    Loading,
+    Loaded {
+        source: String,
+        tokenizer: Arc<Tokenizer>,
+    },
+    /// Prompts are estimated from their bytes.
+    Missing {
+        cause: String,
+    },
+}
+
+impl TokenizerState {
+    pub fn tokenizer(&self) -> Option<Arc<Tokenizer>> {
+        match self {
+            Self::Loaded { tokenizer, .. } => Some(Arc::clone(tokenizer)),
+            _ => None,
+        }
+    }
 }
 
 impl PoolState {

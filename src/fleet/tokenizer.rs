@@ -4,38 +4,15 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::Result;
-use shard::prompt::Tokenizer;
 use tokio::time::{Instant, sleep};
 
-use super::pool::PoolState;
+use super::pool::{PoolState, TokenizerState};
 use super::tokenizer_source::{load, load_first, sources};
 use crate::config::PoolConfig;
 
 /// After a failure, as when the hub is down.
 const RETRY_INTERVAL: Duration = Duration::from_secs(300);
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
-
-#[derive(Clone)]
-pub enum TokenizerState {
-    Loading,
-    Loaded {
-        source: String,
-        tokenizer: Arc<Tokenizer>,
-    },
-    /// Prompts are estimated from their bytes.
-    Missing {
-        cause: String,
-    },
-}
-
-impl TokenizerState {
-    pub fn tokenizer(&self) -> Option<Arc<Tokenizer>> {
-        match self {
-            Self::Loaded { tokenizer, .. } => Some(Arc::clone(tokenizer)),
-            _ => None,
-        }
-    }
-}
 
 /// Whether the two would load the same tokenizer.
 pub fn is_same(before: &PoolConfig, after: &PoolConfig) -> bool {
