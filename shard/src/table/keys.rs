@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use ahash::AHashMap;
-
+use super::key_trie::KeyTrie;
 use super::tenant::Caller;
 use crate::api::error::{ApiError, Code};
 use crate::wire::digest::{KeyDigest, hex};
@@ -17,10 +16,9 @@ pub fn key_id(digest: &KeyDigest) -> String {
     hex(&digest[..KEY_ID_BYTES])
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Keys {
-    /// By the digest's first byte, so that a change of one key copies few others.
-    callers: [Arc<AHashMap<KeyDigest, Caller>>; 256],
+    callers: KeyTrie<Caller>,
     /// By their ids, the keys that are shut out through no fault of their holders, each with the cause.
     blocked: Arc<BTreeMap<String, String>>,
     /// Stands for everyone where there is no tenant.
@@ -33,29 +31,14 @@ pub struct Keys {
 
 pub const AWAITED: &str = "this gateway's state is empty, and it cannot get the other gateways' keys from Redis";
 
-impl Default for Keys {
-    fn default() -> Self {
-        Self {
-            callers: std::array::from_fn(|_| Arc::default()),
-            blocked: Arc::default(),
-            anonymous: None,
-            has_several_tenants: false,
-            are_awaited: false,
-        }
-    }
-}
-
 impl Keys {
+    /// With no `caller`, the key is no longer known.
     pub fn set(&mut self, digest: KeyDigest, caller: Option<Caller>) {
-        let callers = Arc::make_mut(&mut self.callers[usize::from(digest[0])]);
-        match caller {
-            Some(caller) => callers.insert(digest, caller),
-            None => callers.remove(&digest),
-        };
+        self.callers.set(digest, caller);
     }
 
     pub fn get(&self, digest: &KeyDigest) -> Option<&Caller> {
-        self.callers[usize::from(digest[0])].get(digest)
+        self.callers.get(digest)
     }
 
     /// With no `cause`, the key is no longer blocked.

@@ -4,6 +4,7 @@
 //! The [`Table`] changes with the configuration, and each pool's [replicas](crate::table::pool::Replicas) with every poll.
 
 pub mod alias;
+mod key_trie;
 pub mod keys;
 pub mod pool;
 pub mod tenant;
