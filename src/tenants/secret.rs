@@ -7,6 +7,6 @@ use shard::wire::digest::hex;
 pub fn new_key() -> Result<String> {
     let mut random = [0; 24];
     SystemRandom::new().fill(&mut random).map_err(|_| anyhow!("the system gives no random numbers"))?;
-    // The prefix lets secret scanners and people recognise it.
+    // The prefix lets secret scanners and people recognise a key.
     Ok(format!("sk-exp-{}", hex(&random)))
 }

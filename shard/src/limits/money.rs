@@ -6,12 +6,15 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, de};
 
+/// An amount has at most this many digits before the point.
+const WHOLE_PLACES: usize = 12;
 /// A price has at most this many decimal places.
 const PRICE_PLACES: usize = 9;
 /// Six more, so that a millionth of any price is a whole number of units.
 const PLACES: usize = PRICE_PLACES + 6;
 const ONE: u128 = 10u128.pow(PLACES as u32);
 const MILLION: u128 = 1_000_000;
+const MILLISECONDS_PER_HOUR: u128 = 3_600_000;
 
 /// In units of 10⁻¹⁵. Arithmetic gives `None` beyond about 3e23.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,7 +32,7 @@ impl Money {
 
     /// The cost of `time` at this price per hour.
     pub fn for_time(self, time: Duration) -> Option<Self> {
-        Some(Self(self.0.checked_mul(time.as_millis())? / 3_600_000))
+        Some(Self(self.0.checked_mul(time.as_millis())? / MILLISECONDS_PER_HOUR))
     }
 
     /// This cost spread over `tokens`, per million. `None` if there are none.
@@ -63,13 +66,16 @@ impl FromStr for Money {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
-        let mut digits = whole.bytes().chain(fraction.bytes()).peekable();
-        if digits.peek().is_none() || !digits.all(|byte| byte.is_ascii_digit()) {
+        let is_empty = whole.is_empty() && fraction.is_empty();
+        let is_only_digits = whole.bytes().chain(fraction.bytes()).all(|byte| byte.is_ascii_digit());
+        if is_empty || !is_only_digits {
             return Err(format!("`{text}` is not an amount; write it as in 0.15, with no sign, currency or comma"));
         }
         let fraction = fraction.trim_end_matches('0');
-        if whole.len() > 12 || fraction.len() > PRICE_PLACES {
-            return Err(format!("`{text}` has more than 12 digits before the point or {PRICE_PLACES} after it"));
+        if whole.len() > WHOLE_PLACES || fraction.len() > PRICE_PLACES {
+            return Err(format!(
+                "`{text}` has more than {WHOLE_PLACES} digits before the point or {PRICE_PLACES} after it"
+            ));
         }
         format!("{whole}{fraction:0<PLACES$}").parse().map(Self).map_err(|error| error.to_string())
     }

@@ -14,7 +14,7 @@ use crate::limits::money::Money;
 use crate::relay::Order;
 use crate::table::Table;
 use crate::table::pool::Model;
-use crate::table::tenant::Caller;
+use crate::table::tenant::{Caller, Tenant};
 
 /// Most of what requests reserve of a budget comes back, and the other gateways hear of it within half a second.
 const MAX_BUDGET_WAIT: Duration = Duration::from_secs(3);
@@ -22,14 +22,10 @@ const BUDGET_INTERVAL: Duration = Duration::from_millis(50);
 
 /// What can be judged before the body is read.
 pub async fn check_head(caller: &Caller, table: &Table, route: &Route) -> Result<Holdings, ApiError> {
-    if caller.tenant.state.last_pool.load().is_none()
-        && let Some(model) = table.open_to(&caller.tenant).next()
-    {
-        caller.tenant.state.note_pool(&model.pool.name);
-    }
+    note_first_pool(&caller.tenant, table);
     let mut holdings = Holdings::default();
     for allowance in caller.allowances() {
-        if allowance.is_spent() && table.open_to(&caller.tenant).all(|model| costs_money(caller, model, route)) {
+        if allowance.is_spent() && every_model_costs_money(caller, table, route) {
             return Err(allowance.explain_shortage(Shortage::Spent));
         }
         allowance.check_slots()?;
@@ -40,17 +36,29 @@ pub async fn check_head(caller: &Caller, table: &Table, route: &Route) -> Result
     Ok(holdings)
 }
 
+/// A refusal from the head counts against the tenant's last pool, so a tenant that has had none is given one.
+fn note_first_pool(tenant: &Tenant, table: &Table) {
+    if tenant.state.last_pool.load().is_none()
+        && let Some(model) = table.open_to(tenant).next()
+    {
+        tenant.state.note_pool(&model.pool.name);
+    }
+}
+
 /// What can be judged once the model is known, before the prompt is tokenized.
 pub fn check_model(caller: &Caller, model: &Model, route: &Route) -> Result<(), ApiError> {
-    match caller.allowances().find(|allowance| allowance.is_spent()) {
-        Some(allowance) if costs_money(caller, model, route) => Err(allowance.explain_shortage(Shortage::Spent)),
-        _ => Ok(()),
+    if let Some(spent) = caller.allowances().find(|allowance| allowance.is_spent())
+        && costs_money(caller, model, route)
+    {
+        return Err(spent.explain_shortage(Shortage::Spent));
     }
+    Ok(())
 }
 
 /// Takes the money, the tokens and the slots. Dropping the future leaks nothing.
 pub async fn reserve(caller: &Caller, order: &Order, holdings: &mut Holdings) -> Result<(), ApiError> {
-    if order.call.route.form.is_some() && caller.allowances().any(|allowance| allowance.budget.is_some()) {
+    let has_budget = caller.allowances().any(|allowance| allowance.budget.is_some());
+    if has_budget && order.call.route.form.is_some() {
         holdings.pledges = Box::pin(await_pledges(caller, order)).await?;
     }
     let cost = order.cost();
@@ -58,6 +66,10 @@ pub async fn reserve(caller: &Caller, order: &Order, holdings: &mut Holdings) ->
         allowance.reserve(cost, order.model.pool.weights.token_weight, holdings).await?;
     }
     Ok(())
+}
+
+fn every_model_costs_money(caller: &Caller, table: &Table, route: &Route) -> bool {
+    table.open_to(&caller.tenant).all(|model| costs_money(caller, model, route))
 }
 
 fn costs_money(caller: &Caller, model: &Model, route: &Route) -> bool {
@@ -80,20 +92,25 @@ async fn await_pledges(caller: &Caller, order: &Order) -> Result<Vec<Pledge>, Ap
     }
     let deadline = Instant::now() + MAX_BUDGET_WAIT;
     loop {
-        match pledge(caller, most) {
+        let (allowance, shortage) = match pledge(caller, most) {
             Ok(pledges) => return Ok(pledges),
-            Err((_, Shortage::Reserved | Shortage::Unheard)) if Instant::now() < deadline => {}
-            Err((allowance, shortage)) => return Err(allowance.explain_shortage(shortage)),
+            Err(refusal) => refusal,
+        };
+        let may_pass = matches!(shortage, Shortage::Reserved | Shortage::Unheard);
+        if !may_pass || Instant::now() >= deadline {
+            return Err(allowance.explain_shortage(shortage));
         }
         runtime::sleep(BUDGET_INTERVAL).await;
     }
 }
 
+/// Reserves `most` of every budget, or of none, and then says which one is short.
 fn pledge(caller: &Caller, most: Money) -> Result<Vec<Pledge>, (&Allowance, Shortage)> {
     let mut pledges = Vec::new();
     for allowance in caller.allowances() {
         if let Some(budget) = allowance.budget {
-            pledges.push(allowance.meter.pledge(budget, most).map_err(|shortage| (allowance, shortage))?);
+            let pledge = allowance.meter.pledge(budget, most).map_err(|shortage| (allowance, shortage))?;
+            pledges.push(pledge);
         }
     }
     Ok(pledges)

@@ -62,7 +62,7 @@ impl Keys {
         if let Some(anyone) = &self.anonymous {
             return Ok(anyone);
         }
-        let mut flaw = Flaw::Missing;
+        let mut flaw = KeyFlaw::Missing;
         for digest in offered.iter().flatten() {
             match self.check(digest) {
                 Ok(caller) => return Ok(caller),
@@ -72,38 +72,38 @@ impl Keys {
         Err(flaw.into())
     }
 
-    fn check(&self, digest: &KeyDigest) -> Result<&Caller, Flaw<'_>> {
+    fn check(&self, digest: &KeyDigest) -> Result<&Caller, KeyFlaw<'_>> {
         if !self.blocked.is_empty()
             && let Some(cause) = self.why_blocked(&key_id(digest))
         {
-            return Err(Flaw::Blocked(cause));
+            return Err(KeyFlaw::Blocked(cause));
         }
         let Some(caller) = self.get(digest) else {
-            return Err(if self.are_awaited { Flaw::Blocked(AWAITED) } else { Flaw::Unknown });
+            return Err(if self.are_awaited { KeyFlaw::Blocked(AWAITED) } else { KeyFlaw::Unknown });
         };
         if caller.expires.is_some_and(|time| time <= SystemTime::now()) {
-            return Err(Flaw::Expired);
+            return Err(KeyFlaw::Expired);
         }
         Ok(caller)
     }
 }
 
-/// Why a request is not let in. Of two keys' flaws, the later says more.
+/// Why a request is not let in. Of two keys' flaws, the client is told the one that is listed later here.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Flaw<'a> {
+enum KeyFlaw<'a> {
     Missing,
     Unknown,
     Expired,
     Blocked(&'a str),
 }
 
-impl From<Flaw<'_>> for ApiError {
-    fn from(flaw: Flaw) -> Self {
+impl From<KeyFlaw<'_>> for ApiError {
+    fn from(flaw: KeyFlaw) -> Self {
         let (check, message) = match flaw {
-            Flaw::Missing => ("no_key", "There is no API key. Send it as `Authorization: Bearer KEY`."),
-            Flaw::Unknown => ("unknown_key", "The API key is not valid."),
-            Flaw::Expired => ("expired_key", "The API key has expired."),
-            Flaw::Blocked(cause) => {
+            KeyFlaw::Missing => ("no_key", "There is no API key. Send it as `Authorization: Bearer KEY`."),
+            KeyFlaw::Unknown => ("unknown_key", "The API key is not valid."),
+            KeyFlaw::Expired => ("expired_key", "The API key has expired."),
+            KeyFlaw::Blocked(cause) => {
                 let message = format!("This key cannot be used until the gateway's operator mends a fault: {cause}.");
                 return Self::new(Code::KeyBlocked, message);
             }

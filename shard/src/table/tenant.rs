@@ -25,15 +25,15 @@ pub struct Tenant {
     pub id: TenantId,
     pub tier: Option<Tier>,
     pub tier_name: Option<Arc<str>>,
-    /// Its tier's: the engine is asked to send a stream's tokens in groups of this many.
+    /// From the tier: the engine is asked to send a stream's tokens in groups of this many.
     pub tokens_per_event: Option<u32>,
     /// Every pool, if absent.
     pub pools: Option<BTreeSet<String>>,
-    /// Sixty-four hexadecimal digits that follow from its name, and so are the same on every gateway.
+    /// Sixty-four hexadecimal digits that follow from the name, and so are the same on every gateway.
     pub salt: String,
-    /// Whether it shares cached prefixes with the other tenants that do.
+    /// Whether the tenant shares cached prefixes with the other tenants that do.
     pub shares_cache: bool,
-    /// It stands for everyone, on a gateway that has no tenants.
+    /// The anonymous tenant stands for everyone, on a gateway that has no tenants.
     pub is_anonymous: bool,
     pub allowance: Allowance,
     pub tariff: Option<Arc<dyn Tariff>>,
@@ -63,7 +63,7 @@ impl TenantState {
 }
 
 impl Tenant {
-    /// The `cache_salt` to send in place of the client's. That one still divides the cache, but never reaches a
+    /// The `cache_salt` to send in place of the client's. The client's salt still divides the cache, but never reaches a
     /// replica as it is, so nobody can name another tenant's salt.
     pub fn cache_salt(&self, chosen: Option<&str>) -> Option<String> {
         match (self.shares_cache, chosen) {
