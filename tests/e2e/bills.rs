@@ -38,7 +38,9 @@ fn running_counts_bill_a_stopped_stream_and_reach_only_a_client_that_asked() {
         assert_eq!((seen.contains("usage"), seen.matches(r#","more":null}"#).count()), (is_shown, 3), "{seen}");
         exchange.connection.expect_close();
     }
-    gateway.records(3).iter().for_each(|record| assert_eq!(bill(record), json!([20_000, null, 11, false])));
+    for record in gateway.records(3) {
+        assert_eq!(bill(&record), json!([20_000, null, 11, false]));
+    }
 }
 
 #[test]
@@ -71,7 +73,9 @@ fn stopping_a_cached_prompt_costs_no_more_than_finishing_it() {
     let gateway = Gateway::start(&format!("{}{JOURNAL}", pool(&fleet.urls())));
     let request =
         |tokens, limit: u32| completion(tokens, json!({"stream": true, "max_tokens": limit, "ignore_eos": true}));
-    (0..2).for_each(|_| assert_eq!(gateway.post(COMPLETIONS, &request(0..6_000, 2)).status(), 200));
+    for _ in 0..2 {
+        assert_eq!(gateway.post(COMPLETIONS, &request(0..6_000, 2)).status(), 200);
+    }
     let finished = gateway.records(2)[1]["cached_tokens"].as_u64().unwrap();
     stop(gateway.send(COMPLETIONS, &request(0..6_000, 9_000)));
     let stopped = gateway.records(3).remove(2);

@@ -38,13 +38,19 @@ fn report(gateway: &Gateway, flags: &str) -> Value {
 fn the_spend_at_the_cap_is_the_bill_across_a_restart_and_an_upgrade() {
     let fleet = quick(1);
     let mut gateway = Gateway::start(&config(&fleet.urls(), ""));
-    (0..5).for_each(|_| assert_eq!(spend(&gateway, "ann").status(), 200));
+    for _ in 0..5 {
+        assert_eq!(spend(&gateway, "ann").status(), 200);
+    }
     gateway.restart(Signal::TERM);
-    (0..5).for_each(|_| assert_eq!(spend(&gateway, "bob").status(), 200));
+    for _ in 0..5 {
+        assert_eq!(spend(&gateway, "bob").status(), 200);
+    }
     let _successor = gateway.upgrade();
     gateway.await_exit();
     eventually("the successor knows the spend", || (usage(&gateway)["spend"] == "0.70").then_some(()));
-    (0..5).for_each(|_| assert_eq!(spend(&gateway, "bob").status(), 200));
+    for _ in 0..5 {
+        assert_eq!(spend(&gateway, "bob").status(), 200);
+    }
 
     let refusal = spend(&gateway, "bob");
     refusal.expect_error(429, "insufficient_quota");
@@ -77,11 +83,15 @@ fn gateways_share_a_budget_through_a_redis_that_forgets() {
         [(); 2].map(|()| Gateway::start(&config(&fleet.urls(), &format!("[quota]\nredis = '{}'\n", redis.url()))));
     let agree =
         |spent: &str| eventually("both agree", || gateways.iter().all(|it| usage(it)["spend"] == spent).then_some(()));
-    (0..10).for_each(|turn| assert_eq!(spend(&gateways[turn % 2], "").status(), 200));
+    for turn in 0..10 {
+        assert_eq!(spend(&gateways[turn % 2], "").status(), 200);
+    }
     agree("0.70");
     redis.restart();
     eventually("both are back", || gateways.iter().all(|it| it.metric("state_healthy") == 1.0).then_some(()));
-    (0..5).for_each(|_| assert_eq!(spend(&gateways[0], "").status(), 200));
+    for _ in 0..5 {
+        assert_eq!(spend(&gateways[0], "").status(), 200);
+    }
     agree("1.05");
     spend(&gateways[1], "").expect_error(429, "insufficient_quota");
 }
@@ -187,7 +197,11 @@ fn under_random_concurrency_hang_ups_retries_and_restarts_the_spend_is_the_bill_
             std::thread::scope(|scope| {
                 for _ in 0..random.usize(1..30) {
                     let (mut own, addresses) = (random.fork(), &addresses);
-                    scope.spawn(move || (0..3).for_each(|_| send_at_random(&addresses[own.usize(..count)], &mut own)));
+                    scope.spawn(move || {
+                        for _ in 0..3 {
+                            send_at_random(&addresses[own.usize(..count)], &mut own);
+                        }
+                    });
                 }
                 let gateway = &mut gateways[random.usize(..count)];
                 match random.u8(..3) {

@@ -95,7 +95,9 @@ fn a_dead_gateway_loses_its_slots_and_a_long_stream_keeps_its_own() {
 fn gateways_split_the_contract_during_an_outage_and_settle_after_it() {
     let (mut redis, mock) = (Redis::start(), Mock::start());
     let gateways = [(); 2].map(|()| start(&mock.url, BUDGET, &redis, ""));
-    gateways.iter().for_each(|gateway| gateway.await_status("/redis/gateways", 2));
+    for gateway in &gateways {
+        gateway.await_status("/redis/gateways", 2);
+    }
     redis.kill();
     let streams = gateways.each_ref().map(|gateway| (send(gateway, 200, 1), mock.next()));
     for gateway in &gateways {

@@ -25,7 +25,9 @@ fn lines(file: &str) -> Vec<String> {
 #[test]
 fn its_files_load() {
     for name in ["reference", "minimal", "per-core", "reference-fleet"] {
-        releases().iter().for_each(|release| drop(Config::load(&release.join(format!("{name}.toml"))).unwrap()));
+        for release in releases() {
+            Config::load(&release.join(format!("{name}.toml"))).unwrap();
+        }
     }
 }
 
@@ -43,7 +45,9 @@ fn its_commands_take_their_flags() {
 fn its_error_codes_keep_their_statuses() {
     let today =
         Vec::from_iter(Code::ALL.iter().map(|&code| format!("{} {}", code.name(), ApiError::new(code, "").status)));
-    lines("codes.txt").iter().for_each(|line| assert!(today.contains(line), "{line}"));
+    for line in lines("codes.txt") {
+        assert!(today.contains(&line), "{line}");
+    }
 }
 
 #[test]
@@ -56,7 +60,9 @@ fn its_routes_and_metrics_are_there() {
         assert_eq!(gateway.post_as("a", &path, &chat(json!({}))).status(), expected, "{path}");
     }
     let page = gateway.admin_page("/metrics");
-    lines("metrics.txt").iter().for_each(|line| assert!(page.text().lines().any(|own| own == line), "{line}"));
+    for line in lines("metrics.txt") {
+        assert!(page.text().lines().any(|own| own == line), "{line}");
+    }
 }
 
 #[test]

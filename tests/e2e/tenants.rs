@@ -82,7 +82,9 @@ fn of_fifty_parallel_requests_across_cores_a_budget_admits_three() {
         let mut clients: Vec<_> =
             (0..50).map(|_| gateway.send_as("acme", COMPLETIONS, &completion(json!({"max_tokens": 200})))).collect();
         gateway.await_status("/tenants/acme/requests/rejected", 47);
-        (0..3).for_each(|_| mock.next().answer());
+        for _ in 0..3 {
+            mock.next().answer();
+        }
         let replies: Vec<_> = clients.iter_mut().map(Connection::reply).collect();
         let refused: Vec<_> = replies.iter().filter(|reply| reply.status() != 200).collect();
         assert_eq!(refused.len(), 47);
@@ -167,7 +169,9 @@ fn each_ending_is_billed_by_its_rule() {
         expect("cancelled", json!(200), [100, 20], true);
 
         let (mut client, mut exchange) = stream();
-        (0..3).for_each(|_| _ = exchange.event(Exchange::token(" a")));
+        for _ in 0..3 {
+            exchange.event(Exchange::token(" a"));
+        }
         drop(exchange);
         client.reply();
         expect("failed", json!(200), [100, 3], true);
@@ -182,7 +186,8 @@ fn each_ending_is_billed_by_its_rule() {
 
         let (client, _exchange) =
             (gateway.send_as("acme", COMPLETIONS, &completion(json!({"max_tokens": 2}))), mock.next());
-        // What is under test is the time that the engine had.
+        // This waits for no event: time is the input, since an unstreamed answer is billed by how long the engine had.
+        // A slow machine only lengthens it, and `max_tokens` caps the bill.
         std::thread::sleep(Duration::from_millis(500));
         drop(client);
         expect("cancelled", Value::Null, [100, 2], true);

@@ -111,7 +111,9 @@ impl Redis {
             node.run::<()>(&format!("CLUSTER ADDSLOTS {}", slots.join(" ")));
             node.run::<()>(&format!("CLUSTER MEET 127.0.0.1 {}", nodes[(index + 1) % 3].port));
         }
-        nodes.iter().for_each(|node| node.await_text("CLUSTER INFO", "cluster_state:ok"));
+        for node in &nodes {
+            node.await_text("CLUSTER INFO", "cluster_state:ok");
+        }
         nodes
     }
 
