@@ -70,17 +70,8 @@ impl AllowanceConfig {
             tokens_per_second: self.tokens_per_second.or(self.burst_tokens.map(|_| MAX_TOKENS)),
             burst_tokens: self.burst_tokens.map(Into::into).or(default_burst),
             max_in_flight: self.max_in_flight.map(Into::into),
+            requests_per_minute: self.requests_per_minute.map(Into::into),
         }
-    }
-
-    /// Of the bucket from which each request takes one token.
-    pub fn count_contract(&self) -> Option<Contract> {
-        let count = self.requests_per_minute?.get();
-        Some(Contract {
-            tokens_per_second: Some(count as f64 / MINUTE),
-            burst_tokens: Some(count),
-            max_in_flight: None,
-        })
     }
 
     pub(super) fn check(&self) -> Result<(), Mistake> {

@@ -209,7 +209,6 @@ impl Roster {
         Allowance {
             is_of_key: matches!(subject, Subject::Key(_)),
             quota: self.quotas.named(&name, limits.contract()),
-            requests: limits.count_contract().map(|contract| self.quotas.named(&format!("requests:{name}"), contract)),
             budget: limits.budget,
             meter: self.spend.meter(&name, limits.budget.map(|budget| budget.per)),
         }

@@ -8,15 +8,20 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use expediter::tenants::quota::Quotas;
+use scheduler::quota::BucketKind::{Requests, Tokens};
 use scheduler::quota::{Contract, Cost, Denial};
 use shard::limits::quota::{Quota, Reservation};
 use tokio::runtime::Builder;
 
 use crate::support::{Redis, Security, eventually};
 
-/// A budget: no test lasts long enough to refill a token.
-const CONTRACT: Contract =
-    Contract { tokens_per_second: Some(1e-6), burst_tokens: Some(1_000), max_in_flight: Some(4) };
+/// No test lasts long enough to refill a token.
+const CONTRACT: Contract = Contract {
+    tokens_per_second: Some(1e-6),
+    burst_tokens: Some(1_000),
+    max_in_flight: Some(4),
+    requests_per_minute: None,
+};
 
 /// One gateway's limiter, with the tenant `acme`.
 struct Limiter {
@@ -34,19 +39,20 @@ impl Limiter {
 
     fn connected<const COUNT: usize>(config: &str) -> [Self; COUNT] {
         let limiters = [(); COUNT].map(|()| Self::start(config));
-        limiters.iter().for_each(|limiter| limiter.await_degraded(false));
+        for limiter in &limiters {
+            limiter.await_degraded(false);
+        }
         limiters
     }
 
     fn reserve(&self, tokens: u64) -> Result<Reservation, Denial> {
-        block_on(self.acme.reserve(Cost { tokens, certain_tokens: tokens, sequences: 1 }))
+        block_on(self.acme.reserve(Tokens, Cost { tokens, certain_tokens: tokens, sequences: 1 }))
     }
 
     /// The tokens and slots that are left.
     fn remaining(&self) -> Option<(u64, u64)> {
-        let standing =
-            block_on(self.acme.reserve(Cost { tokens: 0, certain_tokens: 0, sequences: 0 })).ok()?.standing();
-        Some((standing.tokens?.remaining_tokens, standing.slots?.1))
+        let standing = block_on(self.acme.reserve(Tokens, Cost::NOTHING)).ok()?.standing();
+        Some((standing.tokens?.remaining_tokens, standing.slots?.remaining))
     }
 
     #[track_caller]
@@ -119,7 +125,7 @@ fn a_call_that_times_out_and_is_refused_costs_nothing() {
     redis.freeze();
     assert!(matches!(limiter.reserve(300), Err(Denial::Unavailable)));
     let unlimited = limiter.quotas.named("tenant:free", Contract::default());
-    assert!(block_on(unlimited.reserve(Cost { tokens: 1, certain_tokens: 1, sequences: 1 })).is_ok());
+    assert!(block_on(unlimited.reserve(Tokens, Cost { tokens: 1, certain_tokens: 1, sequences: 1 })).is_ok());
     redis.thaw();
     limiter.await_remaining(1_000, 4);
 }
@@ -205,13 +211,31 @@ fn a_gateway_that_stops_settles_every_tenant_and_leaves_the_count() {
     leaving.await_gateways(2);
     let cost = Cost { tokens: 300, certain_tokens: 300, sequences: 1 };
     let tenants: Vec<_> = (0..200).map(|number| leaving.quotas.named(&format!("tenant:{number}"), CONTRACT)).collect();
-    let others = block_on(futures_util::future::join_all(tenants.iter().map(|tenant| tenant.reserve(cost))));
+    let others = block_on(futures_util::future::join_all(tenants.iter().map(|tenant| tenant.reserve(Tokens, cost))));
     let last = leaving.reserve(300).unwrap();
     drop(others);
     last.settle(10);
     block_on(leaving.quotas.flush());
     drop(leaving);
     assert_eq!((staying.remaining(), redis.run("ZCARD expediter:v1:gateways")), (Some((990, 4)), 1));
+}
+
+/// The names of the hashes are those of earlier releases, and in a Cluster they lie in different slots.
+#[test]
+fn gateways_count_requests_in_a_hash_of_its_own_even_in_a_cluster() {
+    let nodes = Redis::start_cluster(&Security::default());
+    let urls = nodes.each_ref().map(Redis::url);
+    let limiters: [Limiter; 2] = Limiter::connected(&format!("redis = {{ cluster = {urls:?} }}"));
+    let count = |limiter: &Limiter| {
+        let quota = limiter.quotas.named("tenant:acme", Contract { requests_per_minute: Some(1), ..CONTRACT });
+        block_on(quota.reserve(Requests, Cost::ONE_REQUEST))
+    };
+    count(&limiters[0]).unwrap().settle(1);
+    limiters[0].reserve(300).unwrap().settle(100);
+    assert!(matches!(count(&limiters[1]), Err(Denial::Tokens { .. })));
+    limiters[1].await_remaining(900, 4);
+    let burst = nodes.iter().find_map(|node| node.try_run::<u64>("HGET expediter:v1:requests:tenant:acme burst").ok());
+    assert_eq!(burst, Some(1));
 }
 
 #[test]
@@ -244,11 +268,15 @@ fn balances_and_slots_survive_a_failover_in_a_cluster() {
     let owner = nodes.iter().position(|node| node.try_run::<u64>("EXISTS expediter:v1:tenant:acme").is_ok()).unwrap();
     let owner_id: String = nodes[owner].run("CLUSTER MYID");
     let heir = Redis::start_with(&security, "cluster-enabled yes");
-    nodes.iter().for_each(|node| heir.run(&format!("CLUSTER MEET 127.0.0.1 {}", node.port)));
+    for node in &nodes {
+        heir.run::<()>(&format!("CLUSTER MEET 127.0.0.1 {}", node.port));
+    }
     eventually("the new node has met the owner", || heir.try_run::<()>(&format!("CLUSTER REPLICATE {owner_id}")).ok());
     heir.await_text("INFO replication", "master_link_status:up");
     heir.await_text("CLUSTER INFO", "cluster_state:ok");
-    nodes.iter().for_each(|node| node.await_text("CLUSTER NODES", &format!("slave {owner_id}")));
+    for node in &nodes {
+        node.await_text("CLUSTER NODES", &format!("slave {owner_id}"));
+    }
 
     nodes[owner].kill();
     let during = limiter.reserve(100).unwrap();

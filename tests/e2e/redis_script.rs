@@ -2,16 +2,17 @@
 
 use std::time::Duration;
 
-use expediter::tenants::quota::books::{Books, Reply, Report, TENANT_SCRIPT, Verdict};
+use expediter::tenants::quota::books::{BucketBooks, BucketReply, BucketReport, BucketVerdict, TENANT_SCRIPT};
 use fastrand::Rng;
 use redis::{Commands, RedisResult, Script};
 use scheduler::Time;
-use scheduler::quota::{Contract, Cost, Denial, Hold, Limiter};
+use scheduler::quota::{BucketLimits, Cost, Denial, Hold, Limiter};
 
 use crate::support::Redis;
 
 const LEASE: Duration = Duration::from_secs(600);
-const CONTRACT: Contract = Contract { tokens_per_second: Some(0.0), burst_tokens: Some(1_000), max_in_flight: Some(4) };
+const LIMITS: BucketLimits =
+    BucketLimits { tokens_per_second: Some(0.0), burst_tokens: Some(1_000), max_in_flight: Some(4) };
 const HOLD: Hold = Hold { tokens: 300, sequences: 2 };
 
 struct Server {
@@ -29,7 +30,7 @@ impl Server {
         Self { connection, script, now: Time::from_secs(1_800_000_000), redis }
     }
 
-    fn run(&mut self, report: &Report) -> RedisResult<Reply> {
+    fn run(&mut self, report: &BucketReport) -> RedisResult<BucketReply> {
         () = self.connection.set("now", self.now.as_micros())?;
         self.script.key("tenant").arg(report).invoke(&mut self.connection)
     }
@@ -37,20 +38,20 @@ impl Server {
 
 struct Gateway {
     name: &'static str,
-    books: Books,
+    books: BucketBooks,
     held: Vec<Hold>,
 }
 
 impl Gateway {
-    fn new(name: &'static str, contract: Contract) -> Self {
-        Self { name, books: Books::new(contract), held: Vec::new() }
+    fn new(name: &'static str, limits: BucketLimits) -> Self {
+        Self { name, books: BucketBooks::new(limits, Time::ZERO), held: Vec::new() }
     }
 
-    fn report<'a>(&mut self, requests: &'a [Hold], now: Time) -> Report<'a> {
+    fn report<'a>(&mut self, requests: &'a [Hold], now: Time) -> BucketReport<'a> {
         self.books.report(self.name, LEASE, self.held.iter().map(|hold| hold.sequences).sum(), requests, now)
     }
 
-    fn call(&mut self, server: &mut Server, requests: &[Hold]) -> Vec<Verdict> {
+    fn call(&mut self, server: &mut Server, requests: &[Hold]) -> Vec<BucketVerdict> {
         let reply = server.run(&self.report(requests, server.now)).unwrap();
         let verdicts = self.books.confirm(requests, reply, server.now);
         self.held.extend(verdicts.iter().flatten().map(|(hold, _)| hold));
@@ -60,13 +61,13 @@ impl Gateway {
     /// The tokens and slots that are left.
     fn remaining(&mut self, server: &mut Server) -> (u64, u64) {
         let (_, standing) = self.call(server, &[Hold { tokens: 0, sequences: 0 }])[0].unwrap();
-        (standing.tokens.unwrap().remaining_tokens, standing.slots.unwrap().1)
+        (standing.tokens.unwrap().remaining_tokens, standing.slots.unwrap().remaining)
     }
 }
 
-fn any_contract(random: &mut Rng) -> Contract {
+fn any_limits(random: &mut Rng) -> BucketLimits {
     let has_bucket = random.u8(..6) > 0;
-    Contract {
+    BucketLimits {
         tokens_per_second: has_bucket.then(|| f64::from(random.u32(..2_000)) / 4.0),
         burst_tokens: has_bucket.then(|| random.u64(1..2_000)),
         max_in_flight: (random.u8(..6) > 0).then(|| random.u64(1..12)),
@@ -86,11 +87,11 @@ fn both_limiters_give_the_same_answers_to_the_same_operations() {
     let mut kinds = std::collections::HashSet::new();
     for seed in 0..20 {
         let random = &mut Rng::with_seed(seed);
-        let mut contract = any_contract(random);
-        let limiter = Limiter::new(contract);
+        let mut limits = any_limits(random);
+        let limiter = Limiter::new(limits);
         // It counts from its last contract, and Redis's clock from 1970.
-        limiter.amend(contract, server.now);
-        let mut gateways = ["a", "b"].map(|name| Gateway::new(name, contract));
+        limiter.amend(limits, server.now);
+        let mut gateways = ["a", "b"].map(|name| Gateway::new(name, limits));
         server.redis.run::<()>("FLUSHALL");
         gateways[0].call(&mut server, &[]);
 
@@ -98,9 +99,11 @@ fn both_limiters_give_the_same_answers_to_the_same_operations() {
             server.now += Duration::from_micros(15_625) * random.u32(..64);
             let now = server.now;
             if random.u8(..25) == 0 {
-                contract = any_contract(random);
-                limiter.amend(contract, now);
-                gateways.iter_mut().for_each(|gateway| gateway.books.amend(contract, now));
+                limits = any_limits(random);
+                limiter.amend(limits, now);
+                for gateway in &mut gateways {
+                    gateway.books.amend(limits, now);
+                }
             }
             let gateway = &mut gateways[random.usize(..2)];
             if !gateway.held.is_empty() && random.u8(..5) > 0 {
@@ -109,15 +112,15 @@ fn both_limiters_give_the_same_answers_to_the_same_operations() {
                 gateway.books.settle(hold.tokens, used, now);
             }
             if random.u8(..5) == 0 {
-                let unanswered: Vec<_> = contract.hold_for(any_cost(random)).into_iter().collect();
+                let unanswered: Vec<_> = limits.hold_for(any_cost(random)).into_iter().collect();
                 server.run(&gateway.report(&unanswered, now)).unwrap();
             }
 
             let costs: Vec<_> = (0..random.u8(..3)).map(|_| any_cost(random)).collect();
-            let holds: Vec<_> = costs.iter().flat_map(|&cost| contract.hold_for(cost)).collect();
+            let holds: Vec<_> = costs.iter().flat_map(|&cost| limits.hold_for(cost)).collect();
             let mut from_redis = gateway.call(&mut server, &holds).into_iter();
             for cost in costs {
-                let shared = contract.hold_for(cost).and_then(|_| from_redis.next().unwrap());
+                let shared = limits.hold_for(cost).and_then(|_| from_redis.next().unwrap());
                 assert_eq!(shared, limiter.reserve(cost, now), "seed {seed}, step {step}");
                 kinds.insert(shared.err().as_ref().map(std::mem::discriminant::<Denial>));
             }
@@ -128,25 +131,25 @@ fn both_limiters_give_the_same_answers_to_the_same_operations() {
 
 #[test]
 fn a_call_that_arrives_after_its_successor_does_nothing() {
-    let (server, mut gateway) = (&mut Server::start(), Gateway::new("a", CONTRACT));
+    let (server, mut gateway) = (&mut Server::start(), Gateway::new("a", LIMITS));
     let late = gateway.report(&[HOLD], server.now);
     gateway.call(server, &[]);
     assert_eq!(server.run(&late).unwrap_err().code(), Some("STALE"));
-    assert_eq!(Gateway::new("b", CONTRACT).remaining(server), (1_000, 4));
+    assert_eq!(Gateway::new("b", LIMITS).remaining(server), (1_000, 4));
 }
 
 #[test]
 fn a_call_that_runs_twice_charges_once() {
-    let (server, mut gateway) = (&mut Server::start(), Gateway::new("a", CONTRACT));
+    let (server, mut gateway) = (&mut Server::start(), Gateway::new("a", LIMITS));
     let report = gateway.report(&[HOLD], server.now);
     assert_eq!(server.run(&report).unwrap(), server.run(&report).unwrap());
-    assert_eq!(Gateway::new("b", CONTRACT).remaining(server), (700, 2));
+    assert_eq!(Gateway::new("b", LIMITS).remaining(server), (700, 2));
 }
 
 #[test]
 fn a_silent_gateway_loses_its_slots_and_later_its_record() {
     let server = &mut Server::start();
-    let [mut silent, mut busy] = ["silent", "busy"].map(|name| Gateway::new(name, CONTRACT));
+    let [mut silent, mut busy] = ["silent", "busy"].map(|name| Gateway::new(name, LIMITS));
     silent.call(server, &[HOLD]);
     for (wait, slots, has_record) in [(LEASE / 2, 2, true), (LEASE / 2, 4, true), (LEASE * 7, 4, false)] {
         server.now += wait;
@@ -158,7 +161,7 @@ fn a_silent_gateway_loses_its_slots_and_later_its_record() {
 #[test]
 fn a_key_lives_until_its_bucket_is_full() {
     let server = &mut Server::start();
-    Gateway::new("a", Contract { tokens_per_second: Some(0.001), ..CONTRACT }).call(server, &[HOLD]);
+    Gateway::new("a", BucketLimits { tokens_per_second: Some(0.001), ..LIMITS }).call(server, &[HOLD]);
     assert!((299_000..=300_000).contains(&server.redis.run::<u64>("TTL tenant")));
 }
 
@@ -174,5 +177,5 @@ fn a_hash_in_the_first_format_is_understood() {
         ("gateway:00c0ffee00c0ffee", "7 300 3 1800000013000000"),
     ];
     () = server.connection.hset_multiple("tenant", &fields).unwrap();
-    assert_eq!(Gateway::new("a", CONTRACT).remaining(server), (149, 1));
+    assert_eq!(Gateway::new("a", LIMITS).remaining(server), (149, 1));
 }

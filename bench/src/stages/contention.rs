@@ -15,13 +15,13 @@ use loadgen::spread::Spread;
 use loadgen::workload::{Arrivals, Mix, Source, Workload};
 use scheduler::Time;
 use scheduler::attempt::Attempt;
-use scheduler::quota::{Contract, Cost, Limiter};
+use scheduler::quota::{BucketLimits, Cost, Limiter};
 use scheduler::request::{Request, Tier};
 
 use crate::busy_pool::{self, BusyPool};
 
-pub const CONTRACT: Contract =
-    Contract { tokens_per_second: Some(1e12), burst_tokens: Some(1 << 40), max_in_flight: Some(1 << 20) };
+pub const CONTRACT: BucketLimits =
+    BucketLimits { tokens_per_second: Some(1e12), burst_tokens: Some(1 << 40), max_in_flight: Some(1 << 20) };
 /// Each shard goes round this many requests, and keeps some of them running.
 const REQUESTS: usize = 20_000;
 const RUNNING: usize = 1_000;

@@ -1,20 +1,20 @@
-//! The limits of a tenant or of one of its keys, what a request holds of them, and how they refuse it.
+//! The limits of a tenant or of one of its keys, and how they refuse a request.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use scheduler::quota::{Balance, Cost, Denial, Standing};
+use scheduler::quota::{BucketKind, Cost, Denial, Standing};
 use serde_json::{Value, json};
 
-use super::meter::{Meter, Per, Pledge, Shortage, SpendingLimit};
+pub use super::holdings::Holdings;
+use super::meter::{Meter, Per, Shortage, SpendingLimit};
 use super::money::Money;
-use super::quota::{Quota, Reservation};
+use super::quota::Quota;
+use super::rate_headers::RateHeaders;
 use crate::api::error::{ApiError, Code};
-use crate::wire::http::fields::write_field;
 
 /// Nothing says when a slot will come free, and a second is a typical short answer.
 const SLOT_RETRY: Duration = Duration::from_secs(1);
-const ONE_REQUEST: Cost = Cost { tokens: 1, certain_tokens: 1, sequences: 0 };
 
 /// The settings that can refuse a request: a tenant's, and then a key's.
 pub const LIMITS: [&str; 10] = [
@@ -30,6 +30,7 @@ pub const LIMITS: [&str; 10] = [
     "key.budget",
 ];
 
+/// In the order of each half of [`LIMITS`].
 #[derive(Clone, Copy)]
 pub enum Limit {
     Rate,
@@ -42,95 +43,101 @@ pub enum Limit {
 pub struct Allowance {
     pub is_of_key: bool,
     pub quota: Arc<Quota>,
-    /// A bucket from which each request takes one token.
-    pub requests: Option<Arc<Quota>>,
     pub budget: Option<SpendingLimit>,
     pub meter: Arc<Meter>,
 }
 
-/// What one request has taken. Dropped unsettled, it has used nothing.
-#[derive(Default)]
-pub struct Holdings {
-    tokens: Vec<Reservation>,
-    requests: Vec<Reservation>,
-    pub pledges: Vec<Pledge>,
+impl Limit {
+    fn name(self, is_of_key: bool) -> &'static str {
+        let (of_tenant, of_key) = LIMITS.split_at(LIMITS.len() / 2);
+        let names = if is_of_key { of_key } else { of_tenant };
+        names[self as usize]
+    }
 }
 
 impl Allowance {
-    /// Like [`Self::reserve`], it waits only for Redis, and dropping the future leaks nothing.
+    /// Like [`Self::reserve`], this waits only for Redis, and dropping the future leaks nothing.
     pub async fn count_request(&self, holdings: &mut Holdings) -> Result<(), ApiError> {
-        if let Some(requests) = &self.requests {
-            holdings.requests.push(requests.reserve(ONE_REQUEST).await.map_err(|denial| self.explain_count(denial))?);
+        if self.quota.contract().requests_per_minute.is_none() {
+            return Ok(());
         }
+        let counted = self.quota.reserve(BucketKind::Requests, Cost::ONE_REQUEST).await;
+        let reservation = counted.map_err(|denial| self.explain_count(denial))?;
+        holdings.add(reservation);
         Ok(())
     }
 
     pub fn check_slots(&self) -> Result<(), ApiError> {
-        self.quota.check_slots().map_err(|denial| self.explain(denial, ONE_REQUEST, 1.0))
+        self.quota.check_slots().map_err(|denial| self.explain(denial, Cost::NOTHING, 1.0))
+    }
+
+    /// `None` if there is no budget.
+    pub fn budget_left(&self) -> Option<Money> {
+        self.budget.map(|budget| self.meter.left_of(budget))
     }
 
     pub fn is_spent(&self) -> bool {
-        self.budget.is_some_and(|budget| self.meter.left_of(budget) == Money(0))
+        self.budget_left() == Some(Money(0))
     }
 
     pub async fn reserve(&self, cost: Cost, token_weight: f64, holdings: &mut Holdings) -> Result<(), ApiError> {
-        let reserved = self.quota.reserve(cost).await;
-        holdings.tokens.push(reserved.map_err(|denial| self.explain(denial, cost, token_weight))?);
+        let reserved = self.quota.reserve(BucketKind::Tokens, cost).await;
+        let reservation = reserved.map_err(|denial| self.explain(denial, cost, token_weight))?;
+        holdings.add(reservation);
         Ok(())
     }
 
     pub fn explain_shortage(&self, shortage: Shortage) -> ApiError {
         let amount = self.budget.map(|budget| budget.amount).unwrap_or_default();
-        let for_now =
-            |message| self.refusal(Limit::Budget, Code::RateLimitExceeded, message).with_retry_after(SLOT_RETRY);
-        match shortage {
-            Shortage::Spent => {
-                let period = self.budget.and_then(|budget| self.meter.period(budget.per));
-                let until = period.map(|period| format!(" until {}", period.to)).unwrap_or_default();
-                let message = format!("The budget of {amount} is used up{until}.");
-                self.refusal(Limit::Budget, Code::InsufficientQuota, message).with_type("insufficient_quota")
-            }
-            Shortage::Reserved => for_now(format!(
+        let message = match shortage {
+            Shortage::Spent => return self.explain_spent(amount),
+            Shortage::Unavailable => return unavailable(),
+            Shortage::Reserved => format!(
                 "Requests in flight have reserved what is left of the budget of {amount}. A lower output limit reserves less."
-            )),
-            Shortage::Unheard => for_now(format!(
+            ),
+            Shortage::Unheard => format!(
                 "This gateway has used its share of what is left of the budget of {amount}, and cannot reach the others."
-            )),
-            Shortage::Unavailable => unavailable(),
-        }
+            ),
+        };
+        self.refusal(Limit::Budget, Code::RateLimitExceeded, message).with_retry_after(SLOT_RETRY)
     }
 
-    pub fn refusal(&self, limit: Limit, code: Code, message: String) -> ApiError {
-        let message = if self.is_of_key { message + " That limit is this key's own." } else { message };
-        ApiError::new(code, message).with_check(LIMITS[limit as usize + usize::from(self.is_of_key) * LIMITS.len() / 2])
+    fn explain_spent(&self, amount: Money) -> ApiError {
+        let message = match self.budget.and_then(|budget| self.meter.period(budget.per)) {
+            Some(period) => format!("The budget of {amount} is used up until {}.", period.to),
+            None => format!("The budget of {amount} is used up."),
+        };
+        self.refusal(Limit::Budget, Code::InsufficientQuota, message).with_type("insufficient_quota")
+    }
+
+    pub fn refusal(&self, limit: Limit, code: Code, mut message: String) -> ApiError {
+        if self.is_of_key {
+            message.push_str(" That limit is this key's own.");
+        }
+        ApiError::new(code, message).with_check(limit.name(self.is_of_key))
     }
 
     fn explain_count(&self, denial: Denial) -> ApiError {
         let Denial::Tokens { retry_after, standing } = denial else { return unavailable() };
         let message = "There have been too many requests in the last minute.".to_owned();
         let mut error = self.refusal(Limit::Requests, Code::RateLimitExceeded, message).with_retry_after(retry_after);
-        write_standing(&mut error.headers, Standing::default(), standing.tokens);
+        let headers = RateHeaders { requests: standing.tokens, ..RateHeaders::default() };
+        headers.write(&mut error.headers);
         error
     }
 
     fn explain(&self, denial: Denial, cost: Cost, token_weight: f64) -> ApiError {
-        let limited = |limit, code, message: String, wait, standing| {
-            let mut error = self.refusal(limit, code, message).with_retry_after(wait);
-            write_standing(&mut error.headers, standing, None);
-            error
-        };
         match denial {
             Denial::Tokens { retry_after, standing } => {
                 let message = format!("The token quota is used up. This request reserves {} tokens.", cost.tokens);
-                limited(Limit::Rate, Code::RateLimitExceeded, message, retry_after, standing)
+                let error = self.refusal(Limit::Rate, Code::RateLimitExceeded, message);
+                with_standing(error.with_retry_after(retry_after), standing)
             }
-            Denial::InFlight { standing } => limited(
-                Limit::InFlight,
-                Code::TooManyInFlight,
-                "Too many sequences are in flight.".into(),
-                SLOT_RETRY,
-                standing,
-            ),
+            Denial::InFlight { standing } => {
+                let message = "Too many sequences are in flight.".to_owned();
+                let error = self.refusal(Limit::InFlight, Code::TooManyInFlight, message);
+                with_standing(error.with_retry_after(SLOT_RETRY), standing)
+            }
             Denial::TokensNeverFit { burst_tokens } => {
                 let message = format!(
                     "The request needs {} tokens of quota for its prompt and output limit, at this model's token_weight of \
@@ -151,16 +158,16 @@ impl Allowance {
         }
     }
 
-    /// For `GET /v1/usage`. On a gateway that keeps no state, the period began when it `started`.
+    /// For `GET /v1/usage`. On a gateway that keeps no state, the period began when the gateway `started`.
     pub async fn report(&self, started: jiff::Timestamp) -> Value {
         let period = self.meter.period(self.budget.map_or(Per::Month, |budget| budget.per));
-        let (used, contract) =
-            (period.map_or_else(|| self.meter.reading(), |period| period.used), self.quota.contract());
-        let (tokens, slots) = self.quota.peek().await;
-        let requests = match &self.requests {
-            Some(requests) => requests.peek().await.0,
-            None => None,
+        let used = match period {
+            Some(period) => period.used,
+            None => self.meter.reading(),
         };
+        let contract = self.quota.contract();
+        let of_tokens = self.quota.peek(BucketKind::Tokens).await;
+        let of_requests = self.quota.peek(BucketKind::Requests).await;
         json!({
             "period": {"from": period.map_or(started, |period| period.from), "to": period.map(|period| period.to)},
             "requests": used.requests,
@@ -173,81 +180,24 @@ impl Allowance {
                 "tokens_per_second": contract.tokens_per_second,
                 "burst_tokens": contract.burst_tokens,
                 "max_in_flight": contract.max_in_flight,
-                "requests_per_minute": self.requests.as_ref().and_then(|requests| requests.contract().burst_tokens),
+                "requests_per_minute": contract.requests_per_minute,
             },
             "remaining": {
-                "budget": self.budget.map(|budget| self.meter.left_of(budget)),
-                "tokens": tokens,
-                "in_flight": slots,
-                "requests": requests,
+                "budget": self.budget_left(),
+                "tokens": of_tokens.tokens.map(|balance| balance.remaining_tokens),
+                "in_flight": of_tokens.slots.map(|slots| slots.remaining),
+                "requests": of_requests.tokens.map(|balance| balance.remaining_tokens),
             },
         })
     }
 }
 
-impl Holdings {
-    pub fn settle(self, used_tokens: u64) {
-        for reservation in self.tokens {
-            reservation.settle(used_tokens);
-        }
-        for reservation in self.requests {
-            reservation.settle(1);
-        }
-    }
-
-    /// Gives back what was reserved for one pool. It is still the same request.
-    pub fn leave_pool(&mut self) {
-        self.tokens.clear();
-        self.pledges.clear();
-    }
-
-    /// Of a key's limit and its tenant's, the client is told the one with less left.
-    pub fn write_standing(&self, out: &mut Vec<u8>) {
-        let least = |held: &[Reservation]| {
-            held.iter().filter_map(|it| it.standing().tokens).min_by_key(|it| it.remaining_tokens)
-        };
-        let slots = self.tokens.iter().filter_map(|it| it.standing().slots).min_by_key(|(_, remaining)| *remaining);
-        write_standing(out, Standing { tokens: least(&self.tokens), slots }, least(&self.requests));
-    }
+fn with_standing(mut error: ApiError, standing: Standing) -> ApiError {
+    let headers = RateHeaders { tokens: standing.tokens, slots: standing.slots, requests: None };
+    headers.write(&mut error.headers);
+    error
 }
 
 pub fn unavailable() -> ApiError {
     ApiError::new(Code::QuotaUnavailable, "Quotas cannot be checked right now.").with_retry_after(SLOT_RETRY)
-}
-
-/// OpenAI's `x-ratelimit-*` headers. With no limit on `requests`, those for requests describe the sequences in flight.
-fn write_standing(out: &mut Vec<u8>, standing: Standing, requests: Option<Balance>) {
-    let mut number = itoa::Buffer::new();
-    if let Some(balance) = standing.tokens {
-        write_field(out, "x-ratelimit-limit-tokens", number.format(balance.limit_tokens));
-        write_field(out, "x-ratelimit-remaining-tokens", number.format(balance.remaining_tokens));
-        write_field(out, "x-ratelimit-reset-tokens", go_duration(balance.reset_tokens));
-    }
-    if let Some((limit, remaining)) =
-        requests.map(|count| (count.limit_tokens, count.remaining_tokens)).or(standing.slots)
-    {
-        write_field(out, "x-ratelimit-limit-requests", number.format(limit));
-        write_field(out, "x-ratelimit-remaining-requests", number.format(remaining));
-    }
-    requests.inspect(|count| write_field(out, "x-ratelimit-reset-requests", go_duration(count.reset_tokens)));
-}
-
-fn go_duration(duration: Duration) -> String {
-    match duration.as_micros().div_ceil(1000) {
-        milliseconds @ ..1000 => format!("{milliseconds}ms"),
-        milliseconds => match milliseconds.div_ceil(1000) {
-            seconds @ ..60 => format!("{seconds}s"),
-            seconds => format!("{}m{}s", seconds / 60, seconds % 60),
-        },
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn resets_are_written_as_openai_writes_them() {
-        assert_eq!([20, 1500, 120_000].map(|ms| go_duration(Duration::from_millis(ms))), ["20ms", "2s", "2m0s"]);
-    }
 }

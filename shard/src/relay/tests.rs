@@ -11,7 +11,7 @@ use futures_util::FutureExt;
 use scheduler::adapters::{AdapterId, Source};
 use scheduler::candidate::Candidate;
 use scheduler::engine::{Engine, Role, Rotation};
-use scheduler::quota::Contract;
+use scheduler::quota::{BucketKind, Contract};
 use scheduler::request::{Request, Tier};
 use scheduler::review::Review;
 use scheduler::router::{Admission, Refusal, admit};
@@ -88,7 +88,12 @@ fn model(random: &mut Rng, pool: &str) -> Arc<Model> {
 }
 
 fn tenant() -> Arc<Tenant> {
-    let contract = Contract { tokens_per_second: Some(0.0), burst_tokens: Some(BURST), max_in_flight: Some(1) };
+    let contract = Contract {
+        tokens_per_second: Some(0.0),
+        burst_tokens: Some(BURST),
+        max_in_flight: Some(1),
+        ..Contract::default()
+    };
     Arc::new(Tenant {
         name: "tenant".into(),
         id: Default::default(),
@@ -103,7 +108,6 @@ fn tenant() -> Arc<Tenant> {
         allowance: Allowance {
             is_of_key: false,
             quota: Arc::new(Quota::in_process(contract)),
-            requests: None,
             budget: None,
             meter: Arc::default(),
         },
@@ -504,7 +508,15 @@ impl Run {
         }
         let quota = &tenant.allowance.quota;
         assert_eq!(quota.in_flight(), 0);
-        let left = quota.reserve(cost).now_or_never().unwrap().unwrap().standing().tokens.unwrap().remaining_tokens;
+        let left = quota
+            .reserve(BucketKind::Tokens, cost)
+            .now_or_never()
+            .unwrap()
+            .unwrap()
+            .standing()
+            .tokens
+            .unwrap()
+            .remaining_tokens;
         let billed_tokens = record.usage.input_tokens + record.usage.output_tokens;
         assert_eq!(BURST - left - cost.tokens, billed_tokens, "the quota follows the bill");
         Self { api, naming, last, seen: world.seen, record }

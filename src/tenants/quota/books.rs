@@ -1,4 +1,4 @@
-//! One gateway's side of one tenant's books, with no socket or clock.
+//! One gateway's side of one bucket in Redis, with no socket or clock.
 //!
 //! A report states totals, not changes: the slots held now, and the tokens owed since the last
 //! call that was answered. It replaces whatever unanswered calls did in Redis. So a call that is
@@ -7,44 +7,72 @@
 
 use std::time::Duration;
 
-use redis::{RedisWrite, ToRedisArgs};
+use redis::{FromRedisValue, ParsingError, RedisWrite, ToRedisArgs, Value};
 use scheduler::Time;
-use scheduler::quota::{Bucket, Contract, Denial, Hold, Standing};
+use scheduler::quota::{Bucket, BucketLimits, Denial, Hold, Standing};
 
-/// Takes a [`Report`] and gives a [`Reply`].
+/// Takes a [`BucketReport`] and gives a [`BucketReply`].
 pub const TENANT_SCRIPT: &str = include_str!("tenant.lua");
 
-/// The balance, then for each request whether it fits, and the balance and sequences after it.
-pub type Reply = (f64, Vec<(bool, f64, u64)>);
+#[derive(Debug, PartialEq)]
+pub struct BucketReply {
+    tokens: f64,
+    /// One for each request of the report.
+    judgements: Vec<ScriptJudgement>,
+}
 
-pub type Verdict = Result<(Hold, Standing), Denial>;
+/// Whether a request fits, and the bucket after it.
+#[derive(Debug, PartialEq)]
+struct ScriptJudgement {
+    fits: bool,
+    tokens: f64,
+    in_flight: u64,
+}
 
-pub struct Report<'a> {
+impl FromRedisValue for BucketReply {
+    fn from_redis_value(value: Value) -> Result<Self, ParsingError> {
+        let (tokens, rows): (f64, Vec<(bool, f64, u64)>) = FromRedisValue::from_redis_value(value)?;
+        let judgements = rows.into_iter().map(|(fits, tokens, in_flight)| ScriptJudgement { fits, tokens, in_flight });
+        Ok(Self { tokens, judgements: judgements.collect() })
+    }
+}
+
+pub type BucketVerdict = Result<(Hold, Standing), Denial>;
+
+pub struct BucketReport<'a> {
     gateway: &'a str,
     call: u64,
     confirmed_call: u64,
     lease: Duration,
-    contract: Contract,
+    limits: BucketLimits,
     owed_tokens: f64,
     in_flight: u64,
     requests: &'a [Hold],
 }
 
-impl ToRedisArgs for Report<'_> {
+impl ToRedisArgs for BucketReport<'_> {
     fn write_redis_args<W: ?Sized + RedisWrite>(&self, out: &mut W) {
-        let limit = |limit: Option<u64>| limit.map_or(f64::INFINITY, |limit| limit as f64);
-        let Contract { tokens_per_second, burst_tokens, max_in_flight } = self.contract;
-        (self.gateway, self.call, self.confirmed_call, self.lease.as_micros()).write_redis_args(out);
-        (tokens_per_second.unwrap_or(0.0), limit(burst_tokens), limit(max_in_flight)).write_redis_args(out);
-        (self.owed_tokens, self.in_flight).write_redis_args(out);
-        self.requests.iter().for_each(|hold| (hold.tokens, hold.sequences).write_redis_args(out));
+        let or_infinite = |limit: Option<u64>| limit.map_or(f64::INFINITY, |limit| limit as f64);
+        self.gateway.write_redis_args(out);
+        self.call.write_redis_args(out);
+        self.confirmed_call.write_redis_args(out);
+        self.lease.as_micros().write_redis_args(out);
+        self.limits.tokens_per_second.unwrap_or(0.0).write_redis_args(out);
+        or_infinite(self.limits.burst_tokens).write_redis_args(out);
+        or_infinite(self.limits.max_in_flight).write_redis_args(out);
+        self.owed_tokens.write_redis_args(out);
+        self.in_flight.write_redis_args(out);
+        for hold in self.requests {
+            hold.tokens.write_redis_args(out);
+            hold.sequences.write_redis_args(out);
+        }
     }
 }
 
-pub struct Books {
-    contract: Contract,
+pub struct BucketBooks {
+    limits: BucketLimits,
     gateways: u64,
-    /// This gateway's part of the bucket as Redis last showed it. It decides while Redis cannot.
+    /// This gateway's part of the bucket as Redis last showed it. The share decides while Redis cannot.
     share: Bucket,
     calls: u64,
     confirmed_call: u64,
@@ -54,22 +82,25 @@ pub struct Books {
     has_news: bool,
 }
 
-impl Books {
-    pub fn new(contract: Contract) -> Self {
+impl BucketBooks {
+    /// Redis may still have this gateway's last call from books that were freed, and refuses any with a lower number.
+    /// So calls are numbered from the present microsecond, which those cannot have reached.
+    pub fn new(limits: BucketLimits, now: Time) -> Self {
+        let last_call = now.as_micros() as u64;
         Self {
-            contract,
+            limits,
             gateways: 1,
-            share: Bucket::full(contract),
-            calls: 0,
-            confirmed_call: 0,
+            share: Bucket::full(limits),
+            calls: last_call,
+            confirmed_call: last_call,
             spent_tokens: 0.0,
             was_cut_off: false,
             has_news: false,
         }
     }
 
-    pub fn contract(&self) -> Contract {
-        self.contract
+    pub fn limits(&self) -> BucketLimits {
+        self.limits
     }
 
     /// Whether what Redis holds may be out of date.
@@ -77,14 +108,18 @@ impl Books {
         self.has_news
     }
 
-    pub fn amend(&mut self, contract: Contract, now: Time) {
-        (self.contract, self.has_news) = (contract, true);
+    pub fn amend(&mut self, limits: BucketLimits, now: Time) {
+        if self.limits == limits {
+            return;
+        }
+        self.limits = limits;
+        self.has_news = true;
         self.divide_among(self.gateways, now);
     }
 
     pub fn divide_among(&mut self, gateways: u64, now: Time) {
         self.gateways = gateways;
-        self.share.amend(self.contract.share(gateways), now);
+        self.share.amend(self.limits.share(gateways), now);
     }
 
     pub fn settle(&mut self, reserved_tokens: u64, used_tokens: u64, now: Time) {
@@ -94,12 +129,13 @@ impl Books {
     }
 
     /// Decides from this gateway's share. A cost above the share takes all of it, and leaves a debt.
-    pub fn reserve_alone(&mut self, mut hold: Hold, in_flight: u64, now: Time) -> Verdict {
-        hold.tokens = hold.tokens.min(self.share.contract.burst_tokens.unwrap_or(0));
+    pub fn reserve_alone(&mut self, mut hold: Hold, in_flight: u64, now: Time) -> BucketVerdict {
+        hold.tokens = hold.tokens.min(self.share.limits.burst_tokens.unwrap_or(0));
         self.share.in_flight = in_flight;
         let standing = self.share.take(hold, now)?;
         self.spent_tokens += hold.tokens as f64;
-        (self.was_cut_off, self.has_news) = (true, true);
+        self.was_cut_off = true;
+        self.has_news = true;
         Ok((hold, standing))
     }
 
@@ -110,25 +146,39 @@ impl Books {
         in_flight: u64,
         requests: &'a [Hold],
         now: Time,
-    ) -> Report<'a> {
+    ) -> BucketReport<'a> {
         self.calls += 1;
         self.has_news = true;
         // The share's refill has already paid for most of what a long outage spent.
         let unpaid = if self.was_cut_off { self.share.shortfall(now) } else { f64::INFINITY };
-        let Self { calls: call, confirmed_call, contract, .. } = *self;
-        let owed_tokens = self.spent_tokens.min(unpaid);
-        Report { gateway, call, confirmed_call, lease, contract, owed_tokens, in_flight, requests }
+        BucketReport {
+            gateway,
+            call: self.calls,
+            confirmed_call: self.confirmed_call,
+            lease,
+            limits: self.limits,
+            owed_tokens: self.spent_tokens.min(unpaid),
+            in_flight,
+            requests,
+        }
     }
 
     /// Takes the reply to the latest report. Nothing may have been settled in between.
-    pub fn confirm(&mut self, requests: &[Hold], (tokens, verdicts): Reply, now: Time) -> Vec<Verdict> {
-        (self.confirmed_call, self.spent_tokens, self.was_cut_off, self.has_news) = (self.calls, 0.0, false, false);
-        (self.share.tokens, self.share.refilled) = (tokens / self.gateways as f64, now);
-        let verdict = |(&hold, (fits, tokens, in_flight))| {
-            let bucket = Bucket { contract: self.contract, tokens, in_flight, refilled: now };
-            if fits { Ok((hold, bucket.standing())) } else { Err(bucket.denial(hold)) }
-        };
-        requests.iter().zip(verdicts).map(verdict).collect()
+    pub fn confirm(&mut self, requests: &[Hold], reply: BucketReply, now: Time) -> Vec<BucketVerdict> {
+        self.confirmed_call = self.calls;
+        self.spent_tokens = 0.0;
+        self.was_cut_off = false;
+        self.has_news = false;
+        self.share.tokens = reply.tokens / self.gateways as f64;
+        self.share.refilled = now;
+
+        let mut verdicts = Vec::with_capacity(requests.len());
+        for (&hold, ScriptJudgement { fits, tokens, in_flight }) in requests.iter().zip(reply.judgements) {
+            let bucket = Bucket { limits: self.limits, tokens, in_flight, refilled: now };
+            let verdict = if fits { Ok((hold, bucket.standing())) } else { Err(bucket.denial(hold)) };
+            verdicts.push(verdict);
+        }
+        verdicts
     }
 }
 
@@ -136,11 +186,11 @@ impl Books {
 mod tests {
     use super::*;
 
-    const CONTRACT: Contract =
-        Contract { tokens_per_second: Some(100.0), burst_tokens: Some(1_000), max_in_flight: Some(4) };
+    const LIMITS: BucketLimits =
+        BucketLimits { tokens_per_second: Some(100.0), burst_tokens: Some(1_000), max_in_flight: Some(4) };
 
-    fn one_of_two() -> Books {
-        let mut books = Books::new(CONTRACT);
+    fn one_of_two() -> BucketBooks {
+        let mut books = BucketBooks::new(LIMITS, Time::ZERO);
         books.divide_among(2, Time::ZERO);
         books
     }
@@ -149,14 +199,14 @@ mod tests {
         Hold { tokens, sequences: 1 }
     }
 
-    fn owed(books: &mut Books, now: Time) -> f64 {
+    fn owed(books: &mut BucketBooks, now: Time) -> f64 {
         books.report("", Duration::ZERO, 0, &[], now).owed_tokens
     }
 
     #[test]
     fn an_outage_starts_from_the_last_balance_and_not_from_a_new_burst() {
         let mut books = one_of_two();
-        books.confirm(&[], (200.0, Vec::new()), Time::ZERO);
+        books.confirm(&[], BucketReply { tokens: 200.0, judgements: Vec::new() }, Time::ZERO);
         assert!(matches!(books.reserve_alone(hold(101), 0, Time::ZERO), Err(Denial::Tokens { .. })));
         assert!(books.reserve_alone(hold(100), 0, Time::ZERO).is_ok());
         assert_eq!(owed(&mut books, Time::ZERO), 100.0);

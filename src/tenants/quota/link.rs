@@ -13,7 +13,7 @@ use tokio::sync::{Semaphore, SemaphorePermit, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::RedisStatus;
-use super::books::{Reply, Report, TENANT_SCRIPT};
+use super::books::{BucketReply, BucketReport, TENANT_SCRIPT};
 use crate::config::quota::{QuotaConfig, WhenDown};
 use crate::config::redis::RedisConfig;
 use crate::redis::{Connection, Script};
@@ -92,7 +92,7 @@ impl Link {
     }
 
     /// `None` if Redis gave no answer within the timeout, which opens the breaker.
-    pub async fn report(&self, session: &Session, key: &str, report: Report<'_>) -> Option<Reply> {
+    pub async fn report(&self, session: &Session, key: &str, report: BucketReport<'_>) -> Option<BucketReply> {
         let reply = self.within(TENANT.run(session.connection.clone(), &[key], report)).await;
         reply.map_err(|error| self.fail(session, key, error)).ok()
     }

@@ -1,25 +1,25 @@
-//! Every tenant's quota: in this process, or shared with other gateways through Redis.
+//! Every tenant's and key's quota: in this process, or shared with other gateways through Redis.
 //!
-//! With Redis, one thread runs a [`keeper`] for each tenant and the [`link`] that they share.
+//! With Redis, one thread runs a [`keeper`] for each quota and the [`link`] that they share.
 //! Shards reach it only by messages.
 
 pub mod books;
 mod keeper;
 mod link;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::Duration;
 
 use anyhow::Result;
 use futures_util::future::join_all;
-use scheduler::quota::Contract;
+use scheduler::quota::{BucketKind, Contract};
 use serde::Serialize;
 use shard::limits::quota::Quota;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
-use self::keeper::Keeper;
+use self::keeper::{Keeper, bucket_name};
 use self::link::Link;
 use crate::config::quota::QuotaConfig;
 use crate::config::redis::RedisConfig;
@@ -39,12 +39,16 @@ pub struct RedisStatus {
 }
 
 pub struct Quotas {
-    /// A tenant that a reload removes stays here, so that adding it again resets nothing.
-    tenants: Mutex<HashMap<String, Tenant>>,
+    held: Mutex<HeldQuotas>,
     redis: Option<RedisThread>,
 }
 
-struct Tenant {
+#[derive(Default)]
+struct HeldQuotas {
+    by_name: BTreeMap<String, KeptQuota>,
+}
+
+struct KeptQuota {
     quota: Arc<Quota>,
     _keeper: Option<Task>,
 }
@@ -52,33 +56,45 @@ struct Tenant {
 impl Quotas {
     /// A Redis that is down is no error: the gateway starts without it, and takes there to be `gateways`.
     pub fn start(config: &QuotaConfig, gateways: u64) -> Result<Self> {
-        let redis = config.redis.as_ref().map(|redis| RedisThread::start(config, redis, gateways)).transpose()?;
-        Ok(Self { tenants: Mutex::default(), redis })
-    }
-
-    /// The same quota for a name across reloads, under its latest contract. The name is its key in Redis.
-    pub fn named(&self, name: &str, contract: Contract) -> Arc<Quota> {
-        let mut tenants = self.tenants();
-        let tenant = tenants.entry(name.to_owned()).or_insert_with(|| match &self.redis {
-            Some(redis) => redis.add_tenant(name, contract),
-            None => Tenant { quota: Arc::new(Quota::in_process(contract)), _keeper: None },
-        });
-        tenant.quota.amend(contract);
-        tenant.quota.clone()
-    }
-
-    /// What each quota that lives in this process has spent and not had refilled.
-    pub fn shortfalls(&self) -> BTreeMap<String, u64> {
-        let shortfall = |(name, tenant): (&String, &Tenant)| {
-            Some((name.clone(), tenant.quota.shortfall().filter(|tokens| *tokens > 0)?))
+        let redis = match &config.redis {
+            Some(redis) => Some(RedisThread::start(config, redis, gateways)?),
+            None => None,
         };
-        self.tenants().iter().filter_map(shortfall).collect()
+        Ok(Self { held: Mutex::default(), redis })
+    }
+
+    /// The same quota for a name across reloads, under its latest contract.
+    pub fn named(&self, name: &str, contract: Contract) -> Arc<Quota> {
+        let mut held = self.held();
+        let kept = held.by_name.entry(name.to_owned()).or_insert_with(|| match &self.redis {
+            Some(redis) => redis.keep(name, contract),
+            None => KeptQuota { quota: Arc::new(Quota::in_process(contract)), _keeper: None },
+        });
+        kept.quota.amend(contract);
+        Arc::clone(&kept.quota)
+    }
+
+    /// What each bucket that lives in this process has spent and not had refilled.
+    pub fn shortfalls(&self) -> BTreeMap<String, u64> {
+        let mut shortfalls = BTreeMap::new();
+        for (name, kept) in &self.held().by_name {
+            for kind in BucketKind::ALL {
+                let shortfall = kept.quota.shortfall(kind);
+                if shortfall > 0 {
+                    shortfalls.insert(bucket_name(name, kind), shortfall);
+                }
+            }
+        }
+        shortfalls
     }
 
     pub fn inherit(&self, shortfalls: &BTreeMap<String, u64>) {
-        let tenants = self.tenants();
-        for (name, &tokens) in shortfalls {
-            tenants.get(name).inspect(|tenant| tenant.quota.inherit(tokens));
+        for (name, kept) in &self.held().by_name {
+            for kind in BucketKind::ALL {
+                if let Some(&shortfall) = shortfalls.get(&bucket_name(name, kind)) {
+                    kept.quota.inherit(kind, shortfall);
+                }
+            }
         }
     }
 
@@ -90,7 +106,7 @@ impl Quotas {
     /// For shutdown: lets pending settles reach Redis, then leaves the count of gateways.
     pub async fn flush(&self) {
         let Some(redis) = &self.redis else { return };
-        let flushes = join_all(self.tenants().values().map(|tenant| tenant.quota.flush()));
+        let flushes = join_all(self.held().by_name.values().map(|kept| kept.quota.flush()));
         let leaving = async {
             flushes.await;
             redis.link.leave().await;
@@ -100,12 +116,12 @@ impl Quotas {
         }
     }
 
-    fn tenants(&self) -> MutexGuard<'_, HashMap<String, Tenant>> {
-        self.tenants.lock().unwrap_or_else(PoisonError::into_inner)
+    fn held(&self) -> MutexGuard<'_, HeldQuotas> {
+        self.held.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-/// Ends when dropped.
+/// The thread ends when this is dropped.
 struct RedisThread {
     link: Arc<Link>,
     runtime: Handle,
@@ -118,20 +134,21 @@ impl RedisThread {
         let link = Arc::new(Link::new(config.clone(), gateways)?);
         let owned = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let runtime = owned.handle().clone();
-        let (_alive, dropped) = oneshot::channel();
+        let (alive, dropped) = oneshot::channel();
         std::thread::Builder::new().name("quota".to_owned()).spawn(move || owned.block_on(dropped))?;
 
         let (first_attempt, attempted) = mpsc::channel();
-        let _maintenance = spawn_on(&runtime, link.clone().maintain(redis.clone(), first_attempt));
+        let maintenance = spawn_on(&runtime, Arc::clone(&link).maintain(redis.clone(), first_attempt));
         let _ = attempted.recv_timeout(PATIENCE);
-        Ok(Self { link, runtime, _maintenance, _alive })
+        Ok(Self { link, runtime, _maintenance: maintenance, _alive: alive })
     }
 
-    fn add_tenant(&self, name: &str, contract: Contract) -> Tenant {
+    fn keep(&self, name: &str, contract: Contract) -> KeptQuota {
         let (quota, inbox) = Quota::shared(contract);
         let quota = Arc::new(quota);
-        let keeper = Keeper::new(self.link.clone(), name, quota.clone(), contract);
-        Tenant { quota, _keeper: Some(spawn_on(&self.runtime, keeper.run(inbox))) }
+        let keeper = Keeper::new(Arc::clone(&self.link), name, &quota);
+        let task = spawn_on(&self.runtime, keeper.run(inbox));
+        KeptQuota { quota, _keeper: Some(task) }
     }
 }
 
