@@ -1,7 +1,7 @@
 //! The `state` folder's SQLite file. During an upgrade, two processes have it open.
 
 use std::collections::BTreeMap;
-use std::fs::{DirBuilder, File};
+use std::fs::DirBuilder;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use rusqlite::{Connection, OpenFlags, OptionalExtension, Row, TransactionBehavior, params};
 use tokio::sync::Mutex;
 
-use super::entries::{Entry, PAGE};
+use super::entries::{PAGE, StateEntry};
 
 /// A release that changes what the file holds must raise this, and migrate the older.
 const VERSION: i64 = 1;
@@ -20,8 +20,13 @@ const SCHEMA: &str = "
         number INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT NOT NULL UNIQUE, stamp INTEGER NOT NULL, value TEXT NOT NULL
     );
     CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value TEXT NOT NULL);";
-/// How long another process may hold the file, and how long any work on it may take.
+const INSERT_IF_NEWS: &str = "
+    INSERT OR REPLACE INTO entries (name, stamp, value) SELECT ?1, ?2, ?3 WHERE NOT EXISTS (
+        SELECT 1 FROM entries WHERE name = ?1 AND (CAST(stamp AS INTEGER) > ?2 OR (stamp = ?2 AND value = ?3))
+    )";
+/// How long another process may hold the file.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long any work on the file may take.
 const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn file_in(folder: &Path) -> PathBuf {
@@ -30,24 +35,34 @@ pub fn file_in(folder: &Path) -> PathBuf {
 
 /// All that a file holds.
 #[derive(Default)]
-pub struct Contents {
-    pub entries: Vec<Entry>,
-    /// The number of the last of them.
-    pub number: i64,
-    /// This gateway's own, which are never shared.
+pub struct StateContents {
+    pub entries: Vec<StateEntry>,
+    pub last_number: i64,
+    /// What this gateway keeps for itself, and never shares.
     pub notes: BTreeMap<String, String>,
 }
 
-impl Contents {
-    /// It changes nothing, and works on a full disk. A file that is not there is empty.
+/// Entries in the order in which they were written.
+pub struct EntryPage {
+    pub entries: Vec<StateEntry>,
+    /// The number from which the next page goes on.
+    pub last_number: i64,
+}
+
+impl StateContents {
+    /// Reading changes nothing, and works on a full disk. A file that is not there is empty.
     pub fn read(path: &Path) -> Result<Self> {
-        let read = || {
-            if !path.try_exists()? {
-                return Ok(Self::default());
-            }
-            Self::read_shared(path).or_else(|error| Self::read_alone(path).or(Err(error)))
-        };
-        read().with_context(|| format!("cannot read the state in {}", path.display()))
+        Self::read_either_way(path).with_context(|| format!("cannot read the state in {}", path.display()))
+    }
+
+    fn read_either_way(path: &Path) -> Result<Self> {
+        if !path.try_exists()? {
+            return Ok(Self::default());
+        }
+        match Self::read_shared(path) {
+            Ok(contents) => Ok(contents),
+            Err(first_error) => Self::read_alone(path).map_err(|_| first_error),
+        }
     }
 
     fn read_shared(path: &Path) -> Result<Self> {
@@ -64,14 +79,18 @@ impl Contents {
     }
 
     fn read_from(connection: &Connection) -> Result<Self> {
-        let mut contents = Self::default();
-        if version_of(connection)? == 0 {
-            return Ok(contents);
+        let has_tables = version_of(connection)? > 0;
+        if !has_tables {
+            return Ok(Self::default());
         }
-        (contents.entries, contents.number) = entries_after(connection, 0, i64::MAX)?;
+        let EntryPage { entries, last_number } = entries_after(connection, 0, i64::MAX)?;
         let mut query = connection.prepare("SELECT CAST(name AS BLOB), CAST(value AS BLOB) FROM notes")?;
-        contents.notes = query.query_map([], |row| Ok((text(row, 0)?, text(row, 1)?)))?.collect::<Result<_, _>>()?;
-        Ok(contents)
+        let mut rows = query.query([])?;
+        let mut notes = BTreeMap::new();
+        while let Some(row) = rows.next()? {
+            notes.insert(text(row, 0)?, text(row, 1)?);
+        }
+        Ok(Self { entries, last_number, notes })
     }
 }
 
@@ -85,15 +104,8 @@ impl Disk {
     /// Makes the folder and the file, if they are not there.
     pub fn new(folder: &Path) -> Result<Self> {
         let path = file_in(folder);
-        let create = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-            // SQLite would let everyone read it. Closing a file drops the process's locks on it, so an existing one is not opened.
-            if !path.exists() {
-                File::options().append(true).create(true).mode(0o600).open(&path)?;
-            }
-            identity_of(&path)
-        };
-        let identity = create().with_context(|| format!("cannot keep the state in {}", folder.display()))?;
+        let identity =
+            create(folder, &path).with_context(|| format!("cannot keep the state in {}", folder.display()))?;
         let database = Database { path: path.clone(), identity, connection: None };
         Ok(Self { path, database: Arc::new(Mutex::new(database)) })
     }
@@ -106,25 +118,30 @@ impl Disk {
             let mut database = Arc::clone(&self.database).lock_owned().await;
             tokio::task::spawn_blocking(move || work(&mut database)).await?
         };
-        let outcome = tokio::time::timeout(STALL_TIMEOUT, working).await;
-        let outcome = outcome.unwrap_or_else(|_| Err(anyhow!("its disk has not answered for {STALL_TIMEOUT:?}")));
+        let outcome = match tokio::time::timeout(STALL_TIMEOUT, working).await {
+            Ok(outcome) => outcome,
+            Err(_) => Err(anyhow!("its disk has not answered for {STALL_TIMEOUT:?}")),
+        };
         outcome.with_context(|| format!("cannot use the state in {}", self.path.display()))
     }
 }
 
-/// A file's device and inode.
-pub type Identity = (u64, u64);
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct FileIdentity {
+    device: u64,
+    inode: u64,
+}
 
 pub struct Database {
     path: PathBuf,
-    identity: Identity,
-    /// It is opened when it is first needed, and again after that has failed.
+    identity: FileIdentity,
+    /// The file is opened when it is first needed, and again if that failed.
     connection: Option<Connection>,
 }
 
 impl Database {
-    /// It changes if another file is put in this one's place.
-    pub fn identity(&mut self) -> Result<Identity> {
+    /// The identity changes if another file is put in this one's place.
+    pub fn identity(&mut self) -> Result<FileIdentity> {
         self.connection()?;
         Ok(self.identity)
     }
@@ -145,16 +162,14 @@ impl Database {
         }
     }
 
-    /// Keeps those that are news. Any write outlasts a crash of the process. One that `is_durable` also outlasts
+    /// Keeps the entries that are news. Any write outlasts a crash of the process. One that `is_durable` also outlasts
     /// a loss of power, and is moved into the main file. An error means that nothing has changed.
-    pub fn merge(&mut self, entries: &[Entry], is_durable: bool) -> Result<()> {
+    pub fn merge(&mut self, entries: &[StateEntry], is_durable: bool) -> Result<()> {
         let connection = self.connection()?;
         connection.pragma_update(None, "synchronous", if is_durable { "FULL" } else { "NORMAL" })?;
         let change = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        for Entry { name, stamp, value } in entries {
-            let insert = "INSERT OR REPLACE INTO entries (name, stamp, value) SELECT ?1, ?2, ?3 WHERE NOT EXISTS
-                          (SELECT 1 FROM entries WHERE name = ?1 AND (CAST(stamp AS INTEGER) > ?2 OR (stamp = ?2 AND value = ?3)))";
-            change.prepare_cached(insert)?.execute(params![name, stamp, value])?;
+        for StateEntry { name, stamp, value } in entries {
+            change.prepare_cached(INSERT_IF_NEWS)?.execute(params![name, stamp, value])?;
         }
         change.commit()?;
         if is_durable && let Err(error) = self.empty_log() {
@@ -176,8 +191,8 @@ impl Database {
         Ok(self.connection()?.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |_| Ok(()))?)
     }
 
-    /// A page of what has changed after `number`, and the number to go on from.
-    pub fn since(&mut self, number: i64) -> Result<(Vec<Entry>, i64)> {
+    /// A page of what has changed after `number`.
+    pub fn since(&mut self, number: i64) -> Result<EntryPage> {
         entries_after(self.connection()?, number, PAGE as i64)
     }
 
@@ -204,8 +219,19 @@ impl Database {
     }
 }
 
-fn identity_of(path: &Path) -> std::io::Result<Identity> {
-    path.metadata().map(|file| (file.dev(), file.ino()))
+fn identity_of(path: &Path) -> std::io::Result<FileIdentity> {
+    let file = path.metadata()?;
+    Ok(FileIdentity { device: file.dev(), inode: file.ino() })
+}
+
+fn create(folder: &Path, path: &Path) -> std::io::Result<FileIdentity> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    // SQLite would let everyone read a file that it made. One that exists is not opened, since closing a file drops
+    // the process's locks on it.
+    if !path.exists() {
+        std::fs::File::options().append(true).create(true).mode(0o600).open(path)?;
+    }
+    identity_of(path)
 }
 
 fn connect(path: &Path) -> Result<Connection> {
@@ -227,18 +253,18 @@ fn version_of(connection: &Connection) -> Result<i64> {
 }
 
 /// A damaged row is read as far as it can be, so that it costs no other row.
-fn entries_after(connection: &Connection, mut number: i64, limit: i64) -> Result<(Vec<Entry>, i64)> {
+fn entries_after(connection: &Connection, number: i64, limit: i64) -> Result<EntryPage> {
     let mut query = connection.prepare_cached(
         "SELECT number, CAST(name AS BLOB), CAST(stamp AS INTEGER), CAST(value AS BLOB)
          FROM entries WHERE number > ?1 ORDER BY number LIMIT ?2",
     )?;
     let mut rows = query.query([number, limit])?;
-    let mut entries = Vec::new();
+    let mut page = EntryPage { entries: Vec::new(), last_number: number };
     while let Some(row) = rows.next()? {
-        number = row.get(0)?;
-        entries.push(Entry { name: text(row, 1)?, stamp: row.get(2)?, value: text(row, 3)? });
+        page.last_number = row.get(0)?;
+        page.entries.push(StateEntry { name: text(row, 1)?, stamp: row.get(2)?, value: text(row, 3)? });
     }
-    Ok((entries, number))
+    Ok(page)
 }
 
 fn text(row: &Row, column: usize) -> rusqlite::Result<String> {
@@ -253,8 +279,8 @@ mod tests {
         Arc::into_inner(Disk::new(folder).unwrap().database).unwrap().into_inner()
     }
 
-    fn entry(name: i64, stamp: i64) -> Entry {
-        Entry { name: name.to_string(), stamp, value: stamp.to_string() }
+    fn entry(name: i64, stamp: i64) -> StateEntry {
+        StateEntry { name: name.to_string(), stamp, value: stamp.to_string() }
     }
 
     #[test]
@@ -267,7 +293,7 @@ mod tests {
             for some in entries.chunks(7) {
                 open(folder.path()).merge(some, false).unwrap();
             }
-            let mut kept = Contents::read(&file_in(folder.path())).unwrap().entries;
+            let mut kept = StateContents::read(&file_in(folder.path())).unwrap().entries;
             kept.sort_by(|a, b| a.name.cmp(&b.name));
             assert_eq!(kept, [entry(0, 28), entry(1, 29), entry(2, 29)]);
         }
@@ -275,13 +301,14 @@ mod tests {
 
     #[test]
     fn a_file_that_is_read_alone_gives_what_is_only_in_its_log() {
-        let [folder, copy] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let folder = tempfile::tempdir().unwrap();
+        let copy = tempfile::tempdir().unwrap();
         let mut database = open(folder.path());
         database.merge(&[entry(1, 1)], false).unwrap();
         for name in ["state.sqlite", "state.sqlite-wal"] {
             std::fs::copy(folder.path().join(name), copy.path().join(name)).unwrap();
         }
-        assert_eq!(Contents::read_alone(&file_in(copy.path())).unwrap().entries, [entry(1, 1)]);
+        assert_eq!(StateContents::read_alone(&file_in(copy.path())).unwrap().entries, [entry(1, 1)]);
     }
 
     #[test]
@@ -292,7 +319,7 @@ mod tests {
         let backup = Connection::open(file_in(folder.path())).unwrap();
         backup.execute_batch("BEGIN; SELECT * FROM entries;").unwrap();
         database.merge(&[entry(1, 1)], true).unwrap();
-        assert_eq!(database.since(0).unwrap().0, [entry(1, 1)]);
+        assert_eq!(database.since(0).unwrap().entries, [entry(1, 1)]);
     }
 
     #[test]
@@ -300,7 +327,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         open(folder.path()).connection().unwrap().pragma_update(None, "user_version", VERSION + 1).unwrap();
         let errors =
-            [open(folder.path()).identity().unwrap_err(), Contents::read(&file_in(folder.path())).err().unwrap()];
+            [open(folder.path()).identity().unwrap_err(), StateContents::read(&file_in(folder.path())).err().unwrap()];
         assert!(errors.iter().all(|error| format!("{error:#}").contains("this release reads up to")));
     }
 }

@@ -3,22 +3,27 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use serde_json::Value;
 use shard::wire::digest::KeyDigest;
 
 use super::registry::{Key, Registry, Subject};
 use crate::config::{Config, Digest, Mistake, TenantConfig, from_json};
 
-pub struct File {
+pub struct ConfigFile {
     pub config: Arc<Config>,
-    /// The tenant of each key that it lists.
+    /// The tenant of each key that the file lists.
     pub owners: HashMap<KeyDigest, String>,
 }
 
 /// How a tenant or a key of the state does not fit the file.
 pub struct Misfit {
-    /// False if it loses only a pool.
-    pub is_shut_out: bool,
+    loss: AccessLoss,
     pub mistake: Mistake,
+}
+
+enum AccessLoss {
+    Everything,
+    OnePool,
 }
 
 /// By the names of their entries.
@@ -32,21 +37,26 @@ impl Misfit {
             Some(Subject::Key(id)) => format!("the key {id}"),
             None => entry_name.to_owned(),
         };
-        let extent = if self.is_shut_out { "" } else { " of a pool" };
+        let extent = match self.loss {
+            AccessLoss::Everything => "",
+            AccessLoss::OnePool => " of a pool",
+        };
         format!("{who} {verb} shut out{extent}: {}", self.mistake)
     }
 
-    /// The same for as long as the same setting is at fault, in any release.
+    /// An id stays the same for as long as the same setting is at fault, in any release.
     pub fn id(&self, entry_name: &str) -> String {
         format!("{entry_name} {}", self.mistake.key)
     }
 }
 
-impl File {
+impl ConfigFile {
     pub fn new(config: Arc<Config>) -> Self {
         let mut owners = HashMap::new();
         for (name, tenant) in &config.tenants {
-            owners.extend(tenant.key_sha256.iter().map(|Digest(digest)| (*digest, name.clone())));
+            for Digest(digest) in &tenant.key_sha256 {
+                owners.insert(*digest, name.clone());
+            }
         }
         Self { config, owners }
     }
@@ -59,46 +69,68 @@ impl File {
         if registry.is_damaged(Subject::Tenant(name)) {
             return Some(Err(Mistake::new("state", "the tenant's entry in the state is damaged")));
         }
-        let settings = from_json(registry.tenant(name)?);
-        Some(settings.and_then(|own| self.config.check_tier_and_limits(&own).map(|()| own)))
+        let table = registry.tenant(name)?;
+        Some(self.read_settings(table))
+    }
+
+    fn read_settings(&self, table: &Value) -> Result<TenantConfig, Mistake> {
+        let settings = from_json(table)?;
+        self.config.check_tier_and_limits(&settings)?;
+        Ok(settings)
     }
 
     /// Damage is no fault of the file's, and is reported by itself.
     pub fn misfit(&self, subject: Subject, registry: &Registry) -> Option<Misfit> {
+        if registry.is_damaged(subject) {
+            return None;
+        }
         match subject {
-            _ if registry.is_damaged(subject) => None,
-            Subject::Tenant(name) => match self.settings(name, registry)? {
-                Err(mistake) => Some(Misfit { is_shut_out: true, mistake }),
-                Ok(own) => Some(Misfit { is_shut_out: false, mistake: self.config.check_tenant(name, &own).err()? }),
-            },
+            Subject::Tenant(name) => self.misfit_of_tenant(name, registry),
             Subject::Key(id) => self.misfit_of_key(registry.key(id)?, registry),
         }
     }
 
-    fn misfit_of_key(&self, key: &Key, registry: &Registry) -> Option<Misfit> {
-        let conflict = match self.owners.get(&key.key_sha256.0) {
-            Some(owner) if key.revoked.is_some() => {
-                Some(format!("it has been revoked; take it out of [tenants.{owner}]"))
-            }
-            Some(owner) if *owner != key.tenant => {
-                Some(format!("it belongs to the tenant `{}`; take it out of [tenants.{owner}]", key.tenant))
-            }
-            _ => None,
+    fn misfit_of_tenant(&self, name: &str, registry: &Registry) -> Option<Misfit> {
+        let settings = match self.settings(name, registry)? {
+            Ok(settings) => settings,
+            Err(mistake) => return Some(Misfit { loss: AccessLoss::Everything, mistake }),
         };
-        if let Some(conflict) = conflict {
-            return Some(Misfit { is_shut_out: true, mistake: Mistake::new("key_sha256", conflict) });
+        let mistake = self.config.check_tenant(name, &settings).err()?;
+        Some(Misfit { loss: AccessLoss::OnePool, mistake })
+    }
+
+    fn misfit_of_key(&self, key: &Key, registry: &Registry) -> Option<Misfit> {
+        if let Some(conflict) = self.conflict_over(key) {
+            return Some(Misfit { loss: AccessLoss::Everything, mistake: Mistake::new("key_sha256", conflict) });
         }
-        if key.limits.budget.is_none() || key.revoked.is_some() || key.has_expired() {
+        let is_usable = key.revoked.is_none() && !key.has_expired();
+        if !is_usable || key.limits.budget.is_none() {
             return None;
         }
         let settings = self.settings(&key.tenant, registry)?.ok()?;
-        Some(Misfit {
-            is_shut_out: false,
-            mistake: self.config.check_limits(&key.tenant, &settings, key.limits).err()?,
-        })
+        let mistake = self.config.check_limits(&key.tenant, &settings, key.limits).err()?;
+        Some(Misfit { loss: AccessLoss::OnePool, mistake })
+    }
+
+    /// Why the file must not list this key of the state, if it does.
+    fn conflict_over(&self, key: &Key) -> Option<String> {
+        let owner = self.owners.get(&key.key_sha256.0)?;
+        if key.revoked.is_some() {
+            Some(format!("it has been revoked; take it out of [tenants.{owner}]"))
+        } else if *owner != key.tenant {
+            Some(format!("it belongs to the tenant `{}`; take it out of [tenants.{owner}]", key.tenant))
+        } else {
+            None
+        }
     }
 
     pub fn misfits(&self, registry: &Registry) -> Misfits {
-        registry.subjects().filter_map(|subject| Some((subject.name(), self.misfit(subject, registry)?))).collect()
+        let mut misfits = Misfits::new();
+        for subject in registry.subjects() {
+            if let Some(misfit) = self.misfit(subject, registry) {
+                misfits.insert(subject.name(), misfit);
+            }
+        }
+        misfits
     }
 }

@@ -23,26 +23,28 @@ impl Tenants {
         }
         for subject in roster.registry.subjects() {
             let Subject::Key(id) = subject else { continue };
-            rows.push(match roster.registry.key(id) {
+            let row = match roster.registry.key(id) {
                 Some(key) => describe_key(key, roster),
-                None => {
-                    json!({"key_id": id, "state": "blocked", "source": "state", "problem": roster.keys.why_blocked(id)})
-                }
-            });
+                None => describe_damaged_key(id, roster),
+            };
+            rows.push(row);
         }
-        rows.retain(|row| tenant.is_none_or(|wanted| row["tenant"] == wanted));
+        if let Some(wanted) = tenant {
+            rows.retain(|row| row["tenant"] == wanted);
+        }
         json!({"keys": rows})
     }
 
     pub fn list_tenants(&self) -> Value {
         let roster = &self.lock().roster;
         let in_file = &roster.file.config.tenants;
-        let mut rows = Vec::from_iter(in_file.keys().filter_map(|name| describe_tenant(name, "file", roster)));
+        let mut rows = Vec::from_iter(in_file.keys().filter_map(|name| describe_tenant(name, roster)));
         for subject in roster.registry.subjects() {
             if let Subject::Tenant(name) = subject
                 && !in_file.contains_key(name)
+                && let Some(row) = describe_tenant(name, roster)
             {
-                rows.extend(describe_tenant(name, "state", roster));
+                rows.push(row);
             }
         }
         json!({"tenants": rows})
@@ -51,8 +53,9 @@ impl Tenants {
 
 pub(super) fn describe_key(key: &Key, roster: &Roster) -> Value {
     let Key { key_id, tenant, label, created, expires, revoked, limits, .. } = key;
+    let lacks_tenant = revoked.is_none() && !roster.served.contains_key(tenant);
     let why_blocked = match roster.keys.why_blocked(key_id) {
-        None if revoked.is_none() && !roster.served.contains_key(tenant) => Some("there is no such tenant"),
+        None if lacks_tenant => Some("there is no such tenant"),
         cause => cause,
     };
     let state = if revoked.is_some() {
@@ -79,20 +82,26 @@ pub(super) fn describe_key(key: &Key, roster: &Roster) -> Value {
     })
 }
 
-fn describe_tenant(name: &str, source: &str, roster: &Roster) -> Option<Value> {
+fn describe_damaged_key(id: &str, roster: &Roster) -> Value {
+    json!({"key_id": id, "state": "blocked", "source": "state", "problem": roster.keys.why_blocked(id)})
+}
+
+fn describe_tenant(name: &str, roster: &Roster) -> Option<Value> {
     let config = &roster.file.config;
+    let is_in_file = config.tenants.contains_key(name);
+    let table = if is_in_file { None } else { roster.registry.tenant(name) };
     let settings = roster.file.settings(name, &roster.registry)?.ok();
     let limits = settings.as_ref().map(|own| config.limits_of(own));
-    let allowance = roster.served.get(name).map(|tenant| &tenant.allowance);
+    let budget_left = roster.served.get(name).and_then(|tenant| tenant.allowance.budget_left());
     let misfit = roster.misfits.get(&Subject::Tenant(name).name());
     Some(json!({
         "name": name,
-        "source": source,
+        "source": if is_in_file { "file" } else { "state" },
         "tier": settings.as_ref().and_then(|own| config.tier_of(own)).map(|(name, _)| name),
         "pools": settings.as_ref().and_then(|own| own.pools.as_ref()),
         "limits": limits,
-        "budget_left": allowance.and_then(|allowance| Some(allowance.meter.left_of(allowance.budget?))),
-        "settings": roster.registry.tenant(name).filter(|_| source == "state"),
+        "budget_left": budget_left,
+        "settings": table,
         "problem": misfit.map(|misfit| &misfit.mistake.message).or(roster.shut_out.get(name)),
     }))
 }

@@ -6,7 +6,9 @@
 pub mod changes;
 mod database;
 mod entries;
+mod faults;
 mod fit;
+mod freeing;
 mod lists;
 mod mirror;
 pub mod quota;
@@ -23,28 +25,33 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use shard::Gateway;
+use shard::table::keys::Keys;
 use shard::table::tenant::Tenant;
 use tokio::sync::{Notify, watch};
 
 pub use self::database::Disk;
-use self::database::{Contents, Identity};
-use self::entries::{Cursor, Entries, Entry, Origin};
-use self::fit::{File, Misfits};
-use self::registry::{Registry, Subject};
+use self::database::{FileIdentity, StateContents};
+use self::entries::{Cursor, EntryOrigin, StateEntry};
+pub use self::faults::inspect;
+use self::faults::{describe_damage, describe_faults, refuse_new};
+use self::fit::ConfigFile;
+use self::quota::Quotas;
+use self::registry::Subject;
 use self::roster::Roster;
-use self::spend::Spend;
+use self::spend::{Spend, WhichMeters};
 use crate::config::Config;
 use crate::config::quota::WhenDown;
 use crate::process;
-use crate::tenants::quota::Quotas;
 
-/// How long starting waits for what other gateways changed meanwhile, and stopping for Redis to take the last spend.
+/// How long starting waits for what other gateways changed meanwhile.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long stopping waits for Redis to take the last spend.
 const LEAVING_TIMEOUT: Duration = Duration::from_secs(2);
-/// The process that last had the folder, and how many gateways it saw. A start while Redis is down needs the second.
+/// The process that last had the folder.
 const PROCESS_NOTE: &str = "process";
+/// How many gateways that process saw, for a start while Redis is down.
 const GATEWAYS_NOTE: &str = "gateways";
 /// A longer list says less.
 const MAX_PROBLEMS: usize = 8;
@@ -52,15 +59,15 @@ const MAX_PROBLEMS: usize = 8;
 pub struct Tenants {
     pub quotas: Arc<Quotas>,
     pub disk: Option<Disk>,
-    /// As they were at the start.
+    /// The folder's notes, as they were at the start.
     pub notes: BTreeMap<String, String>,
     gateway: Arc<Gateway>,
     /// This process's name among the others.
     process: String,
-    /// The one that had the folder before, unless that is still running.
-    dead_process: String,
+    /// The process that had the folder before, unless that is still running.
+    dead_process: Option<String>,
     /// Locked only on the poller core, and never across an await.
-    inner: Mutex<Inner>,
+    inner: Mutex<TenantsState>,
     /// Held from a change's checks until it is in force.
     changing: tokio::sync::Mutex<()>,
     disk_progress: tokio::sync::Mutex<DiskProgress>,
@@ -68,11 +75,13 @@ pub struct Tenants {
     has_unsent: Notify,
 }
 
-struct Inner {
-    entries: Entries,
+struct TenantsState {
     roster: Roster,
-    /// The other processes that are running: those that Redis lists, and the other one of an upgrade.
+    /// Old tables of keys that a shard was still reading. They are held here so that no shard has to free one.
+    replaced_keys: Vec<Arc<Keys>>,
+    /// The other processes that Redis lists.
     peers: BTreeSet<String>,
+    /// With `successor`, the other process of an upgrade.
     predecessor: Option<String>,
     successor: Option<String>,
     /// The names of deleted entries, for Redis to delete too.
@@ -82,8 +91,8 @@ struct Inner {
 }
 
 struct DiskProgress {
-    identity: Option<Identity>,
-    /// In the file's own numbers.
+    identity: Option<FileIdentity>,
+    /// The last entry that has been read, in the file's own numbers.
     read: i64,
     saved: Cursor,
 }
@@ -94,11 +103,12 @@ enum Sharing {
     Alone,
     Connecting,
     OutOfReach,
-    /// We have the others' entries, and they have ours up to this number.
+    /// We have the others' entries, and they have ours up to the number `heard`.
     InStep {
         heard: u64,
         is_anyone_silent: bool,
     },
+    /// The process is stopping, and has told Redis so.
     Left,
 }
 
@@ -106,84 +116,85 @@ impl Tenants {
     /// Reads the state, and puts it in force with the tenants of `config`.
     pub fn open(gateway: Arc<Gateway>, config: Arc<Config>, has_had_tenants: bool) -> Result<Self> {
         let folder = config.server.state.as_deref();
-        let Contents { entries, number, notes } = folder.map(read_state).transpose()?.unwrap_or_default();
+        let contents = match folder {
+            Some(folder) => read_state(folder)?,
+            None => StateContents::default(),
+        };
         let disk = folder.map(Disk::new).transpose()?;
-        let gateways = notes.get(GATEWAYS_NOTE).and_then(|count| count.parse().ok()).unwrap_or(1);
+        let gateways = contents.notes.get(GATEWAYS_NOTE).and_then(|count| count.parse().ok()).unwrap_or(1);
         let quotas = Arc::new(Quotas::start(&config.quota, gateways).context("[quota]")?);
-        let spend = Spend::new(folder.map(|_| spend::today()));
-        let is_shared = folder.is_some() && config.quota.redis.is_some();
-        let earlier = notes.get(PROCESS_NOTE).cloned();
-        let (predecessor, dead_process) = if process::has_predecessor() { (earlier, None) } else { (None, earlier) };
+        let spend = Spend::new(disk.is_some().then(spend::today));
+        let own_process = spend.process.clone();
+        let is_shared = disk.is_some() && config.quota.redis.is_some();
 
         let mut roster = Roster::new(Arc::clone(&config), spend, Arc::clone(&quotas), has_had_tenants);
-        roster.keys.are_awaited = is_shared && entries.is_empty() && !config.is_open(true);
+        roster.keys.are_awaited = is_shared && contents.entries.is_empty() && !config.is_open(true);
+        let mut inner = TenantsState::new(roster);
+        let earlier_process = contents.notes.get(PROCESS_NOTE).cloned();
+        let mut dead_process = None;
+        if process::has_predecessor() {
+            inner.predecessor = earlier_process;
+        } else {
+            dead_process = earlier_process;
+        }
+        let disk_progress = DiskProgress { identity: None, read: contents.last_number, saved: Cursor::default() };
         let tenants = Self {
             quotas,
             disk,
-            notes,
+            notes: contents.notes,
             gateway,
-            process: roster.spend.process.clone(),
-            dead_process: dead_process.unwrap_or_default(),
-            inner: Mutex::new(Inner {
-                entries: Entries::default(),
-                roster,
-                peers: BTreeSet::new(),
-                predecessor,
-                successor: None,
-                forgotten: Vec::new(),
-                disk_problem: None,
-                is_stopping: false,
-            }),
-            changing: Default::default(),
-            disk_progress: DiskProgress { identity: None, read: number, saved: Cursor::default() }.into(),
+            process: own_process,
+            dead_process,
+            inner: Mutex::new(inner),
+            changing: tokio::sync::Mutex::new(()),
+            disk_progress: tokio::sync::Mutex::new(disk_progress),
             sharing: watch::Sender::new(if is_shared { Sharing::Connecting } else { Sharing::Alone }),
             has_unsent: Notify::new(),
         };
-        tenants.merge(entries, Origin::Disk);
+        tenants.merge(contents.entries, EntryOrigin::Disk);
         tenants.lock().count_others(&tenants.quotas);
-        tenants.publish(&tenants.lock());
+        tenants.publish(&mut tenants.lock());
         Ok(tenants)
     }
 
-    fn lock(&self) -> MutexGuard<'_, Inner> {
+    fn lock(&self) -> MutexGuard<'_, TenantsState> {
         self.inner.lock().expect("a panic on the poller core ends the process")
     }
 
-    /// Keeps the state in step with its folder and with the other gateways, for as long as it is polled.
+    /// Keeps the state in step with its folder and with the other gateways, and frees what has gone, for as long as
+    /// the future is polled.
     pub async fn follow(&self) {
-        let Some(disk) = &self.disk else { return };
-        let config = Arc::clone(&self.lock().roster.file.config);
-        let sharing = async {
-            if let Some(redis) = &config.quota.redis {
-                self.keep_sharing(redis, &config.quota).await;
-            }
-        };
-        tokio::join!(self.keep_saving(disk), sharing);
+        tokio::join!(self.keep_saving(), self.keep_sharing(), self.keep_freeing());
     }
 
     /// Waits for what the other gateways changed while this one was down, unless Redis is out of reach.
     pub async fn catch_up(&self) {
         let mut sharing = self.sharing.subscribe();
-        let _ = tokio::time::timeout(CATCH_UP_TIMEOUT, sharing.wait_for(|it| *it != Sharing::Connecting)).await;
+        let connected = sharing.wait_for(|sharing| *sharing != Sharing::Connecting);
+        let _ = tokio::time::timeout(CATCH_UP_TIMEOUT, connected).await;
     }
 
-    /// Call it once the shards have stopped.
+    /// Saves and shares the last spend. The shards must have stopped.
     pub async fn close(&self) -> Result<()> {
         self.quotas.flush().await;
         let Some(disk) = &self.disk else { return Ok(()) };
-        self.read_meters(true);
+        self.read_meters(WhichMeters::All);
         self.lock().is_stopping = true;
         self.has_unsent.notify_one();
-        let saved = self.save(disk).await.and(disk.with(|database| database.checkpoint()).await);
+        let saved = self.save(disk).await;
+        let checkpointed = disk.with(|database| database.checkpoint()).await;
+
+        let mut sharing = self.sharing.subscribe();
         let is_over = |sharing: &Sharing| matches!(sharing, Sharing::Alone | Sharing::OutOfReach | Sharing::Left);
-        let _ = tokio::time::timeout(LEAVING_TIMEOUT, self.sharing.subscribe().wait_for(is_over)).await;
-        saved
+        let _ = tokio::time::timeout(LEAVING_TIMEOUT, sharing.wait_for(is_over)).await;
+        saved.and(checkpointed)
     }
 
     /// Refuses a file that would shut out whoever is let in now.
     pub fn check_config(&self, config: &Config) -> Result<()> {
-        let known = self.misfit_ids();
-        refuse_new(&File::new(Arc::new(config.clone())).misfits(&self.lock().roster.registry), &known)
+        let file = ConfigFile::new(Arc::new(config.clone()));
+        let misfits = file.misfits(&self.lock().roster.registry);
+        refuse_new(&misfits, &self.misfit_ids())
     }
 
     /// The same for the file in force, where the process that this one replaces had the misfits `known`.
@@ -198,12 +209,13 @@ impl Tenants {
     pub fn set_config(&self, config: Arc<Config>) {
         let mut inner = self.lock();
         inner.roster.set_config(config);
-        self.publish(&inner);
+        self.publish(&mut inner);
     }
 
     pub fn served(&self) -> Vec<Arc<Tenant>> {
         let roster = &self.lock().roster;
-        roster.served.values().chain(roster.keys.anonymous.iter().map(|anyone| &anyone.tenant)).cloned().collect()
+        let anonymous = roster.keys.anonymous.as_ref().map(|anyone| &anyone.tenant);
+        roster.served.values().chain(anonymous).cloned().collect()
     }
 
     pub fn has_had_tenants(&self) -> bool {
@@ -215,58 +227,78 @@ impl Tenants {
         let inner = self.lock();
         let faults = describe_faults(&inner.roster.registry, &inner.roster.misfits, &disk.path);
         let mut problems = Vec::from_iter(faults.take(MAX_PROBLEMS));
-        problems.extend(inner.disk_problem.clone());
+        if let Some(problem) = &inner.disk_problem {
+            problems.push(problem.clone());
+        }
         if *self.sharing.borrow() == Sharing::OutOfReach {
             problems.push("keys, tenants and spend are not being shared".to_owned());
         }
         problems
     }
 
-    /// Puts in force those that are news, and says whether any was.
-    fn merge(&self, entries: Vec<Entry>, origin: Origin) -> bool {
+    /// Puts in force those entries that are news, and says whether any was.
+    fn merge(&self, entries: Vec<StateEntry>, origin: EntryOrigin) -> bool {
         let inner = &mut *self.lock();
-        let last_number = inner.entries.last_number();
+        let mut has_news = false;
         let mut have_keys_changed = false;
         for entry in entries {
-            if !inner.entries.is_news(&entry) {
+            if !inner.roster.entries.is_news(&entry) {
                 continue;
             }
-            let outcome = inner.roster.apply(&entry);
-            if let (Err(error), Some(disk)) = (&outcome, &self.disk) {
-                tracing::error!("{}", describe_damage(&entry.name, &error.to_string(), &disk.path));
-            }
+            has_news = true;
             have_keys_changed |= Subject::of(&entry.name).is_some();
-            inner.entries.insert(entry, origin, outcome.is_err());
+            let name = entry.name.clone();
+            if let Err(error) = inner.roster.apply(entry, origin)
+                && let Some(disk) = &self.disk
+            {
+                tracing::error!("{}", describe_damage(&name, &error.to_string(), &disk.path));
+            }
         }
         if have_keys_changed {
             inner.roster.keys.are_awaited = false;
             self.publish(inner);
         }
-        inner.entries.last_number() > last_number
+        has_news
     }
 
-    fn publish(&self, inner: &Inner) {
-        self.gateway.keys.store(Arc::new(inner.roster.keys.clone()));
+    fn publish(&self, inner: &mut TenantsState) {
+        let replaced = self.gateway.keys.swap(Arc::new(inner.roster.keys.clone()));
+        if let Err(still_read) = Arc::try_unwrap(replaced) {
+            inner.replaced_keys.push(still_read);
+        }
     }
 
     /// Makes entries of what has been spent and reserved since the last time.
-    pub fn read_meters(&self, is_for_all: bool) {
+    fn read_meters(&self, which: WhichMeters) {
         let is_cut_off = *self.sharing.borrow() == Sharing::OutOfReach;
-        let Inner { entries, roster, .. } = &mut *self.lock();
+        let roster = &mut self.lock().roster;
         let refuses = is_cut_off && roster.file.config.quota.when_down == WhenDown::Refuse;
         roster.spend.bookkeeping.refuses.store(refuses, Relaxed);
-        roster.spend.read_meters(spend::today(), is_for_all, is_cut_off, entries);
+        roster.spend.read_meters(spend::today(), which, is_cut_off, &mut roster.entries);
     }
 }
 
-impl Inner {
+impl TenantsState {
+    fn new(roster: Roster) -> Self {
+        Self {
+            roster,
+            replaced_keys: Vec::new(),
+            peers: BTreeSet::new(),
+            predecessor: None,
+            successor: None,
+            forgotten: Vec::new(),
+            disk_problem: None,
+            is_stopping: false,
+        }
+    }
+
     /// Tells the meters who else may be spending.
     fn count_others(&mut self, quotas: &Quotas) {
         if !process::has_predecessor() {
             self.predecessor = None;
         }
         let live = BTreeSet::from_iter(self.peers.iter().chain(&self.predecessor).chain(&self.successor).cloned());
-        // These counts also have the processes of an earlier release, which name themselves nowhere.
+        // These two counts also have the processes of an earlier release, which name themselves nowhere.
         let with_quotas = quotas.status().map_or(0, |redis| redis.gateways - 1);
         let in_upgrade = u64::from(process::has_predecessor() || process::is_handing_over());
         let others = (live.len() as u64).max(with_quotas).max(in_upgrade);
@@ -275,41 +307,10 @@ impl Inner {
     }
 }
 
-/// What a gateway with this file would find in its state: how many tenants, and what is wrong.
-pub fn inspect(config: &Config, folder: &Path) -> Result<(usize, Vec<String>)> {
-    let path = database::file_in(folder);
-    let mut registry = Registry::default();
-    let mut spend = Spend::new(None);
-    for entry in Contents::read(&path)?.entries {
-        if let Err(error) = registry.apply(&entry).and_then(|()| spend.apply(&entry)) {
-            registry.damaged.insert(entry.name, error.to_string());
-        }
-    }
-    let misfits = File::new(Arc::new(config.clone())).misfits(&registry);
-    let is_tenant = |subject: &Subject| matches!(subject, Subject::Tenant(name) if !registry.was_removed(name));
-    Ok((registry.subjects().filter(is_tenant).count(), describe_faults(&registry, &misfits, &path).collect()))
-}
-
-fn read_state(folder: &Path) -> Result<Contents> {
+fn read_state(folder: &Path) -> Result<StateContents> {
     let path = database::file_in(folder);
     if path.metadata().is_ok_and(|file| file.len() == 0) {
         tracing::error!("{} has been emptied, so the keys and the spend that it held are gone", path.display());
     }
-    Contents::read(&path)
-}
-
-fn refuse_new(misfits: &Misfits, known: &BTreeSet<String>) -> Result<()> {
-    match misfits.iter().find(|(name, misfit)| !known.contains(&misfit.id(name))) {
-        Some((name, misfit)) => bail!(misfit.describe(name, "would be")),
-        None => Ok(()),
-    }
-}
-
-fn describe_faults(registry: &Registry, misfits: &Misfits, path: &Path) -> impl Iterator<Item = String> {
-    let damage = registry.damaged.iter().map(move |(name, cause)| describe_damage(name, cause, path));
-    damage.chain(misfits.iter().map(|(name, misfit)| misfit.describe(name, "is")))
-}
-
-fn describe_damage(entry_name: &str, cause: &str, path: &Path) -> String {
-    format!("the entry `{entry_name}` in {} is damaged, or of a later release: {cause}", path.display())
+    StateContents::read(&path)
 }

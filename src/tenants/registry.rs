@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use shard::table::keys::key_id;
 
-use super::entries::Entry;
+use super::entries::StateEntry;
 use crate::config::{AllowanceConfig, Digest};
 
 /// No later entry can outrank a revocation.
@@ -16,13 +16,17 @@ const FINAL: i64 = i64::MAX;
 
 #[derive(Default)]
 pub struct Registry {
-    /// Each one's table, or null for one that was removed.
-    tenants: BTreeMap<String, Value>,
+    tenants: BTreeMap<String, StoredTenant>,
     keys: BTreeMap<String, Key>,
     /// The ids of each tenant's keys that have not been revoked.
     key_ids: BTreeMap<String, BTreeSet<String>>,
     /// By their names, the entries that cannot be read, each with the cause.
     pub damaged: BTreeMap<String, String>,
+}
+
+enum StoredTenant {
+    Table(Value),
+    Removed,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -54,7 +58,7 @@ impl<'a> Subject<'a> {
         }
     }
 
-    /// That of its entry, and of its quota and its meter too.
+    /// The name of the subject's entry, and of its quota and its meter too.
     pub fn name(self) -> String {
         match self {
             Self::Tenant(name) => format!("tenant:{name}"),
@@ -65,11 +69,15 @@ impl<'a> Subject<'a> {
 
 impl Registry {
     /// Entries of other kinds are passed over.
-    pub fn apply(&mut self, entry: &Entry) -> Result<()> {
+    pub fn apply(&mut self, entry: &StateEntry) -> Result<()> {
         match Subject::of(&entry.name) {
             Some(Subject::Tenant(name)) => {
                 let table: Option<serde_json::Map<_, _>> = serde_json::from_str(&entry.value)?;
-                self.tenants.insert(name.to_owned(), table.map_or(Value::Null, Value::Object));
+                let tenant = match table {
+                    Some(table) => StoredTenant::Table(Value::Object(table)),
+                    None => StoredTenant::Removed,
+                };
+                self.tenants.insert(name.to_owned(), tenant);
             }
             Some(Subject::Key(id)) => {
                 let key: Key = serde_json::from_str(&entry.value)?;
@@ -83,8 +91,13 @@ impl Registry {
     }
 
     fn set_key(&mut self, key: Key) {
-        if let Some(ids) = self.keys.get(&key.key_id).and_then(|old| self.key_ids.get_mut(&old.tenant)) {
+        if let Some(old) = self.keys.get(&key.key_id)
+            && let Some(ids) = self.key_ids.get_mut(&old.tenant)
+        {
             ids.remove(&key.key_id);
+            if ids.is_empty() {
+                self.key_ids.remove(&old.tenant);
+            }
         }
         if key.revoked.is_none() {
             self.key_ids.entry(key.tenant.clone()).or_default().insert(key.key_id.clone());
@@ -96,27 +109,36 @@ impl Registry {
         !self.damaged.is_empty() && self.damaged.contains_key(&subject.name())
     }
 
-    /// With those that are damaged, removed or revoked.
+    /// Every tenant and key, even those that are damaged, removed or revoked.
     pub fn subjects(&self) -> impl Iterator<Item = Subject<'_>> {
         let tenants = self.tenants.keys().map(|name| Subject::Tenant(name));
-        let sound = tenants.chain(self.keys.keys().map(|id| Subject::Key(id)));
+        let keys = self.keys.keys().map(|id| Subject::Key(id));
+        let sound = tenants.chain(keys).filter(|subject| !self.is_damaged(*subject));
         let damaged = self.damaged.keys().filter_map(|name| Subject::of(name));
-        sound.filter(|subject| !self.is_damaged(*subject)).chain(damaged)
+        sound.chain(damaged)
+    }
+
+    pub fn tenant_count(&self) -> usize {
+        let is_tenant = |subject: &Subject| matches!(subject, Subject::Tenant(name) if !self.was_removed(name));
+        self.subjects().filter(is_tenant).count()
     }
 
     pub fn tenant(&self, name: &str) -> Option<&Value> {
-        self.tenants.get(name).filter(|table| !table.is_null())
+        match self.tenants.get(name)? {
+            StoredTenant::Table(table) => Some(table),
+            StoredTenant::Removed => None,
+        }
     }
 
     pub fn was_removed(&self, name: &str) -> bool {
-        self.tenants.get(name).is_some_and(Value::is_null)
+        matches!(self.tenants.get(name), Some(StoredTenant::Removed))
     }
 
     pub fn key(&self, id: &str) -> Option<&Key> {
         self.keys.get(id)
     }
 
-    /// Those that have not been revoked.
+    /// The tenant's keys that have not been revoked.
     pub fn keys_of(&self, tenant: &str) -> impl Iterator<Item = &Key> {
         self.key_ids.get(tenant).into_iter().flatten().map(|id| &self.keys[id])
     }
@@ -127,12 +149,14 @@ impl Key {
         self.expires.is_some_and(|time| time <= Timestamp::now())
     }
 
-    pub fn entry(&self, stamp: i64) -> Entry {
-        let value = serde_json::to_string(self).expect("it has only plain fields");
-        Entry { name: Subject::Key(&self.key_id).name(), stamp, value }
+    pub fn entry(&self, stamp: i64) -> StateEntry {
+        let value = serde_json::to_string(self).expect("a key has only plain fields");
+        StateEntry { name: Subject::Key(&self.key_id).name(), stamp, value }
     }
 
-    pub fn revocation(&self) -> Entry {
-        Self { revoked: self.revoked.or(Some(Timestamp::now())), ..self.clone() }.entry(FINAL)
+    pub fn revocation(&self) -> StateEntry {
+        let time = self.revoked.unwrap_or_else(Timestamp::now);
+        let revoked = Self { revoked: Some(time), ..self.clone() };
+        revoked.entry(FINAL)
     }
 }

@@ -1,9 +1,10 @@
-//! Turns the tenants and keys of the file and of the state into what shards look up, one at a time.
+//! The state's entries and the file's tenants, turned into what shards look up, one tenant or key at a time.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use anyhow::Result;
 use ring::hmac;
 use scheduler::request::TenantId;
 use shard::limits::allowance::Allowance;
@@ -11,24 +12,25 @@ use shard::table::keys::{Keys, key_id};
 use shard::table::tenant::{Caller, Tariff, Tenant, TenantState};
 use shard::wire::digest::{hex, sha256};
 
-use super::entries::Entry;
-use super::fit::{File, Misfits};
+use super::entries::{Entries, EntryOrigin, StateEntry};
+use super::fit::{ConfigFile, Misfits};
+use super::quota::{Quotas, Removal};
 use super::registry::{Key, Registry, Subject};
 use super::spend::Spend;
 use crate::config::{AllowanceConfig, Config, Secret, TenantConfig};
-use crate::tenants::quota::Quotas;
 
 /// Whoever calls a gateway that has no tenants.
 const ANONYMOUS: &str = "anonymous";
 
 pub struct Roster {
-    pub file: File,
+    pub file: ConfigFile,
+    pub entries: Entries,
     pub registry: Registry,
     pub spend: Spend,
     quotas: Arc<Quotas>,
     tariff: Option<Arc<dyn Tariff>>,
-    /// Those that are served, and the others with the cause.
     pub served: BTreeMap<String, Arc<Tenant>>,
+    /// The tenants that are not served, each with the cause.
     pub shut_out: BTreeMap<String, String>,
     pub misfits: Misfits,
     pub keys: Keys,
@@ -38,7 +40,8 @@ pub struct Roster {
 impl Roster {
     pub fn new(config: Arc<Config>, spend: Spend, quotas: Arc<Quotas>, has_had_tenants: bool) -> Self {
         let mut roster = Self {
-            file: File::new(Arc::default()),
+            file: ConfigFile::new(Arc::default()),
+            entries: Entries::default(),
             registry: Registry::default(),
             spend,
             quotas,
@@ -56,8 +59,8 @@ impl Roster {
     /// Balances, slots and counters carry over.
     pub fn set_config(&mut self, config: Arc<Config>) {
         let prices = &config.usage.prices;
-        self.tariff = (!prices.is_empty()).then(|| Arc::new(prices.clone()) as _);
-        let old_file = std::mem::replace(&mut self.file, File::new(Arc::clone(&config)));
+        self.tariff = if prices.is_empty() { None } else { Some(Arc::new(prices.clone())) };
+        let old_file = std::mem::replace(&mut self.file, ConfigFile::new(Arc::clone(&config)));
         for digest in old_file.owners.keys() {
             self.keys.set(*digest, None);
         }
@@ -65,23 +68,25 @@ impl Roster {
             self.set_tenant(name);
         }
         for (digest, owner) in &self.file.owners {
-            self.keys.set(*digest, Some(Caller::new(&self.served[owner], Some(key_id(digest).into()))));
+            let caller = Caller::new(&self.served[owner], Some(key_id(digest).into()));
+            self.keys.set(*digest, Some(caller));
         }
         // After the file's keys, since a key's entry in the state overrules its line there.
-        for name in Vec::from_iter(self.registry.subjects().map(Subject::name)) {
+        let entry_names = Vec::from_iter(self.registry.subjects().map(Subject::name));
+        for name in entry_names {
             self.refresh(&name);
         }
         self.set_anonymous();
     }
 
-    /// An entry that cannot be read shuts out only whoever it is about.
-    pub fn apply(&mut self, entry: &Entry) -> anyhow::Result<()> {
+    /// An entry that cannot be read is kept as damaged, and shuts out only whoever it is about.
+    pub fn apply(&mut self, entry: StateEntry, origin: EntryOrigin) -> Result<()> {
         if let Some(Subject::Key(id)) = Subject::of(&entry.name)
             && let Some(old) = self.registry.key(id)
         {
             self.keys.set(old.key_sha256.0, None);
         }
-        let outcome = self.registry.apply(entry).and_then(|()| self.spend.apply(entry));
+        let outcome = self.registry.apply(&entry).and_then(|()| self.spend.apply(&entry));
         match &outcome {
             Ok(()) => self.registry.damaged.remove(&entry.name),
             Err(error) => self.registry.damaged.insert(entry.name.clone(), error.to_string()),
@@ -90,6 +95,7 @@ impl Roster {
         if self.keys.anonymous.is_some() != self.is_open() {
             self.set_anonymous();
         }
+        self.entries.insert(entry, origin, outcome.is_err());
         outcome
     }
 
@@ -116,31 +122,39 @@ impl Roster {
             }
             None => {}
         }
+        self.release_unless_served(name);
         self.has_had_tenants = true;
         self.keys.has_several_tenants = self.served.len() > 1;
         self.note_misfit(Subject::Tenant(name));
-        for id in Vec::from_iter(self.registry.keys_of(name).map(|key| key.key_id.clone())) {
+        let key_ids = Vec::from_iter(self.registry.keys_of(name).map(|key| key.key_id.clone()));
+        for id in key_ids {
             self.set_key(&id);
         }
     }
 
     fn set_key(&mut self, id: &str) {
         self.note_misfit(Subject::Key(id));
-        let key = self.registry.key(id).cloned();
-        let cause = match &key {
-            _ if self.registry.is_damaged(Subject::Key(id)) => Some("its entry in the state is damaged".to_owned()),
-            Some(key) if key.revoked.is_none() => self.why_blocked(key),
-            _ => None,
-        };
+        let cause = self.why_blocked(id);
         self.keys.block(id, cause);
-        if let Some(key) = key {
-            let caller = self.build_caller(&key);
-            self.keys.set(key.key_sha256.0, caller);
+        let Some(key) = self.registry.key(id).cloned() else { return };
+        let caller = self.build_caller(&key);
+        if key.revoked.is_some() {
+            self.release(Subject::Key(id), Removal::Final);
+        } else if caller.is_none() {
+            self.release(Subject::Key(id), Removal::Reversible);
         }
+        self.keys.set(key.key_sha256.0, caller);
     }
 
-    /// Its holder is told this, so it names no other tenant.
-    fn why_blocked(&self, key: &Key) -> Option<String> {
+    /// The key's holder is told the cause, so it names no other tenant.
+    fn why_blocked(&self, id: &str) -> Option<String> {
+        if self.registry.is_damaged(Subject::Key(id)) {
+            return Some("its entry in the state is damaged".to_owned());
+        }
+        let key = self.registry.key(id)?;
+        if key.revoked.is_some() {
+            return None;
+        }
         match self.file.owners.get(&key.key_sha256.0) {
             Some(owner) if *owner != key.tenant => Some("it is listed for two tenants".to_owned()),
             _ => self.shut_out.get(&key.tenant).cloned(),
@@ -158,7 +172,8 @@ impl Roster {
     }
 
     fn is_open(&self) -> bool {
-        self.served.is_empty() && self.shut_out.is_empty() && self.file.config.is_open(self.has_had_tenants)
+        let has_tenants = !self.served.is_empty() || !self.shut_out.is_empty();
+        !has_tenants && self.file.config.is_open(self.has_had_tenants)
     }
 
     fn set_anonymous(&mut self) {
@@ -166,6 +181,8 @@ impl Roster {
         if self.is_open() {
             let anyone = self.build_tenant(ANONYMOUS, &TenantConfig::default(), state, true);
             self.keys.anonymous = Some(Caller::new(&anyone, None));
+        } else {
+            self.release_unless_served(ANONYMOUS);
         }
     }
 
@@ -180,7 +197,7 @@ impl Roster {
         let tier = config.tier_of(own);
         Arc::new(Tenant {
             name: name.into(),
-            id: TenantId(u64::from_le_bytes(*sha256(name.as_bytes()).first_chunk().expect("32 bytes"))),
+            id: tenant_id(name),
             tier: tier.map(|(_, tier)| tier.tier()),
             tier_name: tier.map(|(name, _)| name.as_str().into()),
             tokens_per_event: tier.and_then(|(_, tier)| tier.tokens_per_event).map(Into::into),
@@ -195,27 +212,50 @@ impl Roster {
     }
 
     fn build_caller(&mut self, key: &Key) -> Option<Caller> {
-        let tenant = self.served.get(&key.tenant).filter(|_| key.revoked.is_none())?;
+        if key.revoked.is_some() {
+            return None;
+        }
+        let tenant = self.served.get(&key.tenant)?;
         let mut caller = Caller::new(tenant, Some(key.key_id.as_str().into()));
         caller.expires = key.expires.and_then(|time| SystemTime::try_from(time).ok());
         if key.limits != AllowanceConfig::default() {
-            caller.allowance = Some(Arc::new(self.build_allowance(Subject::Key(&key.key_id), key.limits)));
+            let allowance = self.build_allowance(Subject::Key(&key.key_id), key.limits);
+            caller.allowance = Some(Arc::new(allowance));
         }
         Some(caller)
     }
 
     fn build_allowance(&mut self, subject: Subject, limits: AllowanceConfig) -> Allowance {
         let name = subject.name();
+        let budget_period = limits.budget.map(|budget| budget.per);
         Allowance {
             is_of_key: matches!(subject, Subject::Key(_)),
             quota: self.quotas.named(&name, limits.contract()),
             budget: limits.budget,
-            meter: self.spend.meter(&name, limits.budget.map(|budget| budget.per)),
+            meter: self.spend.meter(&name, budget_period, &self.entries),
         }
+    }
+
+    fn release_unless_served(&mut self, tenant: &str) {
+        if !self.served.contains_key(tenant) {
+            self.release(Subject::Tenant(tenant), Removal::Reversible);
+        }
+    }
+
+    /// Has the subject's quota and meter freed once its last request has ended.
+    fn release(&mut self, subject: Subject, removal: Removal) {
+        let name = subject.name();
+        self.quotas.release(&name, removal);
+        self.spend.release(&name);
     }
 }
 
-/// It follows from the name and not from a key, so that rotating keys loses no cache.
+fn tenant_id(name: &str) -> TenantId {
+    let digest = sha256(name.as_bytes());
+    TenantId(u64::from_le_bytes(*digest.first_chunk().expect("a digest has 32 bytes")))
+}
+
+/// A salt follows from the tenant's name and not from a key, so that rotating keys loses no cache.
 fn salt(secret: Option<&Secret>, tenant: &str) -> String {
     let key = hmac::Key::new(hmac::HMAC_SHA256, secret.map_or("", Secret::expose).as_bytes());
     hex(hmac::sign(&key, tenant.as_bytes()).as_ref())

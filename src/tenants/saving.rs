@@ -6,53 +6,73 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::database::Disk;
-use super::entries::{Origin, PAGE};
-use super::{GATEWAYS_NOTE, PROCESS_NOTE, Sharing, Tenants, spend};
+use super::entries::{EntryOrigin, PAGE};
+use super::spend::{self, WhichMeters};
+use super::{GATEWAYS_NOTE, PROCESS_NOTE, Sharing, Tenants};
 use crate::process;
 
 /// How often spend that has a budget is saved, and what another process wrote is read.
 const INTERVAL: Duration = Duration::from_millis(100);
-/// In intervals: how often every other meter is saved, and old months are deleted.
-const SAVE_ALL: u64 = 20;
-const FORGET: u64 = 36_000;
+/// How often the meters that have no budget are saved.
+const TICKS_TO_SAVE_ALL: u64 = 20;
+/// How often old months are deleted.
+const TICKS_TO_FORGET: u64 = 36_000;
 /// After this many intervals, the other process of an upgrade has read what we saved.
 const HEARD_AFTER: usize = 3;
 
 impl Tenants {
-    pub(super) async fn keep_saving(&self, disk: &Disk) {
+    pub(super) async fn keep_saving(&self) {
+        let Some(disk) = &self.disk else { return };
         let mut ticks = tokio::time::interval(INTERVAL);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let mut recent_numbers = VecDeque::new();
         for tick in 0u64.. {
             ticks.tick().await;
-            self.read_meters(tick.is_multiple_of(SAVE_ALL));
+            let which = if tick.is_multiple_of(TICKS_TO_SAVE_ALL) { WhichMeters::All } else { WhichMeters::WithBudget };
+            self.read_meters(which);
             if *self.sharing.borrow() == Sharing::Alone {
-                let mut inner = self.lock();
-                recent_numbers.push_back(inner.entries.last_number());
-                if recent_numbers.len() > HEARD_AFTER {
-                    inner.roster.spend.note_heard(recent_numbers.pop_front().expect("there are some"));
-                }
+                self.presume_heard(&mut recent_numbers);
             }
-            let problem = self.handle_tick(disk, tick).await.err().map(|error| format!("{error:#}"));
-            let mut inner = self.lock();
-            if let (None, Some(problem)) = (&inner.disk_problem, &problem) {
-                tracing::error!("{problem}");
-            }
-            inner.disk_problem = problem;
-            inner.count_others(&self.quotas);
+            let outcome = self.handle_tick(disk, tick).await;
+            self.note_disk_outcome(outcome);
+            self.lock().count_others(&self.quotas);
         }
+    }
+
+    /// Without Redis nobody acknowledges our entries, so those of a few ticks ago count as heard.
+    fn presume_heard(&self, recent_numbers: &mut VecDeque<u64>) {
+        let roster = &mut self.lock().roster;
+        recent_numbers.push_back(roster.entries.last_number());
+        if recent_numbers.len() > HEARD_AFTER
+            && let Some(number) = recent_numbers.pop_front()
+        {
+            roster.spend.note_heard(number);
+        }
+    }
+
+    /// A disk that keeps failing is logged once.
+    fn note_disk_outcome(&self, outcome: Result<()>) {
+        let mut inner = self.lock();
+        let Err(error) = outcome else {
+            inner.disk_problem = None;
+            return;
+        };
+        if inner.disk_problem.is_none() {
+            tracing::error!("{error:#}");
+        }
+        inner.disk_problem = Some(format!("{error:#}"));
     }
 
     async fn handle_tick(&self, disk: &Disk, tick: u64) -> Result<()> {
         self.read_disk(disk).await?;
         self.save(disk).await?;
         self.meet_other_process(disk).await?;
-        if tick.is_multiple_of(SAVE_ALL) {
+        if tick.is_multiple_of(TICKS_TO_SAVE_ALL) {
             let gateways = self.quotas.status().map_or(1, |redis| redis.gateways);
             disk.with(move |database| database.set_note(GATEWAYS_NOTE, &gateways.to_string())).await?;
             disk.with(|database| database.checkpoint()).await?;
         }
-        if tick.is_multiple_of(FORGET) {
+        if tick.is_multiple_of(TICKS_TO_FORGET) {
             let names = self.forget_old_months();
             disk.with(move |database| database.forget(&names)).await?;
         }
@@ -63,16 +83,18 @@ impl Tenants {
     pub(super) async fn read_disk(&self, disk: &Disk) -> Result<()> {
         let mut progress = self.disk_progress.lock().await;
         let identity = disk.with(|database| database.identity()).await?;
-        if progress.identity.replace(identity).is_some_and(|known| known != identity) {
+        let is_another_file = progress.identity.is_some_and(|known| known != identity);
+        progress.identity = Some(identity);
+        if is_another_file {
             progress.read = 0;
-            progress.saved = self.lock().entries.start_over();
+            progress.saved = self.lock().roster.entries.start_over();
         }
         loop {
-            let number = progress.read;
-            let (page, number) = disk.with(move |database| database.since(number)).await?;
-            let is_last = page.len() < PAGE;
-            self.merge(page, Origin::Disk);
-            progress.read = number;
+            let read = progress.read;
+            let page = disk.with(move |database| database.since(read)).await?;
+            let is_last = page.entries.len() < PAGE;
+            self.merge(page.entries, EntryOrigin::Disk);
+            progress.read = page.last_number;
             if is_last {
                 return Ok(());
             }
@@ -82,7 +104,7 @@ impl Tenants {
     pub(super) async fn save(&self, disk: &Disk) -> Result<()> {
         let mut progress = self.disk_progress.lock().await;
         loop {
-            let (page, saved) = self.lock().entries.page_for(Origin::Disk, progress.saved);
+            let (page, saved) = self.lock().roster.entries.page_for(EntryOrigin::Disk, progress.saved);
             let is_last = page.len() < PAGE;
             if !page.is_empty() {
                 let is_durable = page.iter().any(|entry| !entry.name.starts_with(spend::PREFIX));
@@ -109,10 +131,7 @@ impl Tenants {
 
     fn forget_old_months(&self) -> Vec<String> {
         let inner = &mut *self.lock();
-        let names = inner.roster.spend.forget_old_months(spend::today());
-        for name in &names {
-            inner.entries.remove(name);
-        }
+        let names = inner.roster.spend.forget_old_months(spend::today(), &mut inner.roster.entries);
         if *self.sharing.borrow() != Sharing::Alone {
             inner.forgotten.extend(names.iter().cloned());
         }

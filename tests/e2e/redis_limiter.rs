@@ -7,7 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use expediter::tenants::quota::Quotas;
+use expediter::tenants::quota::{Quotas, Removal};
 use scheduler::quota::BucketKind::{Requests, Tokens};
 use scheduler::quota::{Contract, Cost, Denial};
 use shard::limits::quota::{Quota, Reservation};
@@ -218,6 +218,27 @@ fn a_gateway_that_stops_settles_every_tenant_and_leaves_the_count() {
     block_on(leaving.quotas.flush());
     drop(leaving);
     assert_eq!((staying.remaining(), redis.run("ZCARD expediter:v1:gateways")), (Some((990, 4)), 1));
+}
+
+#[test]
+fn a_quota_that_is_freed_leaves_its_last_settle_in_redis_and_comes_back_with_it() {
+    let redis = Redis::start();
+    let [Limiter { quotas, acme }] = Limiter::connected(&table(&redis, ""));
+    let stream = block_on(acme.reserve(Tokens, Cost { tokens: 300, certain_tokens: 300, sequences: 1 })).unwrap();
+    let old_quota = Arc::downgrade(&acme);
+    drop(acme);
+    quotas.release("tenant:acme", Removal::Reversible);
+    block_on(quotas.free_released());
+    assert_eq!(old_quota.strong_count(), 2, "the stream keeps it");
+    stream.settle(100);
+    eventually("the quota is freed", || {
+        block_on(quotas.free_released());
+        (old_quota.strong_count() == 0).then_some(())
+    });
+
+    let limiter = Limiter { acme: quotas.named("tenant:acme", CONTRACT), quotas };
+    assert_eq!(limiter.remaining(), Some((900, 4)));
+    assert_eq!(limiter.quotas.status().unwrap().errors, 0);
 }
 
 /// The names of the hashes are those of earlier releases, and in a Cluster they lie in different slots.

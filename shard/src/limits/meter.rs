@@ -19,6 +19,8 @@ use crate::api::event::Usage;
 
 /// An amount is counted in two words, so that it stays exact without a lock.
 const COARSE_UNIT: u128 = 1_000_000;
+/// The most that one request adds to either word, so that no absurd price makes a sum wrap at once.
+const MAX_ADDED: u64 = u64::MAX >> 8;
 /// Reservations are rounded up to this, so that the largest budget fits in one word.
 const RESERVED_UNIT: u128 = 10_000_000_000;
 
@@ -49,7 +51,7 @@ pub struct SpendingLimit {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Period {
+pub struct MeterPeriod {
     pub from: Timestamp,
     pub to: Timestamp,
     pub used: Used,
@@ -57,9 +59,9 @@ pub struct Period {
 
 /// What every process had used when this one's meter showed `reading`.
 #[derive(Debug, PartialEq)]
-pub struct Books {
-    /// By [`Per`].
-    pub periods: [Period; 2],
+pub struct UsageSnapshot {
+    pub day: MeterPeriod,
+    pub month: MeterPeriod,
     pub reading: Used,
     pub reserved_elsewhere: Money,
     /// How much of all that this process has spent and reserved every other gateway has heard of.
@@ -68,7 +70,7 @@ pub struct Books {
     pub unheard_before: Money,
 }
 
-/// What all meters share with the poller, which keeps their books.
+/// What all meters share with the poller, which adds up the gateways' figures.
 #[derive(Default)]
 pub struct Bookkeeping {
     /// The other gateways that may be spending at this moment.
@@ -81,13 +83,35 @@ pub struct Bookkeeping {
 
 #[derive(Default)]
 pub struct Meter {
-    counts: [AtomicU64; 6],
+    counts: UsageCounters,
     /// In [`RESERVED_UNIT`]s.
     reserved: AtomicU64,
     has_changed: AtomicBool,
-    /// These two are absent on a gateway that keeps no state.
-    keeper: Option<(Arc<str>, Arc<Bookkeeping>)>,
-    pub books: ArcSwapOption<Books>,
+    /// Like `snapshot`, absent on a gateway that keeps no state.
+    registration: Option<MeterRegistration>,
+    snapshot: ArcSwapOption<UsageSnapshot>,
+}
+
+#[derive(Default)]
+struct UsageCounters {
+    requests: AtomicU64,
+    input_tokens: AtomicU64,
+    cached_tokens: AtomicU64,
+    output_tokens: AtomicU64,
+    /// In [`COARSE_UNIT`]s.
+    coarse_spend: AtomicU64,
+    fine_spend: AtomicU64,
+}
+
+struct MeterRegistration {
+    name: Arc<str>,
+    bookkeeping: Arc<Bookkeeping>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct MeterSample {
+    pub used: Used,
+    pub reserved: Money,
 }
 
 /// Why a budget has no room for another request.
@@ -102,7 +126,7 @@ pub enum Shortage {
     Unavailable,
 }
 
-/// The most that a request may cost. Drop it only after its real cost has been [added](Meter::add).
+/// A reservation of the most that a request may cost. Drop it only after its real cost has been [added](Meter::add).
 pub struct Pledge {
     meter: Arc<Meter>,
     units: u64,
@@ -117,19 +141,23 @@ impl Drop for Pledge {
 
 impl Meter {
     pub fn kept_by(bookkeeping: &Arc<Bookkeeping>, name: Arc<str>) -> Self {
-        Self { keeper: Some((name, Arc::clone(bookkeeping))), ..Self::default() }
+        let registration = MeterRegistration { name, bookkeeping: Arc::clone(bookkeeping) };
+        Self { registration: Some(registration), ..Self::default() }
+    }
+
+    pub fn publish(&self, snapshot: UsageSnapshot) {
+        self.snapshot.store(Some(Arc::new(snapshot)));
     }
 
     pub fn add(&self, usage: Usage, Money(price): Money) {
-        let [coarse, fine] =
-            [price / COARSE_UNIT, price % COARSE_UNIT].map(|part| part.min(u64::MAX as u128 >> 8) as u64);
-        let cached_tokens = usage.cached_tokens.unwrap_or(0).min(usage.input_tokens);
-        let amounts = [1, usage.input_tokens, cached_tokens, usage.output_tokens, coarse, fine];
-        for (sum, amount) in self.counts.iter().zip(amounts) {
-            if amount > 0 {
-                sum.fetch_add(amount, Relaxed);
-            }
-        }
+        let in_one_word = |part: u128| part.min(MAX_ADDED.into()) as u64;
+        let counts = &self.counts;
+        increase(&counts.requests, 1);
+        increase(&counts.input_tokens, usage.input_tokens);
+        increase(&counts.cached_tokens, usage.cached_tokens.unwrap_or(0).min(usage.input_tokens));
+        increase(&counts.output_tokens, usage.output_tokens);
+        increase(&counts.coarse_spend, in_one_word(price / COARSE_UNIT));
+        increase(&counts.fine_spend, in_one_word(price % COARSE_UNIT));
         self.note_change();
     }
 
@@ -140,7 +168,8 @@ impl Meter {
         let units_before = self.reserved.fetch_add(units, AcqRel);
         let pledge = Pledge { meter: Arc::clone(self), units };
         self.note_change();
-        self.check_room(limit, units_before).map(|()| pledge)
+        self.check_room(limit, units_before)?;
+        Ok(pledge)
     }
 
     /// `reserved_units` must have been read first, so that no request is missed as it ends.
@@ -149,72 +178,79 @@ impl Meter {
         if left == 0 {
             return Err(Shortage::Spent);
         }
-        let books = self.books.load();
+        let snapshot = self.snapshot.load();
         let own_reserved = u128::from(reserved_units) * RESERVED_UNIT;
-        let reserved = own_reserved + books.as_ref().map_or(0, |books| books.reserved_elsewhere.0);
+        let reserved = own_reserved + snapshot.as_ref().map_or(0, |snapshot| snapshot.reserved_elsewhere.0);
         if reserved >= left {
             return Err(Shortage::Reserved);
         }
-        let (Some(books), Some((_, bookkeeping))) = (books.as_deref(), &self.keeper) else { return Ok(()) };
+        let Some(snapshot) = snapshot.as_deref() else { return Ok(()) };
+        let Some(MeterRegistration { bookkeeping, .. }) = &self.registration else { return Ok(()) };
         if bookkeeping.refuses.load(Relaxed) {
             return Err(Shortage::Unavailable);
         }
-        let unheard = (self.reading().spend + own_reserved).saturating_sub(books.heard.0) + books.unheard_before.0;
-        let presumed = unheard.saturating_mul(bookkeeping.others.load(Relaxed).into());
-        if presumed >= left - reserved { Err(Shortage::Unheard) } else { Ok(()) }
+        let own_total = self.reading().spend + own_reserved;
+        let unheard = own_total.saturating_sub(snapshot.heard.0) + snapshot.unheard_before.0;
+        let presumed_elsewhere = unheard.saturating_mul(bookkeeping.others.load(Relaxed).into());
+        if presumed_elsewhere >= left - reserved {
+            return Err(Shortage::Unheard);
+        }
+        Ok(())
     }
 
     fn note_change(&self) {
-        if let Some((name, bookkeeping)) = &self.keeper
-            && !self.has_changed.swap(true, AcqRel)
-        {
+        let Some(MeterRegistration { name, bookkeeping }) = &self.registration else { return };
+        let is_already_listed = self.has_changed.swap(true, AcqRel);
+        if !is_already_listed {
             bookkeeping.changed.push(Arc::clone(name));
         }
     }
 
-    /// What is used and what is reserved. A request that ends meanwhile may be in both, and changes the meter again.
-    pub fn sample(&self) -> (Used, Money) {
+    /// A request that ends meanwhile may be both used and reserved, and changes the meter again.
+    pub fn sample(&self) -> MeterSample {
         self.has_changed.swap(false, AcqRel);
         let reserved = Money(u128::from(self.reserved.load(Acquire)) * RESERVED_UNIT);
-        (self.reading(), reserved)
+        MeterSample { used: self.reading(), reserved }
     }
 
-    /// Since this process started.
+    /// What this process has added since the meter was made.
     pub fn reading(&self) -> Used {
-        let [requests, input_tokens, cached_tokens, output_tokens, coarse, fine] =
-            self.counts.each_ref().map(|sum| sum.load(Relaxed));
+        let counts = &self.counts;
         Used {
-            requests,
-            input_tokens,
-            cached_tokens,
-            output_tokens,
-            spend: u128::from(coarse) * COARSE_UNIT + u128::from(fine),
+            requests: counts.requests.load(Relaxed),
+            input_tokens: counts.input_tokens.load(Relaxed),
+            cached_tokens: counts.cached_tokens.load(Relaxed),
+            output_tokens: counts.output_tokens.load(Relaxed),
+            spend: u128::from(counts.coarse_spend.load(Relaxed)) * COARSE_UNIT
+                + u128::from(counts.fine_spend.load(Relaxed)),
         }
     }
 
-    pub fn period(&self, per: Per) -> Option<Period> {
-        let books = self.books.load();
-        let Books { periods, reading, .. } = books.as_deref()?;
-        Some(Period { used: periods[per as usize].used + (self.reading() - *reading), ..periods[per as usize] })
+    pub fn period(&self, per: Per) -> Option<MeterPeriod> {
+        let snapshot = self.snapshot.load();
+        let snapshot = snapshot.as_deref()?;
+        let period = match per {
+            Per::Day => snapshot.day,
+            Per::Month => snapshot.month,
+        };
+        let used_since = self.reading() - snapshot.reading;
+        Some(MeterPeriod { used: period.used + used_since, ..period })
     }
 
     /// What has not been spent, whether or not it is reserved.
     pub fn left_of(&self, limit: SpendingLimit) -> Money {
-        let spent = self.period(limit.per).map_or_else(|| self.reading(), |period| period.used).spend;
-        Money(limit.amount.0.saturating_sub(spent))
+        let used = match self.period(limit.per) {
+            Some(period) => period.used,
+            None => self.reading(),
+        };
+        Money(limit.amount.0.saturating_sub(used.spend))
     }
 }
 
-impl Used {
-    fn zip(self, other: Self, combine: fn(u128, u128) -> u128) -> Self {
-        let count = |a: u64, b: u64| combine(a.into(), b.into()).try_into().unwrap_or(u64::MAX);
-        Self {
-            requests: count(self.requests, other.requests),
-            input_tokens: count(self.input_tokens, other.input_tokens),
-            cached_tokens: count(self.cached_tokens, other.cached_tokens),
-            output_tokens: count(self.output_tokens, other.output_tokens),
-            spend: combine(self.spend, other.spend),
-        }
+/// Adding nothing would still take the cache line from the other cores.
+fn increase(counter: &AtomicU64, amount: u64) {
+    if amount > 0 {
+        counter.fetch_add(amount, Relaxed);
     }
 }
 
@@ -222,7 +258,13 @@ impl Add for Used {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        self.zip(other, u128::saturating_add)
+        Self {
+            requests: self.requests.saturating_add(other.requests),
+            input_tokens: self.input_tokens.saturating_add(other.input_tokens),
+            cached_tokens: self.cached_tokens.saturating_add(other.cached_tokens),
+            output_tokens: self.output_tokens.saturating_add(other.output_tokens),
+            spend: self.spend.saturating_add(other.spend),
+        }
     }
 }
 
@@ -230,7 +272,13 @@ impl Sub for Used {
     type Output = Self;
 
     fn sub(self, other: Self) -> Self {
-        self.zip(other, u128::saturating_sub)
+        Self {
+            requests: self.requests.saturating_sub(other.requests),
+            input_tokens: self.input_tokens.saturating_sub(other.input_tokens),
+            cached_tokens: self.cached_tokens.saturating_sub(other.cached_tokens),
+            output_tokens: self.output_tokens.saturating_sub(other.output_tokens),
+            spend: self.spend.saturating_sub(other.spend),
+        }
     }
 }
 
@@ -257,12 +305,15 @@ mod tests {
                 scope.spawn(spend);
             }
         });
-        assert_eq!(meter.sample(), (Used { requests: 1_429, spend: 1_429 * price.0, ..Used::default() }, Money(0)));
+        let used = Used { requests: 1_429, spend: 1_429 * price.0, ..Used::default() };
+        assert_eq!(meter.sample(), MeterSample { used, reserved: Money(0) });
     }
 
     #[test]
     fn the_smallest_prices_add_up_exactly() {
-        let (meter, mut random, mut total) = (Meter::default(), fastrand::Rng::with_seed(1), 0);
+        let meter = Meter::default();
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut total = 0;
         for _ in 0..10_000 {
             let price = random.u128(..10u128.pow(18)) >> random.u32(..60);
             meter.add(Usage::default(), Money(price));

@@ -25,7 +25,7 @@ use crate::config::quota::QuotaConfig;
 use crate::config::redis::RedisConfig;
 use crate::process::Task;
 
-/// How long starting waits for the first connection, and stopping for the last settles.
+/// How long starting waits for the first connection, and stopping or freeing for the last settles.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -46,11 +46,21 @@ pub struct Quotas {
 #[derive(Default)]
 struct HeldQuotas {
     by_name: BTreeMap<String, KeptQuota>,
+    /// The quotas of tenants and keys that are no longer served.
+    released: BTreeMap<String, Removal>,
 }
 
 struct KeptQuota {
     quota: Arc<Quota>,
     _keeper: Option<Task>,
+}
+
+/// Whether a tenant or a key that is no longer served could be again.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Removal {
+    /// Its quota stays until the buckets have refilled, so that removing a tenant and adding it again resets nothing.
+    Reversible,
+    Final,
 }
 
 impl Quotas {
@@ -63,15 +73,51 @@ impl Quotas {
         Ok(Self { held: Mutex::default(), redis })
     }
 
-    /// The same quota for a name across reloads, under its latest contract.
+    /// The same quota for a name until it is released and freed, under its latest contract.
     pub fn named(&self, name: &str, contract: Contract) -> Arc<Quota> {
         let mut held = self.held();
+        held.released.remove(name);
         let kept = held.by_name.entry(name.to_owned()).or_insert_with(|| match &self.redis {
             Some(redis) => redis.keep(name, contract),
             None => KeptQuota { quota: Arc::new(Quota::in_process(contract)), _keeper: None },
         });
         kept.quota.amend(contract);
         Arc::clone(&kept.quota)
+    }
+
+    pub fn release(&self, name: &str, removal: Removal) {
+        let mut held = self.held();
+        if held.by_name.contains_key(name) {
+            held.released.insert(name.to_owned(), removal);
+        }
+    }
+
+    /// Frees each released quota that no request holds, once Redis has its last settles or cannot be reached.
+    pub async fn free_released(&self) {
+        let mut names = Vec::new();
+        let mut flushes = Vec::new();
+        {
+            let held = self.held();
+            for name in held.released.keys().filter(|name| held.can_free(name)) {
+                names.push(name.clone());
+                flushes.push(held.by_name[name].quota.flush());
+            }
+        }
+        if tokio::time::timeout(PATIENCE, join_all(flushes)).await.is_err() {
+            return;
+        }
+        let mut held = self.held();
+        for name in names {
+            if held.can_free(&name) {
+                held.released.remove(&name);
+                held.by_name.remove(&name);
+            }
+        }
+    }
+
+    #[cfg(test)]
+    pub fn count(&self) -> usize {
+        self.held().by_name.len()
     }
 
     /// What each bucket that lives in this process has spent and not had refilled.
@@ -118,6 +164,16 @@ impl Quotas {
 
     fn held(&self) -> MutexGuard<'_, HeldQuotas> {
         self.held.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl HeldQuotas {
+    fn can_free(&self, name: &str) -> bool {
+        let Some(&removal) = self.released.get(name) else { return false };
+        let quota = &self.by_name[name].quota;
+        let is_in_use = Arc::strong_count(quota) > 1;
+        let is_refilled = BucketKind::ALL.into_iter().all(|kind| quota.shortfall(kind) == 0);
+        !is_in_use && (is_refilled || removal == Removal::Final)
     }
 }
 

@@ -3,333 +3,294 @@
 //! A process only ever writes its own totals for a month, under a name that no other has. So an entry
 //! that is repeated, late or lost and sent again counts once. Nothing is thrown away because of what the
 //! clock says, since a clock can be wrong for a while.
+//!
+//! Only a tenant or a key that is served has an account. The spend of any other stays in the entries alone.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+mod account;
+mod part;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use jiff::ToSpan;
+use anyhow::Result;
 use jiff::civil::Date;
 use jiff::tz::Offset;
-use serde::{Deserialize, Serialize};
-use shard::limits::meter::{Bookkeeping, Books, Meter, Per, Period, Used};
-use shard::limits::money::Money;
+use shard::limits::meter::{Bookkeeping, Meter, Per, Used};
 
-use crate::tenants::entries::{Entries, Entry, Origin};
+use self::account::{MeterAccount, SpendScope};
+pub use self::part::PREFIX;
+use self::part::{PartId, SpendPart, month_of};
+use super::entries::{Entries, EntryOrigin, StateEntry};
 
 /// Of the months that have any spend. One may be that of a clock that ran ahead.
 const MONTHS_KEPT: usize = 3;
-/// The start of each entry's name, which goes on `MONTH:PROCESS:METER`.
-pub const PREFIX: &str = "spend:";
 
 pub struct Spend {
     pub process: String,
     pub bookkeeping: Arc<Bookkeeping>,
     /// Absent on a gateway that keeps no state.
-    outlook: Option<Outlook>,
-    accounts: HashMap<Arc<str>, Account>,
+    scope: Option<SpendScope>,
+    accounts: BTreeMap<Arc<str>, MeterAccount>,
+    /// Every month and process that has an entry. An account that opens finds its parts by them.
+    part_ids: BTreeSet<PartId>,
+    months_with_spend: BTreeSet<String>,
     /// Meters that have changed, but have no budget and so can wait.
-    unhurried: HashSet<Arc<str>>,
+    unhurried: BTreeSet<Arc<str>>,
     /// Meters whose latest entries some gateway has yet to hear of.
-    unheard: HashSet<Arc<str>>,
+    unheard: BTreeSet<Arc<str>>,
+    /// Meters of tenants and keys that are no longer served.
+    released: BTreeSet<Arc<str>>,
     last_stamp: i64,
 }
 
-/// What decides which parts count.
-#[derive(Clone, PartialEq)]
-struct Outlook {
-    today: Date,
-    /// The other processes that are running. What the rest had reserved will never be spent.
-    live: BTreeSet<String>,
-    has_been_heard: bool,
-}
-
-struct Account {
-    meter: Arc<Meter>,
-    budget_period: Option<Per>,
-    /// What the meter showed when this process's part was brought up to date.
-    reading: Used,
-    /// By the month and the process.
-    parts: HashMap<(String, String), Part>,
-    hearing: Hearing,
-}
-
-/// One process's part of a month.
-#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize)]
-struct Part {
-    day: Date,
-    in_day: Used,
-    in_month: Used,
-    /// The day before it, to which the clock may come back.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    other_day: Option<(Date, Used)>,
-    #[serde(default)]
-    reserved: u128,
-    /// Spend that the other gateways may not have heard of. It counts for a successor that cannot reach them either.
-    #[serde(default)]
-    unheard: u128,
-    #[serde(skip)]
-    is_own: bool,
-}
-
-/// How much of this process's spend and reservations the other gateways are sure to count.
-#[derive(Default)]
-struct Hearing {
-    heard: u128,
-    /// The oldest entry that is on its way, by its number, with the least amount of any since.
-    awaited: Option<(u64, u128)>,
-    latest: (u64, u128),
+/// Which of the meters that have changed are read.
+#[derive(Clone, Copy, PartialEq)]
+pub enum WhichMeters {
+    WithBudget,
+    All,
 }
 
 pub fn today() -> Date {
     Offset::UTC.to_datetime(jiff::Timestamp::now()).date()
 }
 
-fn month_of(day: Date) -> String {
-    day.strftime("%Y-%m").to_string()
-}
-
 impl Spend {
     /// `today` is absent on a gateway that keeps no state.
     pub fn new(today: Option<Date>) -> Self {
+        let process = format!("{:016x}", fastrand::u64(..));
+        let scope = today.map(|today| SpendScope {
+            today,
+            own_process: process.clone(),
+            live: BTreeSet::new(),
+            has_been_heard: false,
+        });
         Self {
-            process: format!("{:016x}", fastrand::u64(..)),
+            process,
             bookkeeping: Arc::default(),
-            outlook: today.map(|today| Outlook { today, live: BTreeSet::new(), has_been_heard: false }),
-            accounts: HashMap::new(),
-            unhurried: HashSet::new(),
-            unheard: HashSet::new(),
+            scope,
+            accounts: BTreeMap::new(),
+            part_ids: BTreeSet::new(),
+            months_with_spend: BTreeSet::new(),
+            unhurried: BTreeSet::new(),
+            unheard: BTreeSet::new(),
+            released: BTreeSet::new(),
             last_stamp: 0,
         }
     }
 
-    /// The same one for a name across reloads.
-    pub fn meter(&mut self, name: &str, budget_period: Option<Per>) -> Arc<Meter> {
-        let account = self.account(name);
+    /// The same meter for a name until it is released and freed.
+    pub fn meter(&mut self, name: &str, budget_period: Option<Per>, entries: &Entries) -> Arc<Meter> {
+        self.released.remove(name);
+        if !self.accounts.contains_key(name) {
+            self.open_account(name.into(), entries);
+        }
+        let account = self.accounts.get_mut(name).expect("the account has just been opened");
         account.budget_period = budget_period;
         Arc::clone(&account.meter)
     }
 
-    fn account(&mut self, name: &str) -> &mut Account {
-        self.accounts.entry(name.into()).or_insert_with_key(|name| {
-            let meter = match self.outlook {
-                Some(_) => Meter::kept_by(&self.bookkeeping, Arc::clone(name)),
-                None => Meter::default(),
-            };
-            let account = Account {
-                meter: Arc::new(meter),
-                budget_period: None,
-                reading: Used::default(),
-                parts: HashMap::new(),
-                hearing: Hearing::default(),
-            };
-            account.publish(self.outlook.as_ref());
-            account
-        })
+    fn open_account(&mut self, name: Arc<str>, entries: &Entries) {
+        let Some(scope) = &self.scope else {
+            self.accounts.insert(name, MeterAccount::new(Meter::default()));
+            return;
+        };
+        let mut account = MeterAccount::new(Meter::kept_by(&self.bookkeeping, Arc::clone(&name)));
+        for id in &self.part_ids {
+            if let Some(entry) = entries.get(&id.entry_name(&name))
+                && let Ok(part) = serde_json::from_str(&entry.value)
+            {
+                account.parts.insert(id.clone(), part);
+            }
+        }
+        account.publish(scope);
+        self.accounts.insert(name, account);
+    }
+
+    pub fn release(&mut self, name: &str) {
+        if let Some((name, _)) = self.accounts.get_key_value(name) {
+            self.released.insert(Arc::clone(name));
+        }
+    }
+
+    /// Closes each released account that no request holds, once the other gateways have its last spend.
+    pub fn free_released(&mut self, entries: &mut Entries) {
+        for name in std::mem::take(&mut self.released) {
+            if self.settle(&name, entries) {
+                self.accounts.remove(&name);
+                self.unhurried.remove(&name);
+            } else {
+                self.released.insert(name);
+            }
+        }
+    }
+
+    /// Says whether the account has nothing more to record.
+    fn settle(&mut self, name: &Arc<str>, entries: &mut Entries) -> bool {
+        let Some(account) = self.accounts.get_mut(name) else { return true };
+        let is_held = Arc::get_mut(&mut account.meter).is_none();
+        if is_held {
+            return false;
+        }
+        self.read_meter(name, entries);
+        !self.unheard.contains(name)
+    }
+
+    #[cfg(test)]
+    pub fn account_count(&self) -> usize {
+        self.accounts.len()
     }
 
     /// Takes another process's entry. Entries of other kinds are passed over.
-    pub fn apply(&mut self, entry: &Entry) -> anyhow::Result<()> {
-        let Some(name) = entry.name.strip_prefix(PREFIX) else { return Ok(()) };
-        let [month, process, meter] = Vec::from_iter(name.splitn(3, ':'))[..] else {
-            anyhow::bail!("its name is cut short");
-        };
+    pub fn apply(&mut self, entry: &StateEntry) -> Result<()> {
+        let Some((id, meter)) = PartId::parse(&entry.name)? else { return Ok(()) };
         let part = serde_json::from_str(&entry.value)?;
-        self.account(meter).parts.insert((month.to_owned(), process.to_owned()), part);
-        self.accounts[meter].publish(self.outlook.as_ref());
+        self.set_part(meter, id, part);
         Ok(())
     }
 
-    /// Makes entries of the meters that have changed: of all, or of those that have a budget.
-    pub fn read_meters(&mut self, today: Date, is_for_all: bool, is_cut_off: bool, entries: &mut Entries) {
-        let Some(counted_day) = self.outlook.as_ref().map(|outlook| outlook.today) else { return };
+    fn set_part(&mut self, meter: &str, id: PartId, part: SpendPart) {
+        if part.in_month != Used::default() {
+            self.months_with_spend.insert(id.month.clone());
+        }
+        self.part_ids.insert(id.clone());
+        if let Some(account) = self.accounts.get_mut(meter)
+            && let Some(scope) = &self.scope
+        {
+            account.parts.insert(id, part);
+            account.publish(scope);
+        }
+    }
+
+    /// Makes entries of the meters that have changed.
+    pub fn read_meters(&mut self, today: Date, which: WhichMeters, is_cut_off: bool, entries: &mut Entries) {
+        let Some(scope) = &self.scope else { return };
+        let is_new_day = today != scope.today;
         let mut due = Vec::new();
         for _ in 0..self.bookkeeping.changed.len() {
             let Some(name) = self.bookkeeping.changed.pop() else { break };
-            if self.accounts[&name].budget_period.is_some() {
+            let Some(account) = self.accounts.get(&name) else { continue };
+            if account.budget_period.is_some() {
                 due.push(name);
             } else {
                 self.unhurried.insert(name);
             }
         }
-        if is_for_all || today != counted_day {
-            due.extend(self.unhurried.drain());
+        if which == WhichMeters::All || is_new_day {
+            due.extend(std::mem::take(&mut self.unhurried));
         }
         for name in due {
-            self.read_meter(name, counted_day, entries);
+            self.read_meter(&name, entries);
         }
-        if today != counted_day {
+        if is_new_day {
             self.turn_to(today, is_cut_off, entries);
         }
     }
 
     fn turn_to(&mut self, today: Date, is_cut_off: bool, entries: &mut Entries) {
+        let Some(scope) = &mut self.scope else { return };
+        let yesterday = std::mem::replace(&mut scope.today, today);
         for account in self.accounts.values_mut() {
             // Every gateway has its share of a new period, whatever it did in the last.
-            if is_cut_off && self.outlook.as_ref().is_some_and(|old| account.starts_anew(old.today, today)) {
-                account.hearing.heard = account.reading.spend;
+            if is_cut_off && account.starts_new_period(yesterday, today) {
+                account.delivery.heard = account.reading.spend;
             }
         }
-        self.change_outlook(|outlook| outlook.today = today);
+        self.publish_all();
         // A new month needs its own entry for what is still reserved.
-        for name in Vec::from_iter(self.accounts.keys().cloned()) {
-            self.read_meter(name, today, entries);
+        let names = Vec::from_iter(self.accounts.keys().cloned());
+        for name in names {
+            self.read_meter(&name, entries);
         }
     }
 
-    fn read_meter(&mut self, name: Arc<str>, day: Date, entries: &mut Entries) {
-        let account = self.accounts.get_mut(&name).expect("no account is ever closed");
-        let (reading, Money(reserved)) = account.meter.sample();
-        let added = reading - account.reading;
-        let unheard = reading.spend.saturating_sub(account.hearing.heard);
-        let place = (month_of(day), self.process.clone());
-        let mut part = account.parts.get(&place).copied().unwrap_or(Part { day, is_own: true, ..Part::default() });
-        if added == Used::default() && (part.reserved, part.unheard) == (reserved, unheard) {
+    /// Brings this process's part up to date, and makes an entry of it if it has changed.
+    fn read_meter(&mut self, name: &Arc<str>, entries: &mut Entries) {
+        let Some(scope) = &self.scope else { return };
+        let Some(account) = self.accounts.get_mut(name) else { return };
+        let sample = account.meter.sample();
+        let added = sample.used - account.reading;
+        let reserved = sample.reserved.0;
+        let unheard = sample.used.spend.saturating_sub(account.delivery.heard);
+        let id = PartId { month: month_of(scope.today), process: self.process.clone() };
+        let mut part = account.parts.get(&id).copied().unwrap_or(SpendPart::starting(scope.today));
+        let is_unchanged = added == Used::default() && part.reserved == reserved && part.unheard == unheard;
+        if is_unchanged {
             return;
         }
-        part.add(day, added);
+        part.add(scope.today, added);
         part.reserved = reserved;
         part.unheard = unheard;
 
         self.last_stamp += 1;
-        let entry = Entry {
-            name: format!("{PREFIX}{}:{}:{name}", place.0, place.1),
-            stamp: self.last_stamp,
-            value: serde_json::to_string(&part).expect("it has only plain fields"),
-        };
-        entries.insert(entry, Origin::Here, false);
-        account.parts.insert(place, part);
-        account.reading = reading;
-        account.hearing.note_sent(entries.last_number(), reading.spend + reserved);
-        account.publish(self.outlook.as_ref());
-        self.unheard.insert(name);
+        let value = serde_json::to_string(&part).expect("a part has only plain fields");
+        entries.insert(
+            StateEntry { name: id.entry_name(name), stamp: self.last_stamp, value },
+            EntryOrigin::Here,
+            false,
+        );
+        account.reading = sample.used;
+        account.delivery.note_sent(entries.last_number(), sample.used.spend + reserved);
+        self.set_part(name, id, part);
+        self.unheard.insert(Arc::clone(name));
     }
 
     /// Every other gateway has the entries up to `number`, and has said what it had reserved when it read them.
     pub fn note_heard(&mut self, number: u64) {
-        self.change_outlook(|outlook| outlook.has_been_heard = true);
-        self.unheard.retain(|name| {
-            let account = self.accounts.get_mut(name).expect("no account is ever closed");
-            if account.hearing.note_heard(number) {
-                account.publish(self.outlook.as_ref());
-                // Its entry may say that it has not been heard.
-                self.unhurried.insert(Arc::clone(name));
+        if let Some(scope) = &mut self.scope
+            && !scope.has_been_heard
+        {
+            scope.has_been_heard = true;
+            self.publish_all();
+        }
+        let Some(scope) = &self.scope else { return };
+        for name in std::mem::take(&mut self.unheard) {
+            let Some(account) = self.accounts.get_mut(&name) else { continue };
+            if account.delivery.note_heard(number) {
+                account.publish(scope);
+                // The meter's entry may still say that its spend has not been heard of.
+                self.unhurried.insert(Arc::clone(&name));
             }
-            account.hearing.awaited.is_some()
-        });
+            if account.delivery.is_awaited() {
+                self.unheard.insert(name);
+            }
+        }
     }
 
     pub fn set_live(&mut self, live: BTreeSet<String>) {
-        self.change_outlook(|outlook| outlook.live = live);
-    }
-
-    fn change_outlook(&mut self, change: impl FnOnce(&mut Outlook)) {
-        let Some(outlook) = &mut self.outlook else { return };
-        let before = outlook.clone();
-        change(outlook);
-        if *outlook != before {
-            for account in self.accounts.values() {
-                account.publish(Some(outlook));
-            }
+        if let Some(scope) = &mut self.scope
+            && scope.live != live
+        {
+            scope.live = live;
+            self.publish_all();
         }
     }
 
-    /// Drops the parts of old months, and gives the names of their entries.
-    pub fn forget_old_months(&mut self, today: Date) -> Vec<String> {
-        let this_month = month_of(today);
-        let parts = self.accounts.values().flat_map(|account| &account.parts);
-        let months = parts.filter(|(_, part)| part.in_month != Used::default()).map(|((month, _), _)| month);
-        let past = BTreeSet::from_iter(months.filter(|month| **month <= this_month));
-        let Some(oldest_kept) = past.into_iter().nth_back(MONTHS_KEPT - 1).cloned() else { return Vec::new() };
-        let mut names = Vec::new();
-        for (meter, account) in &mut self.accounts {
-            for ((month, process), _) in account.parts.extract_if(|(month, _), _| *month < oldest_kept) {
-                names.push(format!("{PREFIX}{month}:{process}:{meter}"));
-            }
+    fn publish_all(&self) {
+        let Some(scope) = &self.scope else { return };
+        for account in self.accounts.values() {
+            account.publish(scope);
+        }
+    }
+
+    /// Removes the entries of old months, and gives their names.
+    pub fn forget_old_months(&mut self, today: Date, entries: &mut Entries) -> Vec<String> {
+        let mut past_months = self.months_with_spend.range(..=month_of(today));
+        let Some(oldest_kept) = past_months.nth_back(MONTHS_KEPT - 1).cloned() else { return Vec::new() };
+        let is_old = |id: &PartId| id.month < oldest_kept;
+        if !self.part_ids.first().is_some_and(is_old) {
+            return Vec::new();
+        }
+        self.months_with_spend.retain(|month| *month >= oldest_kept);
+        self.part_ids.retain(|id| !is_old(id));
+        for account in self.accounts.values_mut() {
+            account.parts.retain(|id, _| !is_old(id));
+        }
+        let is_of_old_month = |name: &&str| matches!(PartId::parse(name), Ok(Some((id, _))) if is_old(&id));
+        let names = Vec::from_iter(entries.sound_names().filter(is_of_old_month).map(str::to_owned));
+        for name in &names {
+            entries.remove(name);
         }
         names
-    }
-}
-
-impl Part {
-    fn add(&mut self, day: Date, added: Used) {
-        if day != self.day {
-            let in_day = self.used_on(day);
-            self.other_day = Some((self.day, self.in_day));
-            self.day = day;
-            self.in_day = in_day;
-        }
-        self.in_day = self.in_day + added;
-        self.in_month = self.in_month + added;
-    }
-
-    fn used_on(&self, day: Date) -> Used {
-        match self.other_day {
-            _ if self.day == day => self.in_day,
-            Some((other_day, used)) if other_day == day => used,
-            _ => Used::default(),
-        }
-    }
-}
-
-impl Hearing {
-    fn note_sent(&mut self, number: u64, amount: u128) {
-        // A gateway that hears of less may use the difference at once.
-        self.heard = self.heard.min(amount);
-        let (first_number, least) = self.awaited.unwrap_or((number, amount));
-        self.awaited = Some((first_number, least.min(amount)));
-        self.latest = (number, amount);
-    }
-
-    /// Says whether that was news.
-    fn note_heard(&mut self, number: u64) -> bool {
-        let Some((_, least)) = self.awaited.filter(|(awaited, _)| *awaited <= number) else { return false };
-        let (latest_number, latest_amount) = self.latest;
-        if latest_number <= number {
-            self.heard = latest_amount;
-            self.awaited = None;
-        } else {
-            self.heard = least;
-            self.awaited = Some(self.latest);
-        }
-        true
-    }
-}
-
-impl Account {
-    fn starts_anew(&self, yesterday: Date, today: Date) -> bool {
-        self.budget_period == Some(Per::Day) || yesterday.first_of_month() != today.first_of_month()
-    }
-
-    fn publish(&self, outlook: Option<&Outlook>) {
-        let Some(Outlook { today, live, has_been_heard }) = outlook else { return };
-        let mut in_day = Used::default();
-        let mut in_month = Used::default();
-        let mut reserved_elsewhere = 0u128;
-        let mut unheard_before = 0u128;
-        for ((_, process), part) in &self.parts {
-            if part.day.first_of_month() != today.first_of_month() {
-                continue;
-            }
-            in_day = in_day + part.used_on(*today);
-            in_month = in_month + part.in_month;
-            if live.contains(process) {
-                reserved_elsewhere = reserved_elsewhere.saturating_add(part.reserved);
-            }
-            if !has_been_heard && part.day == *today && !part.is_own {
-                unheard_before = unheard_before.saturating_add(part.unheard);
-            }
-        }
-        let period = |first_day: Date, length, used| {
-            let start = |day: Date| Offset::UTC.to_timestamp(day.into()).unwrap_or_default();
-            Period { from: start(first_day), to: start(first_day.saturating_add(length)), used }
-        };
-        self.meter.books.store(Some(Arc::new(Books {
-            periods: [period(*today, 1.day(), in_day), period(today.first_of_month(), 1.month(), in_month)],
-            reading: self.reading,
-            reserved_elsewhere: Money(reserved_elsewhere),
-            heard: Money(self.hearing.heard),
-            unheard_before: Money(unheard_before),
-        })));
     }
 }
 

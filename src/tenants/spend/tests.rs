@@ -3,11 +3,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use jiff::civil::date;
 use shard::api::event::Usage;
 use shard::limits::meter::{Pledge, Shortage, SpendingLimit};
+use shard::limits::money::Money;
 
 use super::*;
 use crate::tenants::entries::Cursor;
 
 const DAY: Date = date(2026, 11, 29);
+const METER: &str = "tenant:a:b";
 const CENT: u128 = 10_000_000_000_000;
 
 struct Process {
@@ -20,8 +22,9 @@ impl Process {
     fn new(today: Date, others: u64) -> Self {
         let mut spend = Spend::new(Some(today));
         spend.bookkeeping.others.store(others, Relaxed);
-        let meter = spend.meter("tenant:a:b", Some(Per::Day));
-        Self { spend, entries: Entries::default(), meter }
+        let entries = Entries::default();
+        let meter = spend.meter(METER, Some(Per::Day), &entries);
+        Self { spend, entries, meter }
     }
 
     fn pay(&self, cents: u128) {
@@ -29,12 +32,12 @@ impl Process {
     }
 
     /// Reads its meters, and gives all its own entries.
-    fn tick(&mut self, today: Date, is_cut_off: bool) -> Vec<Entry> {
-        self.spend.read_meters(today, false, is_cut_off, &mut self.entries);
-        self.entries.page_for(Origin::Redis, Cursor::default()).0
+    fn tick(&mut self, today: Date, is_cut_off: bool) -> Vec<StateEntry> {
+        self.spend.read_meters(today, WhichMeters::WithBudget, is_cut_off, &mut self.entries);
+        self.entries.page_for(EntryOrigin::Redis, Cursor::default()).0
     }
 
-    fn hear(&mut self, entries: &[Entry]) {
+    fn hear(&mut self, entries: &[StateEntry]) {
         for entry in entries {
             self.spend.apply(entry).unwrap();
         }
@@ -52,14 +55,19 @@ impl Process {
     /// Makes requests of one cent while Redis is out of reach, and gives how many were let in.
     fn spend_alone(&mut self, today: Date, budget_cents: u128) -> usize {
         self.tick(today, true);
-        let requests = std::iter::from_fn(|| self.pledge(budget_cents, 1).ok().map(|_pledge| self.pay(1)));
-        requests.count()
+        let mut admitted = 0;
+        while let Ok(_pledge) = self.pledge(budget_cents, 1) {
+            self.pay(1);
+            admitted += 1;
+        }
+        admitted
     }
 }
 
 #[test]
 fn each_process_counts_once_in_its_day_and_its_month() {
-    let [mut a, mut b] = [(); 2].map(|()| Process::new(DAY, 1));
+    let mut a = Process::new(DAY, 1);
+    let mut b = Process::new(DAY, 1);
     for (day, expected) in [(DAY, [11, 11]), (date(2026, 11, 30), [11, 22]), (date(2026, 12, 1), [11, 11])] {
         a.tick(day, false);
         b.tick(day, false);
@@ -102,7 +110,7 @@ fn only_months_with_later_ones_behind_them_are_forgotten_whatever_the_clock_says
     }
     for wrong_day in [date(2027, 1, 29), date(2036, 1, 1)] {
         process.tick(wrong_day, false);
-        let forgotten = process.spend.forget_old_months(wrong_day);
+        let forgotten = process.spend.forget_old_months(wrong_day, &mut process.entries);
         assert!(forgotten.iter().all(|name| name.starts_with("spend:2026-08:")), "{forgotten:?}");
         assert_eq!(forgotten.len(), usize::from(wrong_day.year() == 2027));
     }
@@ -122,6 +130,34 @@ fn a_gateway_that_is_cut_off_keeps_to_its_share_through_a_restart_and_gets_anoth
     second.hear(&first.tick(DAY, true));
     assert_eq!(second.spend_alone(DAY, 100), 0);
     assert_eq!(first.spend_alone(DAY.tomorrow().unwrap(), 99), 33);
+}
+
+#[test]
+fn a_freed_meter_keeps_its_last_spend_in_the_entries_and_opens_with_what_came_meanwhile() {
+    let Process { mut spend, mut entries, meter } = Process::new(DAY, 0);
+    spend.release(METER);
+    spend.free_released(&mut entries);
+    assert_eq!(spend.account_count(), 1, "a request still holds the meter");
+    meter.add(Usage::default(), Money(7 * CENT));
+    drop(meter);
+    for _ in 0..3 {
+        spend.free_released(&mut entries);
+        spend.note_heard(entries.last_number());
+    }
+
+    let mut other = Process::new(DAY, 0);
+    other.pay(10);
+    for entry in other.tick(DAY, false) {
+        spend.apply(&entry).unwrap();
+        entries.insert(entry, EntryOrigin::Redis, false);
+    }
+    assert_eq!(spend.account_count(), 0);
+
+    let meter = spend.meter(METER, Some(Per::Day), &entries);
+    let mut reopened = Process { spend, entries, meter };
+    reopened.pay(1);
+    reopened.tick(DAY, false);
+    assert_eq!(reopened.spent(), [18, 18]);
 }
 
 /// Gateways exchange entries as `sharing` has them do, in any order and after any delay.
