@@ -1,9 +1,7 @@
 //! Connections to Redis: a single server, the primary that Sentinel names, or a Cluster.
-//!
-//! A [`Connection`] is not repaired. After an error or a timeout, drop it and connect again, which
-//! finds the current primary and reads the passwords and certificates afresh.
 
 mod script;
+mod supervisor;
 
 use std::time::Duration;
 
@@ -13,23 +11,26 @@ use redis::cluster::ClusterClient;
 use redis::cluster_async::ClusterConnection;
 use redis::io::tcp::TcpSettings;
 use redis::sentinel::{SentinelClient, SentinelClientBuilder, SentinelServerType};
-use redis::{AsyncConnectionConfig, Cmd, ConnectionInfo, Pipeline, RedisConnectionInfo, RedisFuture, TlsMode, Value};
+use redis::{
+    AsyncConnectionConfig, Cmd, ConnectionInfo, Pipeline, RedisConnectionInfo, RedisFuture, RedisResult,
+    TlsCertificates, TlsMode, Value,
+};
 
 pub use self::script::Script;
-use crate::config::redis::RedisConfig;
-use crate::config::redis::Topology;
+pub use self::supervisor::SupervisedConnection;
+use crate::config::redis::{RedisConfig, Topology};
 
 /// Covers DNS, Sentinel, TLS and logging in.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Clones share the sockets. A command has no timeout but the one that its caller puts round it.
 #[derive(Clone)]
-pub enum Connection {
+pub enum RedisConnection {
     Primary(MultiplexedConnection),
     Cluster(ClusterConnection),
 }
 
-enum Client {
+enum RedisClient {
     Server(Box<redis::Client>),
     Sentinel(Box<SentinelClient>),
     Cluster(Box<ClusterClient>),
@@ -38,55 +39,31 @@ enum Client {
 impl RedisConfig {
     /// Reads the passwords and certificates, without connecting.
     pub fn check(&self) -> Result<()> {
-        self.client().map(drop)
+        self.client()?;
+        Ok(())
     }
 
     /// Needs a tokio runtime, which then drives the connection.
-    pub async fn connect(&self) -> Result<Connection> {
+    pub async fn connect(&self) -> Result<RedisConnection> {
         let client = self.client()?;
-        let config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
-        let connecting = async {
-            match client {
-                Client::Server(server) => {
-                    server.get_multiplexed_async_connection_with_config(&config).await.map(Connection::Primary)
-                }
-                Client::Sentinel(mut sentinel) => {
-                    sentinel.get_async_connection_with_config(&config).await.map(Connection::Primary)
-                }
-                Client::Cluster(cluster) => cluster.get_async_connection().await.map(Connection::Cluster),
-            }
-        };
-        match tokio::time::timeout(CONNECT_TIMEOUT, connecting).await {
-            Ok(connected) => connected.map_err(|error| anyhow!("cannot connect to {self}: {error}")),
+        match tokio::time::timeout(CONNECT_TIMEOUT, client.connect()).await {
+            Ok(Ok(connection)) => Ok(connection),
+            Ok(Err(error)) => Err(anyhow!("cannot connect to {self}: {error}")),
             Err(_) => Err(anyhow!("cannot connect to {self}: no answer within {CONNECT_TIMEOUT:?}")),
         }
     }
 
-    fn client(&self) -> Result<Client> {
+    fn client(&self) -> Result<RedisClient> {
         crate::process::tls::choose_provider();
-        let (login, certificates) = (self.login()?, self.certificates()?);
+        let login = self.login()?;
+        let certificates = self.certificates()?;
         let node = |url: &ConnectionInfo| url.clone().set_redis_settings(login.clone()).set_tcp_settings(no_delay());
-        let client = match (&self.topology, certificates) {
-            (Topology::Server, None) => redis::Client::open(node(&self.urls[0].0)).map(Box::new).map(Client::Server),
-            (Topology::Server, Some(certificates)) => {
-                redis::Client::build_with_tls(node(&self.urls[0].0), certificates).map(Box::new).map(Client::Server)
-            }
-            (Topology::Sentinel { primary }, certificates) => {
-                let mut builder = self.sentinel(primary, &login)?;
-                if let Some(certificates) = certificates {
-                    builder = builder.set_client_to_sentinel_certificates(certificates.clone());
-                    builder = builder.set_client_to_redis_certificates(certificates);
-                }
-                builder.build().map(Box::new).map(Client::Sentinel)
-            }
-            (Topology::Cluster, certificates) => {
-                // Enough retries to follow a slot that is moving. Waiting out a failure is the caller's choice.
-                let builder = ClusterClient::builder(self.urls.iter().map(|url| node(&url.0)));
-                let mut builder = builder.tcp_settings(no_delay()).retries(3).min_retry_wait(5).max_retry_wait(20);
-                if let Some(certificates) = certificates {
-                    builder = builder.certs(certificates);
-                }
-                builder.build().map(Box::new).map(Client::Cluster)
+        let client = match &self.topology {
+            Topology::Server => RedisClient::for_server(node(&self.urls[0].0), certificates),
+            Topology::Sentinel { primary } => RedisClient::for_sentinel(self.sentinel(primary, &login)?, certificates),
+            Topology::Cluster => {
+                let nodes = self.urls.iter().map(|url| node(&url.0)).collect();
+                RedisClient::for_cluster(nodes, certificates)
             }
         };
         client.with_context(|| format!("cannot use {self}"))
@@ -117,11 +94,52 @@ impl RedisConfig {
     }
 }
 
+impl RedisClient {
+    fn for_server(node: ConnectionInfo, certificates: Option<TlsCertificates>) -> RedisResult<Self> {
+        let client = match certificates {
+            Some(certificates) => redis::Client::build_with_tls(node, certificates)?,
+            None => redis::Client::open(node)?,
+        };
+        Ok(Self::Server(Box::new(client)))
+    }
+
+    fn for_sentinel(mut builder: SentinelClientBuilder, certificates: Option<TlsCertificates>) -> RedisResult<Self> {
+        if let Some(certificates) = certificates {
+            builder = builder.set_client_to_sentinel_certificates(certificates.clone());
+            builder = builder.set_client_to_redis_certificates(certificates);
+        }
+        Ok(Self::Sentinel(Box::new(builder.build()?)))
+    }
+
+    fn for_cluster(nodes: Vec<ConnectionInfo>, certificates: Option<TlsCertificates>) -> RedisResult<Self> {
+        let mut builder = ClusterClient::builder(nodes).tcp_settings(no_delay());
+        // Enough retries to follow a slot that is moving. Waiting out a failure is the caller's choice.
+        builder = builder.retries(3).min_retry_wait(5).max_retry_wait(20);
+        if let Some(certificates) = certificates {
+            builder = builder.certs(certificates);
+        }
+        Ok(Self::Cluster(Box::new(builder.build()?)))
+    }
+
+    async fn connect(self) -> RedisResult<RedisConnection> {
+        let config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+        match self {
+            Self::Server(server) => {
+                server.get_multiplexed_async_connection_with_config(&config).await.map(RedisConnection::Primary)
+            }
+            Self::Sentinel(mut sentinel) => {
+                sentinel.get_async_connection_with_config(&config).await.map(RedisConnection::Primary)
+            }
+            Self::Cluster(cluster) => cluster.get_async_connection().await.map(RedisConnection::Cluster),
+        }
+    }
+}
+
 fn no_delay() -> TcpSettings {
     TcpSettings::default().set_nodelay(true)
 }
 
-impl ConnectionLike for Connection {
+impl ConnectionLike for RedisConnection {
     fn req_packed_command<'a>(&'a mut self, command: &'a Cmd) -> RedisFuture<'a, Value> {
         match self {
             Self::Primary(primary) => primary.req_packed_command(command),

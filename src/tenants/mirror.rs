@@ -11,7 +11,7 @@ use redis::{FromRedisValue, ParsingError, RedisWrite, ToRedisArgs, Value};
 
 use super::entries::{PAGE, StateEntry};
 use crate::config::quota::QuotaConfig;
-use crate::redis::{Connection, Script};
+use crate::redis::{RedisConnection, Script};
 
 /// A gateway that has not called for this long is taken to be dead.
 pub const LEASE: Duration = Duration::from_secs(5);
@@ -21,7 +21,7 @@ const STAMP_DIGITS: usize = 19;
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("mirror.lua")));
 
 pub struct StateMirror {
-    connection: Connection,
+    connection: RedisConnection,
     entries_key: String,
     changes_key: String,
     process: String,
@@ -64,7 +64,7 @@ pub struct LiveGateway {
 }
 
 impl StateMirror {
-    pub fn new(connection: Connection, quota: &QuotaConfig, process: &str, dead_process: Option<String>) -> Self {
+    pub fn new(connection: RedisConnection, quota: &QuotaConfig, process: &str, dead_process: Option<String>) -> Self {
         Self {
             connection,
             // The braces keep both keys on one node of a Cluster.

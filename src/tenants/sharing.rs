@@ -13,12 +13,11 @@ use super::mirror::{LEASE, LiveGateway, MirrorCall, StateMirror};
 use super::spend::WhichMeters;
 use super::{Sharing, Tenants};
 use crate::config::quota::QuotaConfig;
-use crate::redis::Connection;
+use crate::redis::{RedisConnection, SupervisedConnection};
 
 const INTERVAL: Duration = Duration::from_millis(100);
 /// To acknowledge news, or while somebody waits for the others to.
 const HURRIED_INTERVAL: Duration = Duration::from_millis(10);
-const RETRY_PAUSE: Duration = Duration::from_millis(200);
 /// How long a change waits for a Redis that is out of reach.
 const OUTAGE_PATIENCE: Duration = Duration::from_millis(500);
 /// Otherwise a change waits until a dead gateway's lease is over.
@@ -68,11 +67,9 @@ impl Tenants {
         }
         let config = Arc::clone(&self.lock().roster.file.config);
         let Some(redis) = &config.quota.redis else { return };
-        let connect_and_share = || async { self.share(redis.connect().await?, &config.quota).await };
-        while let Err(error) = connect_and_share().await {
-            self.note_outage(&error);
-            tokio::time::sleep(RETRY_PAUSE).await;
-        }
+        let share = |connection| self.share(connection, &config.quota);
+        let note_outage = |error: Error| self.note_outage(&error);
+        SupervisedConnection::new(redis.clone()).keep_running(share, note_outage).await;
         self.sharing.send_replace(Sharing::Left);
     }
 
@@ -84,7 +81,7 @@ impl Tenants {
     }
 
     /// Ends without an error only when the process is stopping.
-    async fn share(&self, connection: Connection, quota: &QuotaConfig) -> Result<()> {
+    async fn share(&self, connection: RedisConnection, quota: &QuotaConfig) -> Result<()> {
         let mut mirror = StateMirror::new(connection, quota, &self.process, self.dead_process.clone());
         let mut progress = self.start_over();
         let mut was_hurried = false;

@@ -19,7 +19,7 @@ use tokio::time::timeout;
 pub use self::backlog::is_shipped;
 use self::backlog::{Backlog, Batch, Shipment};
 use crate::config::usage::ShipConfig;
-use crate::redis::Connection;
+use crate::redis::{RedisConnection, SupervisedConnection};
 
 const INTERVAL: Duration = Duration::from_millis(250);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -46,8 +46,9 @@ impl Shipper {
         let progress = Arc::<ShipProgress>::default();
         let (closing, stop) = watch::channel(());
         let (report_closed, closed) = channel::bounded(1);
+        let connection = SupervisedConnection::new(config.redis.clone());
         let courier =
-            Courier { config, folder, progress: Arc::clone(&progress), backlog: None, unsent: None, connection: None };
+            Courier { config, folder, progress: Arc::clone(&progress), backlog: None, unsent: None, connection };
         crate::process::spawn_vital("usage-ship".to_owned(), move || {
             runtime.block_on(courier.run(stop));
             let _ = report_closed.send(());
@@ -77,7 +78,7 @@ struct Courier {
     backlog: Option<Backlog>,
     /// Kept through an outage, since reading the batch again may mean unpacking its segment.
     unsent: Option<Batch>,
-    connection: Option<Connection>,
+    connection: SupervisedConnection,
 }
 
 impl Courier {
@@ -122,13 +123,7 @@ impl Courier {
                 };
             };
             if !batch.records.is_empty() {
-                // The connection is put back only after a success: connecting anew is what finds a new primary.
-                let mut connection = match self.connection.take() {
-                    Some(connection) => connection,
-                    None => self.config.redis.connect().await?,
-                };
-                send(batch, &self.config, &mut connection).await?;
-                self.connection = Some(connection);
+                self.connection.run(|connection| send(batch, &self.config, connection)).await?;
             }
             let sent = self.unsent.take().expect("it was just sent");
             let records = sent.records.len() as u64;
@@ -149,13 +144,13 @@ impl ShipProgress {
     }
 }
 
-async fn send(batch: &Batch, config: &ShipConfig, connection: &mut Connection) -> Result<()> {
+async fn send(batch: &Batch, config: &ShipConfig, mut connection: RedisConnection) -> Result<()> {
     let mut pipeline = redis::Pipeline::with_capacity(batch.records.len());
     let trim = config.max_entries.map(|entries| ("MAXLEN", "~", entries.get()));
     for Shipment { id, line } in &batch.records {
         pipeline.cmd("XADD").arg(&config.stream).arg(trim).arg("*").arg(("id", id)).arg(("record", line));
     }
-    match timeout(REPLY_TIMEOUT, pipeline.query_async::<Vec<String>>(connection)).await {
+    match timeout(REPLY_TIMEOUT, pipeline.query_async::<Vec<String>>(&mut connection)).await {
         Ok(Ok(_)) => Ok(()),
         // A pipeline's error repeats itself for each command.
         Ok(Err(error)) => Err(anyhow!("{}: {:.200}", config.redis, error.to_string())),

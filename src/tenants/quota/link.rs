@@ -4,7 +4,7 @@
 //! it. Only this module's own probes then try Redis, until one is answered in time.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock, OnceLock, mpsc};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Error, Result, anyhow};
@@ -16,10 +16,11 @@ use super::RedisStatus;
 use super::books::{BucketReply, BucketReport, TENANT_SCRIPT};
 use crate::config::quota::{QuotaConfig, WhenDown};
 use crate::config::redis::RedisConfig;
-use crate::redis::{Connection, Script};
+use crate::redis::{RedisConnection, Script, SupervisedConnection};
 
-const RETRY_PAUSE: Duration = Duration::from_millis(250);
 const HEARTBEAT: Duration = Duration::from_secs(1);
+/// What is probed when no quota's key is under suspicion.
+const PROBE_KEY: &str = "probe";
 
 /// Calls at once that no request waits for. After an outage every busy tenant has one to make, and
 /// thousands together would keep the requests behind them past the timeout.
@@ -33,7 +34,10 @@ pub struct Link {
     /// This process's name in Redis. A restart takes a new one, since the old may still be draining.
     pub gateway: String,
     /// `None` while the breaker is open.
-    session: watch::Sender<Option<Arc<Session>>>,
+    session: watch::Sender<Option<Arc<RedisSession>>>,
+    /// The key of the last call that opened the breaker.
+    suspect_key: Mutex<String>,
+    is_outage_announced: AtomicBool,
     background_calls: Semaphore,
     gateways_seen: AtomicU64,
     errors: AtomicU64,
@@ -41,10 +45,9 @@ pub struct Link {
 }
 
 /// One connection, from its first answer to its first failure.
-pub struct Session {
-    connection: Connection,
-    /// With the key of the call that failed.
-    failure: OnceLock<(String, Error)>,
+pub struct RedisSession {
+    connection: RedisConnection,
+    first_failure: Mutex<Option<Error>>,
 }
 
 impl Link {
@@ -52,6 +55,8 @@ impl Link {
         let mut name = [0; 8];
         rustix::rand::getrandom(&mut name, rustix::rand::GetRandomFlags::empty())?;
         Ok(Self {
+            suspect_key: Mutex::new(config.key(PROBE_KEY)),
+            is_outage_announced: AtomicBool::new(false),
             config,
             gateway: format!("{:016x}", u64::from_le_bytes(name)),
             session: watch::Sender::new(None),
@@ -68,7 +73,10 @@ impl Link {
     }
 
     pub fn gateways(&self) -> u64 {
-        self.config.gateways.map_or_else(|| self.gateways_seen.load(Relaxed), u64::from)
+        match self.config.gateways {
+            Some(configured) => configured.into(),
+            None => self.gateways_seen.load(Relaxed),
+        }
     }
 
     /// Leaves two more chances before a lease lapses.
@@ -76,7 +84,7 @@ impl Link {
         self.config.lease.0 / 3
     }
 
-    pub fn session(&self) -> Option<Arc<Session>> {
+    pub fn session(&self) -> Option<Arc<RedisSession>> {
         self.session.borrow().clone()
     }
 
@@ -92,9 +100,14 @@ impl Link {
     }
 
     /// `None` if Redis gave no answer within the timeout, which opens the breaker.
-    pub async fn report(&self, session: &Session, key: &str, report: BucketReport<'_>) -> Option<BucketReply> {
-        let reply = self.within(TENANT.run(session.connection.clone(), &[key], report)).await;
-        reply.map_err(|error| self.fail(session, key, error)).ok()
+    pub async fn report(&self, session: &RedisSession, key: &str, report: BucketReport<'_>) -> Option<BucketReply> {
+        match self.within(TENANT.run(session.connection.clone(), &[key], report)).await {
+            Ok(reply) => Some(reply),
+            Err(error) => {
+                self.fail(session, key, error);
+                None
+            }
+        }
     }
 
     /// Takes this gateway out of the count.
@@ -105,61 +118,66 @@ impl Link {
         }
     }
 
-    /// Keeps a session up. `first_attempt` is dropped once one is up, or has failed.
-    pub async fn maintain(self: Arc<Self>, redis: RedisConfig, first_attempt: mpsc::Sender<()>) {
-        let mut first_attempt = Some(first_attempt);
-        let mut suspect = self.config.key("probe");
-        loop {
-            match self.connect(&redis, &suspect).await {
-                Ok(session) => {
-                    self.session.send_replace(Some(session.clone()));
-                    first_attempt = None;
-                    tracing::info!(gateway = self.gateway, "quotas are shared through {redis}");
-                    tokio::select! {
-                        () = self.beat(&session) => {}
-                        () = self.lost() => {}
-                    }
-                    if let Some((key, error)) = session.failure.get() {
-                        self.announce_outage(error);
-                        suspect.clone_from(key);
-                    }
-                }
-                Err(error) => {
-                    self.count_error();
-                    match first_attempt.take() {
-                        Some(_) => self.announce_outage(&error),
-                        None => tracing::debug!(error = format!("{error:#}"), "Redis is still down"),
-                    }
-                }
-            }
-            sleep(RETRY_PAUSE).await;
+    /// Ends once a session is up, or the first attempt has failed. Call it before [`Self::maintain`].
+    pub fn first_attempt(&self) -> impl Future<Output = ()> + use<> {
+        let mut session = self.session.subscribe();
+        async move {
+            let _ = session.changed().await;
         }
     }
 
-    /// In a Cluster the node that failed may not be the one that takes heartbeats, so the probe
-    /// also makes an empty write to the `suspect` key.
-    async fn connect(&self, redis: &RedisConfig, suspect: &str) -> Result<Arc<Session>> {
-        let mut connection = redis.connect().await?;
-        self.within(redis::cmd("HDEL").arg(suspect).arg("").exec_async(&mut connection)).await?;
-        self.gateways_seen.fetch_max(self.heartbeat(&connection).await?, Relaxed);
-        Ok(Arc::new(Session { connection, failure: OnceLock::new() }))
+    /// Keeps a session up.
+    pub async fn maintain(self: Arc<Self>, redis: RedisConfig) {
+        let run_session = |connection| self.run_session(connection, &redis);
+        let note_outage = |error: Error| self.note_outage(&error);
+        SupervisedConnection::new(redis.clone()).keep_running(run_session, note_outage).await;
     }
 
-    /// Counts the gateways, until the session fails.
-    async fn beat(&self, session: &Session) {
+    /// Closes the breaker if Redis answers a probe, and ends with the failure that opens it again.
+    async fn run_session(&self, connection: RedisConnection, redis: &RedisConfig) -> Result<()> {
+        self.probe(connection.clone()).await?;
+        let session = Arc::new(RedisSession { connection, first_failure: Mutex::new(None) });
+        self.session.send_replace(Some(Arc::clone(&session)));
+        self.is_outage_announced.store(false, Relaxed);
+        tracing::info!(gateway = self.gateway, "quotas are shared through {redis}");
+        tokio::select! {
+            error = self.count_gateways(&session) => self.fail(&session, &self.config.key(PROBE_KEY), error),
+            () = self.lost() => {}
+        }
+        let failure = lock(&session.first_failure).take();
+        Err(failure.expect("only a failure opens the breaker"))
+    }
+
+    /// In a Cluster the node that failed may not be the one that takes heartbeats, so the probe
+    /// also makes an empty write to the suspect key.
+    async fn probe(&self, mut connection: RedisConnection) -> Result<()> {
+        let suspect_key = lock(&self.suspect_key).clone();
+        self.within(redis::cmd("HDEL").arg(suspect_key).arg("").exec_async(&mut connection)).await?;
+        let count = self.heartbeat(&connection).await?;
+        self.gateways_seen.fetch_max(count, Relaxed);
+        Ok(())
+    }
+
+    /// Goes on until a heartbeat fails.
+    async fn count_gateways(&self, session: &RedisSession) -> Error {
         // After a restart of Redis the others take a moment to return. Until then the count only grows.
         let all_are_back = Instant::now() + self.config.lease.0;
         loop {
             sleep(HEARTBEAT.min(self.renewal())).await;
-            match self.heartbeat(&session.connection).await {
-                Ok(count) if Instant::now() < all_are_back => _ = self.gateways_seen.fetch_max(count, Relaxed),
-                Ok(count) => self.gateways_seen.store(count, Relaxed),
-                Err(error) => return self.fail(session, &self.config.key("probe"), error),
+            let count = match self.heartbeat(&session.connection).await {
+                Ok(count) => count,
+                Err(error) => return error,
+            };
+            if Instant::now() < all_are_back {
+                self.gateways_seen.fetch_max(count, Relaxed);
+            } else {
+                self.gateways_seen.store(count, Relaxed);
             }
         }
     }
 
-    async fn heartbeat(&self, connection: &Connection) -> Result<u64> {
+    /// Renews this gateway's lease, and gives the number of gateways.
+    async fn heartbeat(&self, connection: &RedisConnection) -> Result<u64> {
         let lease = if self.is_leaving.load(Relaxed) { 0 } else { self.config.lease.0.as_micros() };
         let key = self.config.key("gateways");
         let keys = [key.as_str()];
@@ -169,27 +187,48 @@ impl Link {
 
     async fn within<T>(&self, call: impl Future<Output = RedisResult<T>>) -> Result<T> {
         let patience = self.config.timeout.0;
-        let answer = timeout(patience, call).await.map_err(|_| anyhow!("no answer within {patience:?}"));
-        answer?.map_err(|error| anyhow!("{error}"))
+        match timeout(patience, call).await {
+            Ok(Ok(answer)) => Ok(answer),
+            // As text, since the library's error repeats itself in its source.
+            Ok(Err(error)) => Err(anyhow!("{error}")),
+            Err(_) => Err(anyhow!("no answer within {patience:?}")),
+        }
     }
 
     pub fn count_error(&self) {
         self.errors.fetch_add(1, Relaxed);
     }
 
-    /// Only a session's first failure counts against the breaker: a later one must not end its successor.
-    fn fail(&self, session: &Session, key: &str, error: Error) {
-        self.count_error();
-        if session.failure.set((key.to_owned(), error)).is_ok() {
-            self.session.send_replace(None);
+    /// Only the present session's failure opens the breaker: a late one of an earlier session must not end this one.
+    fn fail(&self, session: &RedisSession, key: &str, error: Error) {
+        let is_present = self.session().is_some_and(|present| std::ptr::eq(&*present, session));
+        if !is_present {
+            self.count_error();
+            return;
         }
+        *lock(&session.first_failure) = Some(error);
+        *lock(&self.suspect_key) = key.to_owned();
+        self.session.send_replace(None);
     }
 
-    fn announce_outage(&self, error: &Error) {
+    /// For the failure that ended a session, and for each failed attempt to start one.
+    fn note_outage(&self, error: &Error) {
+        self.count_error();
+        let was_announced = self.is_outage_announced.swap(true, Relaxed);
+        if was_announced {
+            tracing::debug!(error = format!("{error:#}"), "Redis is still down");
+            return;
+        }
         let outcome = match self.config.when_down {
             WhenDown::Share => "this gateway enforces its share of each quota",
             WhenDown::Refuse => "tenants with a quota are refused",
         };
         tracing::warn!(error = format!("{error:#}"), gateways = self.gateways(), "Redis is down, so {outcome}");
+        // This ends the wait for a first attempt.
+        self.session.send_replace(None);
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -193,8 +193,13 @@ impl RedisThread {
         let (alive, dropped) = oneshot::channel();
         std::thread::Builder::new().name("quota".to_owned()).spawn(move || owned.block_on(dropped))?;
 
-        let (first_attempt, attempted) = mpsc::channel();
-        let maintenance = spawn_on(&runtime, Arc::clone(&link).maintain(redis.clone(), first_attempt));
+        let (report_attempt, attempted) = mpsc::channel();
+        let first_attempt = link.first_attempt();
+        runtime.spawn(async move {
+            first_attempt.await;
+            let _ = report_attempt.send(());
+        });
+        let maintenance = spawn_on(&runtime, Arc::clone(&link).maintain(redis.clone()));
         let _ = attempted.recv_timeout(PATIENCE);
         Ok(Self { link, runtime, _maintenance: maintenance, _alive: alive })
     }
