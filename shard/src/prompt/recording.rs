@@ -38,8 +38,25 @@ fn wav_bytes_per_second(file: &[u8]) -> Option<usize> {
     if rate == 0 { None } else { Some(rate as usize) }
 }
 
+/// An MP4 fragment may claim billions of samples in a few bytes, and symphonia counts through them without a pause.
+fn claims_countless_samples(file: &[u8]) -> bool {
+    let mut samples = 0;
+    for start in memchr::memmem::find_iter(file, b"trun") {
+        // With any of these flags each sample takes bytes of its own, which bounds their number.
+        if let Some(&[_, _, per_sample_flags, _, a, b, c, d]) = file.get(start + 4..start + 12)
+            && per_sample_flags & 0xf == 0
+        {
+            samples += u64::from(u32::from_be_bytes([a, b, c, d]));
+        }
+    }
+    samples > file.len() as u64 && memchr::memmem::find(file, b"moof").is_some()
+}
+
 /// A header may lie about the length, and a browser's recordings have none, so the packets are counted.
 async fn walk_packets(file: Bytes) -> Option<f64> {
+    if claims_countless_samples(&file) {
+        return None;
+    }
     // A table can list any number of empty packets.
     let max_packets = file.len();
     let source = MediaSourceStream::new(Box::new(Cursor::new(file)), Default::default());
@@ -105,5 +122,11 @@ mod tests {
     fn a_file_that_is_cut_short_has_the_length_of_what_is_there() {
         let (_, file) = recordings().into_iter().find(|(name, _)| name.ends_with("silence.wav")).unwrap();
         assert_eq!(finish(recording_seconds(Bytes::copy_from_slice(&file[..file.len() / 2]))), 3);
+    }
+
+    #[test]
+    fn a_fragment_that_claims_billions_of_samples_is_not_read() {
+        let fragment = |samples: u32| [&b"moof....trun\0\0\0\0"[..], &samples.to_be_bytes()].concat();
+        assert!(claims_countless_samples(&fragment(u32::MAX)) && !claims_countless_samples(&fragment(9)));
     }
 }
