@@ -245,3 +245,14 @@ fn a_request_that_forces_a_tool_is_not_split() {
     assert_eq!(rig.decoder.next().request.json()["max_tokens"], 9);
     assert!(rig.prefiller.is_untouched());
 }
+
+#[test]
+fn a_first_leg_that_streams_is_never_taken_for_the_answer() {
+    let rig = Rig::start();
+    let client = rig.send(json!({}));
+    let mut first_leg = rig.prefiller.next().begin_stream();
+    first_leg.event(Exchange::token("Only"));
+    first_leg.end_stream(4_000, 1);
+    let (_, reply) = rig.answer(client);
+    assert!(reply.text().contains("Hi") && !reply.text().contains("Only"));
+}

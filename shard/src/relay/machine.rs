@@ -23,6 +23,7 @@ use super::split::Split;
 use super::stop::Stop;
 use crate::api::error::{ApiError, Code};
 use crate::buffers::Share;
+use crate::reporting::record::Part;
 use crate::settings::Limits;
 use crate::table::pool::{Endpoint, Pool};
 use crate::wire::http::response::ResponseHead;
@@ -176,7 +177,11 @@ impl<'a> Relay<'a> {
         self.stop_attempt(error.into(), now);
     }
 
-    fn handle_head(&mut self, head: ResponseHead, now: Time) {
+    fn handle_head(&mut self, mut head: ResponseHead, now: Time) {
+        // The one token of a first leg must never reach the client, even if its replica streams it.
+        if self.part() == Part::Prefill {
+            head.is_event_stream = false;
+        }
         let current = self.current.as_mut().expect(ONLY_LATEST);
         let plan = self.plan.as_ref().expect(ONLY_LATEST);
         if let Some(logged) = self.account.story.attempt_log.last_mut() {

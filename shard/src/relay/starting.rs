@@ -89,8 +89,9 @@ impl Relay<'_> {
     fn pass_over_removed(&mut self, attempt: Attempt, now: Time) {
         let Some(plan) = &mut self.plan else { return };
         plan.request.retry(attempt.engine().id, self.limits.silence_timeout, now);
-        self.split = None;
-        self.account.story.prefill = Prefill::Local;
+        if self.split.take().is_some() {
+            self.account.story.prefill = Prefill::Local;
+        }
         drop(attempt);
         self.admit(now);
     }
