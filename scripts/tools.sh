@@ -42,3 +42,23 @@ lint_or_test() {
         ;;
     esac
 }
+
+background=()
+
+# in_background COMMAND...: starts it, and prints its output in one piece when it ends.
+in_background() {
+    (
+        output="$("$@" 2>&1)" && status=0 || status=$?
+        printf '%s\n%s\n' "$*" "$output"
+        exit "$status"
+    ) &
+    background+=("$!")
+}
+
+# await_background: fails if any such command did.
+await_background() {
+    local job
+    for job in "${background[@]}"; do
+        wait "$job"
+    done
+}
