@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::Time;
 use crate::candidate::Candidate;
 use crate::engine::Role;
-use crate::request::TTFT_PROMPT_TOKENS;
+use crate::request::{TTFT_PROMPT_TOKENS, TargetSource};
 use crate::scheduler::{Scheduler, WorkTotals};
 
 /// The past fades with this time constant.
@@ -163,7 +163,12 @@ impl Utilisation {
         let by_tpot = if empty_step_share < MAX_BUSY { busy / (1.0 - empty_step_share) } else { busy };
 
         let by_memory = busy + scale * self.memory / (1.0 - pool.headroom());
-        by_ttft.max(by_tpot).max(by_memory)
+
+        // Clients' timeouts set no target for the pool, but a pool that refuses requests for them is full.
+        let is_full = pool.overload(TargetSource::Timeout).reaches(i32::MIN, || pool.attempts(), now);
+        let answering = engines.iter().filter(|engine| engine.can_answer()).count();
+        let by_refusals = if is_full { scale * answering as f64 } else { 0.0 };
+        by_ttft.max(by_tpot).max(by_memory).max(by_refusals)
     }
 }
 

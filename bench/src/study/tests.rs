@@ -161,6 +161,7 @@ fn with_no_tier_an_overload_completes_what_the_pool_can() {
         let scenario = Scenario { clients, tier: Default::default(), warm_up: WarmUp::Steady(0), ..small(4_000) };
         let outcome = scenario.run(28.0);
         assert!(untiered::completed_rate(&outcome, Duration::from_secs(60)) > 13.0);
+        assert!(outcome.samples[120].needs[0].wanted() > 2);
         assert!(outcome.records.iter().all(|record| !record.was_restarted));
     }
 }
