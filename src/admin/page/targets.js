@@ -63,7 +63,9 @@ function reasons(pool) {
     const verdicts = name === "ttft" || name === "tpot" ? pool.tiers.map((tier) => tier[name]) : [pool.targets[name]];
     return verdicts
       .filter(({ state }) => state === "missed")
-      .map(({ tier, why }) => el(`p.why.missed.${name}`, el("b", tier ? `${label}, ${tier}: ` : `${label}: `), why.join(" ")));
+      .map(({ tier, why }) =>
+        el(`p.why.missed.${name}`, el("b", tier ? `${label}, ${tier}: ` : `${label}: `), why.join(" ")),
+      );
   });
 }
 
