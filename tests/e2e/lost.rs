@@ -124,9 +124,12 @@ fn clients_that_give_up_teach_the_gateway_to_refuse_what_it_cannot_finish() {
     let fleet = simulate(|settings| settings.kv_tokens = Some(8_000));
     let gateway = Gateway::start(&pool(&fleet.urls()));
     let flags =
-        "--rate 12 --duration 20s --timeout 4s --workload fixed --prompt-tokens 1000 --output-tokens 100 --json";
+        "--rate 12 --duration 12s --timeout 4s --workload fixed --prompt-tokens 1000 --output-tokens 100 --json";
     let url = format!("http://{}", gateway.address);
-    let output = expediter().args(["loadgen", &url]).args(flags.split(' ')).output().unwrap();
+    let load = || expediter().args(["loadgen", &url]).args(flags.split(' ')).output().unwrap();
+    // The first run is the lesson.
+    load();
+    let output = load();
     let report: Value = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
     let count = |cause: &str| {
         let mut errors = report["errors"].as_array().unwrap().iter();
@@ -135,7 +138,7 @@ fn clients_that_give_up_teach_the_gateway_to_refuse_what_it_cannot_finish() {
             .map_or(0, |it| it["count"].as_u64().unwrap())
     };
     assert!(
-        count("429") > 2 * count("time") && report["requests"]["completed"].as_u64() > Some(count("time")),
+        count("429") > 5 * count("time") && report["requests"]["completed"].as_u64() > Some(2 * count("time")),
         "{report}"
     );
     let pool = &gateway.status()["pools"]["p"];
