@@ -229,7 +229,8 @@ fn a_quota_that_is_freed_leaves_its_last_settle_in_redis_and_comes_back_with_it(
     drop(acme);
     quotas.release("tenant:acme", Removal::Reversible);
     block_on(quotas.free_released());
-    assert_eq!(old_quota.strong_count(), 2, "the stream keeps it");
+    // Its keeper holds it too, for a moment.
+    eventually("the stream and the list keep it", || (old_quota.strong_count() == 2).then_some(()));
     stream.settle(100);
     eventually("the quota is freed", || {
         block_on(quotas.free_released());
