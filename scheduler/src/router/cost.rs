@@ -29,6 +29,8 @@ const FEW_SEQUENCES: f64 = 4.0;
 /// A long prefill counts this many times more for each factor of e in the engine's rank.
 /// Simulated capacity on *Shared*: 53.4 requests/s, and 50.0 without this.
 const RANK_WEIGHT: f64 = 30.0;
+/// In a larger pool, engines share their ranks. Otherwise all of its long prefills would wait for the same few.
+const RANKS: usize = 8;
 /// In batches smaller than this, a stall hurts too few to be worth gathering in full.
 /// Simulated capacity on Mooncake: 4.5 requests/s, and 2.2 without this.
 const FULL_BATCH: f64 = 60.0;
@@ -133,7 +135,8 @@ impl Gathering {
         if !forecast.is_long() {
             return 0.0;
         }
-        let rank = self.order.partition_point(|&hash| hash <= candidate.engine.name_hash) as f64;
+        let place = self.order.partition_point(|&hash| hash <= candidate.engine.name_hash);
+        let rank = (place * RANKS).div_ceil(self.order.len().max(RANKS)) as f64;
         self.rank_weight * rank.ln() * forecast.prefill
     }
 }

@@ -324,3 +324,15 @@ fn extreme_requests_and_scrapes_leave_the_ledger_whole() {
     }
     assert!(fleet.iter().all(|candidate| candidate.engine.ledger.load() == Load::default()));
 }
+
+#[test]
+fn long_prefills_in_a_large_pool_gather_on_an_eighth_of_it() {
+    let pool = pool();
+    let mut fleet = fleet(32);
+    for candidate in &mut fleet {
+        candidate.handle_scrape(&crate::scrape::Scrape { running: 60, ..Default::default() }, ms(0));
+    }
+    let engine_for = |number: u32| granted(&pool, &fleet, &request(number * 10_000..number * 10_000 + 8_000));
+    let chosen = std::collections::BTreeSet::from_iter((0..60).map(|number| engine_for(number).attempt.engine().id));
+    assert_eq!(chosen.len(), 4);
+}
