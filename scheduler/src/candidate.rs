@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::Time;
 use crate::adapters::AdapterId;
 use crate::blocks::BLOCK_TOKENS;
-use crate::engine::{Capacity, Engine, Role, Rotation};
+use crate::engine::{Capacity, Engine, EngineKey, Role, Rotation};
 use crate::prefix::PrefixMap;
 use crate::scrape::{Observed, Scrape, TRUSTED_FOR};
 use crate::speed::Speed;
@@ -23,6 +23,7 @@ const FIRST_SHARE: f64 = 0.1;
 pub struct Candidate {
     pub engine: Arc<Engine>,
     pub prefixes: Arc<PrefixMap>,
+    pub key: EngineKey,
     pub role: Role,
     /// Whether the poller would send the engine requests: it answers its probes, is awake, and is not drained.
     pub healthy: bool,
@@ -55,6 +56,7 @@ impl Candidate {
     /// Healthy, at its full share, and with an empty cache.
     pub fn new(engine: Arc<Engine>, capacity: Option<Capacity>) -> Self {
         Self {
+            key: EngineKey::of(&engine.name),
             engine,
             prefixes: Arc::new(PrefixMap::new(capacity.unwrap_or(USUAL_CAPACITY))),
             role: Role::Decode,

@@ -37,7 +37,7 @@ pub(crate) struct Census {
     pub rises: [Span; RISES],
     /// When the gauges last covered all our attempts.
     pub covered_at: Time,
-    /// When the gauges last showed our attempts and no others.
+    /// When the gauges last showed the gateways' attempts and no others.
     pub matched_at: Time,
     ended_attempts: u64,
     /// The open attempts beyond which more would only wait in the engine.
@@ -51,7 +51,7 @@ impl Census {
         // Whatever lacks vLLM's counters may have made its gauges up.
         let shortfall = if gauges.has_counters { open.saturating_sub(present) } else { 0 };
         self.note_shortfall(shortfall, ledger.have_all_arrived(now), now);
-        if present == ledger.load().sequences {
+        if present == ledger.total_load().sequences {
             self.matched_at = now;
         }
         self.limit_attempts(open, gauges.waiting, ledger.ended_attempts());

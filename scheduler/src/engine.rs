@@ -1,15 +1,17 @@
 //! The part of an engine that outlasts snapshots.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
+use arc_swap::ArcSwapOption;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::Time;
 use crate::adapters::Slots;
 use crate::failings::Failings;
 use crate::ledger::Ledger;
+use crate::speed::Speed;
 use crate::vitals::Vitals;
 
 /// A stalled engine that has been sent nothing for this long is worth another try.
@@ -18,6 +20,16 @@ const STALL_RETRY: Duration = Duration::from_secs(10);
 /// Unique within the process, and never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct EngineId(u64);
+
+/// What gateways call an engine among themselves. Two that mean different engines must not have the same key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Deserialize, serde::Serialize)]
+pub struct EngineKey(u64);
+
+impl EngineKey {
+    pub fn of(description: &str) -> Self {
+        Self(xxh3_64(description.as_bytes()))
+    }
+}
 
 /// One engine: a data-parallel server has several. An engine outlives snapshots, so that a charge is
 /// always released where it was made.
@@ -30,6 +42,7 @@ pub struct Engine {
     /// The same on every gateway, so that they break ties alike.
     pub(crate) name_hash: u64,
     pub(crate) slots: Slots,
+    pub(crate) hearsay: Hearsay,
 }
 
 impl Engine {
@@ -43,6 +56,7 @@ impl Engine {
             vitals: Vitals::default(),
             failings: Failings::default(),
             slots: Slots::default(),
+            hearsay: Hearsay::default(),
         })
     }
 
@@ -53,6 +67,15 @@ impl Engine {
     }
 }
 
+/// What other gateways have found out about an engine, for its [review](crate::review).
+#[derive(Default)]
+pub(crate) struct Hearsay {
+    /// Set when one of them ejects the engine, and cleared by the review.
+    pub was_ejected: AtomicBool,
+    /// As learned by one that has requests there now.
+    pub speed: ArcSwapOption<Speed>,
+}
+
 /// The size of an engine's KV cache.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 pub struct Capacity {
@@ -61,7 +84,7 @@ pub struct Capacity {
 }
 
 /// What the [review](crate::review) has made of an engine's requests.
-#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Deserialize, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Rotation {
     #[default]

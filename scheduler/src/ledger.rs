@@ -1,8 +1,10 @@
-//! The work that this gateway has sent to each engine and that is not finished.
+//! The work that has been sent to each engine and that is not finished.
 //!
 //! Scrapes lag and cannot show pending prefill, so the router steers by this ledger. Every shard
-//! writes it, at dispatch, first token and end; never per token.
+//! writes it, at dispatch, first token and end; never per token. Other gateways' work is kept
+//! apart from ours, and only the pool's [gossip](crate::gossip) writes that.
 
+use std::ops::Add;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::Time;
@@ -19,10 +21,12 @@ const COUNT_BITS: u32 = 20;
 #[derive(Default)]
 #[repr(align(128))]
 pub struct Ledger {
-    prefill_tokens: AtomicU64,
-    sequences: AtomicU64,
-    kv_tokens: AtomicU64,
-    cached_tokens: AtomicU64,
+    own: AtomicLoad,
+    others: AtomicLoad,
+    /// In milliseconds: the most that another gateway finds its first tokens late.
+    others_lateness: AtomicU64,
+    /// In microseconds: when we last heard that another gateway had sent a request.
+    others_last_sent: AtomicU64,
     /// In microseconds: when the engine turned to the prefill that is now pending.
     prefill_since: AtomicU64,
     /// What was pending then.
@@ -43,10 +47,19 @@ pub struct Ledger {
     last_started: AtomicU64,
     /// Every prefill token that this gateway has sent.
     sent_prefill_tokens: AtomicU64,
+    others_sent_prefill_tokens: AtomicU64,
     /// Every prefill token known to be done, whoever sent it.
     done_prefill_tokens: AtomicU64,
     recent_prefill: Rate<4_000>,
     recent_long_prefill: Rate<30_000>,
+}
+
+#[derive(Default)]
+struct AtomicLoad {
+    prefill_tokens: AtomicU64,
+    sequences: AtomicU64,
+    kv_tokens: AtomicU64,
+    cached_tokens: AtomicU64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
@@ -76,8 +89,21 @@ impl Load {
     }
 }
 
-impl Ledger {
-    pub fn load(&self) -> Load {
+impl Add for Load {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            prefill_tokens: self.prefill_tokens + other.prefill_tokens,
+            sequences: self.sequences + other.sequences,
+            kv_tokens: self.kv_tokens + other.kv_tokens,
+            cached_tokens: self.cached_tokens + other.cached_tokens,
+        }
+    }
+}
+
+impl AtomicLoad {
+    fn get(&self) -> Load {
         Load {
             prefill_tokens: self.prefill_tokens.load(Relaxed),
             sequences: self.sequences.load(Relaxed),
@@ -86,8 +112,55 @@ impl Ledger {
         }
     }
 
+    fn set(&self, load: Load) {
+        self.prefill_tokens.store(load.prefill_tokens, Relaxed);
+        self.sequences.store(load.sequences, Relaxed);
+        self.kv_tokens.store(load.kv_tokens, Relaxed);
+        self.cached_tokens.store(load.cached_tokens, Relaxed);
+    }
+}
+
+impl Ledger {
+    /// This gateway's requests.
+    pub fn load(&self) -> Load {
+        self.own.get()
+    }
+
+    /// Those of the other gateways that we hear from.
+    pub fn others_load(&self) -> Load {
+        self.others.get()
+    }
+
+    pub fn total_load(&self) -> Load {
+        self.load() + self.others_load()
+    }
+
+    pub(crate) fn set_others(&self, load: Load, lateness_ms: u64) {
+        self.others.set(load);
+        self.others_lateness.store(lateness_ms, Relaxed);
+    }
+
+    /// Another gateway has `sent` more prefill, and has seen some `done`. Call it after [`Self::set_others`].
+    pub(crate) fn note_others_prefill(&self, sent: u64, done: u64, now: Time) {
+        let pending = self.pending_prefill_tokens();
+        if sent > 0 {
+            self.others_last_sent.store(micros(now), Relaxed);
+            self.others_sent_prefill_tokens.fetch_add(sent, Relaxed);
+            self.note_begun(sent, now);
+        }
+        let was_idle = sent > 0 && pending <= sent;
+        if done > 0 || was_idle {
+            self.done_prefill_tokens.fetch_add(done, Relaxed);
+            self.turn_to_prefill(pending, now);
+        }
+    }
+
+    fn pending_prefill_tokens(&self) -> u64 {
+        self.own.prefill_tokens.load(Relaxed) + self.others.prefill_tokens.load(Relaxed)
+    }
+
     pub(crate) fn pending_prefill(&self, now: Time) -> PendingPrefill {
-        let tokens = self.prefill_tokens.load(Relaxed);
+        let tokens = self.pending_prefill_tokens();
         let age_micros = micros(now).saturating_sub(self.prefill_since.load(Relaxed));
         PendingPrefill {
             tokens: tokens as f64,
@@ -96,8 +169,13 @@ impl Ledger {
         }
     }
 
-    /// Seconds by which the first tokens that are awaited are late, on average.
+    /// Seconds by which first tokens are late, on the gateway where they are latest.
     pub(crate) fn lateness(&self, now: Time) -> f64 {
+        self.own_lateness(now).max(self.others_lateness.load(Relaxed) as f64 / 1e3)
+    }
+
+    /// Seconds by which the first tokens that we await are late, on average.
+    pub(crate) fn own_lateness(&self, now: Time) -> f64 {
         let awaited = self.awaited.load(Relaxed);
         let count = awaited & ((1 << COUNT_BITS) - 1);
         let if_due_now = awaited_at(now).wrapping_mul(count);
@@ -121,6 +199,11 @@ impl Ledger {
     /// When the last attempt was sent.
     pub(crate) fn last_sent(&self) -> Time {
         Time::from_micros(self.last_sent.load(Relaxed))
+    }
+
+    /// Whether the engine's latest request came from another gateway, which still has work there.
+    pub(crate) fn was_last_used_elsewhere(&self) -> bool {
+        self.others.sequences.load(Relaxed) > 0 && self.others_last_sent.load(Relaxed) > self.last_sent.load(Relaxed)
     }
 
     /// The attempts that the engine should have, or soon will.
@@ -170,19 +253,24 @@ impl Ledger {
         self.sent_prefill_tokens.load(Relaxed)
     }
 
+    pub(crate) fn total_sent_prefill_tokens(&self) -> u64 {
+        self.sent_prefill_tokens().wrapping_add(self.others_sent_prefill_tokens.load(Relaxed))
+    }
+
     pub(crate) fn note_foreign_prefill(&self, tokens: u64, now: Time) {
         self.done_prefill_tokens.fetch_add(tokens, Relaxed);
         self.note_begun(tokens, now);
     }
 
-    /// Returns the load that was there before.
+    /// Returns the total load that was there before.
     pub(crate) fn add(&self, load: Load, now: Time) -> Load {
-        let before = Load {
-            prefill_tokens: self.prefill_tokens.fetch_add(load.prefill_tokens, Relaxed),
-            sequences: self.sequences.fetch_add(load.sequences, Relaxed),
-            kv_tokens: self.kv_tokens.fetch_add(load.kv_tokens, Relaxed),
-            cached_tokens: self.cached_tokens.fetch_add(load.cached_tokens, Relaxed),
+        let own_before = Load {
+            prefill_tokens: self.own.prefill_tokens.fetch_add(load.prefill_tokens, Relaxed),
+            sequences: self.own.sequences.fetch_add(load.sequences, Relaxed),
+            kv_tokens: self.own.kv_tokens.fetch_add(load.kv_tokens, Relaxed),
+            cached_tokens: self.own.cached_tokens.fetch_add(load.cached_tokens, Relaxed),
         };
+        let before = own_before + self.others_load();
         if before.prefill_tokens == 0 {
             self.turn_to_prefill(load.prefill_tokens, now);
         }
@@ -190,10 +278,10 @@ impl Ledger {
     }
 
     pub(crate) fn subtract(&self, load: Load) {
-        self.prefill_tokens.fetch_sub(load.prefill_tokens, Relaxed);
-        self.sequences.fetch_sub(load.sequences, Relaxed);
-        self.kv_tokens.fetch_sub(load.kv_tokens, Relaxed);
-        self.cached_tokens.fetch_sub(load.cached_tokens, Relaxed);
+        self.own.prefill_tokens.fetch_sub(load.prefill_tokens, Relaxed);
+        self.own.sequences.fetch_sub(load.sequences, Relaxed);
+        self.own.kv_tokens.fetch_sub(load.kv_tokens, Relaxed);
+        self.own.cached_tokens.fetch_sub(load.cached_tokens, Relaxed);
     }
 
     pub(crate) fn note_sent(&self, prefill_tokens: u64, attempt: u64, now: Time) {
@@ -212,8 +300,8 @@ impl Ledger {
 
     pub(crate) fn finish_prefill(&self, tokens: u64, now: Time) {
         self.done_prefill_tokens.fetch_add(tokens, Relaxed);
-        let pending_before = self.prefill_tokens.fetch_sub(tokens, Relaxed);
-        self.turn_to_prefill(pending_before - tokens, now);
+        self.own.prefill_tokens.fetch_sub(tokens, Relaxed);
+        self.turn_to_prefill(self.pending_prefill_tokens(), now);
     }
 
     fn turn_to_prefill(&self, tokens: u64, now: Time) {

@@ -10,6 +10,7 @@ pub mod candidate;
 pub mod demand;
 pub mod engine;
 pub mod failings;
+pub mod gossip;
 pub mod health;
 pub mod kv_events;
 pub mod ledger;
@@ -31,6 +32,7 @@ mod census;
 mod estimate;
 mod feedback;
 mod offers;
+mod others;
 mod overload;
 mod scheduler;
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! What requests with latency targets have asked of a pool since its review last looked, admitted or not.
+//! What requests with latency targets have asked of a pool, admitted or not.
 
 use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::Relaxed};
 
@@ -18,13 +18,32 @@ pub(crate) struct Offers {
     lowest_priority: AtomicI32,
 }
 
-#[derive(Clone, Copy)]
+/// Running totals, which may wrap.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Deserialize, serde::Serialize)]
 pub(crate) struct Offered {
     pub requests: u64,
-    pub prefill_tokens: f64,
+    /// As in [`Offers::prompt_tokens`].
+    pub prompt_tokens: u64,
     /// Each request's [weight](Load::weight), times the steps that it will take part in.
-    pub step_weight: f64,
-    pub lowest_priority: i32,
+    pub step_weight: u64,
+}
+
+impl Offered {
+    pub fn since(self, earlier: Self) -> Self {
+        Self {
+            requests: self.requests.wrapping_sub(earlier.requests),
+            prompt_tokens: self.prompt_tokens.wrapping_sub(earlier.prompt_tokens),
+            step_weight: self.step_weight.wrapping_sub(earlier.step_weight),
+        }
+    }
+
+    pub fn plus(self, more: Self) -> Self {
+        Self {
+            requests: self.requests.wrapping_add(more.requests),
+            prompt_tokens: self.prompt_tokens.wrapping_add(more.prompt_tokens),
+            step_weight: self.step_weight.wrapping_add(more.step_weight),
+        }
+    }
 }
 
 impl Default for Offers {
@@ -57,12 +76,21 @@ impl Offers {
         self.prefill_ratio.approach(prefill_tokens as f64 / counted as f64, RATIO_GAIN);
     }
 
-    pub fn take(&self) -> Offered {
+    pub fn totals(&self) -> Offered {
         Offered {
-            requests: self.requests.swap(0, Relaxed),
-            prefill_tokens: self.prompt_tokens.swap(0, Relaxed) as f64 * self.prefill_ratio.get(),
-            step_weight: self.step_weight.swap(0, Relaxed) as f64,
-            lowest_priority: self.lowest_priority.swap(i32::MAX, Relaxed),
+            requests: self.requests.load(Relaxed),
+            prompt_tokens: self.prompt_tokens.load(Relaxed),
+            step_weight: self.step_weight.load(Relaxed),
         }
+    }
+
+    pub fn prefill_tokens(&self, offered: Offered) -> f64 {
+        offered.prompt_tokens as f64 * self.prefill_ratio.get()
+    }
+
+    /// Among this gateway's requests since the last call.
+    pub fn take_lowest_priority(&self) -> Option<i32> {
+        let lowest = self.lowest_priority.swap(i32::MAX, Relaxed);
+        (lowest != i32::MAX).then_some(lowest)
     }
 }

@@ -22,9 +22,11 @@ pub(crate) struct Overload {
     priority: AtomicI32,
     /// In milliseconds.
     until: AtomicU64,
-    /// The pool's count of attempts when it last refused a request.
+    /// The requests that this gateway has refused.
+    refusals: AtomicU64,
+    /// All gateways' count of grants when this one last refused a request.
     refused_at: AtomicU64,
-    /// The same if that request had no long prefill, or else [`NEVER`].
+    /// This gateway's own count then, if that request had no long prefill, or else [`NEVER`].
     short_refused_at: AtomicU64,
     ttft_margin: Estimate,
 }
@@ -34,6 +36,7 @@ impl Default for Overload {
         Self {
             priority: 0.into(),
             until: 0.into(),
+            refusals: 0.into(),
             refused_at: 0.into(),
             short_refused_at: NEVER.into(),
             ttft_margin: Estimate::new(LEAST_MARGIN.midpoint(1.0)),
@@ -42,9 +45,9 @@ impl Default for Overload {
 }
 
 impl Overload {
-    /// Whether the pool is overloaded for this priority. Every shard writes the count of `attempts`, so it is read
+    /// Whether the pool is overloaded for this priority. Every shard writes the count of `grants`, so it is read
     /// only when it matters.
-    pub fn reaches(&self, priority: i32, attempts: impl FnOnce() -> u64, now: Time) -> bool {
+    pub fn reaches(&self, priority: i32, grants: impl FnOnce() -> u64, now: Time) -> bool {
         let until = Time::from_millis(self.until.load(Relaxed));
         if priority > self.priority.load(Relaxed) {
             return false;
@@ -53,7 +56,13 @@ impl Overload {
             return true;
         }
         let has_just_ended = !until.is_zero() && now < until + LONGEST_DOUBT;
-        has_just_ended && attempts() < self.refused_at.load(Relaxed) + FEW_GRANTS
+        has_just_ended && grants().wrapping_sub(self.refused_at.load(Relaxed)) < FEW_GRANTS
+    }
+
+    /// The highest priority that is being refused, without the benefit of any doubt.
+    pub fn priority(&self, now: Time) -> Option<i32> {
+        let until = Time::from_millis(self.until.load(Relaxed));
+        (now < until).then(|| self.priority.load(Relaxed))
     }
 
     /// Whether the pool's last decision was to refuse a request with no long prefill.
@@ -71,17 +80,25 @@ impl Overload {
         self.ttft_margin.set((self.ttft_margin() + change).clamp(LEAST_MARGIN, 1.0));
     }
 
-    /// `is_short` if the cause is the refusal of a request with no long prefill. An overload of a higher
-    /// priority is left to end by itself.
-    pub fn set(&self, priority: i32, until: Time, attempts: u64, is_short: bool, now: Time) {
+    pub fn refusals(&self) -> u64 {
+        self.refusals.load(Relaxed)
+    }
+
+    pub fn note_refusal(&self) {
+        self.refusals.fetch_add(1, Relaxed);
+    }
+
+    /// `short_at` is this gateway's count of attempts, if the cause is the refusal of a request with no long prefill.
+    /// An overload of a higher priority is left to end by itself.
+    pub fn set(&self, priority: i32, until: Time, grants: u64, short_at: Option<u64>, now: Time) {
         if let Some(higher) = priority.checked_add(1)
-            && self.reaches(higher, || attempts, now)
+            && self.reaches(higher, || grants, now)
         {
             return;
         }
         self.priority.store(priority, Relaxed);
         self.until.fetch_max(until.as_millis() as u64, Relaxed);
-        self.refused_at.store(attempts, Relaxed);
-        self.short_refused_at.store(if is_short { attempts } else { NEVER }, Relaxed);
+        self.refused_at.store(grants, Relaxed);
+        self.short_refused_at.store(short_at.unwrap_or(NEVER), Relaxed);
     }
 }

@@ -32,7 +32,7 @@ pub struct Tier {
 }
 
 /// Any number that stays with one tenant, such as a hash of its name.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Deserialize, serde::Serialize)]
 pub struct TenantId(pub u64);
 
 /// Where a request's targets come from.

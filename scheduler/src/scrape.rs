@@ -1,6 +1,6 @@
-//! What a scrape adds to the ledger: the load that others sent, and how much KV sequences share.
+//! What a scrape adds to the ledger: the load that no gateway has told of, and how much KV sequences share.
 //!
-//! The ledger already knows our own requests, and sooner, so they are subtracted here. Ten streams
+//! The ledger already knows the gateways' requests, and sooner, so they are subtracted here. Ten streams
 //! count as ten however often they are scraped.
 
 use std::time::Duration;
@@ -75,20 +75,20 @@ impl Observed {
         capacity: Option<Capacity>,
         now: Time,
     ) -> Self {
-        let own = engine.ledger.load();
+        let known = engine.ledger.total_load();
         let all_sequences = scrape.running.saturating_add(scrape.waiting).min(u32::MAX.into());
-        let sequences = all_sequences.saturating_sub(own.sequences);
+        let sequences = all_sequences.saturating_sub(known.sequences);
 
         let usage = if scrape.kv_usage.is_nan() { 0.0 } else { scrape.kv_usage.clamp(0.0, 1.0) };
         let used = usage * capacity.map_or(0.0, |capacity| capacity.kv_tokens as f64);
         let used_by_us = used * (1.0 - sequences as f64 / all_sequences.max(1) as f64);
-        let promised = own.kv_tokens.saturating_sub(own.prefill_tokens) as f64;
-        let sharing = ((promised - used_by_us) / own.cached_tokens.max(1) as f64).clamp(0.0, 1.0);
+        let promised = known.kv_tokens.saturating_sub(known.prefill_tokens) as f64;
+        let sharing = ((promised - used_by_us) / known.cached_tokens.max(1) as f64).clamp(0.0, 1.0);
         // Answers that outgrow what we expected of them count as foreign too.
         let kv_tokens = (used - used_by_us.min(promised)) as u64;
 
         let (prefill_tokens, prefill_totals) =
-            foreign_prefill(scrape, earlier, own, engine.ledger.sent_prefill_tokens());
+            foreign_prefill(scrape, earlier, known, engine.ledger.total_sent_prefill_tokens());
 
         let gauges =
             Gauges { running: scrape.running, waiting: scrape.waiting, has_counters: scrape.tokens_total.is_some() };
@@ -100,7 +100,7 @@ impl Observed {
             moved_at: moved_at(scrape, usage, earlier, now),
             covered_at: census.covered_at,
             matched_at: census.matched_at,
-            presence: presence(scrape, all_sequences, own),
+            presence: presence(scrape, all_sequences, engine.ledger.load()),
         };
         Self {
             foreign: Foreign { sequences, kv_tokens, prefill_tokens },
@@ -146,15 +146,20 @@ fn moved_at(scrape: &Scrape, kv_usage: f64, earlier: Option<&Observed>, now: Tim
     if is_unchanged { earlier.activity.moved_at } else { now }
 }
 
-/// The prefill tokens that others have sent since the `earlier` scrape, and the totals to compare the next with.
-fn foreign_prefill(scrape: &Scrape, earlier: Option<&Observed>, own: Load, sent: u64) -> (u64, Option<PrefillTotals>) {
+/// The foreign prefill tokens since the `earlier` scrape, and the totals to compare the next with.
+fn foreign_prefill(
+    scrape: &Scrape,
+    earlier: Option<&Observed>,
+    known: Load,
+    sent: u64,
+) -> (u64, Option<PrefillTotals>) {
     let Some(begun) = scrape.prefill_tokens_total else { return (0, None) };
     let before = earlier.and_then(|observed| observed.prefill_totals);
-    let before = before.unwrap_or(PrefillTotals { begun, sent: sent.wrapping_sub(own.prefill_tokens) });
+    let before = before.unwrap_or(PrefillTotals { begun, sent: sent.wrapping_sub(known.prefill_tokens) });
     let newly_begun = begun.saturating_sub(before.begun);
     let newly_sent = sent.wrapping_sub(before.sent);
     let foreign_tokens = newly_begun.saturating_sub(newly_sent).min(MAX_PREFILL_TOKENS);
     // What we sent and the engine has yet to begin belongs to the next interval.
-    let not_begun = newly_sent.saturating_sub(newly_begun).min(own.prefill_tokens);
+    let not_begun = newly_sent.saturating_sub(newly_begun).min(known.prefill_tokens);
     (foreign_tokens, Some(PrefillTotals { begun, sent: sent.wrapping_sub(not_begun) }))
 }

@@ -1,6 +1,6 @@
 //! How many engines a pool needs for the work that it is offered. Times are in seconds.
 //!
-//! What the engines are doing is measured, whoever sent it, and scaled up by the share of our own
+//! What the engines are doing is measured, whoever sent it, and scaled up by the share of the gateways'
 //! requests that was refused or still waits. Each target then sets a least number of engines.
 
 use serde::{Deserialize, Serialize};
@@ -83,16 +83,16 @@ impl Sizing {
         }
         let seconds = (now - last.at).as_secs_f64();
         let gain = (seconds / MEMORY).min(1.0);
-        approach(&mut self.offered, (work.offered - last.work.offered) as f64 / seconds, gain);
+        approach(&mut self.offered, work.offered.wrapping_sub(last.work.offered) as f64 / seconds, gain);
         // With no engine at work, what the work took is remembered, so that the demand can still be sized.
         let is_working = candidates.iter().any(|candidate| candidate.is_live(now));
         if is_working {
-            approach(&mut self.granted, (work.granted - last.work.granted) as f64 / seconds, gain);
+            approach(&mut self.granted, work.granted.wrapping_sub(last.work.granted) as f64 / seconds, gain);
         }
         let scale = (self.offered + work.waiting as f64 / MINUTE) / self.granted.max(1e-9);
         let least_scale = if is_working { 1.0 } else { 0.0 };
         let scale = scale.clamp(least_scale, MAX_SCALE);
-        let has_demand = work.offered > last.work.offered || work.waiting > 0;
+        let has_demand = work.offered != last.work.offered || work.waiting > 0;
 
         for role in Role::ALL {
             let engines = Vec::from_iter(candidates.iter().map(|it| &**it).filter(|it| it.role == role));
@@ -123,7 +123,7 @@ impl Utilisation {
     fn add(&mut self, candidate: &Candidate, now: Time) {
         let ledger = &candidate.engine.ledger;
         let speed = candidate.speed;
-        let load = ledger.load();
+        let load = ledger.total_load();
         let observed = candidate.observed_at(now);
         let foreign = observed.map(|observed| observed.foreign).unwrap_or_default();
 
@@ -165,7 +165,7 @@ impl Utilisation {
         let by_memory = busy + scale * self.memory / (1.0 - pool.headroom());
 
         // Clients' timeouts set no target for the pool, but a pool that refuses requests for them is full.
-        let is_full = pool.overload(TargetSource::Timeout).reaches(i32::MIN, || pool.attempts(), now);
+        let is_full = pool.is_overloaded_by(TargetSource::Timeout, i32::MIN, now);
         let answering = engines.iter().filter(|engine| engine.can_answer()).count();
         let by_refusals = if is_full { scale * answering as f64 } else { 0.0 };
         by_ttft.max(by_tpot).max(by_memory).max(by_refusals)

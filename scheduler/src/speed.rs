@@ -33,6 +33,14 @@ impl Speed {
         self.step_base + self.step_per_weight * weight
     }
 
+    /// Whether the figures could be those of an engine.
+    pub(crate) fn is_plausible(&self) -> bool {
+        let must_be_positive = [self.prefill_per_token, self.step_base];
+        let may_be_zero = [self.step_per_weight, self.delay_base, self.delay_per_stream];
+        let is_time = |seconds: &f64| (0.0..3_600.0).contains(seconds);
+        must_be_positive.iter().all(|seconds| is_time(seconds) && *seconds > 0.0) && may_be_zero.iter().all(is_time)
+    }
+
     pub fn delay(&self, streams: f64) -> f64 {
         self.delay_base + self.delay_per_stream * streams
     }

@@ -36,7 +36,7 @@ impl Source {
 }
 
 /// Names one set of weights: the same name at another path is another adapter.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Deserialize, serde::Serialize)]
 pub struct AdapterId(NonZeroU32);
 
 impl AdapterId {

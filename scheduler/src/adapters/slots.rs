@@ -3,6 +3,7 @@
 //! As in the engine, an adapter keeps its slot while requests use it, and afterwards until it is
 //! the least recently used and another needs the room.
 
+use std::num::NonZeroU32;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::AdapterId;
@@ -31,8 +32,11 @@ pub(crate) struct Slots {
     clock: AtomicU64,
 }
 
-/// One request's use of a slot.
-pub(crate) struct Slot(usize);
+/// The use of a slot by some requests.
+pub(crate) struct Slot {
+    index: usize,
+    pub users: u32,
+}
 
 impl Default for Slots {
     fn default() -> Self {
@@ -46,39 +50,46 @@ impl Slots {
         self.place(adapter, slots).map_or(Residency::Full, |(_, residency)| residency)
     }
 
-    /// This gateway's running requests for the adapter.
+    /// The running requests for the adapter.
     pub fn users(&self, adapter: AdapterId, slots: Option<u32>) -> u32 {
         self.place(adapter, slots).map_or(0, |(index, _)| self.entries[index].load(Relaxed) as u32)
     }
 
     /// Fails if every slot is in use, or if another shard has just taken the one that was free.
-    pub fn acquire(&self, adapter: AdapterId, slots: Option<u32>) -> Option<Slot> {
+    pub fn acquire(&self, adapter: AdapterId, users: u32, slots: Option<u32>) -> Option<Slot> {
         let (index, _) = self.place(adapter, slots)?;
         let key = u64::from(adapter.bits());
         let claim = |entry: u64| {
             if entry >> 32 == key {
-                Some(entry + 1)
+                Some(entry + u64::from(users))
             } else if entry & USERS == 0 {
-                Some(key << 32 | 1)
+                Some(key << 32 | u64::from(users))
             } else {
                 None
             }
         };
         self.entries[index].try_update(Relaxed, Relaxed, claim).ok()?;
-        Some(Slot(index))
+        Some(Slot { index, users })
     }
 
-    pub fn release(&self, Slot(index): Slot) {
+    pub fn release(&self, Slot { index, users }: Slot) {
         let tick = self.clock.fetch_add(1, Relaxed);
         self.last_used[index].store(tick, Relaxed);
-        self.entries[index].fetch_sub(1, Relaxed);
+        self.entries[index].fetch_sub(users.into(), Relaxed);
     }
 
     /// A scrape shows the adapter at work, perhaps for another gateway.
     pub fn note_running(&self, adapter: AdapterId, slots: Option<u32>) {
-        if let Some(slot) = self.acquire(adapter, slots) {
+        if let Some(slot) = self.acquire(adapter, 1, slots) {
             self.release(slot);
         }
+    }
+
+    /// Each adapter that has running requests, with their number.
+    pub fn in_use(&self, slots: Option<u32>) -> impl Iterator<Item = (AdapterId, u32)> {
+        let entries = self.entries[..count(slots)].iter().map(|entry| entry.load(Relaxed));
+        let used = entries.filter(|entry| entry & USERS != 0);
+        used.filter_map(|entry| Some((AdapterId(NonZeroU32::new((entry >> 32) as u32)?), entry as u32)))
     }
 
     pub fn forget_idle(&self) {
@@ -89,8 +100,7 @@ impl Slots {
 
     /// The adapter's slot, or else the one that it would take.
     fn place(&self, adapter: AdapterId, slots: Option<u32>) -> Option<(usize, Residency)> {
-        let count = slots.map_or(MAX_SLOTS, |slots| (slots as usize).clamp(1, MAX_SLOTS));
-        let entries = || self.entries[..count].iter().map(|entry| entry.load(Relaxed));
+        let entries = || self.entries[..count(slots)].iter().map(|entry| entry.load(Relaxed));
         if let Some(index) = entries().position(|entry| entry >> 32 == u64::from(adapter.bits())) {
             return Some((index, Residency::Resident));
         }
@@ -103,6 +113,10 @@ impl Slots {
     }
 }
 
+fn count(slots: Option<u32>) -> usize {
+    slots.map_or(MAX_SLOTS, |slots| (slots as usize).clamp(1, MAX_SLOTS))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -113,10 +127,10 @@ mod tests {
         let two = Some(2);
         let [a, b, c] = ["a", "b", "c"].map(|name| AdapterId::new(name, "/"));
         assert_eq!(slots.residency(a, two), Residency::Vacancy);
-        let first = slots.acquire(a, two).unwrap();
-        let second = slots.acquire(b, two).unwrap();
+        let first = slots.acquire(a, 1, two).unwrap();
+        let second = slots.acquire(b, 1, two).unwrap();
         assert_eq!(slots.residency(c, two), Residency::Full);
-        assert!(slots.acquire(c, two).is_none());
+        assert!(slots.acquire(c, 1, two).is_none());
         slots.release(second);
         slots.release(first);
         slots.note_running(c, two);

@@ -55,7 +55,7 @@ impl Attempt {
         let outlook = &self.outlook;
         let shows_by = if outlook.is_streamed && !outlook.hides_start {
             self.loss_due()
-        } else if outlook.foreign_weight > 0.0 {
+        } else if outlook.is_shared {
             // Others' requests hide a shortfall, so only time can tell.
             self.loss_due() + seconds(SLOWEST * outlook.tpot * f64::from(outlook.output_limit))
         } else {

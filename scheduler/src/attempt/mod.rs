@@ -57,6 +57,8 @@ pub(crate) struct Outlook {
     pub awaits_adapter: bool,
     pub streams: f64,
     pub foreign_weight: f64,
+    /// Whether the engine has requests that this gateway did not send.
+    pub is_shared: bool,
     pub prompt_tokens: u64,
     /// For each sequence.
     pub output_limit: u32,
@@ -363,7 +365,7 @@ impl Attempt {
 
     fn mark(&self, at: Time) -> Mark {
         let ledger = &self.engine().ledger;
-        let load = ledger.load();
+        let load = ledger.total_load();
         Mark {
             at,
             events: self.events,

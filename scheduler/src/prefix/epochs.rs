@@ -57,6 +57,19 @@ impl Epochs {
         }
     }
 
+    /// Each epoch that is alive with its blocks, the oldest first.
+    pub fn alive(&self) -> impl Iterator<Item = (u32, u32)> {
+        let current = self.current();
+        let older = current.wrapping_sub(self.oldest.load(Relaxed)).min(MAX_EPOCHS - 2);
+        let epochs = (0..=older).rev().map(move |age| current.wrapping_sub(age));
+        epochs.map(|epoch| (epoch, self.count(epoch).load(Relaxed).max(0).cast_unsigned()))
+    }
+
+    /// Whether less than a quarter of the capacity has ever been counted.
+    pub fn are_few(&self) -> bool {
+        self.current() < EPOCHS_PER_CAPACITY / 4
+    }
+
     pub fn clear(&self) {
         for count in &self.counts {
             count.store(0, Relaxed);

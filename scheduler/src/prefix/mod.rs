@@ -10,11 +10,13 @@
 
 mod contents;
 mod epochs;
+mod history;
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 pub(crate) use contents::Contents;
 use epochs::Epochs;
+pub(crate) use history::Batch;
 
 use crate::blocks::{BLOCK_TOKENS, BlockHash};
 use crate::demand::Prompt;
@@ -48,6 +50,14 @@ struct Bucket {
 struct Entry<'a> {
     head: &'a AtomicU64,
     bytes: &'a AtomicU64,
+}
+
+/// Up to [`GROUP_BLOCKS`] blocks of a prompt, as much of them as a map keeps.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Deserialize, serde::Serialize)]
+pub(crate) struct Group {
+    first: BlockHash,
+    /// As in [`Bucket::bytes`].
+    bytes: u64,
 }
 
 /// Where a block belongs in the map.
@@ -137,19 +147,26 @@ impl PrefixMap {
 
     /// Notes that the prompt was sent to the engine.
     pub fn insert(&self, prompt: &Prompt) {
+        self.insert_groups(self.groups(prompt));
+    }
+
+    /// Last group first: like the engine, we then forget a prompt's tail before its head.
+    pub(crate) fn groups(&self, prompt: &Prompt) -> impl Iterator<Item = Group> + Clone {
         let blocks = (prompt.hashes.len() / self.stride).min(self.capacity_blocks());
-        let groups = prompt.hashes[..blocks * self.stride].chunks(GROUP_BLOCKS * self.stride);
+        let chunks = prompt.hashes[..blocks * self.stride].chunks(GROUP_BLOCKS * self.stride);
+        chunks.rev().map(|hashes| Group { first: hashes[self.stride - 1], bytes: self.bytes_of(hashes) })
+    }
+
+    fn insert_groups(&self, groups: impl Iterator<Item = Group> + Clone) {
         for group in groups.clone() {
-            self.prefetch(group[self.stride - 1]);
+            self.prefetch(group.first);
         }
-        // Last group first: like the engine, we then forget a prompt's tail before its head.
-        for group in groups.rev() {
-            let wanted = self.bytes_of(group);
-            let blocks = (group.len() / self.stride) as u32;
-            let (entry, last_used) = self.touch(group[self.stride - 1], 0);
-            let common = common_blocks(wanted, entry.bytes.load(Relaxed));
+        for Group { first, bytes } in groups {
+            let blocks = count_blocks(bytes);
+            let (entry, last_used) = self.touch(first, 0);
+            let common = common_blocks(bytes, entry.bytes.load(Relaxed));
             if common < blocks {
-                entry.bytes.store(wanted, Relaxed);
+                entry.bytes.store(bytes, Relaxed);
             }
             if let Some(epoch) = last_used {
                 self.epochs.leave(epoch, common);
@@ -297,8 +314,11 @@ fn byte(hash: BlockHash) -> u8 {
 /// How many of the `wanted` blocks, from the first on, are `stored`.
 fn common_blocks(wanted: u64, stored: u64) -> u32 {
     let equal_blocks = (wanted ^ stored).trailing_zeros() / 8;
-    let wanted_blocks = 8 - wanted.leading_zeros() / 8;
-    equal_blocks.min(wanted_blocks)
+    equal_blocks.min(count_blocks(wanted))
+}
+
+fn count_blocks(bytes: u64) -> u32 {
+    8 - bytes.leading_zeros() / 8
 }
 
 #[cfg(test)]

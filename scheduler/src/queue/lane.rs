@@ -99,6 +99,12 @@ impl Lane {
         Turns(turns.into())
     }
 
+    /// The first ticket of each tenant that waits, in the order of their turns.
+    pub fn heads(&self) -> impl Iterator<Item = TicketId> {
+        let Turns(mut turns) = self.turns();
+        std::iter::from_fn(move || turns.pop()).map(|Reverse(turn)| turn.ticket)
+    }
+
     fn waiting(&self) -> impl Iterator<Item = &TenantTickets> {
         self.tenants.values().filter(|tenant| !tenant.tickets.is_empty())
     }

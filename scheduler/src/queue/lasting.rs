@@ -61,26 +61,43 @@ impl Growth {
     }
 }
 
-/// How much is being refused for overload, beside what is granted.
+/// How much is being refused for overload, beside what is granted, on all gateways.
 #[derive(Default)]
 pub(super) struct Shedding {
     refusals: Rate<MEMORY_MS>,
     grants: Rate<MEMORY_MS>,
-    /// The pool's count of grants, as of the last refusal.
-    grants_seen: u64,
+    /// As of this gateway's last refusal.
+    seen: Counts,
+    refused_at: Time,
     until: Time,
+}
+
+/// Running totals, which may wrap.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Counts {
+    pub grants: u64,
+    pub refusals: u64,
 }
 
 impl Shedding {
     /// Gives the time at which the overload is over, unless more is refused.
-    pub fn note_refusal(&mut self, grants: u64, now: Time) -> Time {
-        let new_grants = grants - self.grants_seen;
-        self.grants_seen = grants;
-        // The grants since an earlier overload are no part of this one.
-        if now < self.until {
-            self.grants.add(new_grants as f64, now);
-        }
-        self.refusals.add(1.0, now);
+    pub fn note_refusal(&mut self, counts: Counts, is_overloaded_elsewhere: bool, now: Time) -> Time {
+        let new_grants = counts.grants.wrapping_sub(self.seen.grants);
+        let others_refusals = counts.refusals.wrapping_sub(self.seen.refusals).saturating_sub(1);
+        // What was decided since an earlier overload is no part of this one.
+        let share = if now < self.until {
+            1.0
+        } else if is_overloaded_elsewhere {
+            // With none, gateways would prolong each other's overload for good, by one refusal each.
+            let since_refusal = now.saturating_sub(self.refused_at).as_secs_f64();
+            (f64::from(MEMORY_MS) / 1e3 / since_refusal).min(1.0)
+        } else {
+            0.0
+        };
+        self.seen = counts;
+        self.refused_at = now;
+        self.grants.add(share * new_grants as f64, now);
+        self.refusals.add(1.0 + share * others_refusals as f64, now);
         let few_refusals = (FEW_REFUSALS * self.grants.per_second(now)).max(f64::MIN_POSITIVE);
         let excess = (self.refusals.per_second(now) / few_refusals).min(1.0 / FEW_REFUSALS);
         // The rate of refusals fades exponentially, so it takes this long to come down to a few.

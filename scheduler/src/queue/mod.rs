@@ -6,12 +6,16 @@
 //!
 //! A ticket that waits by its tier's targets is served late rather than refused, until the queue shows
 //! [lasting overload](lasting). From then on, what cannot start in time is refused at once.
+//!
+//! Each gateway has its own queue. A ticket that one elsewhere should go before takes no room until
+//! that gateway has had the time to see the room, and to take it.
 
 mod lane;
 mod lasting;
+mod pace;
+mod tenants;
 #[cfg(test)]
 mod tests;
-mod traffic;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,13 +24,15 @@ use std::time::Duration;
 
 use ahash::AHashMap;
 use lane::Lane;
-use lasting::{Growth, Shedding};
-use traffic::{GrantPace, TenantRates};
+use lasting::{Counts, Growth, Shedding};
+use pace::GrantPace;
+use tenants::{Elsewhere, Standings, TenantRates};
 
 use crate::Time;
 use crate::attempt::GRACE;
 use crate::candidate::Candidate;
 use crate::ledger::LONG_PREFILL_TOKENS;
+use crate::others::{Claim, Decisions, Waiter};
 use crate::request::{Class, Request};
 use crate::router::{self, Grant, Obstacle, Placement, Refusal, Strictness};
 use crate::scheduler::Scheduler;
@@ -40,6 +46,10 @@ const MAX_BLOCKED_BETWEEN: usize = 16;
 const HOPELESS: u32 = 2;
 /// A lower tier goes first once higher ones have had this many grants in a row.
 const MAX_PASSED_OVER: u32 = 16;
+/// The time for news to reach another gateway's queue, and for its grant to be heard of here.
+const COURTESY: Duration = Duration::from_millis(60);
+/// Other gateways are told of the first so many tenants that wait here.
+const MAX_CLAIMS: usize = 32;
 const RETRY_AFTER: std::ops::RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(600);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -58,6 +68,8 @@ pub struct Queue<T> {
     outcomes: Vec<Settled<T>>,
     pace: GrantPace,
     tenant_rates: TenantRates,
+    /// As of the last poll.
+    elsewhere: Elsewhere,
     /// By [`TargetSource`](crate::request::TargetSource).
     shedding: [Shedding; 2],
     next_id: u64,
@@ -73,6 +85,8 @@ struct Ticket<T> {
     deadline: Time,
     /// Why the request could not go when it was last tried.
     obstacle: Option<Obstacle>,
+    /// Since when the request could have gone, if it has left the room to another gateway.
+    placeable_since: Option<Time>,
 }
 
 impl<T> Ticket<T> {
@@ -94,6 +108,7 @@ impl<T> Queue<T> {
             outcomes: Vec::new(),
             pace: GrantPace::default(),
             tenant_rates: TenantRates::default(),
+            elsewhere: Elsewhere::default(),
             shedding: Default::default(),
             next_id: 0,
             next_retry: Time::ZERO,
@@ -134,7 +149,7 @@ impl<T> Queue<T> {
             lane.growth[request.class().source as usize].note_ticket(now);
         }
         self.deadlines.insert((deadline, id));
-        self.tickets.insert(id, Ticket { request, payload, tokens, deadline, obstacle: None });
+        self.tickets.insert(id, Ticket { request, payload, tokens, deadline, obstacle: None, placeable_since: None });
         if !waits_by_targets && least_wait / HOPELESS > deadline.saturating_sub(now) {
             self.refuse(id, now);
         }
@@ -165,6 +180,7 @@ impl<T> Queue<T> {
             self.next_retry = now + RETRY;
         }
         let max_blocked = if is_retry { MAX_BLOCKED } else { MAX_BLOCKED_BETWEEN };
+        self.elsewhere = Elsewhere::of(&self.pool.others.picture().claims);
         self.serve(candidates, max_blocked, now);
         while let Some(&(deadline, id)) = self.deadlines.first()
             && deadline <= now
@@ -172,6 +188,9 @@ impl<T> Queue<T> {
             self.expire(id, candidates, now);
         }
         self.publish();
+        if is_retry || self.is_empty() {
+            self.publish_claims(now);
+        }
         std::mem::take(&mut self.outcomes)
     }
 
@@ -192,11 +211,17 @@ impl<T> Queue<T> {
             while blocked < max_blocked
                 && let Some(id) = turns.next(&self.lanes[&key])
             {
+                let request = &self.tickets[&id].request;
+                let is_overloaded =
+                    self.pool.refuses(request.class(), now) && !self.standings(now).is_light(request.tenant);
+                let strictness = if is_overloaded { Strictness::Overload } else { Strictness::Calm };
+                if self.leaves_room_to_others(id, candidates, strictness, now) {
+                    blocked += 1;
+                    continue;
+                }
                 let ticket = self.tickets.get_mut(&id).expect("every ticket of a lane is in the queue");
                 let request = &ticket.request;
                 let class = request.class();
-                let is_overloaded = self.pool.refuses(class, now) && !self.tenant_rates.is_light(request.tenant, now);
-                let strictness = if is_overloaded { Strictness::Overload } else { Strictness::Calm };
                 match router::place(&self.pool, candidates, request, &reserved, strictness, now) {
                     Placement::Granted(grant) => {
                         self.grant(id, grant, now);
@@ -208,6 +233,7 @@ impl<T> Queue<T> {
                     Placement::Refused(refusal) => self.settle(id, Err(refusal)),
                     Placement::Blocked { reserve, obstacle } => {
                         ticket.obstacle = obstacle;
+                        ticket.placeable_since = None;
                         if is_overloaded && request.waits_by_targets() {
                             self.shed(id, now);
                             continue;
@@ -222,6 +248,31 @@ impl<T> Queue<T> {
                 }
             }
         }
+    }
+
+    fn standings(&self, now: Time) -> Standings<'_> {
+        self.tenant_rates.with(&self.elsewhere, now)
+    }
+
+    /// Whether the ticket could go, but must give a better claim on another gateway its chance first.
+    fn leaves_room_to_others(
+        &mut self,
+        id: TicketId,
+        candidates: &[Candidate],
+        strictness: Strictness,
+        now: Time,
+    ) -> bool {
+        let Ticket { request, placeable_since, .. } = &self.tickets[&id];
+        let has_given_chance = placeable_since.is_some_and(|since| now >= since + COURTESY);
+        if has_given_chance || !self.standings(now).is_outranked(request) {
+            return false;
+        }
+        let is_placeable = router::is_placeable(&self.pool, candidates, request, strictness, now);
+        let ticket = self.tickets.get_mut(&id).expect("it was just seen");
+        if is_placeable {
+            ticket.placeable_since.get_or_insert(now);
+        }
+        is_placeable
     }
 
     /// By priority, except that lanes which have been passed over too often go first.
@@ -281,7 +332,7 @@ impl<T> Queue<T> {
         let mut must_go = Vec::new();
         for &(_, id) in &self.deadlines {
             let request = &self.tickets[&id].request;
-            let is_spared = !was_overloaded && self.tenant_rates.is_light(request.tenant, now);
+            let is_spared = !was_overloaded && self.standings(now).is_light(request.tenant);
             if request.class() == class && request.waits_by_targets() && !is_spared {
                 must_go.push(id);
             }
@@ -295,15 +346,21 @@ impl<T> Queue<T> {
     fn shed(&mut self, id: TicketId, now: Time) {
         let request = &self.tickets[&id].request;
         let Class { priority, source } = request.class();
-        let until = self.shedding[source as usize].note_refusal(self.pool.attempts(), now);
+        let overload = self.pool.overload(source);
+        overload.note_refusal();
+        let Decisions { grants, refusals } = self.pool.decisions();
+        let counts = Counts { grants, refusals: refusals[source as usize] };
+        let is_overloaded_elsewhere = self.pool.is_overloaded_elsewhere(source, priority);
+        let until = self.shedding[source as usize].note_refusal(counts, is_overloaded_elsewhere, now);
         let is_short = request.demand.prompt_tokens() <= LONG_PREFILL_TOKENS;
-        self.pool.overload(source).set(priority, until, self.pool.attempts(), is_short, now);
+        overload.set(priority, until, grants, is_short.then(|| self.pool.attempts()), now);
         self.refuse(id, now);
     }
 
     fn grant(&mut self, id: TicketId, grant: Grant, now: Time) {
         let Ticket { request, tokens, .. } = &self.tickets[&id];
         self.pace.note_grant(*tokens, now);
+        self.tenant_rates.note_grant(request.tenant, *tokens, now);
         for (Reverse(priority), lane) in &mut self.lanes {
             if *priority == request.tier.priority {
                 lane.note_grant(request.tenant, *tokens);
@@ -350,6 +407,28 @@ impl<T> Queue<T> {
         let work = self.lanes.values().map(Lane::waiting_tokens).sum();
         let highest_priority = self.lanes.keys().next().map(|priority| priority.0);
         self.pool.waiters.set(highest_priority, work);
+    }
+
+    fn publish_claims(&self, now: Time) {
+        if !self.pool.others.are_listening() {
+            return;
+        }
+        let mut claims = Vec::<Claim>::new();
+        for id in self.lanes.values().flat_map(Lane::heads).take(MAX_CLAIMS) {
+            let request = &self.tickets[&id].request;
+            let waited_ms = now.saturating_sub(request.since).as_millis().try_into().unwrap_or(u32::MAX);
+            let waiter = Waiter { priority: request.tier.priority, waited_ms };
+            if claims.iter().all(|claim| claim.tenant != request.tenant) {
+                claims.push(self.tenant_rates.claim(request.tenant, Some(waiter), now));
+            }
+        }
+        // In overload nobody waits, but the others must still know who floods the pool.
+        if let Some(heaviest) = self.tenant_rates.heaviest(now)
+            && claims.iter().all(|claim| claim.tenant != heaviest)
+        {
+            claims.push(self.tenant_rates.claim(heaviest, None, now));
+        }
+        self.pool.others.set_own_claims(claims, now);
     }
 }
 

@@ -38,6 +38,7 @@ impl Ejection {
 
     pub fn begin_trial(&mut self, now: Time) {
         self.until = now;
+        self.passes = 0;
     }
 
     pub fn is_over(&self, now: Time) -> bool {

@@ -15,6 +15,7 @@ mod surge;
 #[cfg(test)]
 mod tests;
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use ahash::{AHashMap, AHashSet};
@@ -219,6 +220,7 @@ impl Review {
         for candidate in candidates {
             let id = candidate.engine.id;
             let failing_stage = self.failing_stage(candidate, &peers, has_sound_peer);
+            let was_ejected_elsewhere = candidate.engine.hearsay.was_ejected.swap(false, Relaxed);
             let tracked = self.tracked(id);
             let may_return = tracked.ejection.has_passed() || peers.is_empty();
             // Once the others fail too, an ejected engine may be the best that the pool has.
@@ -228,6 +230,11 @@ impl Review {
                 candidate.rotation = Rotation::Ejected;
                 peers.retain(|&peer| peer != id);
                 self.forget_outcomes(|tag, _| tag.engine == id);
+            } else if was_ejected_elsewhere && candidate.rotation == Rotation::In {
+                // The fault may lie with that gateway or its network, so our own tests decide.
+                tracked.ejection.begin_trial(now);
+                candidate.rotation = Rotation::Trial;
+                peers.retain(|&peer| peer != id);
             } else if candidate.rotation != Rotation::In && may_return {
                 candidate.rotation = Rotation::In;
                 candidate.ramp_start = Some(now);
@@ -258,7 +265,7 @@ impl Review {
         }
     }
 
-    /// An engine of which little is known is taken to be like the others.
+    /// An engine of which little is known is taken to be as other gateways find it, or else like its peers.
     fn lend_speeds(&mut self, candidates: &mut [&mut Candidate]) {
         let mut measured = Vec::new();
         for candidate in candidates.iter() {
@@ -268,17 +275,19 @@ impl Review {
             }
         }
         self.typical = learner::typical(&measured).or(self.typical);
-        let Some(typical) = self.typical else { return };
         for candidate in candidates {
-            let load = candidate.engine.ledger.load();
+            let heard = candidate.engine.hearsay.speed.load().as_deref().copied();
+            let Some(lent) = heard.or(self.typical) else { continue };
+            let typical = self.typical.unwrap_or(lent);
+            let weight = candidate.engine.ledger.total_load().weight();
             let learner = &mut self.tracked(candidate.engine.id).learner;
             if !learner.is_taught() {
-                candidate.speed = typical;
-            } else if load.sequences == 0 {
-                candidate.speed = learner::between(candidate.speed, typical, INTERVAL.div_duration_f64(MEMORY));
+                candidate.speed = lent;
+            } else if candidate.engine.ledger.load().sequences == 0 {
+                candidate.speed = learner::between(candidate.speed, lent, INTERVAL.div_duration_f64(MEMORY));
             } else {
-                let beside_peers = candidate.speed.step(load.weight()) / typical.step(load.weight());
-                let beside_usual = learner.update_slowness(candidate.speed, load.weight());
+                let beside_peers = candidate.speed.step(weight) / typical.step(weight);
+                let beside_usual = learner.update_slowness(candidate.speed, weight);
                 candidate.slowness = beside_usual.max(beside_peers);
                 candidate.engine.failings.set_slow(candidate.slowness >= SLOW);
             }
@@ -287,7 +296,7 @@ impl Review {
 }
 
 fn begin_overload(pool: &Scheduler, class: Class, now: Time) {
-    pool.overload(class.source).set(class.priority, now + strain::HOLD, pool.attempts(), false, now);
+    pool.overload(class.source).set(class.priority, now + strain::HOLD, pool.decisions().grants, None, now);
 }
 
 fn decodes_late(typical: Speed, steps: Steps, target: TpotTarget) -> bool {

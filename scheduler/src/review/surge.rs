@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use crate::Time;
 use crate::candidate::Candidate;
+use crate::offers::Offered;
 use crate::scheduler::Scheduler;
 use crate::speed::Speed;
 
@@ -22,6 +23,8 @@ const TELLING_REQUESTS: u64 = 40;
 #[derive(Default)]
 pub(super) struct Surge {
     period_start: Time,
+    /// Of all gateways, as of then.
+    totals: Offered,
     high_periods: u32,
     requests: u64,
     /// What is asked of the pool, as a share of what it can serve.
@@ -42,8 +45,12 @@ impl Surge {
         }
         let seconds = (now - self.period_start).as_secs_f64();
         self.period_start = now;
-        let offered = pool.traffic.offers.take();
-        let asked = offered.prefill_tokens * speed.prefill_per_token + offered.step_weight * speed.step_per_weight;
+        let totals = pool.traffic.offers.totals().plus(pool.others.picture().totals.offers);
+        let offered = totals.since(self.totals);
+        self.totals = totals;
+        let lowest_priority = pool.traffic.offers.take_lowest_priority();
+        let prefill = pool.traffic.offers.prefill_tokens(offered) * speed.prefill_per_token;
+        let asked = prefill + offered.step_weight as f64 * speed.step_per_weight;
         // The stricter the target, the more steps an engine must make, and each reads the weights once.
         let tpot = pool.strictest_tpot(None, now);
         let reading = tpot.map_or(0.0, |target| speed.step_base / target.as_secs_f64());
@@ -57,8 +64,8 @@ impl Surge {
             return None;
         }
         self.high_periods += 1;
-        self.requests += offered.requests;
+        self.requests = self.requests.saturating_add(offered.requests);
         let has_lasted = self.high_periods >= PERIODS && self.requests >= TELLING_REQUESTS;
-        has_lasted.then_some(offered.lowest_priority)
+        if has_lasted { lowest_priority } else { None }
     }
 }

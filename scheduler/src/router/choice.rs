@@ -26,6 +26,8 @@ pub enum Obstacle {
     Detour,
     /// More requests would get no more done there.
     Saturated,
+    /// Requests of a higher tier are being refused.
+    HigherTier,
     /// The engine is on trial, and has had its test.
     Trial,
     /// There is no engine in rotation at all.
@@ -41,6 +43,7 @@ impl Obstacle {
             Self::Tpot => "tpot",
             Self::Detour => "detour",
             Self::Saturated => "saturated",
+            Self::HigherTier => "higher_tier",
             Self::Trial => "trial",
             Self::NoEngine => "no_replica",
         }

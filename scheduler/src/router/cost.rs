@@ -1,6 +1,6 @@
 //! What an engine would cost: the delay that the request suffers there and causes others, in seconds.
 //!
-//! Every gateway in front of a fleet must reach the same answer from its own partial view, so two
+//! Gateways that do not hear from each other must reach the same answer from their partial views, so two
 //! preferences follow from names alone. Each prefix has a preferred engine, by rendezvous hash. And
 //! long prefills gather on the first engines in one fixed order, so that the rest of the pool never stalls.
 //!
@@ -35,23 +35,31 @@ const RANKS: usize = 8;
 /// Simulated capacity on Mooncake: 4.5 requests/s, and 2.2 without this.
 const FULL_BATCH: f64 = 60.0;
 /// A prompt's preferred engine follows from this many blocks: more than a chat template's own preamble.
-/// Simulated capacity of three gateways: 48.8 requests/s, and 17 without this.
+/// Simulated capacity of three gateways with no Redis: 48.8 requests/s, and 17 without this.
 const PREFERENCE_BLOCKS: usize = 16;
-/// What prefill is worth that other gateways have probably done on the preferred engine.
-/// Simulated capacity of three gateways: 48.8 requests/s, and 26 without this.
+/// What prefill is worth that the senders of foreign load have probably done on the preferred engine.
+/// Simulated capacity of three gateways with no Redis: 48.8 requests/s, and 26 without this.
 const PREFERENCE_WEIGHT: f64 = 22.0;
 /// An engine that spends more of its time than this in long prefills is preferred for nothing.
-/// Simulated capacity of three gateways: 48.8 requests/s, and 45.9 without this.
+/// Simulated capacity of three gateways with no Redis: 48.8 requests/s, and 45.9 without this.
 const PREFERENCE_MAX_STALL: f64 = 0.1;
 /// Far more than loading takes: slots are scarce, and a second copy takes one from another adapter.
 /// Simulated requests that find their adapter resident: 95.6%, and 92.7% without this.
 const ADAPTER_COPY: f64 = 2.5;
+/// Gateways that see the same fleet choose the same engine, and hear of each other's choice too late. So each keeps to
+/// the engines that it used last, as long as their backlog is no more than brief.
+/// Simulated capacity of three gateways on Mooncake: 4.5 requests/s, and 4.1 without this.
+const COLLISION: f64 = 0.7;
+const BRIEF_BACKLOG: f64 = 0.03;
+/// A request whose cached tokens differ by no more than this between engines has no cache to keep to.
+const SLIGHT_HIT_TOKENS: u64 = 128;
 /// Costs within this factor are a tie, which goes to the gateway's own zone, then to the preferred engine.
 pub(super) const CLOSE: f64 = 1.025;
 
 /// Sets the cost of every choice.
 pub(super) fn price(choices: &mut [Choice], question: &Question, survey: &Survey) {
     let preferred = preferred(choices, question);
+    let avoids_collisions = avoids_collisions(choices, question);
     let copies = Copies::of(choices, question, survey);
     let gathering = Gathering::of(choices, survey);
     for (index, Choice { candidate, forecast, cost, .. }) in choices.iter_mut().enumerate() {
@@ -62,6 +70,10 @@ pub(super) fn price(choices: &mut [Choice], question: &Question, survey: &Survey
         *cost += gathering.cost(candidate, forecast);
         *cost += copies.cost(index, forecast);
         *cost *= CLOSE.powi(lost_ties);
+        if avoids_collisions && (forecast.backlog > BRIEF_BACKLOG || candidate.engine.ledger.was_last_used_elsewhere())
+        {
+            *cost += COLLISION;
+        }
         // A second for each failure is enough to outweigh a cached prefix.
         *cost += f64::from(candidate.failures);
         if is_preferred {
@@ -87,6 +99,15 @@ fn herding(forecast: &Forecast, survey: &Survey, ramp: f64) -> f64 {
     let few = FEW_SEQUENCES * forecast.added.weight();
     let crowding = (forecast.weight() / ramp + few) / (survey.weight + few);
     (crowding / FAIR_CROWDING).max(1.0).powi(2)
+}
+
+/// Whether other gateways are choosing too, and no cache or adapter ties the request to an engine.
+fn avoids_collisions(choices: &[Choice], question: &Question) -> bool {
+    if !question.pool.others.are_listening() || question.request.adapter.is_some() {
+        return false;
+    }
+    let hits = || choices.iter().map(|choice| choice.forecast.added.cached_tokens);
+    hits().max().unwrap_or(0) - hits().min().unwrap_or(0) <= SLIGHT_HIT_TOKENS
 }
 
 /// The index of the request's preferred engine. Requests that share nothing have different ones, which

@@ -22,7 +22,7 @@ const MAX_SEQUENCES: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, serde::Serialize)]
 pub struct Forecast {
-    /// This gateway's requests on the engine.
+    /// The requests that gateways have on the engine.
     pub load: Load,
     pub foreign: Foreign,
     /// What the request would add.

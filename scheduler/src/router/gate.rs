@@ -68,6 +68,7 @@ pub(super) struct Gate {
     /// A long prefill's own target is so loose that it would always pass. So in overload a long prefill is held
     /// back whenever the pool has just refused an ordinary request.
     takes_long_prefill: bool,
+    yields_to_higher_tier: bool,
 }
 
 pub(super) fn reaches_tpot(empty_step: f64, target: f64) -> bool {
@@ -121,12 +122,16 @@ impl Gate {
             brief_wait: strictest_ttft.map_or(f64::INFINITY, |target| BRIEF * target.as_secs_f64()),
             ttft_margin: if is_overload { overload.ttft_margin() } else { 1.0 },
             takes_long_prefill: !(is_overload && overload.has_just_refused(pool.attempts())),
+            yields_to_higher_tier: pool.refuses_above(request.tier.priority, now),
         }
     }
 
     pub fn obstacle(&self, forecast: &Forecast) -> Option<Obstacle> {
         if forecast.sequences() == 0.0 {
             return None;
+        }
+        if self.yields_to_higher_tier {
+            return Some(Obstacle::HigherTier);
         }
         if forecast.kv_usage.is_some_and(|usage| usage > self.max_kv_usage) {
             return Some(Obstacle::KvRoom);
@@ -141,7 +146,7 @@ impl Gate {
         if self.ttft.is_none() && is_saturated(forecast) {
             return Some(Obstacle::Saturated);
         }
-        // Even beside others' load, one request of our own must run, or what we have learned would never change.
+        // Even beside foreign load, one request of a gateway must run, or what we have learned would never change.
         let would_be_our_only = forecast.load.sequences == 0 && forecast.backlog == 0.0;
         if self.is_out_of_reach || would_be_our_only {
             return None;

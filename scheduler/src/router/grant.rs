@@ -42,7 +42,7 @@ pub(super) fn grant(
     let Choice { candidate, forecast, .. } = best;
     let Question { pool, request, now, .. } = *question;
     let slot = match request.adapter {
-        Some(adapter) => Some(candidate.engine.slots.acquire(adapter, candidate.adapter_slots)?),
+        Some(adapter) => Some(candidate.engine.slots.acquire(adapter, 1, candidate.adapter_slots)?),
         None => None,
     };
     let (charge, before) = Charge::new(pool, &candidate.engine, forecast.added, slot, now);
@@ -107,6 +107,7 @@ fn book(question: &Question, candidate: &Candidate, charge: Charge, outlook: Out
     // The engine may yet refuse the request for free, so no one request may age the map by much.
     let output_tokens = (charge.held.kv_tokens - prompt_tokens).min(MAX_FORECAST_OUTPUT_TOKENS);
     candidate.prefixes.note_unknown_tokens(output_tokens);
+    pool.others.note_placement(candidate.key, &request.demand, output_tokens);
     let last_block = request.demand.prompts.first().and_then(|prompt| prompt.hashes.last()).copied().unwrap_or(0);
     let prompt = mix(mix(request.tenant.0, last_block), prompt_tokens);
     let tag = AttemptTag { engine: candidate.engine.id, number, tenant: request.tenant, prompt, sent: now };
@@ -118,10 +119,10 @@ fn outlook(question: &Question, gate: &Gate, candidate: &Candidate, forecast: &F
     let has_slot = forecast.adapter.is_none_or(|residency| residency == Residency::Resident);
     let is_ready = has_slot && !forecast.must_load_adapter;
     let prefill_tokens = (forecast.backlog - forecast.overdue + forecast.prefill) / forecast.speed.prefill_per_token;
-    // Another gateway may have put the prompt in that cache, which would pass for quick prefill.
-    let is_shared = forecast.foreign.sequences > forecast.load.sequences / 2;
+    // A gateway that we do not hear from may have put the prompt in that cache, which would pass for quick prefill.
+    let is_much_foreign = forecast.foreign.sequences > forecast.load.sequences / 2;
     let has_little_cached = (forecast.added.cached_tokens as f64) < question.usual_hit() / 2.0;
-    let may_be_cached = is_shared && has_little_cached && !forecast.is_long();
+    let may_be_cached = is_much_foreign && has_little_cached && !forecast.is_long();
     Outlook {
         speed: forecast.speed,
         ttft: forecast.ttft - forecast.overdue,
@@ -132,6 +133,7 @@ fn outlook(question: &Question, gate: &Gate, candidate: &Candidate, forecast: &F
         awaits_adapter: !is_ready,
         streams: forecast.sequences(),
         foreign_weight: forecast.foreign.weight(),
+        is_shared: forecast.foreign.weight() > 0.0 || candidate.engine.ledger.others_load().sequences > 0,
         prompt_tokens,
         output_limit: request.demand.output_limit.unwrap_or(u32::MAX).min(candidate.context.unwrap_or(u32::MAX)),
         output_class: OutputClass::of(request),

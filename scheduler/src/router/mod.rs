@@ -177,12 +177,27 @@ pub(crate) fn place(
     Placement::Blocked { reserve: None, obstacle: None }
 }
 
+/// Whether [`place`] would grant the request now, or refuse it for good.
+pub(crate) fn is_placeable(
+    pool: &Arc<Scheduler>,
+    candidates: &[Candidate],
+    request: &Request,
+    strictness: Strictness,
+    now: Time,
+) -> bool {
+    let question = Question::new(pool, candidates, request, now);
+    let eligibility = Eligibility::new(candidates, request, question.output_tokens);
+    let choices = eligible_choices(&question, &eligibility, &question.cached_tokens());
+    let gate = Gate::new(&question, &Survey::of(&choices), strictness);
+    choices.is_empty() || choices.iter().any(|choice| gate.obstacle(&choice.forecast).is_none())
+}
+
 /// `cached_tokens` has a count for each candidate.
 fn eligible_choices<'a>(question: &Question<'a>, eligibility: &Eligibility, cached_tokens: &[u64]) -> Vec<Choice<'a>> {
     let mut choices = Vec::with_capacity(question.candidates.len());
     for (candidate, &cached_tokens) in question.candidates.iter().zip(cached_tokens) {
         if eligibility.allows(candidate) {
-            let forecast = question.forecast(candidate, candidate.engine.ledger.load(), cached_tokens);
+            let forecast = question.forecast(candidate, candidate.engine.ledger.total_load(), cached_tokens);
             choices.push(Choice::new(candidate, forecast));
         }
     }

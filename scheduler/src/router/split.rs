@@ -44,7 +44,7 @@ impl<'a> Prefiller<'a> {
 
     fn if_open(candidate: &'a Candidate, cached_tokens: u64, question: &Question, gate: &Gate) -> Option<Self> {
         let Question { pool, request, now, .. } = *question;
-        let mut forecast = question.forecast(candidate, candidate.engine.ledger.load(), cached_tokens);
+        let mut forecast = question.forecast(candidate, candidate.engine.ledger.total_load(), cached_tokens);
         forecast.added.kv_tokens = question.prompt_tokens;
         let is_tested = untested_for(candidate, request, pool.attempts(), now).is_some();
         let is_open = gate.has_room(&forecast) && (is_tested || candidate.rotation == Rotation::In);

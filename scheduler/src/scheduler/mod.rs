@@ -22,6 +22,7 @@ use waiters::Waiters;
 use crate::engine::Engine;
 use crate::estimate::Estimate;
 use crate::feedback::Feedback;
+use crate::others::{Decisions, Others, Pressure, Totals, stricter};
 use crate::overload::Overload;
 use crate::patience::{ClientId, Timeouts};
 use crate::request::{Class, Request, TargetSource, Tier};
@@ -43,6 +44,7 @@ const PROBE_INTERVAL: u64 = 32;
 pub struct Scheduler {
     headroom: Estimate,
     pub(crate) waiters: Waiters,
+    pub(crate) others: Others,
     strictest_ttft: Strictest,
     strictest_tpot: Strictest,
     pub(crate) answers: Answers,
@@ -80,6 +82,7 @@ impl Scheduler {
         Arc::new(Self {
             headroom: Estimate::new(DEFAULT_HEADROOM),
             waiters: Waiters::new(wake),
+            others: Others::default(),
             strictest_ttft: Strictest::default(),
             strictest_tpot: Strictest::default(),
             answers: Answers::default(),
@@ -154,11 +157,41 @@ impl Scheduler {
         }
     }
 
+    /// On all gateways.
     pub(crate) fn work(&self) -> WorkTotals {
+        let others = self.others.picture();
+        let totals = self.own_totals().plus(others.totals);
         WorkTotals {
-            offered: self.traffic.offered_work(),
-            granted: self.traffic.granted_work(),
-            waiting: self.waiters.work(),
+            offered: totals.offered_work,
+            granted: totals.granted_work,
+            waiting: self.waiters.work().saturating_add(others.pressure.waiting_work),
+        }
+    }
+
+    pub(crate) fn own_totals(&self) -> Totals {
+        Totals {
+            offered_work: self.traffic.offered_work(),
+            granted_work: self.traffic.granted_work(),
+            decisions: self.own_decisions(),
+            offers: self.traffic.offers.totals(),
+        }
+    }
+
+    /// On all gateways.
+    pub(crate) fn decisions(&self) -> Decisions {
+        self.own_decisions().plus(self.others.picture().totals.decisions)
+    }
+
+    fn own_decisions(&self) -> Decisions {
+        Decisions { grants: self.attempts(), refusals: self.overloads.each_ref().map(Overload::refusals) }
+    }
+
+    pub(crate) fn own_pressure(&self, now: Time) -> Pressure {
+        Pressure {
+            waiting_work: self.waiters.work(),
+            overloads: self.overloads.each_ref().map(|overload| overload.priority(now)),
+            strictest_ttft: self.strictest_ttft.including(None, now),
+            strictest_tpot: self.strictest_tpot.including(None, now),
         }
     }
 
@@ -181,8 +214,23 @@ impl Scheduler {
     }
 
     pub(crate) fn refuses(&self, class: Class, now: Time) -> bool {
-        let overloads = &self.overloads[..=class.source as usize];
-        overloads.iter().any(|overload| overload.reaches(class.priority, || self.attempts(), now))
+        let by = |source| self.is_overloaded_by(source, class.priority, now);
+        by(TargetSource::Tier) || (class.source == TargetSource::Timeout && by(TargetSource::Timeout))
+    }
+
+    pub(crate) fn is_overloaded_by(&self, source: TargetSource, priority: i32, now: Time) -> bool {
+        self.overload(source).reaches(priority, || self.decisions().grants, now)
+            || self.is_overloaded_elsewhere(source, priority)
+    }
+
+    pub(crate) fn is_overloaded_elsewhere(&self, source: TargetSource, priority: i32) -> bool {
+        self.others.pressure().overloads[source as usize] >= Some(priority)
+    }
+
+    /// Whether any gateway is refusing requests of a higher priority.
+    pub(crate) fn refuses_above(&self, priority: i32, now: Time) -> bool {
+        let own = self.overloads.each_ref().map(|overload| overload.priority(now));
+        own.into_iter().chain(self.others.pressure().overloads).any(|refused| refused > Some(priority))
     }
 
     pub(crate) fn overload(&self, source: TargetSource) -> &Overload {
@@ -199,11 +247,11 @@ impl Scheduler {
 
     /// The strictest TTFT among `own` and those of the tiers that used the pool lately.
     pub(crate) fn strictest_ttft(&self, own: Option<Duration>, now: Time) -> Option<Duration> {
-        self.strictest_ttft.including(own, now)
+        stricter(self.strictest_ttft.including(own, now), self.others.pressure().strictest_ttft)
     }
 
     /// The strictest TPOT among `own` and those of the tiers that used the pool lately.
     pub(crate) fn strictest_tpot(&self, own: Option<Duration>, now: Time) -> Option<Duration> {
-        self.strictest_tpot.including(own, now)
+        stricter(self.strictest_tpot.including(own, now), self.others.pressure().strictest_tpot)
     }
 }
