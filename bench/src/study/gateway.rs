@@ -12,6 +12,7 @@ use scheduler::adapters::AdapterId;
 use scheduler::attempt::{Attempt, Booking, Lease, Silence, Usage};
 use scheduler::candidate::Candidate;
 use scheduler::engine::{Engine, Role};
+use scheduler::gossip::{Bulletin, Gossip, SenderId};
 use scheduler::ledger::Load;
 use scheduler::patience::ClientId;
 use scheduler::queue::{Queue, TicketId};
@@ -44,6 +45,8 @@ pub struct Roles {
 pub struct Gateway {
     threshold: Option<u32>,
     tier: Tier,
+    /// For the first tenants, in place of that.
+    pub tenant_tiers: Vec<Tier>,
     is_streamed: bool,
     /// Requests beyond this many are refused, as by a tenant's `max_in_flight`.
     cap: usize,
@@ -52,6 +55,7 @@ pub struct Gateway {
     queue: Queue<JobId>,
     is_woken: Arc<AtomicBool>,
     review: Review,
+    gossip: Option<Gossip>,
     next_review: Time,
     retry_credit: RetryCredit,
     /// By id, which is quicker than a map for something that every token looks up.
@@ -86,6 +90,7 @@ impl Gateway {
         Self {
             threshold: roles.threshold,
             tier,
+            tenant_tiers: Vec::new(),
             is_streamed,
             cap,
             candidates: engines.iter().enumerate().map(candidate).collect(),
@@ -93,6 +98,7 @@ impl Gateway {
             pool,
             is_woken,
             review: Review::default(),
+            gossip: None,
             next_review: Time::ZERO,
             retry_credit: RetryCredit::default(),
             jobs: Vec::new(),
@@ -209,7 +215,7 @@ impl Router for Gateway {
         }
         let adapter = job.adapter.map(adapter_id);
         let mut request = Request {
-            tier: self.tier,
+            tier: self.tenant_tiers.get(job.tenant as usize).copied().unwrap_or(self.tier),
             tenant: TenantId(job.tenant.into()),
             adapter,
             is_streamed: self.is_streamed,
@@ -325,7 +331,29 @@ impl Router for Gateway {
     }
 
     fn next_deadline(&self) -> Option<Time> {
-        Some(self.queue.next_deadline().map_or(self.next_review, |due| due.min(self.next_review)))
+        let next_gossip = self.gossip.as_ref().map(Gossip::next_poll);
+        [Some(self.next_review), self.queue.next_deadline(), next_gossip].into_iter().flatten().min()
+    }
+
+    fn start_gossip(&mut self, id: SenderId, now: Time) {
+        // The world asks after every event whether the gossip is due.
+        self.gossip = Some(Gossip::new(id, Arc::clone(&self.pool), || {}, now));
+    }
+
+    fn poll_gossip(&mut self, now: Time) -> Option<Bulletin> {
+        let gossip = self.gossip.as_mut()?;
+        if gossip.is_due(now) { gossip.poll(&self.candidates, now) } else { None }
+    }
+
+    fn handle_bulletins(&mut self, bulletins: &[Arc<Bulletin>], now: Time) -> Duration {
+        match &mut self.gossip {
+            Some(gossip) => gossip.handle_bulletins(bulletins.iter().map(Arc::as_ref), now),
+            None => Duration::ZERO,
+        }
+    }
+
+    fn stop_gossip(&mut self) {
+        self.gossip = None;
     }
 
     fn ttft_forecast(&self, job: JobId) -> Duration {

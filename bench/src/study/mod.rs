@@ -7,8 +7,10 @@
 mod capacities;
 mod fleets;
 mod gateway;
+mod gateways;
 mod h200;
 mod job;
+mod network;
 mod outcome;
 mod overload;
 mod plots;
@@ -54,6 +56,8 @@ pub struct Args {
 enum Part {
     /// Each rule's capacity on each workload, and the targets that rest on it
     Capacity,
+    /// Several gateways beside one
+    Gateways,
     /// Twice the load that a pool can serve
     Overload,
     /// The first half minute of that load
@@ -99,6 +103,7 @@ pub fn run(Args { parts, traces, plots, seeds }: &Args) -> Result<()> {
                 plots::capacity(&capacities, &plots.join("capacity.svg"))?;
                 report("Targets", targets::measure(&works, &capacities, seeds));
             }
+            Part::Gateways => report("Several gateways", gateways::measure(&works, seeds)),
             Part::Overload => report("Twice the load that a pool can serve", overload::measure(seeds)),
             Part::Rise => report("Admitted 8 to 30 s after the load rose: % in time", overload::measure_rise(seeds)),
             Part::Untiered => report("No tier: answers, % of the best cap's", untiered::measure(seeds)),

@@ -189,7 +189,12 @@ impl Outcome {
 
     /// The share of tokens found in the cache, for prompts of up to 4,000 that arrived in `span`.
     pub fn hit_rate(&self, span: Range<Time>) -> f64 {
-        let group = self.records.iter().filter(|record| !record.is_large() && span.contains(&record.at));
+        self.cache_hits(|record| !record.is_large() && span.contains(&record.at))
+    }
+
+    /// The share of tokens found in the cache, for the prompts that are `among`.
+    pub fn cache_hits(&self, among: impl Fn(&Record) -> bool) -> f64 {
+        let group = self.records.iter().filter(|record| among(record));
         let tokens = group.filter_map(|record| Some((record.served()?.cached_tokens, record.prompt_tokens)));
         let (cached, all) = tokens.fold((0.0, 0.0), |sums, (a, b)| (sums.0 + f64::from(a), sums.1 + f64::from(b)));
         cached / all

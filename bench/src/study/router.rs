@@ -1,10 +1,12 @@
 //! What the world asks of a gateway, whichever rule it follows.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use loadgen::engine::{self, Server};
 use scheduler::Time;
 use scheduler::engine::Capacity;
+use scheduler::gossip::{Bulletin, SenderId};
 use scheduler::retry::Fault;
 use scheduler::sizing::Need;
 
@@ -21,6 +23,22 @@ pub trait Router {
     fn handle_health(&mut self, replica: usize, healthy: bool, now: Time);
     fn poll(&mut self, now: Time) -> Vec<(JobId, Decision)>;
     fn next_deadline(&self) -> Option<Time>;
+    /// A router that can gossip does so from now on.
+    fn start_gossip(&mut self, _id: SenderId, _now: Time) {}
+
+    /// The bulletin to send, if one is due.
+    fn poll_gossip(&mut self, _now: Time) -> Option<Bulletin> {
+        None
+    }
+
+    /// Says how long it rests before it reads more.
+    fn handle_bulletins(&mut self, _bulletins: &[Arc<Bulletin>], _now: Time) -> Duration {
+        Duration::ZERO
+    }
+
+    /// It sends nothing more.
+    fn stop_gossip(&mut self) {}
+
     /// For the job's present attempt, if the router makes forecasts.
     fn ttft_forecast(&self, _job: JobId) -> Duration {
         Duration::ZERO

@@ -10,6 +10,7 @@ use scheduler::request::Tier;
 
 use super::gateway::{Gateway, Roles};
 use super::job::Limits;
+use super::network::Link;
 use super::outcome::{Outcome, Standard};
 use super::router::Router;
 use super::rules::{Peer, Rule};
@@ -63,8 +64,13 @@ pub struct Scenario {
     pub engines: Vec<engine::Config>,
     pub roles: Roles,
     pub tier: Tier,
-    /// Each gets a random share of the requests, and knows nothing of the others.
+    /// For the first tenants, in place of that.
+    pub tenant_tiers: Vec<Tier>,
     pub gateways: usize,
+    /// Between the gateways. Without one, they know nothing of each other.
+    pub link: Option<Link>,
+    /// As in [`Setting`].
+    pub pins_tenants: bool,
     pub changes: Vec<(Time, Change)>,
     pub surprise: Option<Surprise>,
     pub limits: Limits,
@@ -85,7 +91,10 @@ impl Default for Scenario {
             engines: vec![engine::Config::new(Profile::Linear); 8],
             roles: Roles::default(),
             tier: TIER,
+            tenant_tiers: Vec::new(),
             gateways: 1,
+            link: Some(Link::USUAL),
+            pins_tenants: false,
             changes: Vec::new(),
             surprise: None,
             limits: Limits::Mixed,
@@ -183,6 +192,8 @@ impl Scenario {
         let setting = Setting {
             servers: (0..).zip(&self.engines).map(server).collect(),
             routers: (0..self.gateways).map(|_| self.router()).collect(),
+            link: self.link,
+            pins_tenants: self.pins_tenants,
             changes: self.changes.clone(),
             limits: self.limits,
             clients: self.clients,
@@ -195,7 +206,11 @@ impl Scenario {
     fn router(&self) -> Box<dyn Router> {
         let gateway = |tier, cap| Gateway::new(tier, cap, &self.engines, self.roles, self.clients.are_streamed);
         match self.policy {
-            Policy::Expediter => Box::new(gateway(self.tier, usize::MAX)),
+            Policy::Expediter => {
+                let mut gateway = gateway(self.tier, usize::MAX);
+                gateway.tenant_tiers.clone_from(&self.tenant_tiers);
+                Box::new(gateway)
+            }
             Policy::Capped(cap) => Box::new(gateway(Tier::default(), cap)),
             Policy::Peer(rule) => Box::new(Peer::new(rule, &self.engines)),
         }

@@ -79,9 +79,14 @@ pub fn measure(seeds: &[u64]) -> Vec<Target> {
 
 impl Illness {
     pub fn run(sickness: Sickness, replicas: usize, rate: f64, seed: u64) -> Self {
+        Self::run_through(1, sickness, replicas, rate, seed)
+    }
+
+    pub fn run_through(gateways: usize, sickness: Sickness, replicas: usize, rate: f64, seed: u64) -> Self {
         let changes = [(ONSET, Some(sickness)), (CURE, None)]
             .map(|(second, it)| (at(second), Change::Sickness(replicas - 1, it)));
         let scenario = Scenario {
+            gateways,
             changes: changes.into(),
             clients: Clients { patience: Some(PATIENCE), ..Clients::PATIENT },
             requests: (rate * END as f64) as usize,

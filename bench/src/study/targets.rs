@@ -12,7 +12,7 @@ use super::capacities::{Capacities, Work};
 use super::outcome::{MAX_REFUSED, Outcome, Record};
 use super::rules::Rule;
 use super::scenario::{Policy, Scenario};
-use super::table::{Bound, Target, mean};
+use super::table::{Bound, Target};
 use super::world::Change;
 
 /// The load, as a share of capacity, of the experiments that are not about overload.
@@ -31,7 +31,6 @@ pub fn measure(works: &[Work], capacities: &Capacities, seeds: &[u64]) -> Vec<Ta
     study.memory_bound();
     study.flood();
     study.adapters();
-    study.three_gateways();
     study.replica_changes();
     study.slow_pool();
     study.targets
@@ -120,11 +119,6 @@ impl Study<'_> {
         let runs = self.run(&Scenario::default().with_mix(Mix::adapters(60)), BUSY);
         let resident = each(&runs, |run| 100.0 * run.adapters_resident() * run.share(|_| true, Record::is_served));
         self.add("60 adapters in 64 slots: requests that find theirs resident, %", Bound::AtLeast(95.0), resident);
-    }
-
-    fn three_gateways(&mut self) {
-        let three = Scenario { gateways: 3, ..Scenario::default() }.capacities(self.seeds, mean(&self.capacity));
-        self.add("Three gateways: capacity ÷ one gateway's", Bound::AtLeast(0.9), ratios(&three, &self.capacity));
     }
 
     /// Compares the minute before the change with the half minute around the end of the next.

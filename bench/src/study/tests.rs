@@ -8,12 +8,13 @@ use loadgen::load::Goals;
 use loadgen::workload::{Mix, Size};
 
 use super::job::Limits;
+use super::network::Link;
 use super::outcome::{Outcome, Record};
 use super::rules::Rule;
 use super::scenario::{Policy, Scenario, TIER, WarmUp};
 use super::sick::Illness;
 use super::world::{Change, Clients};
-use super::{h200, overload, swallowed, untiered};
+use super::{gateways, h200, overload, swallowed, untiered};
 
 /// Two replicas, which carry about 13 requests a second.
 fn small(requests: usize) -> Scenario {
@@ -190,4 +191,21 @@ fn a_dead_pool_goes_on_wanting_what_its_load_needs() {
 fn unstreamed_losses_on_every_replica_eject_none() {
     let outcome = swallowed::run(4, Default::default(), false, 300.0, 7);
     assert!(outcome.samples[1..].iter().all(|sample| sample.needs[0].serving == 4));
+}
+
+#[test]
+fn three_gateways_keep_conversations_on_their_caches_only_while_they_gossip() {
+    let one =
+        Scenario { requests: 800, seed: 7, ..Scenario::default().with_fleet(Profile::Linear, 4).with_mix(Mix::chat()) };
+    let hits = |gateways, link| Scenario { gateways, link, ..one.clone() }.run(12.0).cache_hits(|_| true);
+    let alone = hits(1, None);
+    assert!(hits(3, Some(Link::USUAL)) > alone - 0.02);
+    assert!(hits(3, None) < alone - 0.05);
+}
+
+#[test]
+fn a_flood_of_a_lower_tier_on_one_gateway_leaves_room_for_a_higher_tier_on_another() {
+    let outcome = gateways::two_tiers(2, 1_200).run(22.0);
+    assert_eq!(outcome.share(|_| true, Record::is_served), 1.0);
+    assert!(outcome.in_time(|record| record.tenant == 1) > 0.9);
 }

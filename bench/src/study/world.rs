@@ -1,4 +1,4 @@
-//! Clients, gateways and replicas in virtual time. The network takes none.
+//! Clients, gateways and replicas in virtual time. Only bulletins take any to travel.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
@@ -7,9 +7,11 @@ use std::time::Duration;
 use loadgen::engine::{self, Leg, Server, Sickness, Token};
 use loadgen::workload;
 use scheduler::Time;
+use scheduler::gossip::SenderId;
 use scheduler::retry::Fault;
 
 use super::job::{Job, JobId, Limits};
+use super::network::{Link, Network};
 use super::outcome::{Fate, Outcome, Record, Sample, Served};
 use super::router::{Decision, End, Router};
 
@@ -38,6 +40,10 @@ pub enum Change {
     Health(bool),
     /// Of the replicas from this one on.
     Sickness(usize, Option<Sickness>),
+    /// The last gateway starts, and is down until then.
+    GatewayJoins,
+    /// The last gateway dies, with the requests that it has.
+    GatewayDies,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -69,6 +75,9 @@ struct Open {
 pub struct Setting {
     pub servers: Vec<Server>,
     pub routers: Vec<Box<dyn Router>>,
+    pub link: Option<Link>,
+    /// Whether each tenant stays with one gateway. Otherwise requests are spread at random.
+    pub pins_tenants: bool,
     pub changes: Vec<(Time, Change)>,
     pub limits: Limits,
     pub clients: Clients,
@@ -88,6 +97,9 @@ pub struct World {
     /// For each server: whether a step is in flight, and when it is to be woken.
     stepping: Vec<(bool, Option<Time>)>,
     balancer: fastrand::Rng,
+    /// The first so many routers are up.
+    live_routers: usize,
+    network: Option<Network>,
     outcome: Outcome,
 }
 
@@ -98,18 +110,27 @@ impl World {
         for (router, interval) in intervals.enumerate() {
             events.push((interval * router as u32 / setting.routers.len() as u32, Event::Scrape { router }));
         }
+        let routers = setting.routers.len();
+        let has_late_router = setting.changes.iter().any(|(_, change)| *change == Change::GatewayJoins);
         events.extend(setting.changes.iter().enumerate().map(|(index, (at, _))| (*at, Event::Change { index })));
         events.extend((0..setting.servers.len()).map(|server| (Time::ZERO, Event::WorkArrives { server })));
-        Self {
+        let link = if routers > 1 { setting.link } else { None };
+        let mut world = Self {
             events: events.into_iter().map(Reverse).collect(),
             jobs: Vec::new(),
             open: BTreeSet::new(),
             unserved: BTreeMap::new(),
             stepping: vec![(false, None); setting.servers.len()],
             balancer: fastrand::Rng::with_seed(setting.seed ^ 0xba1a),
+            live_routers: 0,
+            network: link.map(|link| Network::new(link, routers, setting.seed)),
             setting,
             outcome,
+        };
+        while world.live_routers < routers - usize::from(has_late_router) {
+            world.start_last_router(Time::ZERO);
         }
+        world
     }
 
     /// Runs until every request has ended, or until `gives_up` says so.
@@ -121,6 +142,7 @@ impl World {
         while arrivals.peek().is_some() || !self.open.is_empty() || !self.unserved.is_empty() {
             let Reverse((next_event, _)) = *self.events.peek().expect("samples never end");
             let deadlines = self.setting.routers.iter().filter_map(|router| router.next_deadline());
+            let deadlines = deadlines.chain(self.network.as_ref().and_then(Network::next_deadline));
             let now = deadlines.chain(arrivals.peek().map(|request| request.at)).fold(next_event, Time::min);
             if let Some(request) = arrivals.next_if(|request| request.at == now) {
                 self.arrive(request);
@@ -141,6 +163,10 @@ impl World {
                 }
             }
             while self.dispatch(now) {}
+            if let Some(network) = &mut self.network {
+                network.carry(&mut self.setting.routers, now);
+                while self.dispatch(now) {}
+            }
         }
         assert!(self.setting.routers.iter().all(|router| router.holds_nothing()), "a reservation did not return");
         self.outcome
@@ -152,7 +178,8 @@ impl World {
 
     fn arrive(&mut self, request: workload::Request) {
         let (job, work) = Job::new(self.jobs.len(), &request, self.setting.limits);
-        let router = self.balancer.usize(..self.setting.routers.len());
+        let at_random = self.balancer.usize(..self.live_routers);
+        let router = if self.setting.pins_tenants { job.tenant as usize % self.live_routers } else { at_random };
         let at = job.at;
         let prompt_tokens = job.prompt().tokens;
         let record = Record {
@@ -333,9 +360,28 @@ impl World {
 
     fn scrape(&mut self, index: usize, now: Time) {
         let router = &mut self.setting.routers[index];
-        router.handle_scrape(&self.setting.servers, now);
+        if index < self.live_routers {
+            router.handle_scrape(&self.setting.servers, now);
+        }
         if let Some(interval) = router.scrape_interval() {
             self.events.push(Reverse((now + interval, Event::Scrape { router: index })));
+        }
+    }
+
+    fn start_last_router(&mut self, now: Time) {
+        if self.network.is_some() {
+            self.setting.routers[self.live_routers].start_gossip(SenderId(self.live_routers as u64), now);
+        }
+        self.live_routers += 1;
+    }
+
+    fn kill_last_router(&mut self, now: Time) {
+        self.live_routers -= 1;
+        self.setting.routers[self.live_routers].stop_gossip();
+        for job in Vec::from_iter(self.open.iter().copied()) {
+            if self.job(job).router == self.live_routers {
+                self.give_up(job, now);
+            }
         }
     }
 
@@ -349,6 +395,8 @@ impl World {
                 return;
             }
             Change::Sickness(first, sickness) => (first, sickness),
+            Change::GatewayJoins => return self.start_last_router(now),
+            Change::GatewayDies => return self.kill_last_router(now),
         };
         for server in first..=last {
             self.setting.servers[server].sickness = sickness;
