@@ -12,6 +12,7 @@ use scheduler::request::Tier;
 use scheduler::retry::Fault;
 use scheduler::router::is_out_of_reach;
 use shard::api::error::Code;
+use shard::clock;
 use shard::limits::allowance::LIMITS;
 use shard::prompt::Fallback;
 use shard::reporting::punctuality::Latency;
@@ -252,6 +253,10 @@ fn replicas(page: &mut Exposition, pools: &[Arc<PoolState>]) {
     sample_engines(page, pools, |replica, engine| Some(replica.problem_of(engine).is_none().into()));
     page.begin_gauge("replica_sequences", "Sequences that this gateway has on the replica.");
     sample_engines(page, pools, |_, engine| Some(load(engine).sequences as f64));
+    page.begin_gauge("replica_other_gateways_sequences", "Sequences that other gateways say they have there.");
+    sample_engines(page, pools, |_, engine| Some(engine.engine().ledger.others_load().sequences as f64));
+    page.begin_gauge("replica_foreign_sequences", "Sequences there that no gateway has told of.");
+    sample_engines(page, pools, |_, engine| Some(engine.candidate.observed_at(clock::now())?.foreign.sequences as f64));
     page.begin_gauge("replica_pending_prefill_tokens", "Uncached prompt tokens that await a first token.");
     sample_engines(page, pools, |_, engine| Some(load(engine).prefill_tokens as f64));
     page.begin_gauge("replica_kv_promised_tokens", "KV tokens that this gateway's requests hold or will.");
@@ -319,6 +324,12 @@ fn services(page: &mut Exposition, running: &Running) {
         page.sample(&[], redis.gateways);
         page.begin_counter("redis_errors_total", "Calls to Redis that failed or timed out.");
         page.sample(&[], redis.errors);
+    }
+    if let Some(courier) = &running.courier {
+        page.begin_gauge("gossip_healthy", "Whether the fleet's load can be shared through Redis.");
+        page.sample(&[], u8::from(courier.problem().is_none()));
+        page.begin_gauge("gossip_gateways", "The other gateways that this one hears from, on any of its replicas.");
+        page.sample(&[], courier.other_gateways().iter().filter(|gateway| gateway.is_understood).count());
     }
     if let Some(journal) = running.journal.as_ref().map(|journal| journal.status()) {
         page.begin_gauge("journal_healthy", "Whether usage records can be written.");

@@ -18,6 +18,7 @@ use shard::table::tenant::Tenant;
 use super::targets::{self, Facts};
 use super::window::{Window, WindowSample, reported};
 use super::{Admin, Failure, summary};
+use crate::fleet::gossip::Courier;
 use crate::fleet::{EngineState, PoolState, ReplicaState, TokenizerState};
 use crate::millis;
 use crate::process::allocator;
@@ -59,6 +60,8 @@ pub async fn page(State(admin): State<Arc<Admin>>) -> Result<Json<Value>, Failur
         "pools": pools,
         "tenants": tenants,
         "redis": admin.running.tenants.quotas.status(),
+        "other_gateways": admin.running.courier.as_ref().map(Courier::other_gateways).unwrap_or_default(),
+        "gossip_problem": admin.running.courier.as_ref().and_then(Courier::problem),
         "journal": admin.running.journal.as_ref().map(|journal| journal.status()),
         "buffered_bytes": admin.running.gateway.buffered.used(),
         "allocated_bytes": allocated_bytes,
@@ -173,11 +176,12 @@ fn engine(replica: &ReplicaState, engine: &EngineState, window: &Window) -> Valu
         "problems": problems.into_iter().flatten().collect::<Vec<_>>(),
         "capacity": engine.candidate.capacity,
         "ledger": engine.engine().ledger.load(),
+        "other_gateways": engine.engine().ledger.others_load(),
         "foreign_sequences": engine.candidate.observed_at(now).map(|observed| observed.foreign.sequences),
         "reported": reported(replica, engine),
         "prefill_us_per_token": speed.prefill_per_token * 1e6,
         "step_ms": speed.step_base * 1e3,
-        "delay_ms": speed.delay(engine.engine().ledger.load().sequences as f64) * 1e3,
+        "delay_ms": speed.delay(engine.engine().ledger.total_load().sequences as f64) * 1e3,
         "kv_events": engine.kv_events,
         "adapters": adapters.map(|source| &source.name).collect::<Vec<_>>(),
         "last_failure": engine.engine().failings.latest().map(Failing::habit),

@@ -10,6 +10,7 @@ use super::Admin;
 use super::targets::{self, Facts, TargetVerdict, VerdictState};
 use super::window::Window;
 use crate::fleet::ReplicaState;
+use crate::fleet::gossip::Courier;
 
 /// These refuse a request before its pool is known, so no pool's figures show them.
 const EARLY_REFUSALS: [Code; 5] =
@@ -100,7 +101,12 @@ fn troubles(admin: &Admin, window: &Window) -> Vec<Trouble> {
         }
     }
     if running.tenants.quotas.status().is_some_and(|redis| redis.is_degraded) {
-        add("Redis out of reach", "Redis is out of reach, so quotas are not being shared.".to_owned());
+        add(
+            "Redis out of reach",
+            "Redis is out of reach, so quotas and the fleet's load are not being shared.".to_owned(),
+        );
+    } else if let Some(problem) = running.courier.as_ref().and_then(Courier::problem) {
+        add("Load not shared", format!("The fleet's load is not being shared through Redis: {problem}"));
     }
     for problem in running.tenants.problems() {
         add("State", format!("State: {problem}"));

@@ -62,6 +62,7 @@ pub struct PoolGauges {
     pub kv_usage: Option<f64>,
     /// This gateway's own.
     pub sequences: f64,
+    pub other_gateways_sequences: f64,
     pub foreign_sequences: f64,
     /// The sequences that wait inside the engines.
     pub engine_waiting: f64,
@@ -137,6 +138,10 @@ impl TenantCounts {
 }
 
 impl PoolGauges {
+    pub fn all_sequences(&self) -> f64 {
+        self.sequences + self.other_gateways_sequences + self.foreign_sequences
+    }
+
     fn read(pool: &PoolState) -> Self {
         let mut gauges = Self::default();
         let mut kv_usages = Vec::new();
@@ -146,8 +151,10 @@ impl PoolGauges {
                     continue;
                 }
                 let own = engine.engine().ledger.load().sequences as f64;
+                let others = engine.engine().ledger.others_load().sequences as f64;
                 gauges.sequences += own;
-                gauges.delay = gauges.delay.max(engine.candidate.speed.delay(own));
+                gauges.other_gateways_sequences += others;
+                gauges.delay = gauges.delay.max(engine.candidate.speed.delay(own + others));
                 if let Some(observed) = engine.candidate.observed_at(clock::now()) {
                     gauges.foreign_sequences += observed.foreign.sequences as f64;
                 }
@@ -248,6 +255,7 @@ impl Window {
         PoolGauges {
             kv_usage: mean_of(|gauges| gauges.kv_usage),
             sequences: mean_of(|gauges| Some(gauges.sequences)).unwrap_or(0.0),
+            other_gateways_sequences: mean_of(|gauges| Some(gauges.other_gateways_sequences)).unwrap_or(0.0),
             foreign_sequences: mean_of(|gauges| Some(gauges.foreign_sequences)).unwrap_or(0.0),
             engine_waiting: mean_of(|gauges| Some(gauges.engine_waiting)).unwrap_or(0.0),
             delay: all().map(|gauges| gauges.delay).fold(0.0, f64::max),

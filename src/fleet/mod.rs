@@ -3,6 +3,7 @@
 mod adapters;
 mod drains;
 mod engine;
+pub mod gossip;
 mod handle;
 pub mod hub;
 pub mod identity;

@@ -19,6 +19,7 @@ use shard::wire::proxy::Proxies;
 
 pub use self::handover::EarlyHandover;
 use crate::config::Config;
+use crate::fleet::gossip::Courier;
 use crate::fleet::{Fleet, FleetSettings, PoolState, TokenizerState};
 use crate::process::{Task, tls};
 use crate::records::JournalWriter;
@@ -28,6 +29,8 @@ use crate::tenants::Tenants;
 pub struct Running {
     pub gateway: Arc<Gateway>,
     pub fleet: Fleet,
+    /// With Redis.
+    pub courier: Option<Courier>,
     pub tenants: Arc<Tenants>,
     pub journal: Option<JournalWriter>,
     pub exporter: Option<Exporter>,
@@ -61,6 +64,10 @@ impl Running {
             None => None,
         };
         let tenants = Arc::new(Tenants::open(Arc::clone(&gateway), Arc::new(config.clone()), handover.had_tenants)?);
+        let courier = match &config.quota.redis {
+            Some(redis) => Some(Courier::start(&config.quota, redis, &name)?),
+            None => None,
+        };
         let followed = Arc::clone(&tenants);
         let mut drained = handover.drained;
         drained.extend(drains::saved_in(&tenants));
@@ -74,6 +81,7 @@ impl Running {
             Self {
                 gateway,
                 fleet: Fleet::new(drained, Arc::new(on_tokenizer)),
+                courier,
                 tenants,
                 journal,
                 exporter,
@@ -156,6 +164,9 @@ impl Running {
     fn publish(&self) {
         let config = self.config();
         let pools = self.fleet.pools();
+        if let Some(courier) = &self.courier {
+            courier.add_pools(&pools);
+        }
         let (models, aliases) = models::by_name(&config, &pools);
         let trusted = config.server.trusted_proxies.iter().map(|network| network.0).collect();
         let table = Table {

@@ -17,6 +17,7 @@ mod explain;
 mod failures;
 mod first_day;
 mod fleet;
+mod gossip;
 mod guards;
 mod http;
 mod isolation;

@@ -147,3 +147,20 @@ test("a new admin token brings one prompt", async () => {
   assert.equal(prompts, 1);
   await page.close();
 });
+
+test("the page lists another gateway, and its name stays text", async () => {
+  const socket = `${rig.folder}/redis.sock`;
+  await rig.start(["redis-server", "--port", "0", "--unixsocket", socket, "--save", ""], /(ready) to accept/i, 1);
+  const pool = await rig.simulate("m", 1, "--fixed-pace=0", "--ttft=60s", "--kv-tokens=50000");
+  const config = `[pools.p]\n${pool}\n[quota]\nredis = 'redis+unix://${socket}'`;
+  const gateway = await rig.serve(config);
+  const other = await rig.serve(`name = '<b>other</b>'\n${config}`);
+  const leaving = new AbortController();
+  const request = assert.rejects(chat(other.url, "m", {}, { signal: leaving.signal }));
+  const page = await open(gateway);
+  await see(page.locator("#gateways td", { hasText: "<b>other</b>" }));
+  await see(page.locator('#gateways td[data-label="Sequences"]', { hasText: "1" }));
+  leaving.abort();
+  await request;
+  await page.close();
+});

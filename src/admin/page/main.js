@@ -1,7 +1,7 @@
 // Asks the gateway for its state every two seconds, and redraws.
 
 import { el, patch } from "./dom.js";
-import { cores, tenants } from "./gateway.js";
+import { cores, otherGateways, tenants } from "./gateway.js";
 import { pools } from "./pools.js";
 import { found, requests } from "./requests.js";
 
@@ -54,6 +54,8 @@ async function refresh() {
   patch(find("#notices"), notices);
   patch(find("#pools"), pools(status, trends));
   patch(find("#tenants"), tenants(status));
+  patch(find("#gateways"), otherGateways(status));
+  find("#gateways").toggleAttribute("hidden", status.other_gateways.length === 0);
   patch(find("#cores"), cores(status));
   if (!document.querySelector("#latest:focus-within, #latest [open]")) patch(find("#latest"), requests(latest));
 }

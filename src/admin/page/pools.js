@@ -68,8 +68,13 @@ function problems({ replicas, tokenizer }) {
 }
 
 /** @param {Replica} replica */
-function prefillMs({ ledger, prefill_us_per_token }) {
-  return (ledger.prefill_tokens * prefill_us_per_token) / 1000;
+function pendingPrefill({ ledger, other_gateways }) {
+  return ledger.prefill_tokens + other_gateways.prefill_tokens;
+}
+
+/** @param {Replica} replica */
+function prefillMs(replica) {
+  return (pendingPrefill(replica) * replica.prefill_us_per_token) / 1000;
 }
 
 /**
@@ -81,7 +86,7 @@ function bar(replica, headroom) {
   const element = el(replica.healthy ? "div.replica" : "div.replica.out", el("i"));
   const lines = [
     `${short(replica.name)}: ${condition(replica)}`,
-    `KV ${percent(kv)}, ${plural(replica.ledger.sequences, "sequence")}`,
+    `KV ${percent(kv)}, ${plural(replica.ledger.sequences + replica.other_gateways.sequences, "sequence")}`,
     `${millis(prefillMs(replica))} of prefill pending`,
   ];
   sized(element, { kv: kv ?? 0, ceiling: 1 - headroom, prefill: prefillMs(replica) / FULL_PREFILL_MS });
@@ -128,9 +133,10 @@ function replicaTable(replicas) {
     ["Against peers", ({ slowness }) => `${slowness.toFixed(1)} × as slow`],
     ["KV in use", ({ reported }) => meter(percent(reported?.kv_usage), reported?.kv_usage ?? null)],
     ["Sequences", ({ ledger }) => count(ledger.sequences)],
-    ["From others", ({ foreign_sequences }) => count(foreign_sequences)],
+    ["Other gateways'", ({ other_gateways }) => count(other_gateways.sequences)],
+    ["Past the gateways", ({ foreign_sequences }) => count(foreign_sequences)],
     ["Engine queue", ({ reported }) => count(reported?.waiting)],
-    ["Pending prefill", ({ ledger }) => plural(ledger.prefill_tokens, "token")],
+    ["Pending prefill", (replica) => plural(pendingPrefill(replica), "token")],
     ["Cache hits", ({ recent }) => meter(percent(recent.cache_hit_share), recent.cache_hit_share)],
     ["Adapters", ({ adapters }) => (adapters.length > 0 ? `${adapters.length}: ${adapters.join(", ")}` : "–"), "text"],
   ]);

@@ -29,6 +29,7 @@ interface Replica {
   ramp: number;
   problems: string[];
   ledger: Load;
+  other_gateways: Load;
   foreign_sequences: Figure;
   reported: { kv_usage: Figure; waiting: Figure } | null;
   prefill_us_per_token: number;
@@ -80,11 +81,18 @@ interface Shard {
   recent: { cpu_share: number; events_per_second: number; loop_delay_ms: Quantiles };
 }
 
+interface OtherGateway {
+  name: string;
+  is_understood: boolean;
+  pools: Record<string, { replicas: number; load: Load; has_waiters: boolean; is_overloaded: boolean }>;
+}
+
 interface Status {
   version: string;
   name: string | null;
   summary: { state: Verdict["state"]; text: string; troubles: string[] };
   shards: Shard[];
+  other_gateways: OtherGateway[];
   pools: Record<string, Pool>;
   tenants: Record<string, Tenant>;
   recent: { seconds: number; overhead_ms: Quantiles };

@@ -10,7 +10,7 @@ use super::facts::Facts;
 
 /// A cause is named if it accounts for this share of the misses.
 const TELLING_SHARE: f64 = 1.0 / 3.0;
-/// Load from elsewhere is named if it is this much more than other gateways' share.
+/// Load from elsewhere is named if it is this share of all.
 const FOREIGN_SHARE: f64 = 0.1;
 const MAX_NAMES: usize = 3;
 
@@ -58,8 +58,7 @@ fn behind(holdup: Holdup, facts: &Facts, Miss { ttft, is_out_of_reach }: Miss) -
     let are_engine_queues_short = gauges.engine_waiting < need.serving as f64;
     let would_do_if_all_worked = need.serving < facts.replicas && need.engines <= facts.replicas as f64;
     let is_delayed = ttft.is_some_and(|target| gauges.delay > target.as_secs_f64() / 2.0);
-    let foreign_share = gauges.foreign_sequences / (gauges.foreign_sequences + gauges.sequences).max(1.0);
-    let other_gateways_share = 1.0 - 1.0 / facts.gateways.max(1) as f64;
+    let foreign_share = gauges.foreign_sequences / gauges.all_sequences().max(1.0);
     match holdup {
         Holdup::Upload => Cause::Upload,
         Holdup::Gateway => Cause::Gateway,
@@ -75,7 +74,7 @@ fn behind(holdup: Holdup, facts: &Facts, Miss { ttft, is_out_of_reach }: Miss) -
         Holdup::Unexplained if are_engine_queues_short => Cause::Delay,
         _ if would_do_if_all_worked => Cause::SickReplica,
         _ if is_delayed && need.load_ratio() < 1.0 => Cause::Delay,
-        _ if foreign_share > other_gateways_share + FOREIGN_SHARE => Cause::Bypass,
+        _ if foreign_share > FOREIGN_SHARE => Cause::Bypass,
         _ => Cause::Overload,
     }
 }
@@ -102,9 +101,9 @@ impl Cause {
                     .to_owned()
             }
             Self::Bypass => format!(
-                "{:.0} of the {:.0} sequences on the replicas came by another way than this gateway.",
+                "{:.0} of the {:.0} sequences on the replicas came through no gateway that this one hears from.",
                 gauges.foreign_sequences,
-                gauges.foreign_sequences + gauges.sequences
+                gauges.all_sequences()
             ),
             Self::ColdCache => {
                 let mut text =

@@ -42,8 +42,6 @@ pub struct Facts {
     pub sick: Vec<String>,
     /// Each replica that was slow with its own requests, worst first.
     pub slow: Vec<String>,
-    /// The gateways that share the pool, as far as Redis tells.
-    pub gateways: u64,
 }
 
 impl Facts {
@@ -79,7 +77,6 @@ impl Facts {
             slow_replicas: engines.iter().filter(|(_, engine)| engine.engine().failings.is_slow()).count(),
             sick: worst_first(sick),
             slow: worst_first(slow),
-            gateways: running.tenants.quotas.status().map_or(1, |redis| redis.gateways),
             traffic,
         }
     }

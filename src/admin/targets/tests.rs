@@ -9,7 +9,7 @@ const INTERACTIVE: Tier = Tier { priority: 1, ttft: Some(Duration::from_secs(1))
 /// A minute of two replicas. Each tier has had 100 requests, of which some were late for a reason.
 fn facts(tiers: &[(&str, Option<Tier>, u64, Holdup)]) -> Facts {
     let need = Need { engines: 1.0, serving: 2 };
-    let mut facts = Facts { seconds: 60.0, headroom: 0.15, replicas: 2, gateways: 1, need, ..Facts::default() };
+    let mut facts = Facts { seconds: 60.0, headroom: 0.15, replicas: 2, need, ..Facts::default() };
     for &(name, tier, late, holdup) in tiers {
         facts.traffic.requests += 100;
         let stats = facts.traffic.tiers.entry(tier.map(|_| name.into())).or_default();
@@ -79,8 +79,8 @@ fn a_wait_behind_others_is_put_down_to_what_the_pool_shows() {
         facts.gauges.foreign_sequences = 10.0;
     }
     fn with_second_gateway(facts: &mut Facts) {
-        with_foreign(facts);
-        facts.gateways = 2;
+        facts.gauges.sequences = 10.0;
+        facts.gauges.other_gateways_sequences = 10.0;
     }
     fn with_slow_replica(facts: &mut Facts) {
         facts.slow = vec!["r".to_owned()];

@@ -16,6 +16,7 @@ use scheduler::engine::Role;
 
 use crate::config::Config;
 use crate::config::redis::RedisConfig;
+use crate::fleet::gossip::Stream;
 use crate::fleet::probe::Access;
 
 const REDIS_TIMEOUT: Duration = Duration::from_secs(5);
@@ -105,7 +106,14 @@ pub fn run(args: &Args) -> Result<()> {
                 replica::check_pool(&mut report, &config, name, pool, !args.no_inference).await;
             }
             if let Some(server) = &config.quota.redis {
-                report.print("Redis, for quotas", redis(server).await);
+                let mut findings = redis(server).await;
+                if findings.0.iter().all(|remark| remark.level == Level::Fine)
+                    && let Err(error) = Stream::of(&config.quota, server).check().await
+                {
+                    let problem = format_args!("gateways cannot share the fleet's load: {error:#}");
+                    findings.warning(problem, "allow the commands that docs/redis.md lists");
+                }
+                report.print("Redis, for quotas", findings);
             }
             if let Some(ship) = &config.usage.ship {
                 report.print("Redis, for shipping usage", redis(&ship.redis).await);

@@ -3,12 +3,13 @@
 mod spec;
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use futures_channel::{mpsc, oneshot};
 use scheduler::Time;
 use scheduler::adapters::Source;
 use scheduler::candidate::Candidate;
+use scheduler::engine::EngineKey;
 use scheduler::health::{Health, Probe, Verdict};
 use scheduler::loader::Loader;
 use shard::clock;
@@ -179,6 +180,7 @@ impl ReplicaState {
         }
         self.spec = spec;
         self.is_removed = false;
+        self.set_keys();
         self.set_adapter_slots();
         self.rebuild_endpoints();
     }
@@ -204,6 +206,7 @@ impl ReplicaState {
             && self.address != Some(address)
         {
             self.address = Some(address);
+            self.set_keys();
             self.rebuild_endpoints();
         }
         if !self.starts_gradually {
@@ -245,6 +248,7 @@ impl ReplicaState {
             self.handle_restart();
         }
         self.start_time = page.start_time;
+        self.set_keys();
         self.reported_slots = page.adapter_slots.or(self.reported_slots);
         self.set_adapter_slots();
         for name in &page.running_adapters {
@@ -274,6 +278,19 @@ impl ReplicaState {
         }
         self.engines = ranks.into_iter().map(|rank| EngineState::new(&self.name, rank, &self.spec.config)).collect();
         self.rebuild_endpoints();
+    }
+
+    /// In another fleet the same URL may be another process, and on loopback it is one of another host.
+    fn set_keys(&mut self) {
+        static BOOT_ID: LazyLock<String> =
+            LazyLock::new(|| std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default());
+        let is_loopback = self.address.is_some_and(|address| address.ip().is_loopback());
+        let host = if is_loopback { BOOT_ID.trim() } else { "" };
+        let start_ms = self.start_time.map_or(0, |seconds| (seconds * 1e3) as u64);
+        for EngineState { candidate, .. } in &mut self.engines {
+            let name = &candidate.engine.name;
+            candidate.key = EngineKey::of(&format!("{name}\n{}\n{host}\n{start_ms}", self.spec.model));
+        }
     }
 
     fn set_adapter_slots(&mut self) {
