@@ -1,6 +1,7 @@
 //! What the kernel knows of a running process: its CPU time, memory and descriptors.
 
 use std::fs;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -38,6 +39,15 @@ impl Process {
     pub fn descriptors(self) -> Result<usize> {
         let path = format!("/proc/{}/fd", self.0);
         Ok(fs::read_dir(&path).with_context(|| format!("cannot read {path}"))?.count())
+    }
+
+    /// The inodes of its sockets, as `/proc/net/tcp` gives them.
+    pub fn sockets(self) -> Result<Vec<String>> {
+        let path = format!("/proc/{}/fd", self.0);
+        let entries = fs::read_dir(&path).with_context(|| format!("cannot read {path}"))?;
+        let targets = entries.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
+        let inode = |target: PathBuf| Some(target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.to_owned());
+        Ok(targets.filter_map(inode).collect())
     }
 
     /// One that has ended and that nobody has waited for yet does not count.

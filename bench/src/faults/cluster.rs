@@ -1,4 +1,4 @@
-//! A gateway, its replicas and its Redis, and what can be done to them.
+//! Gateways, their replicas and their Redis, and what can be done to them.
 
 use std::thread;
 use std::time::Duration;
@@ -8,13 +8,14 @@ use fastrand::Rng;
 use host::process::Process;
 use loadgen::engine::Sickness;
 use rustix::process::Signal;
-use serde_json::Value;
+use serde_json::{Value, json};
 use toml::{Table, toml};
 
 use crate::rig::{self, ANY_PORT, Connection, GatewayProcess, Redis, Rig, SimProcess, tenant_keys};
 
 pub const TENANTS: u32 = 4;
 pub const REPLICAS: usize = 8;
+const DOOMED_STREAMS: usize = 4;
 /// Longer than a gateway waits for its successor, so that none is left running that we never heard of.
 const ORDER_TIMEOUT: Duration = Duration::from_secs(310);
 
@@ -36,6 +37,8 @@ pub enum Trouble {
     /// To a file in which one replica is missing, and the one that was missing is back.
     Reload,
     Upgrade,
+    /// One more gateway joins, opens some streams and is killed.
+    GatewayDies,
 }
 
 pub struct Cluster<'a> {
@@ -46,19 +49,22 @@ pub struct Cluster<'a> {
     /// A process for each.
     replicas: Vec<SimProcess>,
     pub redis: Redis,
+    /// The one that is reloaded, upgraded and weighed.
     pub gateway: GatewayProcess,
+    pub neighbours: Vec<GatewayProcess>,
     /// The gateway's process. After an upgrade it is no child of ours.
     pub serving: Process,
     pub replaced: Vec<Process>,
 }
 
 impl<'a> Cluster<'a> {
-    pub fn start(rig: &'a Rig, resume: bool, prefillers: usize) -> Result<Self> {
+    pub fn start(rig: &'a Rig, gateways: usize, resume: bool, prefillers: usize) -> Result<Self> {
         let replicas =
             (0..REPLICAS).map(|_| start_replica(rig, ANY_PORT, prefillers > 0)).collect::<Result<Vec<_>>>()?;
         let redis = Redis::start(rig, rig::free_port()?)?;
         let config = config(rig, &urls(&replicas), &urls(&replicas[..prefillers]), &redis, resume);
         let gateway = rig.gateway(&config)?;
+        let neighbours = (1..gateways).map(|_| rig.gateway(&config)).collect::<Result<_>>()?;
         Ok(Self {
             rig,
             resume,
@@ -67,6 +73,7 @@ impl<'a> Cluster<'a> {
             redis,
             serving: gateway.child.process(),
             gateway,
+            neighbours,
             replaced: Vec::new(),
         })
     }
@@ -88,6 +95,7 @@ impl<'a> Cluster<'a> {
             Trouble::RedisGone => self.redis.child.process().signal(Signal::KILL)?,
             Trouble::Reload => self.reload(rng.usize(..REPLICAS))?,
             Trouble::Upgrade => self.upgrade()?,
+            Trouble::GatewayDies => self.lose_a_gateway()?,
         }
         thread::sleep(outage);
         if matches!(trouble, Trouble::RedisGone) {
@@ -102,6 +110,10 @@ impl<'a> Cluster<'a> {
             Loss::Sick(_) => crate::rig::set_sickness(&self.replicas[victim].urls[0], None)?,
         }
         Ok(())
+    }
+
+    pub fn gateways(&self) -> impl Iterator<Item = &GatewayProcess> {
+        [&self.gateway].into_iter().chain(&self.neighbours)
     }
 
     pub fn replica_urls(&self) -> Vec<String> {
@@ -124,6 +136,28 @@ impl<'a> Cluster<'a> {
         self.gateway.write_config(&config(self.rig, &urls, prefillers, &self.redis, self.resume))?;
         self.instruct("/reload")?;
         Ok(())
+    }
+
+    /// It serves no tenant, so what it never records or settles is nobody's loss.
+    fn lose_a_gateway(&self) -> Result<()> {
+        let urls = self.replica_urls();
+        let mut config = config(self.rig, &urls, &urls[..self.prefillers], &self.redis, self.resume);
+        config.remove("tenants");
+        let mut doomed = self.rig.gateway(&config)?;
+        let messages = json!([{"role": "user", "content": "Hello"}]);
+        let body = json!({"model": rig::MODEL, "messages": messages, "max_tokens": 4_000, "stream": true});
+        let mut clients = Vec::new();
+        for _ in 0..DOOMED_STREAMS {
+            let mut client = Connection::open(rig::address(&doomed.url), ORDER_TIMEOUT)?;
+            client.send(rig::chat_request(0, "", &body.to_string()).as_bytes())?;
+            clients.push(client);
+        }
+        doomed.child.wait_until(|| {
+            let heard = self.gateway.status()?["other_gateways"].as_array().map_or(0, Vec::len);
+            ensure!(heard > self.neighbours.len(), "the gateway that has joined is not heard from");
+            Ok(())
+        })?;
+        doomed.child.process().signal(Signal::KILL)
     }
 
     fn upgrade(&mut self) -> Result<()> {

@@ -10,7 +10,7 @@ mod cluster;
 mod rest;
 mod traffic;
 
-use std::num::NonZeroU32;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -27,7 +27,8 @@ use crate::rig::{self, Rig};
 
 /// Calm between two faults, in which a replica that has come back gets requests again.
 const CALM: Duration = Duration::from_secs(1);
-const FIRST_ACT: [(Loss, Trouble); 4] = [
+const FIRST_ACT: [(Loss, Trouble); 5] = [
+    (Loss::Killed, Trouble::GatewayDies),
     (Loss::Killed, Trouble::RedisGone),
     (Loss::Killed, Trouble::Reload),
     (Loss::Frozen, Trouble::RedisGone),
@@ -51,6 +52,9 @@ pub struct Args {
     /// The megabytes by which the gateway may grow: in allocated bytes if it is a debug build, and otherwise in resident ones, which include some of what a pile-up behind a frozen replica took
     #[arg(long, value_name = "MB", default_value_t = 8)]
     max_growth: u32,
+    /// The gateways that share the requests and a Redis
+    #[arg(long, value_name = "N", default_value = "3")]
+    gateways: NonZeroUsize,
     /// Make two replicas prefill for the others, and lose one of each kind in turn
     #[arg(long)]
     split: bool,
@@ -86,8 +90,9 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn run_acts(args: &Args, rig: &Rig, resume: bool, rng: &mut Rng) -> Result<(Tally, Vec<String>)> {
-    let mut cluster = Cluster::start(rig, resume, if args.split { 2 } else { 0 })?;
-    let mut traffic = Traffic::new(rig, &cluster.gateway.url, args.rate, rng.u64(..), args.split);
+    let mut cluster = Cluster::start(rig, args.gateways.get(), resume, if args.split { 2 } else { 0 })?;
+    let urls = Vec::from_iter(cluster.gateways().map(|gateway| gateway.url.as_str()));
+    let mut traffic = Traffic::new(rig, &urls, args.rate, rng.u64(..), args.split);
     let half = args.requests.get().div_ceil(2) as usize;
     // What a gateway allocates once, it has allocated after this.
     traffic.send_during(half / 20, |_| Ok(()))?;
@@ -102,7 +107,10 @@ fn run_acts(args: &Args, rig: &Rig, resume: bool, rng: &mut Rng) -> Result<(Tall
     play(&mut cluster, &mut traffic, LAST_ACT.to_vec(), half / 5, rng)?;
     violations.extend(rest::leftovers(&cluster, at_first, args.max_growth)?);
 
-    let records = audit::read_journal(&cluster.gateway.journal_folder())?;
+    let mut records = Vec::new();
+    for gateway in cluster.gateways() {
+        records.extend(audit::read_journal(&gateway.journal_folder())?);
+    }
     violations.extend(audit::judge_requests(&traffic.endings, &records, resume, traffic.prompt_tokens));
     if args.split
         && let Some(violation) = audit::judge_splits(&records)

@@ -10,7 +10,7 @@ use host::process::Process;
 use redis::Commands;
 
 use super::cluster::{Cluster, REPLICAS, replica_rows};
-use crate::rig;
+use crate::rig::{self, GatewayProcess};
 
 /// Longer than the gateway keeps an idle connection to a replica.
 const REST: Duration = Duration::from_secs(6);
@@ -43,7 +43,7 @@ impl Footprint {
         // The poller may open or close a connection between the two counts, but not at every try.
         let mut counts = Vec::new();
         for _ in 0..3 {
-            let to_replicas = connections_to(&cluster.replica_urls())?;
+            let to_replicas = connections(process, &cluster.replica_urls())?;
             counts.push((process.descriptors()?.saturating_sub(to_replicas), to_replicas));
         }
         counts.sort_unstable();
@@ -83,15 +83,18 @@ impl fmt::Display for Footprint {
     }
 }
 
-/// Those that are established, on the whole host. Only the gateway connects to these.
-fn connections_to(urls: &[String]) -> Result<usize> {
+/// Those that are established from the process to any of `urls`.
+fn connections(process: Process, urls: &[String]) -> Result<usize> {
     const ESTABLISHED: &str = "01";
     let ports = urls.iter().map(|url| Ok(format!(":{:04X}", rig::address(url).parse::<SocketAddr>()?.port())));
     let ports = ports.collect::<Result<Vec<_>>>()?;
+    let sockets = process.sockets()?;
     let is_one = |line: &&str| {
-        let mut fields = line.split_whitespace().skip(2);
-        fields.next().is_some_and(|remote| ports.iter().any(|port| remote.ends_with(port)))
-            && fields.next() == Some(ESTABLISHED)
+        let [_, _, remote, state, _, _, _, _, _, inode, ..] = Vec::from_iter(line.split_whitespace())[..] else {
+            return false;
+        };
+        let is_to_replica = ports.iter().any(|port| remote.ends_with(port));
+        is_to_replica && state == ESTABLISHED && sockets.iter().any(|socket| socket == inode)
     };
     Ok(fs::read_to_string("/proc/net/tcp")?.lines().filter(is_one).count())
 }
@@ -102,6 +105,9 @@ pub fn leftovers(cluster: &Cluster, at_first: Footprint, max_growth_mb: u32) -> 
     loop {
         let footprint = Footprint::now(cluster)?;
         let mut held = still_held(cluster)?;
+        for gateway in cluster.gateways() {
+            held.extend(held_by(gateway, cluster.neighbours.len())?);
+        }
         let has_grown = footprint.has_outgrown(at_first, u64::from(max_growth_mb) * 1_000_000);
         if has_grown {
             held.push(format!("the gateway began with {at_first}, and ends with {footprint}"));
@@ -114,18 +120,32 @@ pub fn leftovers(cluster: &Cluster, at_first: Footprint, max_growth_mb: u32) -> 
     }
 }
 
-/// A figure that is missing from the status is not zero, and so is reported.
 fn still_held(cluster: &Cluster) -> Result<Vec<String>> {
-    let status = cluster.gateway.status()?;
+    let mut held = slots_in_redis(cluster.redis.port)?;
+    for row in replica_rows(&cluster.gateway.status()?) {
+        if row["role"] == "prefill" && has_leases(row["name"].as_str().unwrap_or_default()) {
+            held.push(format!("{} still holds a lease", row["name"]));
+        }
+    }
+    let lingering = cluster.replaced.iter().filter(|process| process.is_running());
+    held.extend(lingering.map(|process| format!("process {} was replaced, and has not ended", process.0)));
+    Ok(held)
+}
+
+/// A figure that is missing from the status is not zero, and so is reported.
+fn held_by(gateway: &GatewayProcess, other_gateways: usize) -> Result<Vec<String>> {
+    let status = gateway.status()?;
     let mut figures = vec![
         ("bytes buffered".to_owned(), &status["buffered_bytes"]),
         ("requests queued".to_owned(), &status["pools"]["main"]["waiting"]),
         ("records unwritten".to_owned(), &status["journal"]["waiting"]),
     ];
     for row in replica_rows(&status) {
-        let ledger = row["ledger"].as_object().context("a replica has no ledger")?;
-        figures
-            .extend(ledger.iter().map(|(name, figure)| (format!("{name} in the ledger of {}", row["name"]), figure)));
+        for part in ["ledger", "other_gateways"] {
+            for (name, figure) in row[part].as_object().context("a replica has no ledger")? {
+                figures.push((format!("{name} in `{part}` of {}", row["name"]), figure));
+            }
+        }
     }
     let tenants = status["tenants"].as_object().context("the status has no tenants")?;
     figures.extend(tenants.iter().map(|(name, tenant)| (format!("slots of {name}"), &tenant["in_flight"])));
@@ -136,11 +156,9 @@ fn still_held(cluster: &Cluster) -> Result<Vec<String>> {
         }
     }
 
-    held.extend(slots_in_redis(cluster.redis.port)?);
-    for row in replica_rows(&status) {
-        if row["role"] == "prefill" && has_leases(row["name"].as_str().unwrap_or_default()) {
-            held.push(format!("{} still holds a lease", row["name"]));
-        }
+    let heard = status["other_gateways"].as_array().map_or(0, Vec::len);
+    if heard != other_gateways {
+        held.push(format!("a gateway hears from {heard} others, and not from {other_gateways}"));
     }
     let is_back = status["redis"]["is_degraded"] == false;
     if !is_back {
@@ -148,8 +166,6 @@ fn still_held(cluster: &Cluster) -> Result<Vec<String>> {
     }
     let down = replica_rows(&status).filter(|row| row["healthy"] != true);
     held.extend(down.map(|row| format!("{} has not been readmitted", row["name"])));
-    let lingering = cluster.replaced.iter().filter(|process| process.is_running());
-    held.extend(lingering.map(|process| format!("process {} was replaced, and has not ended", process.0)));
     Ok(held)
 }
 

@@ -27,7 +27,8 @@ const LONG_ANSWER_TOKENS: u32 = 400;
 const LONG_ANSWERS_PER_SECOND: f64 = 4.0;
 
 pub struct Traffic {
-    address: String,
+    /// Of the gateways, which get the requests in turn.
+    addresses: Vec<String>,
     rate: f64,
     seed: u64,
     prompts: Vec<String>,
@@ -37,7 +38,7 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    pub fn new(rig: &Rig, url: &str, rate: f64, seed: u64, split: bool) -> Self {
+    pub fn new(rig: &Rig, urls: &[&str], rate: f64, seed: u64, split: bool) -> Self {
         let prompt_tokens = if split { SPLIT_PROMPT_TOKENS } else { PROMPT_TOKENS };
         let prompt = |content| {
             let mut text = String::new();
@@ -45,7 +46,8 @@ impl Traffic {
             text
         };
         let prompts = (0..PROMPTS).map(prompt).collect();
-        Self { address: rig::address(url).to_owned(), rate, seed, prompts, prompt_tokens, endings: Vec::new() }
+        let addresses = urls.iter().map(|url| rig::address(url).to_owned()).collect();
+        Self { addresses, rate, seed, prompts, prompt_tokens, endings: Vec::new() }
     }
 
     /// Sends until there have been `total` requests and `meanwhile` has returned. It is told whether
@@ -57,7 +59,7 @@ impl Traffic {
         let end = AtomicUsize::new(total);
         let is_over = AtomicBool::new(false);
         let client = || {
-            let mut connection = None;
+            let mut connections = Vec::from_iter(self.addresses.iter().map(|_| None));
             let mut endings = Vec::new();
             let take = |id: usize| (!is_over.load(Relaxed) || id < end.load(Relaxed)).then_some(id + 1);
             while let Ok(id) = next.fetch_update(Relaxed, Relaxed, take) {
@@ -65,7 +67,9 @@ impl Traffic {
                     Duration::from_secs_f64((id - first) as f64 / self.rate).saturating_sub(started.elapsed()),
                 );
                 let call = self.call(id);
-                endings.push((id, (call.purchase, client::call(&self.address, &mut connection, &call))));
+                let gateway = id % self.addresses.len();
+                let ending = client::call(&self.addresses[gateway], &mut connections[gateway], &call);
+                endings.push((id, (call.purchase, ending)));
             }
             endings
         };

@@ -8,6 +8,7 @@ mod ceiling;
 mod contender;
 mod feedback;
 mod finding;
+mod gateways;
 mod hang_up;
 mod install;
 mod plot;
@@ -63,7 +64,10 @@ pub struct Args {
     /// Requests a second in `routing`: 80% of the capacity that `study` finds
     #[arg(long, value_name = "RATE", default_value = "42.5", value_parser = parse_rate)]
     routing_rate: f64,
-    /// The timed part of `stalls`, `overload`, `sick` and `routing`. The last warms the caches for as long first
+    /// The share of one gateway's capacity in `study` that `gateways` offers
+    #[arg(long, value_name = "SHARE", default_value = "0.95", value_parser = parse_rate)]
+    gateways_load: f64,
+    /// The timed part of `stalls`, `overload`, `sick`, `routing` and `gateways`. The last two warm the caches for as long first
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_duration)]
     routing_duration: Duration,
     /// Where the peers are installed
@@ -100,6 +104,10 @@ enum Scenario {
     Poller,
     /// The share served in time by eight simulated engines
     Routing,
+    /// The same through one gateway and through three, on three workloads
+    Gateways,
+    /// What gossip costs three gateways, and what eight cost Redis
+    Gossip,
     /// A light load with long prompts on one simulated H200, with and without the gateway
     Stalls,
     /// Twice what that replica can serve, beside fixed caps on concurrency
@@ -126,6 +134,8 @@ impl Scenario {
             Self::Large => streams::large_prompts,
             Self::Poller => return Ok(vec![scale::poller(arena, 64, 10.0)?, scale::poller(arena, 640, 35.0)?]),
             Self::Routing => routing::run,
+            Self::Gateways => return gateways::routing(arena),
+            Self::Gossip => return Ok(vec![gateways::cost(arena, 3, 0.6)?, gateways::cost(arena, 8, 1.0)?]),
             Self::Stalls => feedback::stalls,
             Self::Overload => feedback::overload,
             Self::Sick => feedback::sick,

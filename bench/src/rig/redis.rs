@@ -22,6 +22,14 @@ impl Redis {
         Ok(Self { port, child })
     }
 
+    /// The bytes that it has read and written so far.
+    pub fn traffic(&self) -> Result<[u64; 2]> {
+        let mut connection = redis::Client::open(("127.0.0.1", self.port))?.get_connection()?;
+        let stats: redis::InfoDict = redis::cmd("INFO").arg("stats").query(&mut connection)?;
+        let count = |name| stats.get(name).with_context(|| format!("Redis does not tell its {name}"));
+        Ok([count("total_net_input_bytes")?, count("total_net_output_bytes")?])
+    }
+
     /// The gateway's `[quota]` table.
     pub fn table(&self) -> toml::Table {
         let url = format!("redis://127.0.0.1:{}", self.port);
