@@ -169,9 +169,12 @@ impl Ledger {
         }
     }
 
-    /// Seconds by which first tokens are late, on the gateway where they are latest.
+    /// Seconds by which first tokens are late, on the gateway where they are latest. If the engine has since done
+    /// somebody's prefill, another gateway's long wait is more likely the fault of its network.
     pub(crate) fn lateness(&self, now: Time) -> f64 {
-        self.own_lateness(now).max(self.others_lateness.load(Relaxed) as f64 / 1e3)
+        let since_progress = micros(now).saturating_sub(self.prefill_since.load(Relaxed)) as f64 / 1e6;
+        let others_lateness = self.others_lateness.load(Relaxed) as f64 / 1e3;
+        self.own_lateness(now).max(others_lateness.min(since_progress))
     }
 
     /// Seconds by which the first tokens that we await are late, on average.

@@ -15,7 +15,9 @@ pub(crate) struct Offers {
     /// The tokens that have lately been prefilled for each one that is counted so.
     prefill_ratio: Estimate,
     step_weight: AtomicU64,
+    /// In the present period, and in the last one. `i32::MAX` stands for none.
     lowest_priority: AtomicI32,
+    last_lowest_priority: AtomicI32,
 }
 
 /// Running totals, which may wrap.
@@ -54,6 +56,7 @@ impl Default for Offers {
             prefill_ratio: Estimate::new(0.5),
             step_weight: 0.into(),
             lowest_priority: i32::MAX.into(),
+            last_lowest_priority: i32::MAX.into(),
         }
     }
 }
@@ -88,9 +91,13 @@ impl Offers {
         offered.prompt_tokens as f64 * self.prefill_ratio.get()
     }
 
-    /// Among this gateway's requests since the last call.
-    pub fn take_lowest_priority(&self) -> Option<i32> {
-        let lowest = self.lowest_priority.swap(i32::MAX, Relaxed);
+    pub fn end_period(&self) {
+        self.last_lowest_priority.store(self.lowest_priority.swap(i32::MAX, Relaxed), Relaxed);
+    }
+
+    /// Among this gateway's requests in the last period.
+    pub fn lowest_priority(&self) -> Option<i32> {
+        let lowest = self.last_lowest_priority.load(Relaxed);
         (lowest != i32::MAX).then_some(lowest)
     }
 }

@@ -54,6 +54,8 @@ pub(crate) struct Pressure {
     pub waiting_work: u64,
     /// The highest priority that is in overload, by [`TargetSource`](crate::request::TargetSource).
     pub overloads: [Option<i32>; 2],
+    /// Among their last second's requests with targets.
+    pub lowest_priority: Option<i32>,
     pub strictest_ttft: Option<Duration>,
     pub strictest_tpot: Option<Duration>,
 }
@@ -90,6 +92,8 @@ pub(crate) struct Claim {
 pub(crate) struct Waiter {
     pub priority: i32,
     pub waited_ms: u32,
+    /// The engine whose room it waits for.
+    pub reserved: Option<EngineKey>,
 }
 
 /// A request that this gateway has sent to an engine.
@@ -192,6 +196,7 @@ impl Pressure {
         Self {
             waiting_work: self.waiting_work.saturating_add(other.waiting_work),
             overloads: std::array::from_fn(|source| self.overloads[source].max(other.overloads[source])),
+            lowest_priority: self.lowest_priority.into_iter().chain(other.lowest_priority).min(),
             strictest_ttft: stricter(self.strictest_ttft, other.strictest_ttft),
             strictest_tpot: stricter(self.strictest_tpot, other.strictest_tpot),
         }

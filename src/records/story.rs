@@ -5,7 +5,7 @@ use shard::reporting::record::Part;
 use super::line::{Count, Line, LineAttempt};
 
 /// What each value of `refused_by` means.
-const CHECKS: [(&str, &str); 18] = [
+const CHECKS: [(&str, &str); 20] = [
     ("tokens_per_second", "its token quota was used up (tokens_per_second)"),
     ("burst_tokens", "it needs more tokens than its quota ever holds (burst_tokens)"),
     ("max_in_flight", "it would have had too many sequences in flight (max_in_flight)"),
@@ -19,6 +19,8 @@ const CHECKS: [(&str, &str); 18] = [
     ("ttft", "no replica could have started it within the TTFT target"),
     ("tpot", "every replica's batch was at the TPOT target already"),
     ("detour", "the replica that had its prompt cached was full"),
+    ("saturated", "more requests would have got no more done on any replica"),
+    ("higher_tier", "requests of a higher tier were being refused"),
     ("queue", "the queue was full, or too long for its turn to come in time"),
     ("no_healthy_replica", "no replica was in rotation"),
     ("context_length_exceeded", "its prompt is too long for the model"),

@@ -307,6 +307,10 @@ impl Gossip {
 
     /// The one that has been in our pool for longest, if that is longer than we have.
     fn oldest_gateway(&self, now: Time) -> Option<SenderId> {
+        // Until every gateway has been heard, the oldest so far may be as new as we are.
+        if now < self.started + 2 * HEARTBEAT {
+            return None;
+        }
         let in_pool = self.gateways.iter().filter(|(_, gateway)| gateway.has_our_pool);
         let (&sender, oldest) = in_pool.max_by_key(|(_, gateway)| gateway.uptime)?;
         (oldest.uptime > now.saturating_sub(self.started)).then_some(sender)

@@ -218,9 +218,9 @@ fn a_better_claim_elsewhere_gets_the_room_that_our_own_request_leaves() {
 }
 
 #[test]
-fn room_that_a_better_claim_does_not_take_is_used() {
-    let [mut a, mut b] = pair(1);
-    let _running = b.place(large(0, 1, 10), ms(0));
+fn room_that_a_better_claim_does_not_wait_for_is_used() {
+    let [mut a, mut b] = pair(2);
+    let _running = [b.place(large(0, 1, 10), ms(0)), b.place(large(2, 1, 10), ms(0))];
     b.enqueue(large(1, 1, 10), ms(1));
     b.serve(ms(10));
     exchange(&mut a, &mut b, ms(10));
@@ -241,4 +241,28 @@ fn no_lower_tier_is_admitted_anywhere_while_a_higher_one_is_refused() {
     }
     exchange(&mut a, &mut b, ms(1_010));
     assert_eq!(b.serve(ms(1_010)).len(), 1);
+}
+
+#[test]
+fn small_requests_do_not_take_the_room_that_a_large_one_waits_for_on_another_gateway() {
+    let [mut a, mut b] = pair(1);
+    let _running = b.place(large(0, 1, 10), ms(0));
+    b.enqueue(large(1, 1, 10), ms(1));
+    b.serve(ms(10));
+    exchange(&mut a, &mut b, ms(10));
+    a.enqueue(request(0..100), ms(11));
+    assert!(a.serve(ms(11)).is_empty());
+    assert!(a.serve(ms(500)).is_empty());
+}
+
+#[test]
+fn a_higher_tiers_impatient_client_holds_no_lower_tier_back() {
+    let [mut a, mut b] = pair(1);
+    let _running = a.place(request(0..100), ms(0));
+    a.pool.overload(TargetSource::Timeout).set(10, ms(1_000), 0, None, ms(0));
+    exchange(&mut a, &mut b, ms(10));
+    for gateway in [&a, &b] {
+        let admission = admit(&gateway.pool, &gateway.fleet, &request(100..200), ms(20));
+        assert!(matches!(admission, Admission::Granted(_)));
+    }
 }

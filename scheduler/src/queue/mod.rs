@@ -31,6 +31,7 @@ use tenants::{Elsewhere, Standings, TenantRates};
 use crate::Time;
 use crate::attempt::GRACE;
 use crate::candidate::Candidate;
+use crate::engine::{EngineId, EngineKey};
 use crate::ledger::LONG_PREFILL_TOKENS;
 use crate::others::{Claim, Decisions, Waiter};
 use crate::request::{Class, Request};
@@ -87,6 +88,8 @@ struct Ticket<T> {
     obstacle: Option<Obstacle>,
     /// Since when the request could have gone, if it has left the room to another gateway.
     placeable_since: Option<Time>,
+    /// The engine that the ticket keeps from those behind it, on other gateways too.
+    reserved: Option<EngineKey>,
 }
 
 impl<T> Ticket<T> {
@@ -149,7 +152,9 @@ impl<T> Queue<T> {
             lane.growth[request.class().source as usize].note_ticket(now);
         }
         self.deadlines.insert((deadline, id));
-        self.tickets.insert(id, Ticket { request, payload, tokens, deadline, obstacle: None, placeable_since: None });
+        let ticket =
+            Ticket { request, payload, tokens, deadline, obstacle: None, placeable_since: None, reserved: None };
+        self.tickets.insert(id, ticket);
         if !waits_by_targets && least_wait / HOPELESS > deadline.saturating_sub(now) {
             self.refuse(id, now);
         }
@@ -204,9 +209,9 @@ impl<T> Queue<T> {
     }
 
     fn serve(&mut self, candidates: &[Candidate], max_blocked: usize, now: Time) {
-        let mut reserved = Vec::new();
+        let mut reserved = Vec::<EngineId>::new();
         let mut blocked = 0;
-        for key in self.lane_order() {
+        for key in self.lane_order(now) {
             let mut turns = self.lanes[&key].turns();
             while blocked < max_blocked
                 && let Some(id) = turns.next(&self.lanes[&key])
@@ -219,10 +224,12 @@ impl<T> Queue<T> {
                     blocked += 1;
                     continue;
                 }
+                let mut closed = self.reserved_elsewhere(id, candidates, now);
+                closed.extend(&reserved);
                 let ticket = self.tickets.get_mut(&id).expect("every ticket of a lane is in the queue");
                 let request = &ticket.request;
                 let class = request.class();
-                match router::place(&self.pool, candidates, request, &reserved, strictness, now) {
+                match router::place(&self.pool, candidates, request, &closed, strictness, now) {
                     Placement::Granted(grant) => {
                         self.grant(id, grant, now);
                         let has_shed = self.check_growth(class, now);
@@ -239,10 +246,12 @@ impl<T> Queue<T> {
                             continue;
                         }
                         blocked += 1;
+                        ticket.reserved = None;
                         if let Some(engine) = reserve
                             && ticket.may_reserve(now)
                         {
                             reserved.push(engine);
+                            ticket.reserved = candidates.iter().find(|it| it.engine.id == engine).map(|it| it.key);
                         }
                     }
                 }
@@ -252,6 +261,16 @@ impl<T> Queue<T> {
 
     fn standings(&self, now: Time) -> Standings<'_> {
         self.tenant_rates.with(&self.elsewhere, now)
+    }
+
+    /// The engines that better claims on other gateways are keeping.
+    fn reserved_elsewhere(&self, id: TicketId, candidates: &[Candidate], now: Time) -> Vec<EngineId> {
+        let standings = self.standings(now);
+        let mut engines = Vec::new();
+        for key in standings.ahead_of(&self.tickets[&id].request).filter_map(|waiter| waiter.reserved) {
+            engines.extend(candidates.iter().find(|it| it.key == key).map(|it| it.engine.id));
+        }
+        engines
     }
 
     /// Whether the ticket could go, but must give a better claim on another gateway its chance first.
@@ -264,7 +283,7 @@ impl<T> Queue<T> {
     ) -> bool {
         let Ticket { request, placeable_since, .. } = &self.tickets[&id];
         let has_given_chance = placeable_since.is_some_and(|since| now >= since + COURTESY);
-        if has_given_chance || !self.standings(now).is_outranked(request) {
+        if has_given_chance || self.standings(now).ahead_of(request).next().is_none() {
             return false;
         }
         let is_placeable = router::is_placeable(&self.pool, candidates, request, strictness, now);
@@ -275,10 +294,13 @@ impl<T> Queue<T> {
         is_placeable
     }
 
-    /// By priority, except that lanes which have been passed over too often go first.
-    fn lane_order(&self) -> Vec<Reverse<i32>> {
+    /// By priority, except that lanes which have been passed over too often go first. One that must yield to a
+    /// higher tier would only use up the poll.
+    fn lane_order(&self, now: Time) -> Vec<Reverse<i32>> {
+        let is_promoted =
+            |key: &Reverse<i32>| self.lanes[key].passed_over >= MAX_PASSED_OVER && !self.pool.refuses_above(key.0, now);
         let mut keys = Vec::from_iter(self.lanes.keys().copied());
-        keys.sort_unstable_by_key(|key| (self.lanes[key].passed_over < MAX_PASSED_OVER, *key));
+        keys.sort_by_cached_key(|key| (!is_promoted(key), *key));
         keys
     }
 
@@ -346,6 +368,10 @@ impl<T> Queue<T> {
     fn shed(&mut self, id: TicketId, now: Time) {
         let request = &self.tickets[&id].request;
         let Class { priority, source } = request.class();
+        // Such a refusal is the higher tier's doing. If it counted, it would keep that tier's overload going.
+        if self.pool.refuses_above(priority, now) {
+            return self.refuse(id, now);
+        }
         let overload = self.pool.overload(source);
         overload.note_refusal();
         let Decisions { grants, refusals } = self.pool.decisions();
@@ -415,9 +441,9 @@ impl<T> Queue<T> {
         }
         let mut claims = Vec::<Claim>::new();
         for id in self.lanes.values().flat_map(Lane::heads).take(MAX_CLAIMS) {
-            let request = &self.tickets[&id].request;
+            let Ticket { ref request, reserved, .. } = self.tickets[&id];
             let waited_ms = now.saturating_sub(request.since).as_millis().try_into().unwrap_or(u32::MAX);
-            let waiter = Waiter { priority: request.tier.priority, waited_ms };
+            let waiter = Waiter { priority: request.tier.priority, waited_ms, reserved };
             if claims.iter().all(|claim| claim.tenant != request.tenant) {
                 claims.push(self.tenant_rates.claim(request.tenant, Some(waiter), now));
             }

@@ -110,9 +110,9 @@ impl Standings<'_> {
         heavy.any(|other| self.brought(other) > limit)
     }
 
-    /// Whether a request waits on another gateway that one queue for all would try before this one.
-    pub fn is_outranked(&self, request: &Request) -> bool {
-        self.elsewhere.0.iter().any(|claim| self.goes_before(claim, request))
+    /// The requests on other gateways that one queue for all would try before this one.
+    pub fn ahead_of(&self, request: &Request) -> impl Iterator<Item = Waiter> {
+        self.elsewhere.0.iter().filter(|claim| self.goes_before(claim, request)).filter_map(|claim| claim.waiter)
     }
 
     fn goes_before(&self, claim: &Claim, request: &Request) -> bool {

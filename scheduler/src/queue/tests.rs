@@ -2,7 +2,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use super::*;
 use crate::candidate::Candidate;
-use crate::request::{MAX_WAIT, TenantId, Tier};
+use crate::request::{MAX_WAIT, TargetSource, TenantId, Tier};
 use crate::router::{Admission, admit};
 use crate::testing::*;
 
@@ -54,6 +54,31 @@ fn tiers_go_in_order_and_tenants_take_turns_by_tokens() {
         full.push("small", 5, 2, 400);
     }
     assert_eq!(full.drain(), ["large", "small", "small", "small", "large", "small", "large", "low"]);
+}
+
+#[test]
+fn a_low_tier_that_must_yield_does_not_keep_a_higher_one_from_its_turn() {
+    let mut full = Full::new(1_000);
+    full.holder = None;
+    full.holder = Some(granted(&full.queue.pool, &full.fleet, &request(500_000..500_100)));
+    full.queue.pool.overload(TargetSource::Tier).set(5, ms(60_000), 0, None, ms(0));
+    for _ in 0..2 * MAX_BLOCKED {
+        full.push("low", 0, 1, 10);
+    }
+    for round in 0..2 * u64::from(MAX_PASSED_OVER) {
+        full.push("high", 5, 2, 10);
+        assert_eq!(full.poll(RETRY * round as u32), (vec!["high"], vec![]));
+    }
+}
+
+#[test]
+fn refusing_a_tier_that_must_yield_does_not_prolong_the_overload() {
+    let mut full = Full::new(100);
+    full.queue.pool.overload(TargetSource::Tier).set(5, ms(1_000), 0, None, ms(0));
+    let tier = Tier { ttft: Some(ms(400)), tpot: Some(ms(50)), ..Tier::default() };
+    full.queue.handle_ticket(Request { tier, ..request(0..100) }, "low", ms(0));
+    assert_eq!(full.poll(ms(1)), (vec![], vec!["low"]));
+    assert_eq!(full.queue.pool.decisions().refusals, [0, 0]);
 }
 
 #[test]

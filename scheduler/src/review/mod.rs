@@ -230,7 +230,10 @@ impl Review {
                 candidate.rotation = Rotation::Ejected;
                 peers.retain(|&peer| peer != id);
                 self.forget_outcomes(|tag, _| tag.engine == id);
-            } else if was_ejected_elsewhere && candidate.rotation == Rotation::In {
+            } else if was_ejected_elsewhere
+                && candidate.rotation == Rotation::In
+                && peers.iter().any(|&peer| peer != id)
+            {
                 // The fault may lie with that gateway or its network, so our own tests decide.
                 tracked.ejection.begin_trial(now);
                 candidate.rotation = Rotation::Trial;

@@ -48,7 +48,8 @@ impl Surge {
         let totals = pool.traffic.offers.totals().plus(pool.others.picture().totals.offers);
         let offered = totals.since(self.totals);
         self.totals = totals;
-        let lowest_priority = pool.traffic.offers.take_lowest_priority();
+        pool.traffic.offers.end_period();
+        let lowest_priority = pool.own_pressure(now).plus(pool.others.pressure()).lowest_priority;
         let prefill = pool.traffic.offers.prefill_tokens(offered) * speed.prefill_per_token;
         let asked = prefill + offered.step_weight as f64 * speed.step_per_weight;
         // The stricter the target, the more steps an engine must make, and each reads the weights once.

@@ -10,6 +10,8 @@ pub(super) struct Choice<'a> {
     pub forecast: Forecast,
     pub obstacle: Option<Obstacle>,
     pub cost: f64,
+    /// The part of the cost that only keeps gateways from choosing the same engine.
+    pub collision_cost: f64,
     /// The prefill runs on another engine, and the forecast covers both.
     pub is_split: bool,
 }
@@ -65,7 +67,12 @@ pub struct Considered {
 
 impl<'a> Choice<'a> {
     pub fn new(candidate: &'a Candidate, forecast: Forecast) -> Self {
-        Self { candidate, forecast, obstacle: None, cost: 0.0, is_split: false }
+        Self { candidate, forecast, obstacle: None, cost: 0.0, collision_cost: 0.0, is_split: false }
+    }
+
+    /// What the engine would cost with no other gateway choosing.
+    pub fn own_cost(&self) -> f64 {
+        self.cost - self.collision_cost
     }
 
     pub fn by_cost(a: &&Self, b: &&Self) -> Ordering {
@@ -73,7 +80,7 @@ impl<'a> Choice<'a> {
     }
 
     pub fn explain(&self, best: &Self) -> Considered {
-        let &Self { candidate, forecast, obstacle, cost, is_split } = self;
+        let &Self { candidate, forecast, obstacle, cost, is_split, .. } = self;
         Considered {
             engine: candidate.engine.name.clone(),
             chosen: std::ptr::eq(self, best),

@@ -62,7 +62,7 @@ pub(super) fn price(choices: &mut [Choice], question: &Question, survey: &Survey
     let avoids_collisions = avoids_collisions(choices, question);
     let copies = Copies::of(choices, question, survey);
     let gathering = Gathering::of(choices, survey);
-    for (index, Choice { candidate, forecast, cost, .. }) in choices.iter_mut().enumerate() {
+    for (index, Choice { candidate, forecast, cost, collision_cost, .. }) in choices.iter_mut().enumerate() {
         let ramp = candidate.ramp(question.now);
         let is_preferred = index == preferred;
         let lost_ties = 2 * i32::from(!candidate.is_local) + i32::from(!is_preferred);
@@ -72,6 +72,7 @@ pub(super) fn price(choices: &mut [Choice], question: &Question, survey: &Survey
         *cost *= CLOSE.powi(lost_ties);
         if avoids_collisions && (forecast.backlog > BRIEF_BACKLOG || candidate.engine.ledger.was_last_used_elsewhere())
         {
+            *collision_cost = COLLISION;
             *cost += COLLISION;
         }
         // A second for each failure is enough to outweigh a cached prefix.
@@ -104,6 +105,9 @@ fn herding(forecast: &Forecast, survey: &Survey, ramp: f64) -> f64 {
 /// Whether other gateways are choosing too, and no cache or adapter ties the request to an engine.
 fn avoids_collisions(choices: &[Choice], question: &Question) -> bool {
     if !question.pool.others.are_listening() || question.request.adapter.is_some() {
+        return false;
+    }
+    if choices.iter().all(|choice| choice.candidate.engine.ledger.others_load().sequences == 0) {
         return false;
     }
     let hits = || choices.iter().map(|choice| choice.forecast.added.cached_tokens);

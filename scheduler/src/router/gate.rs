@@ -84,10 +84,10 @@ fn is_saturated(forecast: &Forecast) -> bool {
 /// Closes the engines that cost far more than one that is only full for the moment.
 fn find_detours(choices: &mut [Choice]) {
     let is_full = |choice: &&Choice| matches!(choice.obstacle, Some(Obstacle::Tpot | Obstacle::KvRoom));
-    let Some(full) = choices.iter().filter(is_full).min_by(Choice::by_cost) else { return };
-    let limit = full.cost + MAX_DETOUR;
+    let Some(least) = choices.iter().filter(is_full).map(Choice::own_cost).min_by(f64::total_cmp) else { return };
+    let limit = least + MAX_DETOUR;
     for choice in choices {
-        if choice.obstacle.is_none() && choice.cost > limit && choice.forecast.sequences() > 0.0 {
+        if choice.obstacle.is_none() && choice.own_cost() > limit && choice.forecast.sequences() > 0.0 {
             choice.obstacle = Some(Obstacle::Detour);
         }
     }
@@ -122,7 +122,7 @@ impl Gate {
             brief_wait: strictest_ttft.map_or(f64::INFINITY, |target| BRIEF * target.as_secs_f64()),
             ttft_margin: if is_overload { overload.ttft_margin() } else { 1.0 },
             takes_long_prefill: !(is_overload && overload.has_just_refused(pool.attempts())),
-            yields_to_higher_tier: pool.refuses_above(request.tier.priority, now),
+            yields_to_higher_tier: !request.is_retry && pool.refuses_above(request.tier.priority, now),
         }
     }
 
@@ -130,14 +130,14 @@ impl Gate {
         if forecast.sequences() == 0.0 {
             return None;
         }
-        if self.yields_to_higher_tier {
-            return Some(Obstacle::HigherTier);
-        }
         if forecast.kv_usage.is_some_and(|usage| usage > self.max_kv_usage) {
             return Some(Obstacle::KvRoom);
         }
         if forecast.adapter == Some(Residency::Full) {
             return Some(Obstacle::AdapterSlot);
+        }
+        if self.yields_to_higher_tier {
+            return Some(Obstacle::HigherTier);
         }
         if self.strictness == Strictness::LastChance {
             let is_stuck = forecast.overdue > GRACE.as_secs_f64();

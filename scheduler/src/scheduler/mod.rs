@@ -190,6 +190,7 @@ impl Scheduler {
         Pressure {
             waiting_work: self.waiters.work(),
             overloads: self.overloads.each_ref().map(|overload| overload.priority(now)),
+            lowest_priority: self.traffic.offers.lowest_priority(),
             strictest_ttft: self.strictest_ttft.including(None, now),
             strictest_tpot: self.strictest_tpot.including(None, now),
         }
@@ -227,10 +228,11 @@ impl Scheduler {
         self.others.pressure().overloads[source as usize] >= Some(priority)
     }
 
-    /// Whether any gateway is refusing requests of a higher priority.
+    /// Whether any gateway is refusing requests of a higher priority. One client's timeout holds nobody else back.
     pub(crate) fn refuses_above(&self, priority: i32, now: Time) -> bool {
-        let own = self.overloads.each_ref().map(|overload| overload.priority(now));
-        own.into_iter().chain(self.others.pressure().overloads).any(|refused| refused > Some(priority))
+        let own = self.overload(TargetSource::Tier).priority(now);
+        let elsewhere = self.others.pressure().overloads[TargetSource::Tier as usize];
+        own.max(elsewhere) > Some(priority)
     }
 
     pub(crate) fn overload(&self, source: TargetSource) -> &Overload {

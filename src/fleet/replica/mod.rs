@@ -286,10 +286,14 @@ impl ReplicaState {
             LazyLock::new(|| std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default());
         let is_loopback = self.address.is_some_and(|address| address.ip().is_loopback());
         let host = if is_loopback { BOOT_ID.trim() } else { "" };
-        let start_ms = self.start_time.map_or(0, |seconds| (seconds * 1e3) as u64);
+        let process = match (self.start_time, self.address) {
+            (Some(seconds), _) => ((seconds * 1e3) as u64).to_string(),
+            (None, Some(address)) => address.to_string(),
+            (None, None) => String::new(),
+        };
         for EngineState { candidate, .. } in &mut self.engines {
             let name = &candidate.engine.name;
-            candidate.key = EngineKey::of(&format!("{name}\n{}\n{host}\n{start_ms}", self.spec.model));
+            candidate.key = EngineKey::of(&format!("{name}\n{}\n{host}\n{process}", self.spec.model));
         }
     }
 
