@@ -59,10 +59,10 @@ test("an idle gateway claims nothing", async () => {
 test("each pool is held to its targets, and a miss has a reason", async () => {
   assert.equal(await chat(gateway.url, "quick", { authorization: "Bearer patient" }), 200);
   assert.equal(await chat(gateway.url, "sluggish", { authorization: "Bearer plain" }), 200);
-  assert.match(await pool("slow").locator(".tpot.missed").innerText(), /under 50 ms · default/);
+  assert.match(await pool("slow").locator(".target.tpot.missed").innerText(), /under 50 ms · default/);
   assert.match(await pool("slow").locator(".why", { hasText: "TPOT:" }).innerText(), /have no tier/);
   assert.match(await pool("slow").locator(".why", { hasText: "Cost:" }).innerText(), /takes 30864 output tokens/);
-  assert.match(await pool("fast").locator(".tpot.met").innerText(), /patient/);
+  assert.match(await pool("fast").locator(".target.tpot.met").innerText(), /patient/);
   assert.match(await page.title(), /targets missed, in 1 of 3 pools/);
 });
 

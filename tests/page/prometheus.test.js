@@ -11,7 +11,7 @@ const read = (path) => readFileSync(new URL(`../../${path}`, import.meta.url), "
 
 const rig = new Rig();
 after(() => rig.stop());
-// Redis need not answer for its metrics to be there, and nothing listens on this socket.
+await rig.start(["redis-server", "--port", "0", "--unixsocket", "redis", "--save", ""], /(ready) to accept/i, 1);
 const gateway = await rig.serve(`
 state = 'state'
 [pools.'a "pool"']
