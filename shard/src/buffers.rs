@@ -138,6 +138,18 @@ impl Buffer {
         self.bytes.try_reserve_exact(capacity - self.bytes.len()).map_err(|_| Overflow::NoRoom)
     }
 
+    pub fn filled_bytes(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// The bytes so far, with room after them for at least one more, to be read into where they lie.
+    pub fn with_room(&mut self) -> Result<&mut Vec<u8>, Overflow> {
+        if self.spare()? == 0 {
+            self.grow(self.bytes.len() + 1)?;
+        }
+        Ok(&mut self.bytes)
+    }
+
     /// The bytes that fit before the buffer must grow again.
     pub fn spare(&self) -> Result<usize, Overflow> {
         match self.overflow {

@@ -362,6 +362,8 @@ fn services(page: &mut Exposition, running: &Running) {
     }
     page.begin_gauge("buffered_bytes", "Request bodies and unstreamed answers in memory.");
     page.sample(&[], running.gateway.buffered.used());
+    page.begin_gauge("remembered_bytes", "What is kept of conversations, so that they are not tokenized again.");
+    page.sample(&[], shard::prompt::remembered_bytes());
 }
 
 fn shards(page: &mut Exposition, admin: &Admin, reports: &[Stats]) {

@@ -6,6 +6,6 @@ mod families;
 mod hidden;
 mod hub;
 mod loading;
+mod memory;
 mod real_model;
-mod stand_ins;
 mod toy;

@@ -7,7 +7,7 @@ use shard::prompt::{self, Form, Measured, Prompt, Settings, Tokenizer};
 use shard::wire::json::Object;
 use tempfile::TempDir;
 
-pub const SETTINGS: Settings = Settings { root: 7, media_tokens: 500, max_tokens: usize::MAX };
+pub const SETTINGS: Settings = Settings { root: 7, media_tokens: 500, max_tokens: usize::MAX, hurry: None };
 
 /// The ids of `<s>` and `</s>`. A byte's id is its value, and merged tokens follow these two.
 pub const START: u32 = 256;

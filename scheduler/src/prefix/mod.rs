@@ -272,6 +272,11 @@ impl PrefixMap {
 
     /// The [`Bucket::bytes`] of the group with which `hashes` begin.
     fn bytes_of(&self, hashes: &[BlockHash]) -> u64 {
+        if self.stride == 1
+            && let Some(group) = hashes.first_chunk::<GROUP_BLOCKS>()
+        {
+            return u64::from_le_bytes(group.map(byte));
+        }
         let block = |offset: usize| hashes.get((offset + 1) * self.stride - 1).map_or(0, |&hash| byte(hash));
         u64::from_le_bytes(std::array::from_fn(block))
     }

@@ -1,9 +1,5 @@
 //! The `uuid`s that a client gives its media. vLLM keys a cache that all tenants share by them.
 
-use std::sync::LazyLock;
-
-use memchr::memmem::Finder;
-
 use crate::wire::json::{Json, Object};
 
 /// Every field that can hold content parts.
@@ -23,20 +19,12 @@ const FIELDS: [&str; 11] = [
 
 /// Passes on the value of each `uuid`, which lies in the body.
 pub fn find<'a>(body: &Object<'a>, found: &mut impl FnMut(Json<'a>)) {
-    if !may_have_uuid(body.text().as_bytes()) {
+    if !body.may_have_uuid {
         return;
     }
     for field in FIELDS {
         find_in(body.get(field), 2, found);
     }
-}
-
-/// Spares most bodies the walk. An escaped `u`, `i` or `d` starts with `\u006` or `\u007`.
-fn may_have_uuid(text: &[u8]) -> bool {
-    static PLAIN: LazyLock<Finder> = LazyLock::new(|| Finder::new(r#""uuid""#));
-    static ESCAPE: LazyLock<Finder> = LazyLock::new(|| Finder::new(r"\u00"));
-    let is_letter = |start: usize| matches!(text.get(start + ESCAPE.needle().len()), Some(b'6' | b'7'));
-    PLAIN.find(text).is_some() || ESCAPE.find_iter(text).any(is_letter)
 }
 
 /// `holder` is something with parts, or up to `lists` levels of lists of such things.

@@ -58,11 +58,11 @@ impl TokenCache {
         Some(())
     }
 
-    pub fn key_of(&self, scope: u64, text: &str) -> u128 {
+    fn key_of(&self, scope: u64, text: &str) -> u128 {
         xxh3_128_with_secret(text.as_bytes(), &self.secret) ^ u128::from(scope)
     }
 
-    pub fn get(&mut self, key: u128) -> Option<&[u32]> {
+    fn get(&mut self, key: u128) -> Option<&[u32]> {
         let entry = self.find(key)?;
         if self.age_of(entry) <= self.ring.len() / 2 {
             return Some(self.ids_of(entry));
@@ -92,7 +92,7 @@ impl TokenCache {
         &self.ring[start..start + entry.length]
     }
 
-    pub fn insert(&mut self, key: u128, ids: &[u32]) {
+    fn insert(&mut self, key: u128, ids: &[u32]) {
         let capacity = self.ring.len();
         let length = ids.len();
         if length > capacity / MAX_SHARE {

@@ -27,9 +27,11 @@ pub fn read<'a>(body: &Object<'a>) -> Result<Conversation<'a>, Fallback> {
         return Err(Fallback::Unrenderable);
     }
     let conversation = Conversation {
-        messages: messages.pick_each(MESSAGE_FIELDS).map(|(_, fields)| message(fields)).collect::<Result<_, _>>()?,
-        tools: if tools.is_array() { Some(read_tools(tools)) } else { None },
-        tools_json: tools,
+        messages: body
+            .pick_each(messages, MESSAGE_FIELDS)
+            .map(|(_, fields)| message(body, fields))
+            .collect::<Result<_, _>>()?,
+        tools: if tools.is_array() { Some(read_tools(body, tools)) } else { None },
         documents: body.get("documents"),
         template_options: body.get("chat_template_kwargs"),
         reasoning_effort: body.get("reasoning_effort"),
@@ -41,10 +43,10 @@ pub fn read<'a>(body: &Object<'a>) -> Result<Conversation<'a>, Fallback> {
     if has_unknown { Err(Fallback::Unrenderable) } else { Ok(conversation) }
 }
 
-fn message(fields: [Json; MESSAGE_FIELDS.len()]) -> Result<ChatMessage, Fallback> {
+fn message<'a>(body: &Object<'a>, fields: [Json<'a>; MESSAGE_FIELDS.len()]) -> Result<ChatMessage<'a>, Fallback> {
     let [role, content, calls, reasoning, old_reasoning, call_id, tools, name, task, refusal] = fields;
     let role = role.word().ok_or(Fallback::Unrenderable)?;
-    let mut message = ChatMessage::new(role, parts(content)?);
+    let mut message = ChatMessage::new(role, parts(body, content)?);
     match &*message.role {
         "assistant" => {
             let reasoning = reasoning.or(old_reasoning);
@@ -57,7 +59,7 @@ fn message(fields: [Json; MESSAGE_FIELDS.len()]) -> Result<ChatMessage, Fallback
             if refusal.is_string() && (message.parts.is_empty() || content.is("")) {
                 message.parts = vec![Part::Text(refusal)];
             }
-            message.calls = calls.items().map(tool_call).collect();
+            message.calls = body.pick_each(calls, ["id", "function"]).map(|(_, call)| tool_call(body, call)).collect();
         }
         "tool" if !call_id.is_null() => message.fields.push(("tool_call_id", call_id)),
         "developer" => message.fields.push(("tools", tools)),
@@ -73,11 +75,13 @@ fn message(fields: [Json; MESSAGE_FIELDS.len()]) -> Result<ChatMessage, Fallback
 }
 
 /// A message's content: nothing, a text or a list of parts.
-pub fn parts(content: Json) -> Result<Vec<Part>, Fallback> {
+pub fn parts<'a>(body: &Object<'a>, content: Json<'a>) -> Result<Vec<Part<'a>>, Fallback> {
     if content.is_null() {
         Ok(Vec::new())
+    } else if content.is_string() {
+        Ok(vec![Part::Text(content)])
     } else if content.is_array() {
-        content.pick_each(PART_FIELDS).map(|(given, fields)| part(given, fields)).collect()
+        body.pick_each(content, PART_FIELDS).map(|(given, fields)| part(given, fields)).collect()
     } else {
         Ok(vec![part(content, content.pick(PART_FIELDS))?])
     }
@@ -107,10 +111,10 @@ fn part<'a>(given: Json<'a>, fields: [Json<'a>; PART_FIELDS.len()]) -> Result<Pa
     Ok(Part::Unknown(given))
 }
 
-fn read_tools(list: Json) -> Vec<Tool> {
+fn read_tools<'a>(body: &Object<'a>, list: Json<'a>) -> Vec<Tool<'a>> {
     let mut tools = Vec::new();
-    for (_, [function, deferred]) in list.pick_each(["function", "defer_loading"]) {
-        let mut tool = Tool::read(function, "parameters");
+    for (_, [function, deferred]) in body.pick_each(list, ["function", "defer_loading"]) {
+        let mut tool = Tool::read(body, function, "parameters");
         tool.function_deferred = tool.function_deferred.or(deferred);
         tool.tool_deferred = deferred;
         tools.push(tool);
@@ -118,8 +122,7 @@ fn read_tools(list: Json) -> Vec<Tool> {
     tools
 }
 
-fn tool_call(given: Json) -> ToolCall {
-    let [id, function] = given.pick(["id", "function"]);
-    let [name, arguments] = function.pick(["name", "arguments"]);
+fn tool_call<'a>(body: &Object<'a>, [id, function]: [Json<'a>; 2]) -> ToolCall<'a> {
+    let [name, arguments] = body.pick(function, ["name", "arguments"]);
     ToolCall { id, name: name.into(), arguments, is_freeform: false }
 }

@@ -5,7 +5,7 @@
 
 use std::borrow::Cow;
 
-use crate::wire::json::Json;
+use crate::wire::json::{Json, Object};
 
 /// Stands for the words that a template puts round each message and tool.
 const FRAME: Part = Part::Text(Json(r#"{"role":,"content":}"#));
@@ -14,8 +14,6 @@ const FRAME: Part = Part::Text(Json(r#"{"role":,"content":}"#));
 pub struct Conversation<'a> {
     pub messages: Vec<ChatMessage<'a>>,
     pub tools: Option<Vec<Tool<'a>>>,
-    /// The field that `tools` was read from, if there was just one.
-    pub tools_json: Json<'a>,
     pub documents: Json<'a>,
     pub template_options: Json<'a>,
     pub reasoning_effort: Json<'a>,
@@ -25,7 +23,7 @@ pub struct Conversation<'a> {
     pub adds_special_tokens: bool,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default, Hash)]
 pub struct ChatMessage<'a> {
     pub role: Cow<'a, str>,
     pub parts: Vec<Part<'a>>,
@@ -37,7 +35,7 @@ pub struct ChatMessage<'a> {
     pub fields: Vec<(&'static str, Json<'a>)>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 pub enum Part<'a> {
     Text(Json<'a>),
     /// Something that we cannot reproduce. It stands as its JSON, so the turns before it keep their hashes.
@@ -46,7 +44,7 @@ pub enum Part<'a> {
     File(Json<'a>),
 }
 
-#[derive(Default)]
+#[derive(Default, Hash)]
 pub struct Tool<'a> {
     pub name: ToolName<'a>,
     pub description: Json<'a>,
@@ -60,7 +58,7 @@ pub struct Tool<'a> {
     pub tool_deferred: Json<'a>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default, Hash)]
 pub struct ToolCall<'a> {
     pub id: Json<'a>,
     pub name: ToolName<'a>,
@@ -70,7 +68,7 @@ pub struct ToolCall<'a> {
     pub is_freeform: bool,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Hash)]
 pub struct ToolName<'a> {
     pub namespace: Json<'a>,
     pub own: Json<'a>,
@@ -90,6 +88,13 @@ impl<'a> Part<'a> {
         }
     }
 
+    fn text_bytes(self) -> usize {
+        match self {
+            Self::Text(Json::NULL) | Self::File(_) => 0,
+            Self::Text(Json(text)) | Self::Unknown(Json(text)) => text.len(),
+        }
+    }
+
     pub fn file(self) -> Option<Json<'a>> {
         match self {
             Self::File(file) => Some(file),
@@ -100,9 +105,9 @@ impl<'a> Part<'a> {
 
 impl<'a> Tool<'a> {
     /// With the fields that every dialect keeps beside a function's name.
-    pub fn read(function: Json<'a>, parameters: &str) -> Self {
+    pub fn read(body: &Object<'a>, function: Json<'a>, parameters: &str) -> Self {
         let [name, description, parameters, strict, deferred] =
-            function.pick(["name", "description", parameters, "strict", "defer_loading"]);
+            body.pick(function, ["name", "description", parameters, "strict", "defer_loading"]);
         Self {
             name: name.into(),
             description,
@@ -129,6 +134,14 @@ impl<'a> ChatMessage<'a> {
         Self { fields: vec![("tool_call_id", call_id)], ..Self::new("tool", parts) }
     }
 
+    pub fn is_system(&self) -> bool {
+        matches!(&*self.role, "system" | "developer")
+    }
+
+    pub fn text_bytes(&self) -> usize {
+        self.contents().map(Part::text_bytes).sum()
+    }
+
     fn contents(&self) -> impl Iterator<Item = Part<'_>> {
         let opening = [FRAME, Part::Text(Json(&self.role))];
         let reasoning = self.reasoning.iter().flatten().copied();
@@ -146,19 +159,21 @@ impl<'a> Conversation<'a> {
 
     /// All that can reach the prompt, in about the order that templates give it.
     pub fn contents(&self) -> impl Iterator<Item = Part<'_>> {
-        let options = [self.template_options, self.reasoning_effort, self.documents].map(Part::Text);
-        let tools = self.tools.iter().flatten().flat_map(Tool::contents);
         let messages = self.messages.iter().flat_map(ChatMessage::contents);
-        let all = options.into_iter().chain(tools).chain(messages);
-        all.filter(|part| !matches!(part, Part::Text(Json::NULL)))
+        self.contents_before_messages().chain(messages).filter(|part| !matches!(part, Part::Text(Json::NULL)))
+    }
+
+    fn contents_before_messages(&self) -> impl Iterator<Item = Part<'_>> {
+        let options = [self.template_options, self.reasoning_effort, self.documents].map(Part::Text);
+        options.into_iter().chain(self.tools.iter().flatten().flat_map(Tool::contents))
+    }
+
+    pub fn bytes_before_messages(&self) -> usize {
+        self.contents_before_messages().map(Part::text_bytes).sum()
     }
 
     pub fn text_bytes(&self) -> usize {
-        let bytes_of = |part| match part {
-            Part::Text(Json(text)) | Part::Unknown(Json(text)) => text.len(),
-            Part::File(_) => 0,
-        };
-        self.contents().map(bytes_of).sum()
+        self.bytes_before_messages() + self.messages.iter().map(ChatMessage::text_bytes).sum::<usize>()
     }
 
     /// About how many JSON values are written inside the strings of past calls.

@@ -17,12 +17,6 @@ use super::turns::give_way;
 
 /// For each thread that tokenizes. With its index, the cache takes 10 MiB.
 const CACHE_TOKENS: usize = 2 << 20;
-/// Shorter segments cost no more to tokenize than to look up and store.
-const MIN_CACHED_BYTES: usize = 64;
-
-/// A noncharacter, which starts every [stand-in](super::stand_ins).
-pub const STAND_IN_MARK: &str = "\u{fdd0}";
-
 /// The most that is tokenized at once. The worst text takes 15 ms and a few megabytes for it.
 const TURN_BYTES: usize = 64 << 10;
 
@@ -61,16 +55,15 @@ pub struct Encoder {
 #[derive(Clone, Copy)]
 pub struct CachedEncoder<'a> {
     pub encoder: &'a Encoder,
-    scope: u64,
+    pub scope: u64,
 }
 
 impl CachedEncoder<'_> {
     /// Appends the text's ids, segment by segment and through this thread's cache. Between two turns the work
-    /// stops if there are over `max_tokens`. A segment with a stand-in can only be looked up.
+    /// stops if there are over `max_tokens`.
     pub async fn encode(
         &self,
         text: &str,
-        has_stand_ins: bool,
         adds_special_tokens: bool,
         max_tokens: usize,
         ids: &mut Vec<u32>,
@@ -92,11 +85,7 @@ impl CachedEncoder<'_> {
                 turn_bytes = piece.len();
                 give_way().await;
             }
-            if has_stand_ins && piece.contains(STAND_IN_MARK) {
-                self.look_up(piece, ids)?;
-            } else {
-                self.encode_piece(piece, &mut scratch, ids).ok_or(Fallback::Unrenderable)?;
-            }
+            self.encode_piece(piece, &mut scratch, ids).ok_or(Fallback::Unrenderable)?;
         }
         if adds_special_tokens {
             ids.extend(frame.suffix.iter().map(|(token, _)| token.id()));
@@ -104,35 +93,9 @@ impl CachedEncoder<'_> {
         Ok(())
     }
 
-    fn look_up(&self, piece: &str, ids: &mut Vec<u32>) -> Result<(), Halt> {
-        CACHE.with_borrow_mut(|cache| {
-            let key = cache.key_of(self.scope, piece);
-            let Some(stored) = cache.get(key) else { return Err(Halt::Forgotten(piece.to_owned())) };
-            ids.extend_from_slice(stored);
-            Ok(())
-        })
-    }
-
     fn encode_piece(&self, piece: &str, scratch: &mut Vec<PipelineToken>, ids: &mut Vec<u32>) -> Option<()> {
-        let mut encode = |ids: &mut Vec<u32>| self.encoder.append_ids(piece, scratch, ids);
-        if piece.len() < MIN_CACHED_BYTES {
-            return encode(ids);
-        }
+        let encode = |ids: &mut Vec<u32>| self.encoder.append_ids(piece, scratch, ids);
         CACHE.with_borrow_mut(|cache| cache.append_ids(self.scope, piece, ids, encode))
-    }
-
-    /// What this thread's cache knows a text by.
-    pub fn key_of(&self, text: &str) -> u128 {
-        CACHE.with_borrow(|cache| cache.key_of(self.scope, text))
-    }
-
-    pub fn store(&self, key: u128, ids: &[u32]) {
-        CACHE.with_borrow_mut(|cache| cache.insert(key, ids));
-    }
-
-    /// Two numbers that were stored in place of ids.
-    pub fn note_at(&self, key: u128) -> Option<[u32; 2]> {
-        CACHE.with_borrow_mut(|cache| cache.get(key)?.try_into().ok())
     }
 }
 
@@ -170,12 +133,6 @@ impl Encoder {
     /// `root` is that of the prompt's blocks.
     pub fn cached_under(&self, root: BlockHash) -> CachedEncoder<'_> {
         CachedEncoder { encoder: self, scope: self.serial ^ root }
-    }
-
-    /// Whether the text has no special token.
-    pub fn is_one_segment(&self, text: &str) -> bool {
-        let mut pieces = SpecialSegmentIterator::new(text, self.pipeline.get_added_vocabulary(), false, false);
-        pieces.all(|piece| matches!(piece, Segment::Text { .. }))
     }
 
     /// Cuts a long segment into pieces of at most one turn.

@@ -235,7 +235,7 @@ mod tests {
     use crate::buffers::{BufferedBytes, Share};
     use crate::prompt::{finish, measure};
 
-    const SETTINGS: Settings = Settings { root: 7, media_tokens: 800, max_tokens: usize::MAX };
+    const SETTINGS: Settings = Settings { root: 7, media_tokens: 800, max_tokens: usize::MAX, hurry: None };
 
     fn estimated(form: Form, body: Value) -> Measured {
         let body = body.to_string();

@@ -5,9 +5,10 @@ use std::panic::AssertUnwindSafe;
 use futures_util::FutureExt;
 
 use super::conversation::{Conversation, Part};
+use super::recall::Recall;
 use super::render::render;
 use super::size::{Fallback, Halt, Measured, Settings, TooLong, Truncation, asks_for_truncation, flag};
-use super::stand_ins::StandIns;
+use super::template::Template;
 use super::tokenizer::Tokenizer;
 use super::turns::give_way;
 use super::{chat, estimate, messages, responses};
@@ -43,7 +44,7 @@ pub async fn measure(
         Ok(Ok(measured)) => measured,
         Ok(Err(Halt::TooLong)) => return Err(TooLong),
         Ok(Err(Halt::Estimate(why))) => estimate::of_body(form, body, settings, why),
-        Ok(Err(Halt::Forgotten(_))) | Err(_) => estimate::of_body(form, body, settings, Fallback::Unrenderable),
+        Err(_) => estimate::of_body(form, body, settings, Fallback::Unrenderable),
     };
     let kept_bytes = measured.prompts.iter().map(|prompt| size_of_val(prompt) + size_of_val(&prompt.hashes[..])).sum();
     share.resize(kept_bytes);
@@ -83,7 +84,7 @@ impl Measuring<'_> {
             _ => chat::read(body)?,
         };
         let truncation = if form == Form::Chat { Truncation::of(body) } else { Truncation::NONE };
-        match self.conversation(&conversation, form, truncation).await {
+        match self.conversation(&conversation, truncation).await {
             Err(Halt::Estimate(why)) if form != Form::Chat => {
                 Ok(estimate::of_conversation(&conversation, self.settings, why))
             }
@@ -94,7 +95,6 @@ impl Measuring<'_> {
     async fn conversation(
         &mut self,
         conversation: &Conversation<'_>,
-        form: Form,
         truncation: Truncation,
     ) -> Result<Measured, Halt> {
         let tokenizer = self.tokenizer?;
@@ -104,42 +104,58 @@ impl Measuring<'_> {
             // An estimate cannot show that a prompt is too long.
             settings.max_tokens = usize::MAX;
         }
+        let template = tokenizer.template_for(conversation)?;
+        let is_plain = truncation == Truncation::NONE && !conversation.continues && !conversation.adds_special_tokens;
+        if fallback.is_none() && is_plain && template.takes_excerpts {
+            let recall = Recall::new(conversation, template, tokenizer.encoder.cached_under(settings.root), settings);
+            return self.recalled(conversation, template, recall).await;
+        }
+        if let Some(why) = settings.hurry {
+            return Err(why.into());
+        }
+        let text = self.render(template, conversation, settings)?;
+        let ids = tokenizer.conversation_ids(conversation, &text, settings).await?;
+        Ok(Measured { prompts: vec![truncation.prompt(&ids, settings.root)], fallback })
+    }
+
+    async fn recalled(
+        &mut self,
+        conversation: &Conversation<'_>,
+        template: &Template,
+        mut recall: Recall<'_>,
+    ) -> Result<Measured, Halt> {
+        if let Some(why) = self.settings.hurry {
+            let prompt = recall.estimate().ok_or(why)?;
+            return Ok(Measured { prompts: vec![prompt], fallback: Some(why) });
+        }
+        let mut continuation = None;
+        if let Some(excerpt) = recall.excerpt() {
+            self.reserve_for(&excerpt, self.settings)?;
+            continuation = recall.render(&excerpt);
+        }
+        let prompt = match continuation {
+            Some(continuation) => recall.finish(continuation.new_text()).await?,
+            None => recall.finish(&self.render(template, conversation, self.settings)?).await?,
+        };
+        Ok(Measured { prompts: vec![prompt], fallback: None })
+    }
+
+    fn render(&mut self, template: &Template, conversation: &Conversation, settings: Settings) -> Result<String, Halt> {
+        self.reserve_for(conversation, settings)?;
+        let text = render(template, conversation).ok_or(Fallback::Unrenderable)?;
+        // A template may have written several times what it was given.
+        self.reserve_scratch(|| SCRATCH_PER_TEXT_BYTE * text.len().saturating_sub(conversation.text_bytes()))?;
+        Ok(text)
+    }
+
+    /// Counts the memory that rendering and tokenizing a conversation will take.
+    fn reserve_for(&mut self, conversation: &Conversation, settings: Settings) -> Result<(), Halt> {
         let scratch_bytes = || {
             SCRATCH_PER_TEXT_BYTE * conversation.text_bytes() + SCRATCH_PER_VALUE * conversation.values_in_arguments()
         };
-        if let Err(why) = self.reserve_scratch(scratch_bytes) {
-            let least_bytes = conversation.parts().filter_map(Part::text).map(Json::least_bytes).sum();
-            return Err(tokenizer.judge_unread(least_bytes, settings, why));
-        }
-        let template = tokenizer.template_for(conversation)?;
-        let encoder = tokenizer.encoder.cached_under(settings.root);
-        let render = |stand_ins: &StandIns| render(template, conversation, stand_ins);
-        let mut stand_ins = match fallback {
-            None => StandIns::find(encoder, conversation, form),
-            Some(_) => StandIns::default(),
-        };
-        // The second time round, there are no stand-ins.
-        let (text, ids) = loop {
-            let has_stand_ins = stand_ins.are_in_use();
-            let Some(text) = render(&stand_ins) else {
-                if !has_stand_ins {
-                    return Err(Fallback::Unrenderable.into());
-                }
-                stand_ins.forget(encoder, "");
-                continue;
-            };
-            // A template may have written several times what it was given.
-            self.reserve_scratch(|| SCRATCH_PER_TEXT_BYTE * text.len().saturating_sub(conversation.text_bytes()))?;
-            match tokenizer.conversation_ids(conversation, &text, has_stand_ins, settings).await {
-                Err(Halt::Forgotten(segment)) => stand_ins.forget(encoder, &segment),
-                Err(halt) => return Err(halt),
-                Ok(ids) => break (text, ids),
-            }
-        };
-        let messages = conversation.messages.len();
-        // Learning fails only if the cache has moved on meanwhile, which the next request will find.
-        let _ = stand_ins.learn(encoder, &text, messages, &render, |text| template.is_blind_to(text)).await;
-        Ok(Measured { prompts: vec![truncation.prompt(&ids, settings.root)], fallback })
+        let Err(why) = self.reserve_scratch(scratch_bytes) else { return Ok(()) };
+        let least_bytes = conversation.parts().filter_map(Part::text).map(Json::least_bytes).sum();
+        Err(self.tokenizer?.judge_unread(least_bytes, settings, why))
     }
 
     /// A text, token ids, or a list of either. Ids need no tokenizer.
@@ -159,9 +175,12 @@ impl Measuring<'_> {
                 ids = serde_json::from_str(prompt.0).map_err(|_| why)?;
             } else {
                 let tokenizer = self.tokenizer?;
+                if let Some(why) = settings.hurry {
+                    return Err(why.into());
+                }
                 let text = prompt.string().ok_or(Fallback::Unrenderable)?;
                 let encoder = tokenizer.encoder.cached_under(settings.root);
-                encoder.encode(&text, false, adds_special_tokens, settings.max_tokens, &mut ids).await?;
+                encoder.encode(&text, adds_special_tokens, settings.max_tokens, &mut ids).await?;
             }
             measured.prompts.push(truncation.prompt(&ids, settings.root));
             give_way().await;

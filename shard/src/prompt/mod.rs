@@ -9,17 +9,20 @@ mod chat;
 mod conversation;
 mod encoder;
 mod estimate;
+mod excerpt;
 mod family;
+mod fields;
 mod measure;
 mod media;
+mod memory;
 mod messages;
 mod patterns;
 mod python;
+mod recall;
 mod recording;
 mod render;
 mod responses;
 mod size;
-mod stand_ins;
 mod template;
 mod tokenizer;
 mod turns;
@@ -32,3 +35,8 @@ pub use self::size::{Fallback, Measured, Settings, TooLong};
 pub use self::tokenizer::{FILES, LoadError, Tokenizer};
 pub use self::turns::{finish, give_way};
 pub use crate::api::route::Form;
+
+/// The memory that the known starts of conversations take.
+pub fn remembered_bytes() -> usize {
+    std::sync::LazyLock::get(&memory::MEMORY).map_or(0, memory::Memory::bytes)
+}

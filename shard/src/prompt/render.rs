@@ -8,7 +8,7 @@ use minijinja::value::ValueKind;
 use minijinja::{Value, context};
 
 use super::conversation::{ChatMessage, Conversation, Part, Tool, ToolCall, ToolName};
-use super::stand_ins::StandIns;
+use super::fields::map;
 use super::template::{InputSize, Template};
 use crate::vllm::BILLING_LINE;
 use crate::wire::json::Json;
@@ -18,9 +18,9 @@ const CONTINUE_HERE: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 /// Stands in the text for each image, sound or video.
 pub const MEDIA_MARK: &str = "\u{fffc}media\u{fffc}";
 
-pub fn render(template: &Template, conversation: &Conversation, stand_ins: &StandIns) -> Option<String> {
+pub fn render(template: &Template, conversation: &Conversation) -> Option<String> {
     let mut messages: Vec<UnescapedMessage> =
-        conversation.messages.iter().map(|message| UnescapedMessage::of(message, stand_ins)).collect::<Option<_>>()?;
+        conversation.messages.iter().map(UnescapedMessage::of).collect::<Option<_>>()?;
     if !template.knows_developer_role && messages.iter().any(|message| message.role == "developer") {
         messages = with_one_system_message(messages);
     }
@@ -31,7 +31,7 @@ pub fn render(template: &Template, conversation: &Conversation, stand_ins: &Stan
     }
     let messages = messages.into_iter().map(|message| message.into_value(template.takes_parts)).collect();
     let size = InputSize { bytes: conversation.text_bytes(), messages: conversation.messages.len() };
-    let mut text = template.render(variables(conversation, messages, stand_ins)?, size)?;
+    let mut text = template.render(variables(conversation, messages)?, size)?;
     if conversation.continues {
         cut_where_continued(&mut text)?;
     }
@@ -50,10 +50,10 @@ fn cut_where_continued(text: &mut String) -> Option<()> {
 }
 
 /// Of two variables with one name, the later wins.
-fn variables(conversation: &Conversation, messages: Value, stand_ins: &StandIns) -> Option<Value> {
+fn variables(conversation: &Conversation, messages: Value) -> Option<Value> {
     let effort = conversation.reasoning_effort;
-    let mut variables: Vec<(Cow<str>, Value)> = Vec::with_capacity(8);
-    variables.push(("tools".into(), declared_tools(conversation, stand_ins)?));
+    let mut variables: Vec<(Cow<'static, str>, Value)> = Vec::with_capacity(8);
+    variables.push(("tools".into(), declared_tools(conversation)?));
     variables.push(("documents".into(), ().into()));
     if effort.is_string() {
         variables.push(("enable_thinking".into(), Value::from(!effort.is("none"))));
@@ -61,7 +61,7 @@ fn variables(conversation: &Conversation, messages: Value, stand_ins: &StandIns)
     for (name, option) in conversation.template_options.members() {
         // vLLM takes these two values for unset, so they hide no tools.
         if !option.is_null() && !option.is("auto") {
-            variables.push((name, value(option)?));
+            variables.push((name.into_owned().into(), value(option)?));
         }
     }
     if !effort.is_null() {
@@ -72,24 +72,11 @@ fn variables(conversation: &Conversation, messages: Value, stand_ins: &StandIns)
     }
     variables.push(("add_generation_prompt".into(), conversation.adds_generation_prompt.into()));
     variables.push(("messages".into(), messages));
-    Some(Value::from_pairs(variables))
+    Some(map(variables))
 }
 
-/// A stand-in for the tools is one tool, with the stand-in for its name.
-fn declared_tools(conversation: &Conversation, stand_ins: &StandIns) -> Option<Value> {
+fn declared_tools(conversation: &Conversation) -> Option<Value> {
     let Some(tools) = &conversation.tools else { return Some(().into()) };
-    if !tools.is_empty()
-        && let Some(stand_in) = stand_ins.of(conversation.tools_json)
-    {
-        let name = format!("\"{stand_in}\"");
-        let tool = Tool {
-            name: Json(&name).into(),
-            description: Json("\"\""),
-            parameters: Json(r#"{"type":"object","properties":{}}"#),
-            ..Tool::default()
-        };
-        return Some(Value::from(vec![declared_tool(&tool)?]));
-    }
     tools.iter().map(declared_tool).collect()
 }
 
@@ -100,9 +87,9 @@ struct UnescapedMessage<'a> {
 }
 
 impl<'a> UnescapedMessage<'a> {
-    fn of(message: &'a ChatMessage, stand_ins: &StandIns) -> Option<Self> {
+    fn of(message: &'a ChatMessage) -> Option<Self> {
         let ChatMessage { role, parts, joint, calls, reasoning, fields: others } = message;
-        let mut texts: Vec<Value> = parts.iter().map(|part| text_of(*part, stand_ins)).collect::<Option<_>>()?;
+        let mut texts: Vec<Value> = parts.iter().map(|part| text_of(*part)).collect::<Option<_>>()?;
         if let Some(joint) = joint {
             texts = vec![joined(&texts, joint, |_| true)];
         }
@@ -130,16 +117,14 @@ impl<'a> UnescapedMessage<'a> {
         } else {
             joined(&self.texts, "\n", has_text)
         };
-        Value::from_pairs([("role", self.role.into()), ("content", content)].into_iter().chain(self.fields))
+        let fields = [("role", self.role.into()), ("content", content)].into_iter().chain(self.fields);
+        map(fields.map(|(name, value)| (name.into(), value)).collect())
     }
 }
 
-fn text_of(part: Part, stand_ins: &StandIns) -> Option<Value> {
+fn text_of(part: Part) -> Option<Value> {
     match part {
-        Part::Text(text) => match stand_ins.of(text) {
-            Some(stand_in) => Some(stand_in.into()),
-            None => text.string().map(Value::from),
-        },
+        Part::Text(text) => text.string().map(Value::from),
         Part::Unknown(Json(json)) => Some(json.into()),
         Part::File(_) => Some(MEDIA_MARK.into()),
     }

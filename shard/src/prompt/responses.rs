@@ -29,16 +29,16 @@ pub fn read<'a>(body: &Object<'a>) -> Result<Conversation<'a>, Fallback> {
     if !input.is_array() {
         messages.push(ChatMessage::new("user", [Part::Text(input)]));
     }
-    let mut declared = Vec::from_iter(tools.items());
+    let mut declared = Vec::from_iter(body.items(tools));
     let own_tools = declared.len();
     let mut continues = false;
-    for (item, [kind, added]) in input.pick_each(["type", "tools"]) {
+    for (item, [kind, added]) in body.pick_each(input, ["type", "tools"]) {
         // vLLM moves these into `tools`, where a later definition replaces an earlier one.
         if kind.is("additional_tools") || kind.is("tool_search_output") {
             declared.extend(added.items());
         }
         if !kind.is("additional_tools") {
-            continues = add_item(&mut messages, item)?;
+            continues = add_item(body, &mut messages, item)?;
         }
     }
     let has_added_tools = declared.len() > own_tools;
@@ -47,8 +47,11 @@ pub fn read<'a>(body: &Object<'a>) -> Result<Conversation<'a>, Fallback> {
     }
     Ok(Conversation {
         messages,
-        tools: if declared.is_empty() { None } else { Some(declared.into_iter().flat_map(functions).collect()) },
-        tools_json: if has_added_tools { Json::NULL } else { tools },
+        tools: if declared.is_empty() {
+            None
+        } else {
+            Some(declared.into_iter().flat_map(|tool| functions(body, tool)).collect())
+        },
         template_options: body.get("chat_template_kwargs"),
         reasoning_effort: body.get("reasoning").at("effort"),
         continues,
@@ -78,19 +81,20 @@ fn latest(declared: Vec<Json>) -> Vec<Json> {
 }
 
 /// Says whether the item is unfinished.
-fn add_item<'a>(messages: &mut Vec<ChatMessage<'a>>, item: Json<'a>) -> Result<bool, Fallback> {
-    let [kind, role, status, content, id, name] = item.pick(["type", "role", "status", "content", "call_id", "name"]);
+fn add_item<'a>(body: &Object<'a>, messages: &mut Vec<ChatMessage<'a>>, item: Json<'a>) -> Result<bool, Fallback> {
+    let [kind, role, status, content, id, name] =
+        body.pick(item, ["type", "role", "status", "content", "call_id", "name"]);
     let kind = kind.word();
     match (kind.as_deref(), role.word()) {
         (Some(kind @ ("function_call" | "custom_tool_call")), _) => {
             let is_freeform = kind == "custom_tool_call";
             let arguments_field = if is_freeform { "input" } else { "arguments" };
-            let [namespace, arguments] = item.pick(["namespace", arguments_field]);
+            let [namespace, arguments] = body.pick(item, ["namespace", arguments_field]);
             let name = if is_freeform { name.into() } else { within(namespace, name) };
             assistant(messages, |_| true).calls.push(ToolCall { id, name, arguments, is_freeform });
         }
         (Some("function_call_output" | "custom_tool_call_output"), _) => {
-            messages.push(ChatMessage::tool_result(id, chat::parts(item.at("output"))?));
+            messages.push(ChatMessage::tool_result(id, chat::parts(body, body.pick(item, ["output"])[0])?));
         }
         (Some("reasoning"), _) => {
             let text = content.first().at("text").or(item.at("summary").first().at("text"));
@@ -98,11 +102,11 @@ fn add_item<'a>(messages: &mut Vec<ChatMessage<'a>>, item: Json<'a>) -> Result<b
         }
         (_, Some(role)) => {
             if role == "assistant"
-                && let Some(text) = first_text(content)
+                && let Some(text) = first_text(body, content)
             {
                 assistant(messages, |last| last.parts.is_empty()).parts.push(Part::Text(text));
             } else {
-                messages.push(ChatMessage::new(role, chat::parts(content)?));
+                messages.push(ChatMessage::new(role, chat::parts(body, content)?));
             }
         }
         _ => messages.push(ChatMessage::new("user", [Part::Unknown(item)])),
@@ -112,11 +116,11 @@ fn add_item<'a>(messages: &mut Vec<ChatMessage<'a>>, item: Json<'a>) -> Result<b
 }
 
 /// vLLM reads only the first part of an assistant's message.
-fn first_text(content: Json) -> Option<Json> {
+fn first_text<'a>(body: &Object<'a>, content: Json<'a>) -> Option<Json<'a>> {
     if content.is_string() {
         return Some(content);
     }
-    let [text, refusal] = content.first().pick(["text", "refusal"]);
+    let (_, [text, refusal]) = body.pick_each(content, ["text", "refusal"]).next()?;
     let text = text.or(refusal);
     text.is_string().then_some(text)
 }
@@ -134,13 +138,13 @@ fn assistant<'a, 'b>(
 }
 
 /// The functions that the model is shown for a tool. Built-in tools have none.
-fn functions(given: Json) -> Vec<Tool> {
-    let tool = Tool::read(given, "parameters");
+fn functions<'a>(body: &Object<'a>, given: Json<'a>) -> Vec<Tool<'a>> {
+    let tool = Tool::read(body, given, "parameters");
     let read_member = |given| {
-        let member = Tool::read(given, "parameters");
+        let member = Tool::read(body, given, "parameters");
         Tool { name: within(tool.name.own, member.name.own), ..member }
     };
-    match given.at("type").word().as_deref() {
+    match body.pick(given, ["type"])[0].word().as_deref() {
         Some("function") => vec![tool],
         Some("namespace") => {
             let members = given.at("tools").items();

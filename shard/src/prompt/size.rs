@@ -15,6 +15,8 @@ pub struct Settings {
     pub media_tokens: u32,
     /// A longer prompt cannot be served, so it is not worth tokenizing to its end.
     pub max_tokens: usize,
+    /// With this cause, text that is not known is estimated.
+    pub hurry: Option<Fallback>,
 }
 
 #[derive(Clone, PartialEq, Debug)]
@@ -59,6 +61,8 @@ pub enum Fallback {
     Media,
     /// The request waited too long for a worker, or the buffer limit left no room for the work.
     WorkersBusy,
+    /// The shard had more to do than it could keep up with.
+    Behind,
     /// The work would take more memory than any one prompt may have.
     TooLarge,
     /// Queries and documents, which each kind of model joins in a way that we cannot see.
@@ -66,8 +70,15 @@ pub enum Fallback {
 }
 
 impl Fallback {
-    pub const ALL: [Self; 6] =
-        [Self::NoTokenizer, Self::Unrenderable, Self::Media, Self::WorkersBusy, Self::TooLarge, Self::Pairs];
+    pub const ALL: [Self; 7] = [
+        Self::NoTokenizer,
+        Self::Unrenderable,
+        Self::Media,
+        Self::WorkersBusy,
+        Self::Behind,
+        Self::TooLarge,
+        Self::Pairs,
+    ];
 
     /// The value of a metric's label.
     pub fn name(self) -> &'static str {
@@ -76,6 +87,7 @@ impl Fallback {
             Self::Unrenderable => "unrenderable",
             Self::Media => "media",
             Self::WorkersBusy => "workers_busy",
+            Self::Behind => "behind",
             Self::TooLarge => "too_large",
             Self::Pairs => "pairs",
         }
@@ -86,8 +98,6 @@ impl Fallback {
 #[derive(Debug)]
 pub enum Halt {
     Estimate(Fallback),
-    /// The cache has no ids for this segment, which holds a stand-in.
-    Forgotten(String),
     TooLong,
 }
 
@@ -98,7 +108,7 @@ impl From<Fallback> for Halt {
 }
 
 /// A request's `truncate_prompt_tokens` and `truncation_side`.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Truncation {
     max_tokens: usize,
     keeps_head: bool,

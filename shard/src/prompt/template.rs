@@ -1,7 +1,5 @@
 //! A chat template, run as Transformers runs it and within bounds of time and output.
 
-use std::collections::BTreeSet;
-
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, Error, Value, context};
 
@@ -34,8 +32,9 @@ pub struct Template {
     pub knows_developer_role: bool,
     /// Whether the template refuses a system message that is not the first.
     pub needs_system_first: bool,
-    /// What the template may look for inside a message, such as `</think`.
-    tags: Vec<String>,
+    /// Whether it can be given [excerpts](super::excerpt). False until that has been probed.
+    pub takes_excerpts: bool,
+    source: String,
 }
 
 impl Template {
@@ -57,7 +56,8 @@ impl Template {
             takes_parts: false,
             needs_system_first: false,
             knows_developer_role,
-            tags: tags_in(&source),
+            takes_excerpts: false,
+            source,
         };
         template.takes_parts = template.unpacks_parts();
         template.needs_system_first = template.refuses_late_system();
@@ -75,9 +75,10 @@ impl Template {
         output.into_string()
     }
 
-    /// Whether the text holds nothing that the template could act on.
-    pub fn is_blind_to(&self, text: &str) -> bool {
-        !self.tags.iter().any(|tag| text.contains(tag))
+    /// Whether the text starts with a tag, such as `<tool_response>`, that the template has too.
+    pub fn knows_tag_at_start_of(&self, text: &str) -> bool {
+        let text = text.trim_start();
+        text.starts_with('<') && text.find('>').is_some_and(|end| self.source.contains(&text[..=end]))
     }
 
     fn refuses_late_system(&self) -> bool {
@@ -97,24 +98,6 @@ impl Template {
         let shows_structure = output.contains("'text'") || output.contains("\"text\"");
         shows_texts && !shows_structure
     }
-}
-
-/// Words that start with `<`, and quoted ones that start with `[` or `/`.
-fn tags_in(source: &str) -> Vec<String> {
-    let is_in_tag = |letter: &char| letter.is_alphanumeric() || "_/|".contains(*letter);
-    let mut tags = BTreeSet::new();
-    for (at, mark) in source.match_indices(['<', '[', '/']) {
-        let is_quoted = source[..at].ends_with(['\'', '"']);
-        if mark != "<" && !is_quoted {
-            continue;
-        }
-        let mut tag = mark.to_owned();
-        tag.extend(source[at + 1..].chars().take_while(is_in_tag));
-        if tag.len() > 3 {
-            tags.insert(tag);
-        }
-    }
-    Vec::from_iter(tags)
 }
 
 /// `{% generation %}` blocks mark the assistant's words for training, and render as their body.

@@ -2,18 +2,19 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::conversation::{Conversation, Part};
 use super::encoder::Encoder;
+use super::memory::MEMORY;
 use super::render::{MEDIA_MARK, render};
 use super::size::{Fallback, Halt, Settings, Truncation};
-use super::stand_ins::StandIns;
 use super::template::Template;
 use super::turns::{finish, give_way};
-use super::{chat, family};
+use super::{chat, excerpt, family};
 use crate::wire::json::Object;
 
 const TOKENIZER: &str = "tokenizer.json";
@@ -80,7 +81,7 @@ impl TemplateSources {
 
     fn compile(&self, special_tokens: &[(String, String)]) -> Result<Templates, String> {
         let compile = |source: &str| {
-            Template::compile(source, special_tokens)
+            compile_and_probe(source, special_tokens)
                 .map_err(|cause| format!("the model's chat template does not compile: {cause}"))
         };
         let Some(default) = &self.default else { return Err("the model has no chat template".to_owned()) };
@@ -101,7 +102,7 @@ impl Tokenizer {
         let config = read_json(folder, TOKENIZER_CONFIG)?;
         let special_tokens = special_tokens(&config, &read_json(folder, SPECIAL_TOKENS)?);
         let templates = match chat_template {
-            Some(source) => match Template::compile(source, &special_tokens) {
+            Some(source) => match compile_and_probe(source, &special_tokens) {
                 Ok(default) => Ok(Templates { default, tool_use: None }),
                 Err(cause) => return Err(LoadError::Template(cause.to_string())),
             },
@@ -111,6 +112,8 @@ impl Tokenizer {
         family::rebuild(&mut file, &config, model_config["model_type"].as_str().unwrap_or_default());
         let invalid = |cause| LoadError::Invalid { path: folder.join(TOKENIZER), cause };
         let encoder = Encoder::new(file).map_err(|error| invalid(error.to_string()))?;
+        // Its index takes some milliseconds to lay out, which no request should wait for.
+        LazyLock::force(&MEMORY);
         Ok(Self { encoder, templates })
     }
 
@@ -127,10 +130,10 @@ impl Tokenizer {
         if !conversation.parts().all(|part| matches!(part, Part::Text(_))) {
             return None;
         }
-        let settings = Settings { root: 0, media_tokens: 0, max_tokens: usize::MAX };
+        let settings = Settings { root: 0, media_tokens: 0, max_tokens: usize::MAX, hurry: None };
         let template = self.template_for(&conversation).ok()?;
-        let text = render(template, &conversation, &StandIns::default())?;
-        let ids = finish(self.conversation_ids(&conversation, &text, false, settings)).ok()?;
+        let text = render(template, &conversation)?;
+        let ids = finish(self.conversation_ids(&conversation, &text, settings)).ok()?;
         Some(ids[Truncation::of(body).kept(ids.len())].to_vec())
     }
 
@@ -164,8 +167,7 @@ impl Tokenizer {
         &self,
         conversation: &Conversation<'_>,
         text: &str,
-        has_stand_ins: bool,
-        Settings { root, media_tokens, max_tokens }: Settings,
+        Settings { root, media_tokens, max_tokens, .. }: Settings,
     ) -> Result<Vec<u32>, Halt> {
         let digests =
             Vec::from_iter(conversation.parts().filter_map(Part::file).map(|file| xxh3_64(file.0.as_bytes())));
@@ -174,17 +176,22 @@ impl Tokenizer {
         if texts.len() != digests.len() + 1 || media_ids > MAX_MEDIA_TOKENS {
             return Err(Fallback::Media.into());
         }
-        // A stand-in is far shorter than its ids, and growing would copy them.
-        let mut ids = Vec::with_capacity(text.len().max(conversation.text_bytes() / 2) + media_ids + 2);
+        let mut ids = Vec::with_capacity(text.len() + media_ids + 2);
         let encoder = self.encoder.cached_under(root);
-        encoder.encode(texts[0], has_stand_ins, conversation.adds_special_tokens, max_tokens, &mut ids).await?;
+        encoder.encode(texts[0], conversation.adds_special_tokens, max_tokens, &mut ids).await?;
         for (digest, text) in digests.into_iter().zip(&texts[1..]) {
             ids.extend([digest as u32, (digest >> 32) as u32].into_iter().cycle().take(media_tokens as usize));
             give_way().await;
-            encoder.encode(text, false, false, max_tokens, &mut ids).await?;
+            encoder.encode(text, false, max_tokens, &mut ids).await?;
         }
         Ok(ids)
     }
+}
+
+fn compile_and_probe(source: &str, special_tokens: &[(String, String)]) -> Result<Template, minijinja::Error> {
+    let mut template = Template::compile(source, special_tokens)?;
+    template.takes_excerpts = excerpt::is_sound_for(&template);
+    Ok(template)
 }
 
 /// The variables such as `bos_token` that every template can use.

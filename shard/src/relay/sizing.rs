@@ -27,7 +27,7 @@ const MAX_ASKED_INTERVAL: i64 = 16;
 
 impl Order {
     /// Counts and hashes the prompts as the order's pool will see them, or the next pool if they are too long for
-    /// that one. In a `hurry`, they are only estimated.
+    /// that one. In a `hurry`, what is not known of them is only estimated.
     pub async fn bind(&mut self, table: &Table, hurry: Option<Fallback>, now: Time) -> Result<(), ApiError> {
         if let Some(file) = self.call.recording() {
             self.recording_seconds = Some(Box::pin(prompt::recording_seconds(file)).await);
@@ -108,12 +108,9 @@ impl Order {
             root: blocks::root(&self.model.cache_name, cache_salt),
             media_tokens: pool.media_tokens,
             max_tokens: bound.tokens(),
+            hurry,
         };
-        let tokenizer = match (pool.tokenizer.as_deref(), hurry) {
-            (None, _) => Err(Fallback::NoTokenizer),
-            (Some(_), Some(hurry)) => Err(hurry),
-            (Some(tokenizer), None) => Ok(tokenizer),
-        };
+        let tokenizer = pool.tokenizer.as_deref().ok_or(Fallback::NoTokenizer);
         let measured = prompt::measure(tokenizer, form, fields, settings, &mut self.share).await;
         let mut measured = measured.map_err(|TooLong| bound.refusal(&self.tenant))?;
         if let Some(context) = pool.max_model_len() {

@@ -1,5 +1,6 @@
 //! JSON that is read where it lies: checked once, looked into without a tree, and edited by splicing.
 
+mod bounds;
 mod object;
 mod reader;
 mod string;
@@ -76,6 +77,36 @@ mod tests {
             valid += usize::from(skipped.is_some());
         }
         assert!((5_000..15_000).contains(&valid), "{valid}");
+    }
+
+    #[test]
+    fn the_bounds_that_were_noted_give_what_reading_again_would() {
+        fn random_value(random: &mut fastrand::Rng, depth: u32) -> Value {
+            let count = random.usize(..4);
+            match random.u8(..if depth == 0 { 2 } else { 4 }) {
+                0 => "é\"]}".repeat(random.usize(..40)).into(),
+                1 => random.i32(..).into(),
+                2 => (0..count).map(|_| random_value(random, depth - 1)).collect(),
+                _ => {
+                    ["a", "b", "c"].into_iter().take(count).map(|key| (key, random_value(random, depth - 1))).collect()
+                }
+            }
+        }
+        fn compare(body: &Object, json: Json) {
+            let keys = ["a", "b", "c"];
+            let items = Vec::from_iter(body.pick_each(json, keys));
+            assert_eq!(items, Vec::from_iter(json.items().map(|item| (item, item.pick(keys)))));
+            assert_eq!(body.pick(json, keys), json.pick(keys));
+            for inner in json.items().chain(json.members().map(|(_, value)| value)) {
+                compare(body, inner);
+            }
+        }
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..300 {
+            let text = format!("{:#}", serde_json::json!({"a": random_value(&mut random, 6)}));
+            let body = Object::parse(&text).unwrap();
+            compare(&body, body.get("a"));
+        }
     }
 
     #[test]

@@ -8,8 +8,9 @@ use std::borrow::Cow;
 
 use serde::de::{Error, IgnoredAny};
 
-use super::reader::JsonReader;
-use super::view::Json;
+use super::bounds::Bounds;
+use super::reader::{JsonReader, Notes};
+use super::view::{Json, keep_if_wanted};
 
 /// Bounds the work of looking keys up. vLLM's requests define about a hundred fields.
 const MAX_MEMBERS: usize = 1024;
@@ -22,6 +23,9 @@ pub struct Object<'a> {
     members: Vec<Member<'a>>,
     /// The keys and values inside, at any depth. An empty list or object counts once more.
     pub values: usize,
+    /// False if no key at any depth is `uuid`, which spares most bodies a search.
+    pub may_have_uuid: bool,
+    bounds: Bounds,
 }
 
 struct Member<'a> {
@@ -41,7 +45,8 @@ pub struct WrongType {
 }
 
 impl<'a> Object<'a> {
-    pub const EMPTY: Self = Self { text: "{}", members: Vec::new(), values: 1 };
+    pub const EMPTY: Self =
+        Self { text: "{}", members: Vec::new(), values: 1, may_have_uuid: false, bounds: Bounds::NONE };
 
     pub fn parse(text: &'a str) -> serde_json::Result<Self> {
         if let Some(object) = Self::within(text, usize::MAX) {
@@ -65,11 +70,38 @@ impl<'a> Object<'a> {
             members.push(Member { key: Json(key).word()?, value });
             Some(())
         };
-        let values = JsonReader::whole(text, max_depth, |reader| {
+        let (values, Notes { bounds, may_have_uuid }) = JsonReader::whole(text, max_depth, |reader| {
+            reader.notes = Some(Notes::default());
             reader.object(add_member)?;
-            Some(reader.values)
+            Some((reader.values, reader.notes.take()?))
         })?;
-        Some(Self { text, members, values })
+        Some(Self { text, members, values, may_have_uuid, bounds })
+    }
+
+    /// [`Json::pick`] for a value inside this object, which passes over what is long without reading it.
+    pub fn pick<const N: usize>(&self, value: Json<'a>, keys: [&str; N]) -> [Json<'a>; N] {
+        let picked = pick_next(&mut JsonReader::again(value.0, &self.bounds), keys);
+        picked.map_or([Json::NULL; N], |(_, picked)| picked)
+    }
+
+    /// [`Json::items`] for a list inside this object.
+    pub fn items(&self, list: Json<'a>) -> impl Iterator<Item = Json<'a>> {
+        self.pick_each(list, []).map(|(item, [])| item)
+    }
+
+    /// Each item of a list inside this object, with its [`Self::pick`].
+    pub fn pick_each<const N: usize>(
+        &self,
+        list: Json<'a>,
+        keys: [&str; N],
+    ) -> impl Iterator<Item = (Json<'a>, [Json<'a>; N])> {
+        let mut reader = JsonReader::again(list.0, &self.bounds);
+        let mut mark_before_item = b'[';
+        std::iter::from_fn(move || {
+            reader.take(mark_before_item)?;
+            mark_before_item = b',';
+            pick_next(&mut reader, keys)
+        })
     }
 
     pub fn text(&self) -> &'a str {
@@ -174,6 +206,22 @@ impl<'a> Object<'a> {
         let key = &self.members[index].key;
         self.members[index + 1..].iter().any(|later| later.key == *key)
     }
+}
+
+/// The reader's next value, and those of its members that have these keys.
+fn pick_next<'a, const N: usize>(
+    reader: &mut JsonReader<'a, '_>,
+    keys: [&str; N],
+) -> Option<(Json<'a>, [Json<'a>; N])> {
+    let mut picked = [Json::NULL; N];
+    let member = |key, value| {
+        if let Some(key) = Json(key).word() {
+            keep_if_wanted(&mut picked, keys, &key, Json(value));
+        }
+        Some(())
+    };
+    let value = if reader.peek()? == b'{' { reader.object(member) } else { reader.skip() };
+    Some((Json(value?), picked))
 }
 
 fn lenient_integer(json: &str) -> Option<i64> {

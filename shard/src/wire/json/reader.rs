@@ -5,25 +5,39 @@
 
 use serde::de::IgnoredAny;
 
+use super::bounds::{Bounds, BoundsAhead};
 use super::string::split_string;
 
 /// Each method reads one value, or gives `None` if the text has no valid one of that kind.
-pub struct JsonReader<'a> {
+pub struct JsonReader<'a, 'b> {
     rest: &'a str,
     /// How many more lists and objects may be open at once.
     levels_left: usize,
     /// The keys and values read so far, at any depth. An empty list or object counts once more.
     pub(super) values: usize,
+    /// Present while a text is being checked for the first time.
+    pub(super) notes: Option<Notes>,
+    /// What was noted then.
+    known: BoundsAhead<'b>,
 }
 
-impl<'a> JsonReader<'a> {
-    pub(super) fn new(text: &'a str, max_depth: usize) -> Self {
-        Self { rest: text, levels_left: max_depth, values: 0 }
+#[derive(Default)]
+pub(super) struct Notes {
+    pub bounds: Bounds,
+    /// Whether any key is `uuid`, or has an escape that could hide that.
+    pub may_have_uuid: bool,
+}
+
+impl<'a, 'b> JsonReader<'a, 'b> {
+    /// For a value of a text that has been checked.
+    pub(super) fn again(value: &'a str, bounds: &'b Bounds) -> Self {
+        Self { rest: value, levels_left: usize::MAX, values: 0, notes: None, known: bounds.within(value) }
     }
 
     /// Reads a text that holds nothing but the value that `read` takes.
     pub fn whole<T>(text: &'a str, max_depth: usize, read: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
-        let mut reader = Self::new(text, max_depth);
+        let mut reader =
+            Self { rest: text, levels_left: max_depth, values: 0, notes: None, known: BoundsAhead::default() };
         let value = read(&mut reader)?;
         if reader.peek().is_some() {
             return None;
@@ -51,19 +65,28 @@ impl<'a> JsonReader<'a> {
     pub fn skip(&mut self) -> Option<&'a str> {
         self.skip_whitespace();
         let start = self.rest;
-        // The closing bracket of each list and object that is open.
+        if let Some(length) = self.known.length_at(start) {
+            let (value, rest) = start.split_at(length);
+            self.rest = rest;
+            return Some(value);
+        }
+        // The closing bracket of each list and object that is open, and its place in the notes.
         let mut closers = Vec::new();
         loop {
             let mut has_more = match self.peek()? {
                 opener @ (b'{' | b'[') => {
                     let closer = if opener == b'{' { b'}' } else { b']' };
+                    let noted = self.notes.as_mut().map_or(0, |notes| notes.bounds.open(self.rest));
                     self.open(opener)?;
-                    closers.push(closer);
+                    closers.push((closer, noted));
                     self.peek() != Some(closer)
                 }
                 first => {
                     if first == b'"' {
-                        self.quoted()?;
+                        let quoted = self.quoted()?;
+                        if let Some(notes) = &mut self.notes {
+                            notes.bounds.note_string(quoted);
+                        }
                     } else {
                         self.scalar()?;
                     }
@@ -71,11 +94,14 @@ impl<'a> JsonReader<'a> {
                 }
             };
             while !has_more {
-                let Some(closer) = closers.pop() else { return Some(self.since(start)) };
+                let Some((closer, noted)) = closers.pop() else { return Some(self.since(start)) };
                 self.close(closer)?;
+                if let Some(notes) = &mut self.notes {
+                    notes.bounds.close(noted, self.rest);
+                }
                 has_more = !closers.is_empty() && self.take(b',').is_some();
             }
-            if closers.last() == Some(&b'}') {
+            if matches!(closers.last(), Some((b'}', _))) {
                 self.key()?;
             }
         }
@@ -123,6 +149,9 @@ impl<'a> JsonReader<'a> {
         self.skip_whitespace();
         let key = self.quoted()?;
         self.take(b':')?;
+        if let Some(notes) = &mut self.notes {
+            notes.may_have_uuid |= key == r#""uuid""# || key.bytes().any(|byte| byte == b'\\');
+        }
         Some(key)
     }
 

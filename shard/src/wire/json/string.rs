@@ -1,5 +1,7 @@
 //! Finds where a string ends (8259 §7). A prompt is nearly all strings, so this decides what reading one costs.
 
+use wide::u8x32;
+
 const BLOCK_BYTES: usize = 32;
 
 /// Splits the string at the start of `json`, still escaped, from what follows it. `None` if it is not valid.
@@ -7,6 +9,7 @@ pub fn split_string(json: &[u8]) -> Option<(&[u8], &[u8])> {
     let inside = json.strip_prefix(b"\"")?;
     let mut end = 0;
     loop {
+        end += ordinary_bytes(&inside[end..]);
         match &inside[end..] {
             [b'"', rest @ ..] => return Some((&inside[..end], rest)),
             [b'\\', b'u', rest @ ..] => {
@@ -19,37 +22,39 @@ pub fn split_string(json: &[u8]) -> Option<(&[u8], &[u8])> {
                 unescape(*rest.first()?)?;
                 end += 2;
             }
-            [] | [0..=0x1f, ..] => return None,
-            text => {
-                let skipped = ordinary_blocks(text);
-                let plain = text[skipped..].iter().position(|byte| matches!(byte, ..b' ' | b'"' | b'\\'))?;
-                end += skipped + plain;
-            }
+            _ => return None,
         }
     }
 }
 
-/// The length of the leading blocks that hold only text and the usual escapes. Code and JSON have one of
-/// those every few bytes, at which a search would stop.
-fn ordinary_blocks(text: &[u8]) -> usize {
+/// The length of the leading text, which ends at a quote, a control character or an escape. Most of the usual
+/// escapes are passed over, since code and JSON have one every few bytes.
+fn ordinary_bytes(text: &[u8]) -> usize {
     let mut end = 0;
-    while let Some(block) = text[end..].first_chunk::<{ BLOCK_BYTES + 1 }>() {
-        // With no early exit, and with `&` and `|` in place of `&&` and `||`, this is vectorised.
-        // As a `for` loop it takes 40% longer.
-        let is_ordinary = (0..BLOCK_BYTES).fold(true, |is_ordinary, at| {
-            let byte = block[at];
-            let next = block[at + 1];
-            let is_usual_escape = (next == b'"') | (next == b'n') | (next == b't');
-            let may_follow = if byte == b'\\' { is_usual_escape } else { next != b'"' };
-            is_ordinary & (byte >= b' ') & may_follow
-        });
-        if !is_ordinary {
-            break;
+    while let Some([block @ .., after]) = text[end..].first_chunk::<{ BLOCK_BYTES + 1 }>() {
+        let bytes = u8x32::from_array(*block);
+        let backslashes = equal(bytes, b'\\');
+        let controls = bytes.min(u8x32::splat(0x1f)).simd_eq(bytes);
+        let marks = (backslashes | controls | equal(bytes, b'"')).to_bitmask();
+        if marks == 0 {
+            end += BLOCK_BYTES;
+            continue;
         }
-        end += BLOCK_BYTES;
+        let letters = (equal(bytes, b'"') | equal(bytes, b'n') | equal(bytes, b't')).to_bitmask();
+        let before_letters = letters >> 1 | u32::from(matches!(after, b'"' | b'n' | b't')) << 31;
+        let escapes = backslashes.to_bitmask() & before_letters;
+        // The first of two backslashes is a stop, so the second is never taken for the start of an escape.
+        let stops = marks & !escapes & !(escapes << 1);
+        if stops != 0 {
+            return end + stops.trailing_zeros() as usize;
+        }
+        end += BLOCK_BYTES + (escapes >> 31) as usize;
     }
-    // An escape that the last block cuts in two has been checked whole.
-    end + usize::from(text[..end].ends_with(b"\\"))
+    end + text[end..].iter().take_while(|byte| !matches!(byte, ..b' ' | b'"' | b'\\')).count()
+}
+
+fn equal(bytes: u8x32, byte: u8) -> u8x32 {
+    bytes.simd_eq(u8x32::splat(byte))
 }
 
 pub(super) fn unescape(letter: u8) -> Option<char> {

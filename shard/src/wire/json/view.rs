@@ -4,14 +4,13 @@ use std::borrow::Cow;
 
 use memchr::{memchr, memchr_iter};
 
-use super::reader::JsonReader;
 use super::string::{split_string, unescape};
 
 /// No key or name that we know is longer, even with every letter escaped.
 const MAX_WORD_BYTES: usize = 512;
 
 /// The text of one value. What is absent reads as `null`, and so does any part of the wrong kind of value.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub struct Json<'a>(pub &'a str);
 
 impl Default for Json<'_> {
@@ -63,7 +62,9 @@ impl<'a> Json<'a> {
 
     /// A string that is only compared with words that we know. A long one stays escaped, which spares its copy.
     pub fn word(self) -> Option<Cow<'a, str>> {
-        if self.0.len() > MAX_WORD_BYTES { self.escaped().map(Cow::Borrowed) } else { self.string() }
+        let escaped = self.escaped()?;
+        let stays = self.0.len() > MAX_WORD_BYTES || escaped.bytes().all(|byte| byte != b'\\');
+        if stays { Some(Cow::Borrowed(escaped)) } else { self.string() }
     }
 
     pub fn is(self, word: &str) -> bool {
@@ -103,31 +104,17 @@ impl<'a> Json<'a> {
         picked
     }
 
-    /// Each item with its [`Self::pick`], in one pass over the list where `items` and `pick` would make two.
-    pub fn pick_each<const N: usize>(self, keys: [&str; N]) -> impl Iterator<Item = (Self, [Self; N])> {
-        let mut reader = JsonReader::new(self.0, usize::MAX);
-        let mut mark_before_item = b'[';
-        std::iter::from_fn(move || {
-            reader.take(mark_before_item)?;
-            mark_before_item = b',';
-            let mut picked = [Self::NULL; N];
-            let member = |key, value| {
-                if let Some(key) = Json(key).word() {
-                    keep_if_wanted(&mut picked, keys, &key, Json(value));
-                }
-                Some(())
-            };
-            let item = if reader.peek()? == b'{' { reader.object(member) } else { reader.skip() };
-            Some((Json(item?), picked))
-        })
-    }
-
     pub fn at(self, key: &str) -> Self {
         self.pick([key])[0]
     }
 }
 
-fn keep_if_wanted<'a, const N: usize>(picked: &mut [Json<'a>; N], keys: [&str; N], key: &str, value: Json<'a>) {
+pub(super) fn keep_if_wanted<'a, const N: usize>(
+    picked: &mut [Json<'a>; N],
+    keys: [&str; N],
+    key: &str,
+    value: Json<'a>,
+) {
     if let Some(index) = keys.iter().position(|wanted| *wanted == key) {
         picked[index] = value;
     }
@@ -186,7 +173,7 @@ mod tests {
         let odd = r#"[ {"a": [{"b": 1}], "\u0062" : "x\"", "\ud800": 0} , 3, "a", [{"a": 1}], {}, {"a": 1, "a": {}} ]"#;
         for (list, items) in [(odd, 6), ("[]", 0), ("[ ]", 0), (r#"{"a": 1}"#, 0), ("null", 0)] {
             let expected = Vec::from_iter(Json(list).items().map(|item| (item, item.pick(["a", "b"]))));
-            assert_eq!(Vec::from_iter(Json(list).pick_each(["a", "b"])), expected);
+            assert_eq!(Vec::from_iter(crate::wire::json::Object::EMPTY.pick_each(Json(list), ["a", "b"])), expected);
             assert_eq!(expected.len(), items);
         }
     }
