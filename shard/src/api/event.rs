@@ -10,6 +10,7 @@ use crate::wire::json::split_string;
 
 pub(super) static DELTA: LazyLock<KeyFinder> = LazyLock::new(|| KeyFinder::new("\"delta\""));
 static TEXT: LazyLock<KeyFinder> = LazyLock::new(|| KeyFinder::new("\"text\""));
+static CACHED_TOKENS: LazyLock<KeyFinder> = LazyLock::new(|| KeyFinder::new("\"cached_tokens\""));
 static FINISH_REASON: LazyLock<KeyFinder> = LazyLock::new(|| KeyFinder::new("\"finish_reason\""));
 pub(super) static USAGE: LazyLock<KeyFinder> = LazyLock::new(|| KeyFinder::new("\"usage\""));
 
@@ -112,6 +113,12 @@ pub fn is_aborted(json: &[u8]) -> bool {
 /// The counts in an answer or an event. They come near the end, so the search starts there.
 pub fn usage_in(json: &[u8]) -> Option<Usage> {
     counts_at(USAGE.last(json, b'{')?)
+}
+
+/// Most events have no such count, and are not parsed for it.
+pub fn cached_tokens_in(data: &[u8]) -> Option<u64> {
+    CACHED_TOKENS.values(data).next()?;
+    usage_in(data)?.cached_tokens
 }
 
 pub fn first_usage_in(json: &[u8]) -> Option<Usage> {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::LazyLock;
 
 use super::event::USAGE;
-use super::scan::{KeyFinder, after_colon};
+use super::scan::{KeyFinder, after_colon, split_number};
 use crate::wire::json::split_string;
 
 static INDEX: LazyLock<KeyFinder> = LazyLock::new(|| KeyFinder::new("\"index\""));
@@ -53,10 +53,20 @@ impl RunningCounts {
         let Some(index) = index else { return };
         let Some(choice) = self.choices.get_mut(index as usize) else { return };
         choice.input_tokens = counts.input_tokens;
-        if counts.output_tokens > choice.output_tokens {
-            self.output_tokens += u64::from(counts.output_tokens - choice.output_tokens);
-            choice.output_tokens = counts.output_tokens;
+        self.note_output(index as usize, counts.output_tokens);
+    }
+
+    pub fn note_output(&mut self, choice: usize, tokens: u32) {
+        if let Some(choice) = self.choices.get_mut(choice)
+            && tokens > choice.output_tokens
+        {
+            self.output_tokens += u64::from(tokens - choice.output_tokens);
+            choice.output_tokens = tokens;
         }
+    }
+
+    pub fn has_one_choice(&self) -> bool {
+        self.prompts == 1 && self.choices_per_prompt == 1
     }
 
     pub fn output_tokens(&self) -> Option<u64> {
@@ -117,8 +127,7 @@ fn read_counts(json: &[u8]) -> Option<(ChoiceCounts, usize)> {
 }
 
 fn number(json: &[u8]) -> Option<u32> {
-    let digits = json.iter().take_while(|byte| byte.is_ascii_digit()).count();
-    str::from_utf8(&json[..digits]).ok()?.parse().ok()
+    split_number(json).map(|(number, _)| number)
 }
 
 #[cfg(test)]

@@ -6,6 +6,8 @@ use memchr::memmem::{Finder, FinderRev};
 
 use crate::wire::json::split_string;
 
+const SHORT_BYTES: usize = 1024;
+
 pub struct KeyFinder {
     forward: Finder<'static>,
     backward: FinderRev<'static>,
@@ -31,6 +33,10 @@ impl KeyFinder {
     }
 
     pub fn last<'a>(&self, json: &'a [u8], opening: u8) -> Option<&'a [u8]> {
+        // Only the search forwards uses SIMD.
+        if json.len() <= SHORT_BYTES {
+            return self.all(json, opening).last();
+        }
         let mut values = self.backward.rfind_iter(json).filter_map(|at| self.value_at(json, at));
         values.find(|value| value.first() == Some(&opening))
     }
@@ -46,6 +52,17 @@ impl KeyFinder {
 
 pub fn after_colon(json: &[u8]) -> Option<&[u8]> {
     json.trim_ascii_start().strip_prefix(b":").map(<[u8]>::trim_ascii_start)
+}
+
+/// The digits at the start of `json`, and what follows them.
+pub fn split_number(json: &[u8]) -> Option<(u32, &[u8])> {
+    let mut number = 0u32;
+    let mut rest = json;
+    while let [digit @ b'0'..=b'9', after @ ..] = rest {
+        number = number.checked_mul(10)?.checked_add(u32::from(digit - b'0'))?;
+        rest = after;
+    }
+    (rest.len() < json.len()).then_some((number, rest))
 }
 
 /// Calls `visit` with each key and string value inside the object at the start of `json`.

@@ -79,6 +79,11 @@ impl EventSplitter {
         Ok(())
     }
 
+    /// Whether the next byte begins an event.
+    pub fn is_between_events(&self) -> bool {
+        self.line.is_empty() && self.data.is_empty() && self.name.is_empty() && !self.after_cr
+    }
+
     /// The memory that an unfinished event takes.
     pub fn held_bytes(&self) -> usize {
         self.line.capacity() + self.data.capacity() + self.name.capacity()

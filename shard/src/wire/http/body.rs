@@ -90,6 +90,11 @@ impl BodyDecoder {
                         self.state = if self.state == BodyState::Sized { BodyState::Done } else { BodyState::DataCr };
                     }
                 }
+                BodyState::SizeStart if let Some((data, after)) = split_plain_chunk(rest) => {
+                    sink(data);
+                    rest = after;
+                    self.overhead = 0;
+                }
                 _ => {
                     self.state = self.step(byte)?;
                     rest = &rest[1..];
@@ -131,6 +136,19 @@ impl BodyDecoder {
             _ => return Err(Malformed("a line of the chunked body does not end in CRLF")),
         })
     }
+}
+
+/// The data of a whole chunk of up to 64 KiB with no extension, as nearly every event is, and what follows it.
+fn split_plain_chunk(input: &[u8]) -> Option<(&[u8], &[u8])> {
+    let mut size = 0;
+    for (digits, &byte) in input.iter().take(5).enumerate() {
+        let Some(digit) = char::from(byte).to_digit(16) else {
+            let (data, after) = input[digits..].strip_prefix(b"\r\n")?.split_at_checked(size)?;
+            return if size == 0 { None } else { Some((data, after.strip_prefix(b"\r\n")?)) };
+        };
+        size = 16 * size + digit as usize;
+    }
+    None
 }
 
 #[cfg(test)]

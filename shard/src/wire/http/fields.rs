@@ -98,8 +98,8 @@ impl<'b> HeaderFields<'_, 'b> {
             if options.iter().any(|option| option.eq_ignore_ascii_case(name.as_bytes())) {
                 continue;
             }
-            let mut dropped = HOP_BY_HOP.iter().chain(withheld.iter().copied().flatten());
-            if !dropped.any(|pattern| name_matches(name, pattern)) {
+            let is_among = |patterns: &&[&str]| patterns.iter().any(|pattern| name_matches(name, pattern));
+            if !is_among(&&HOP_BY_HOP[..]) && !withheld.iter().any(is_among) {
                 write_field(&mut lines, name, value);
             }
         }
@@ -107,8 +107,9 @@ impl<'b> HeaderFields<'_, 'b> {
     }
 }
 
+#[inline]
 fn name_matches(name: &str, pattern: &str) -> bool {
-    if pattern.ends_with('-') {
+    if pattern.as_bytes().last() == Some(&b'-') {
         name.get(..pattern.len()).is_some_and(|start| start.eq_ignore_ascii_case(pattern))
     } else {
         name.eq_ignore_ascii_case(pattern)
