@@ -97,6 +97,7 @@ pub struct ShardHandle {
 pub(crate) enum ShardMessage {
     Connection(TcpStream),
     Report(oneshot::Sender<Stats>),
+    Explain,
     Recall(usize, oneshot::Sender<Vec<Arc<Record>>>),
 }
 
@@ -134,6 +135,11 @@ impl ShardHandle {
         let (sender, receiver) = oneshot::channel();
         let _ = self.send(ShardMessage::Report(sender));
         receiver
+    }
+
+    /// Has the shard explain its routing decisions for a while.
+    pub fn explain(&self) {
+        let _ = self.send(ShardMessage::Explain);
     }
 
     /// Asks the shard for up to `count` of its latest records.

@@ -35,6 +35,9 @@ pub struct ShardSettings {
     pub max_idle_per_replica: usize,
     /// Larger bodies go to the worker pool. Hostile text costs up to 0.23 µs a byte to tokenize.
     pub max_inline_body: usize,
+    /// How long a new request waits for a shard that is behind. After a quarter of this, its new text is estimated.
+    #[serde(skip)]
+    pub max_backlog: Duration,
     pub tcp_nodelay: bool,
     /// Costs no time if replicas set `TCP_NODELAY`, as vLLM's event loop does.
     pub delay_replica_acks: bool,
@@ -56,6 +59,7 @@ impl ShardSettings {
             max_connections: 50_000,
             max_idle_per_replica: 256,
             max_inline_body: 16 * KIB,
+            max_backlog: Duration::from_millis(150),
             tcp_nodelay: true,
             delay_replica_acks: true,
             tcp_keepalive: Some(Duration::from_secs(60)),

@@ -1,4 +1,4 @@
-//! `/decisions`: why recent requests went where they did, newest first.
+//! `/decisions`: why recent requests went where they did, newest first. Shards explain only after it has been read.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -26,6 +26,9 @@ pub async fn page(
     State(admin): State<Arc<Admin>>,
     Query(shortlist): Query<Shortlist>,
 ) -> Result<Json<Vec<Value>>, Failure> {
+    for shard in &admin.running.gateway.shards {
+        shard.explain();
+    }
     let reports = admin.reports().await?;
     let mut decisions = Vec::from(super::total(&reports).decisions);
     decisions.sort_by_key(|decision| Reverse(decision.time));

@@ -35,6 +35,8 @@ pub struct Rig {
     /// An `expediter`, which is the gateway and simulates the replicas too.
     pub program: PathBuf,
     pub cpus: RigCpus,
+    /// A program and its flags, such as valgrind's, under which each proxy runs. Usually empty.
+    pub launcher: Vec<String>,
     /// None for byte estimates.
     pub tokenizer_folder: Option<String>,
     pub chat_template: Option<String>,
@@ -75,6 +77,13 @@ impl LoadedTokenizer {
 
 pub fn tenant_name(index: u32) -> String {
     format!("tenant-{index}")
+}
+
+/// Makes a gateway do all of each request's work, even after a pause of the host, so that its cost is whole.
+pub fn forbid_shedding(config: &mut Table) {
+    if let toml::Value::Table(shards) = config.entry("shards").or_insert(Table::new().into()) {
+        shards.insert("max_backlog".to_owned(), "10m".into());
+    }
 }
 
 impl Rig {
@@ -152,7 +161,14 @@ impl Rig {
 
     /// Starts a gateway, or a proxy that it is compared with.
     pub fn start_proxy(&self, name: &'static str, command: &mut Command) -> Result<Child> {
-        self.start(name, command.env("HF_HUB_OFFLINE", "1"), &self.cpus.gateway)
+        command.env("HF_HUB_OFFLINE", "1");
+        let Some((launcher, flags)) = self.launcher.split_first() else {
+            return self.start(name, command, &self.cpus.gateway);
+        };
+        let mut launched = Command::new(launcher);
+        launched.args(flags).arg(command.get_program()).args(command.get_args());
+        launched.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        self.start(name, &mut launched, &self.cpus.gateway)
     }
 
     /// Starts `command` with every thread on `cpus`, and moves the caller to the load's.

@@ -23,6 +23,7 @@ pub struct ShardsConfig {
     max_connections: Option<NonZeroUsize>,
     max_idle_per_replica: Option<usize>,
     max_inline_body: Option<Size>,
+    max_backlog: Option<Timeout>,
     tcp_nodelay: Option<bool>,
     delay_replica_acks: Option<bool>,
     tcp_keepalive: Option<TimeSpan>,
@@ -58,6 +59,7 @@ impl ShardsConfig {
         set(&mut shard.max_connections, self.max_connections.map(NonZeroUsize::get));
         set(&mut shard.max_idle_per_replica, self.max_idle_per_replica);
         set(&mut shard.max_inline_body, bytes(self.max_inline_body));
+        set(&mut shard.max_backlog, self.max_backlog.map(|timeout| timeout.0));
         set(&mut shard.tcp_nodelay, self.tcp_nodelay);
         set(&mut shard.delay_replica_acks, self.delay_replica_acks);
         if let Some(TimeSpan(time)) = self.tcp_keepalive {

@@ -69,6 +69,10 @@ pub struct Line<'a> {
     pub body_bytes: Option<Count>,
     pub prompt_tokens: Option<Count>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_estimate: Option<Cow<'a, str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backlog_ms: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub received_ms: Option<f64>,
     pub prepared_ms: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -193,6 +197,8 @@ impl<'a> Line<'a> {
             prefill_replica: prefill_replica.map(Cow::from),
             body_bytes: Some(Count(sender.body_bytes as u64)),
             prompt_tokens: record.prompt_tokens.map(Count),
+            prompt_estimate: record.prompt_estimate.map(Cow::from),
+            backlog_ms: (!record.backlog.is_zero()).then(|| millis(record.backlog)),
             received_ms: Some(millis(record.received)),
             prepared_ms: record.prepared.map(millis),
             moves: if moves.is_empty() { None } else { Some(moves) },
@@ -303,9 +309,11 @@ pub mod tests {
             usage: Usage { input_tokens: 1800, output_tokens: 300, ..Usage::default() },
             estimated: false,
             prompt_tokens: Some(1800),
+            prompt_estimate: None,
             attempts: 1,
             attempt_log: vec![attempt],
             moves: Vec::new(),
+            backlog: ms(0),
             received: ms(1),
             prepared: Some(ms(2)),
             queue: Duration::ZERO,

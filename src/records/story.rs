@@ -5,7 +5,7 @@ use shard::reporting::record::Part;
 use super::line::{Count, Line, LineAttempt};
 
 /// What each value of `refused_by` means.
-const CHECKS: [(&str, &str); 20] = [
+const CHECKS: [(&str, &str); 21] = [
     ("tokens_per_second", "its token quota was used up (tokens_per_second)"),
     ("burst_tokens", "it needs more tokens than its quota ever holds (burst_tokens)"),
     ("max_in_flight", "it would have had too many sequences in flight (max_in_flight)"),
@@ -22,6 +22,7 @@ const CHECKS: [(&str, &str); 20] = [
     ("saturated", "more requests would have got no more done on any replica"),
     ("higher_tier", "requests of a higher tier were being refused"),
     ("queue", "the queue was full, or too long for its turn to come in time"),
+    ("gateway_busy", "the gateway had more requests than its cores could take"),
     ("no_healthy_replica", "no replica was in rotation"),
     ("context_length_exceeded", "its prompt is too long for the model"),
     ("model_not_found", "the model does not exist, or the tenant may not use it"),
@@ -133,8 +134,10 @@ fn largest_part(line: &Line, attempts: &[LineAttempt]) -> Option<WaitPart> {
     let wait_ms = line.ttft_ms.unwrap_or(line.duration_ms);
     let received_ms = line.received_ms.unwrap_or(0.0);
     let preparing_ms = line.prepared_ms.map_or(0.0, |prepared_ms| prepared_ms - received_ms);
+    let backlog_ms = line.backlog_ms.unwrap_or(0.0);
     let mut parts = vec![
-        WaitPart::new(received_ms, "for its body to arrive"),
+        WaitPart::new(backlog_ms, "for a core of the gateway, which was behind"),
+        WaitPart::new(received_ms - backlog_ms, "for its body to arrive"),
         WaitPart::new(preparing_ms, "in the gateway, to count its prompt and check its quota"),
         WaitPart::new(line.queue_ms, "in the gateway's queue, since no replica could take it"),
     ];
@@ -208,7 +211,10 @@ fn origin(line: &Line) -> String {
         }
     }
     let size = match (line.prompt_tokens, line.body_bytes) {
-        (Some(Count(tokens)), _) => format!(" Its prompt had {tokens} tokens."),
+        (Some(Count(tokens)), _) => match &line.prompt_estimate {
+            Some(cause) => format!(" Its prompt was estimated at {tokens} tokens ({cause})."),
+            None => format!(" Its prompt had {tokens} tokens."),
+        },
         (None, Some(Count(bytes @ 1..))) => format!(" Its body had {bytes} bytes."),
         _ => String::new(),
     };

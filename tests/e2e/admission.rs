@@ -172,6 +172,7 @@ fn a_decision_shows_each_candidates_figures() {
     let mocks = Mock::serving(2);
     let gateway = Gateway::start(&format!("{}kv_tokens = 1000", pool(&[&mocks[0].url, &mocks[1].url])));
     let (_first, busy) = (gateway.send(COMPLETIONS, &large(1)), mocks[0].next());
+    assert_eq!(gateway.admin_page("/decisions").json(), json!([]));
     let mut second = gateway.connect();
     second.send(post_bytes(COMPLETIONS, "X-Request-Id: second\r\n", &large(2)));
     let free = mocks[0].next();
@@ -234,6 +235,7 @@ fn a_replica_whose_metrics_always_fail_serves_but_is_not_taken_for_idle() {
     busy.set_page("/metrics", 200, "vllm:num_requests_running 40\n");
     blind.set_page("/metrics", 500, "");
     let gateway = Gateway::start(&pool(&[&busy.url, &blind.url]));
+    gateway.admin_page("/decisions");
     let streams: Vec<_> = (0..8).map(|number| (gateway.send(COMPLETIONS, &large(number)), busy.next())).collect();
     let blind_share = streams.iter().filter(|(_, exchange)| exchange.replica() == blind.url).count();
     assert!((1..8).contains(&blind_share), "{blind_share}");

@@ -241,3 +241,22 @@ fn a_client_that_does_not_read_pauses_its_replica_and_loses_nothing() {
         assert_eq!(reader.join().unwrap().events().len(), written / chunk.len() + 2);
     });
 }
+
+#[test]
+fn single_tokens_that_fill_a_clients_socket_arrive_whole_and_in_order() {
+    on_both_drivers(|shards| {
+        let mock = Mock::start();
+        let gateway = Gateway::start(&format!("{shards}socket_send_buffer = '4KiB'\n{}", pool(&[&mock.url])));
+        let mut client = gateway.send(CHAT, &streamed());
+        let mut exchange = mock.next().begin_stream();
+        let mut events = Vec::from_iter((0..300).map(|number| Exchange::token(&format!("{number:01000}"))));
+        for event in &events {
+            exchange.event(event);
+            // A turn of the shards' loops, so that each event is a read of its own.
+            gateway.status();
+        }
+        exchange.end_stream(1, 300);
+        events.push("[DONE]".to_owned());
+        assert_eq!(client.reply().events(), events);
+    });
+}

@@ -73,6 +73,7 @@ codes! {
     AnswerTooLarge = "answer_too_large", 502, Never;
     NoHealthyReplica = "no_healthy_replica", 503, Helps;
     TooManyConnections = "too_many_connections", 503, Helps;
+    GatewayBusy = "gateway_busy", 503, Helps;
     BuffersFull = "buffers_full", 503, Helps;
     AdapterUnavailable = "adapter_unavailable", 503, Helps;
     QuotaUnavailable = "quota_unavailable", 503, Helps;

@@ -245,10 +245,10 @@ impl Reader {
         self.idle.is_some()
     }
 
-    /// Starts to read into the spare capacity of `buffer`. The reader must be idle.
-    pub fn start(&mut self, buffer: Vec<u8>) {
+    /// Starts to read up to `max_bytes` into the spare capacity of `buffer`. The reader must be idle.
+    pub fn start(&mut self, buffer: Vec<u8>, max_bytes: usize) {
         let half = self.idle.take().expect("one read at a time");
-        self.reading.as_mut().start(half, buffer);
+        self.reading.as_mut().start(half, buffer, max_bytes);
     }
 
     /// Gives the buffer back with the count of bytes added.
@@ -267,15 +267,15 @@ struct FinishedRead {
     buffer: Vec<u8>,
 }
 
-async fn read_into_spare(mut half: ReadHalf, buffer: Vec<u8>) -> FinishedRead {
-    let spare = buffer.len()..buffer.capacity();
+async fn read_into_spare(mut half: ReadHalf, buffer: Vec<u8>, max_bytes: usize) -> FinishedRead {
+    let spare = buffer.len()..buffer.capacity().min(buffer.len().saturating_add(max_bytes));
     let (result, slice) = half.read(buffer.slice_mut(spare)).await;
     FinishedRead { half, result, buffer: slice.into_inner() }
 }
 
 /// Hides the read's unnameable type, so that one allocation serves all of a connection's reads.
 trait Reads {
-    fn start(self: Pin<&mut Self>, half: ReadHalf, buffer: Vec<u8>);
+    fn start(self: Pin<&mut Self>, half: ReadHalf, buffer: Vec<u8>, max_bytes: usize);
     fn poll(self: Pin<&mut Self>, context: &mut Context) -> Poll<FinishedRead>;
 }
 
@@ -287,10 +287,10 @@ pin_project_lite::pin_project! {
     }
 }
 
-impl<Start: Fn(ReadHalf, Vec<u8>) -> Read, Read: Future<Output = FinishedRead>> Reads for ReadSlot<Start, Read> {
-    fn start(self: Pin<&mut Self>, half: ReadHalf, buffer: Vec<u8>) {
+impl<Start: Fn(ReadHalf, Vec<u8>, usize) -> Read, Read: Future<Output = FinishedRead>> Reads for ReadSlot<Start, Read> {
+    fn start(self: Pin<&mut Self>, half: ReadHalf, buffer: Vec<u8>, max_bytes: usize) {
         let mut reading = self.project();
-        let read = (reading.start)(half, buffer);
+        let read = (reading.start)(half, buffer, max_bytes);
         reading.read.set(Some(read));
     }
 

@@ -8,6 +8,7 @@ use std::task::{Context, Poll, ready};
 use bytes::{Buf, Bytes};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
+use rustix::net::{SendFlags, send};
 use socket2::{SockRef, TcpKeepalive};
 
 use super::runtime::{self, Reader, Writer};
@@ -115,11 +116,38 @@ impl Input {
     /// Reads more, with room for `expected` bytes, and returns how many came: 0 at the end.
     /// The kernel may borrow the buffer, so `received` means nothing until this completes.
     pub async fn fill(&mut self, expected: usize) -> io::Result<usize> {
-        if self.turn_bytes >= TURN_BYTES {
+        self.end_long_turn().await;
+        poll_fn(|context| self.poll_read(expected, true, context)).await
+    }
+
+    /// One poll of [`Self::fill`], for a caller that stops once [its turn is over](Self::is_turn_over).
+    pub fn poll_fill(&mut self, context: &mut Context) -> Poll<io::Result<usize>> {
+        self.poll_read(0, true, context)
+    }
+
+    pub fn is_turn_over(&self) -> bool {
+        self.turn_bytes >= TURN_BYTES
+    }
+
+    /// Whether the next bytes can go from the kernel straight to where they are wanted.
+    pub fn can_read_in_place(&self) -> bool {
+        self.tls.is_none() && self.reader.is_idle() && self.received().is_empty()
+    }
+
+    /// Appends up to `max_bytes` to `bytes`, within its capacity. If this future is dropped, the connection must close.
+    pub async fn read_in_place(&mut self, bytes: &mut Vec<u8>, max_bytes: usize) -> io::Result<usize> {
+        self.end_long_turn().await;
+        self.reader.start(std::mem::take(bytes), max_bytes.min(MAX_TRANSFER_BYTES));
+        let (result, filled) = poll_fn(|context| self.poll_reader(context)).await;
+        *bytes = filled;
+        result
+    }
+
+    async fn end_long_turn(&mut self) {
+        if self.is_turn_over() {
             self.turn_bytes = 0;
             runtime::give_way().await;
         }
-        poll_fn(|context| self.poll_read(expected, true, context)).await
     }
 
     /// Reads more in the background, leaving `received` readable meanwhile.
@@ -153,17 +181,24 @@ impl Input {
         let lent = if may_lend && self.tls.is_none() { &mut self.buffer } else { &mut self.spare };
         let mut buffer = std::mem::take(lent);
         buffer.reserve(room);
-        self.reader.start(buffer);
+        self.reader.start(buffer, usize::MAX);
+    }
+
+    fn poll_reader(&mut self, context: &mut Context) -> Poll<(io::Result<usize>, Vec<u8>)> {
+        // Having to wait ends the turn, so the count is put back only if the read is ready.
+        let turn_bytes = std::mem::take(&mut self.turn_bytes);
+        let (result, bytes) = ready!(self.reader.poll_finish(context));
+        if let Ok(added) = result {
+            // A small read has its fixed costs, and those of the request that it may hold.
+            self.turn_bytes = turn_bytes + added.max(TURN_BYTES / 16);
+            self.has_ended = added == 0;
+        }
+        Poll::Ready((result, bytes))
     }
 
     fn poll_finish_read(&mut self, context: &mut Context) -> Poll<io::Result<usize>> {
-        // Having to wait ends the turn, so the count is put back only if the read is ready.
-        let turn_bytes = std::mem::take(&mut self.turn_bytes);
-        let (result, mut bytes) = ready!(self.reader.poll_finish(context));
+        let (result, mut bytes) = ready!(self.poll_reader(context));
         let mut added = result?;
-        // A small read has its fixed costs, and those of the request that it may hold.
-        self.turn_bytes = turn_bytes + added.max(TURN_BYTES / 16);
-        self.has_ended = added == 0;
         self.compact();
         match &self.tls {
             Some(session) => {
@@ -205,6 +240,19 @@ impl Output {
             self.pending = buffer;
         }
         result
+    }
+
+    pub fn can_send_now(&self) -> bool {
+        self.tls.is_none()
+    }
+
+    /// Sends what the socket takes at once of what is pending, and says whether that was all. One system call costs
+    /// less than a way through the loop and back. An error shows at the flush.
+    pub fn send_now(&mut self) -> bool {
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        let sent = send(self.writer.descriptor(), &self.pending, flags).unwrap_or(0);
+        self.pending.drain(..sent);
+        self.pending.is_empty()
     }
 
     /// Sends what is pending and then the start of `pieces`, and removes from them what has gone.

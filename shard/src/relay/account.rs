@@ -23,7 +23,9 @@ use crate::api::event::Usage;
 use crate::api::route::Route;
 use crate::clock;
 use crate::limits::allowance::{Holdings, LIMITS};
+use crate::prompt::Fallback;
 use crate::reporting::journal::{Journal, Room};
+use crate::reporting::punctuality::Holdup;
 use crate::reporting::record::{Record, Sender};
 use crate::reporting::stats::Stats;
 use crate::reporting::trace::Tracer;
@@ -42,6 +44,8 @@ pub struct Account {
     pub request_id: String,
     /// When the request's first byte came.
     pub started: Time,
+    /// How long it then waited, unread, for a shard that was behind.
+    pub backlog: Duration,
     /// When its last byte came.
     pub received: Time,
     pub route: Option<&'static Route>,
@@ -63,6 +67,7 @@ impl Account {
             id,
             request_id: String::new(),
             started: now,
+            backlog: Duration::ZERO,
             received: now,
             route: None,
             sender: Sender::default(),
@@ -101,7 +106,7 @@ impl Account {
         let story = &mut self.story;
         story.model = Some(Arc::clone(&order.model));
         story.prompt_tokens = order.demand.prompt_tokens();
-        story.is_prompt_exact = order.fallback.is_none();
+        story.fallback = order.fallback;
         story.sequences = order.demand.sequences();
         story.prefills = order.prefills;
         story.recording_seconds = order.recording_seconds;
@@ -164,18 +169,26 @@ impl Account {
             tenant.state.refusals[limit].fetch_add(1, Relaxed);
         }
 
+        let is_shed = story.error() == Some(Code::GatewayBusy);
         let last_pool = tenant.state.last_pool.load();
         let pool_name = match (&story.model, last_pool.as_deref()) {
             (Some(model), _) => &model.pool.name,
-            (None, Some(last_pool)) if limit.is_some() => last_pool,
+            (None, Some(last_pool)) if limit.is_some() || is_shed => last_pool,
             (None, _) => return,
         };
         let pool = stats.pool(pool_name);
         *pool.requests.entry(outcome).or_default() += 1;
         pool.limited += u64::from(limit.is_some());
+        if is_shed {
+            *pool.unserved.entry((Code::GatewayBusy.name(), Holdup::Gateway)).or_default() += 1;
+            let tier = pool.tiers.entry(tenant.tier_name.clone()).or_default();
+            tier.tier = tenant.tier;
+            tier.requests += 1;
+            tier.unserved += 1;
+        }
         pool.input_tokens += usage.input_tokens;
         pool.output_tokens += usage.output_tokens;
-        if story.work.is_some() && story.is_prompt_exact {
+        if story.work.is_some() && story.fallback.is_none() {
             pool.drift_tokens += usage.input_tokens.abs_diff(story.prompt_tokens);
         }
         if story.attempts > 0 {
@@ -224,9 +237,11 @@ impl Account {
             usage: bill.usage,
             estimated: bill.is_estimated,
             prompt_tokens: (story.prompt_tokens > 0).then_some(story.prompt_tokens),
+            prompt_estimate: story.fallback.map(Fallback::name),
             attempts: story.attempts,
             attempt_log: std::mem::take(&mut story.attempt_log),
             moves: std::mem::take(&mut story.moves),
+            backlog: self.backlog,
             received: since_start(self.received),
             prepared: story.prepared.map(since_start),
             queue: story.queued,

@@ -62,7 +62,7 @@ impl Story {
         if let Some(tokens) = work.input_tokens {
             return tokens;
         }
-        if !self.is_prompt_exact
+        if self.fallback.is_some()
             && let Some(usage) = work.counted
         {
             // The last replica got the earlier output as part of its prompt.

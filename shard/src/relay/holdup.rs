@@ -26,12 +26,12 @@ impl LatencyTracker {
     /// The largest part of the time before the first output.
     pub fn first_output_holdup(&self, account: &Account, now: Time) -> Holdup {
         let story = &account.story;
-        let uploading = account.received - account.started;
+        let uploading = (account.received - account.started).saturating_sub(account.backlog);
         let preparing = story.prepared.unwrap_or(now).saturating_sub(account.received);
         let present_wait = now.saturating_sub(story.queued_at.unwrap_or(now));
         let mut spent = TimeSpent::default();
         spent.add(Holdup::Upload, uploading.as_secs_f32());
-        spent.add(Holdup::Gateway, preparing.as_secs_f32());
+        spent.add(Holdup::Gateway, (account.backlog + preparing).as_secs_f32());
         spent.add(Holdup::Others, (story.queued + present_wait).as_secs_f32());
         for attempt in &story.attempt_log {
             self.add_attempt(account, attempt, now, &mut spent);

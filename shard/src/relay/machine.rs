@@ -139,6 +139,8 @@ impl<'a> Relay<'a> {
         }
     }
 
+    // Each caller has one kind of event, so that only its arm is left.
+    #[inline]
     pub fn handle(&mut self, event: RelayEvent, now: Time) {
         match event {
             RelayEvent::Bound(moving) => self.handle_bound(*moving, now),

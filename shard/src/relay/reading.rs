@@ -25,6 +25,15 @@ use crate::wire::http::response::ResponseHead;
 const UNCOUNTED_BYTES: usize = 2 * SMALL_WRITE_BYTES;
 
 impl Relay<'_> {
+    /// Whether the stream has begun, and its events come a few at a time.
+    pub fn is_flowing(&self) -> bool {
+        let wants_little = matches!(self.action, Some(RelayAction::Read(..=SMALL_WRITE_BYTES)));
+        wants_little
+            && self.stream_headers.is_none()
+            && self.outbox.capacity() <= SMALL_WRITE_BYTES
+            && self.is_streaming()
+    }
+
     pub(super) fn handle_read(&mut self, read: Result<bool, ApiError>, now: Time) {
         // Reads grow while they come full, as long as the buffer limit leaves room.
         self.read_room = (2 * self.read_bytes).min(MAX_TRANSFER_BYTES);

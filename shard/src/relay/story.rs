@@ -9,6 +9,7 @@ use scheduler::patience::ClientId;
 use super::stop::Ending;
 use crate::api::error::Code;
 use crate::api::event::Usage;
+use crate::prompt::Fallback;
 use crate::reporting::record::{AttemptRecord, Outcome};
 use crate::table::pool::Model;
 
@@ -20,7 +21,8 @@ pub struct Story {
     pub model: Option<Arc<Model>>,
     /// Our own count.
     pub prompt_tokens: u64,
-    pub is_prompt_exact: bool,
+    /// Why that count is only an estimate.
+    pub fallback: Option<Fallback>,
     pub sequences: u64,
     /// As in [`Order`](super::Order).
     pub prefills: u32,

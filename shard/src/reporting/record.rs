@@ -37,11 +37,15 @@ pub struct Record {
     pub estimated: bool,
     /// Our own count, which a refused request has too.
     pub prompt_tokens: Option<u64>,
+    /// Why that count is an estimate, if it is.
+    pub prompt_estimate: Option<&'static str>,
     pub attempts: u32,
     /// The first attempts, and the last.
     pub attempt_log: Vec<AttemptRecord>,
     /// Each pool that the request left, and why.
     pub moves: Vec<(Arc<str>, &'static str)>,
+    /// The wait for a shard that was behind.
+    pub backlog: Duration,
     /// When the body had come.
     pub received: Duration,
     /// When the request had been counted and had its quota.

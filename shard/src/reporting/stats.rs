@@ -17,6 +17,8 @@ use crate::api::error::Code;
 /// Explaining a decision among many replicas costs more than making it, so a busy shard takes samples.
 const DECISION_INTERVAL: Duration = Duration::from_millis(20);
 const MAX_DECISIONS: usize = 64;
+/// Decisions are explained for this long after somebody has asked for them.
+pub(crate) const EXPLAINING: Duration = Duration::from_secs(600);
 /// Callers with no valid key get a line this often on each shard, after a burst.
 const STRANGER_INTERVAL: Duration = Duration::from_secs(1);
 const STRANGER_BURST: u32 = 10;
@@ -35,6 +37,7 @@ pub struct Stats {
     pub cpu_time: Duration,
     /// Oldest first.
     pub decisions: VecDeque<Arc<Decision>>,
+    pub(crate) explains_until: Time,
     pub(crate) next_decision: Time,
     pub(crate) next_stranger: Time,
     pub(crate) unlogged_strangers: u64,
@@ -99,7 +102,7 @@ impl Stats {
 
     /// Allows a burst of [`MAX_DECISIONS`], so that light traffic is explained in full.
     pub(crate) fn wants_decision(&mut self, now: Time) -> bool {
-        take_turn(&mut self.next_decision, DECISION_INTERVAL, MAX_DECISIONS as u32, now)
+        now < self.explains_until && take_turn(&mut self.next_decision, DECISION_INTERVAL, MAX_DECISIONS as u32, now)
     }
 
     /// If this stranger is to be logged, gives how many since the last were not.

@@ -15,9 +15,10 @@ use std::time::{Duration, Instant};
 use super::request;
 use super::shard::Shard;
 use crate::api::error::Code;
+use crate::clock;
 use crate::gateway::{Gateway, Phase, ShardHandle, ShardMessage};
 use crate::io::runtime::{self, Listener, Runtime};
-use crate::reporting::stats::Stats;
+use crate::reporting::stats::{EXPLAINING, Stats};
 use crate::settings::Driver;
 
 /// Connections over the limit that a shard tells so at one time. Any more are just closed.
@@ -48,6 +49,8 @@ pub fn run(gateway: Arc<Gateway>, index: usize, listener: TcpListener, on_start:
     runtime.block_on(async {
         let listener = Listener::new(listener)?;
         on_start(started);
+        let keeper = Rc::clone(&shard);
+        runtime::spawn(async move { keeper.door.keep().await });
         futures_util::future::join3(read_inbox(&shard), accept_until_draining(&shard, listener), keep_house(&shard))
             .await;
         Ok(())
@@ -129,6 +132,7 @@ async fn read_inbox(shard: &Rc<Shard>) {
         while let Some(message) = shard.handle().inbox.pop() {
             match message {
                 ShardMessage::Connection(stream) => serve(shard, stream),
+                ShardMessage::Explain => shard.stats.borrow_mut().explains_until = clock::now() + EXPLAINING,
                 ShardMessage::Recall(count, sender) => {
                     let records = shard.latest.borrow().iter().rev().take(count).cloned().collect();
                     let _ = sender.send(records);

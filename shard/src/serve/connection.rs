@@ -136,8 +136,12 @@ impl<'s> Connection<'s> {
     }
 
     /// The same for the rest of a request, which a shutdown cuts short.
-    pub async fn fill_request(&mut self, expected: usize, deadline: Instant) -> Result<Waited, Stop> {
-        let mut filling = pin!(self.input.fill(expected));
+    pub async fn read_request(
+        &mut self,
+        deadline: Instant,
+        read: impl AsyncFnOnce(&mut Input) -> io::Result<usize>,
+    ) -> Result<Waited, Stop> {
+        let mut filling = pin!(read(&mut self.input));
         poll_fn(|context| {
             if self.shard.phase.get() == Phase::Cutting {
                 return Poll::Ready(Err(shutting_down()));
@@ -156,21 +160,28 @@ impl<'s> Connection<'s> {
     pub async fn attend<T>(&mut self, deadline: Instant, work: impl Future<Output = T>) -> Result<Option<T>, Stop> {
         let mut work = pin!(work);
         poll_fn(|context| {
-            let was_paused = is_paused(&self.input);
-            let has_left = watch(&mut self.input, context).is_ready() || (was_paused && self.output.has_peer_closed());
-            if has_left {
-                return Poll::Ready(Err(Stop::Left));
-            }
-            if self.shard.phase.get() == Phase::Cutting {
-                return Poll::Ready(Err(shutting_down()));
-            }
-            if let Poll::Ready(output) = work.as_mut().poll(context) {
+            if self.shard.phase.get() != Phase::Cutting
+                && let Poll::Ready(output) = work.as_mut().poll(context)
+            {
                 return Poll::Ready(Ok(Some(output)));
             }
-            let tick = if is_paused(&self.input) { PAUSED_TICK } else { TICK };
-            self.alarm.poll_with_ticks(deadline, tick, context).map(|()| Ok(None))
+            self.poll_interruption(deadline, context).map_ok(|()| None)
         })
         .await
+    }
+
+    /// Is ready with an error when the client has left or the gateway stops, and without one at the deadline.
+    pub fn poll_interruption(&mut self, deadline: Instant, context: &mut Context) -> Poll<Result<(), Stop>> {
+        let was_paused = is_paused(&self.input);
+        let has_left = watch(&mut self.input, context).is_ready() || (was_paused && self.output.has_peer_closed());
+        if has_left {
+            return Poll::Ready(Err(Stop::Left));
+        }
+        if self.shard.phase.get() == Phase::Cutting {
+            return Poll::Ready(Err(shutting_down()));
+        }
+        let tick = if is_paused(&self.input) { PAUSED_TICK } else { TICK };
+        self.alarm.poll_with_ticks(deadline, tick, context).map(Ok)
     }
 
     pub async fn flush(&mut self) -> Result<(), Left> {

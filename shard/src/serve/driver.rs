@@ -1,7 +1,9 @@
 //! Does what a [`Relay`] asks for, and tells it what came of that. The driver decides nothing.
 
+use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::Rc;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use futures_channel::oneshot;
@@ -13,6 +15,7 @@ use super::shard::Shard;
 use super::upstream::{Upstream, UpstreamError};
 use crate::api::error::ApiError;
 use crate::clock;
+use crate::gateway::Phase;
 use crate::io::runtime::{self, Alarm};
 use crate::io::socket::{MAX_TRANSFER_BYTES, Pieces};
 use crate::relay::{Last, Left, Moving, Relay, RelayAction, RelayEvent, Stop};
@@ -28,9 +31,9 @@ const LEAST_BACKLOG_BYTES: usize = 1024;
 const MAX_CATCH_UP: Duration = Duration::from_secs(2);
 
 pub async fn drive(shard: &Rc<Shard>, exchange: &mut Exchange<'_, '_>, relay: Relay<'_>) -> Result<(), Stop> {
-    let mut driver = RelayDriver { exchange, relay };
     let mut upstream: Option<Box<Upstream>> = None;
-    let mut acks_due = if shard.handle().settings.delay_replica_acks { clock::now() + SHORT_ANSWER } else { Time::MAX };
+    let acks_due = if shard.handle().settings.delay_replica_acks { clock::now() + SHORT_ANSWER } else { Time::MAX };
+    let mut driver = RelayDriver { exchange, relay, acks_due };
     loop {
         let action = driver.relay.action.take().expect("each outcome leads to an action");
         // The replica is released before the last write, which a slow client could hold up.
@@ -65,15 +68,13 @@ pub async fn drive(shard: &Rc<Shard>, exchange: &mut Exchange<'_, '_>, relay: Re
             RelayAction::Read(expected) => {
                 let upstream = upstream.as_mut().expect("reading follows a head");
                 let Some(filled) = driver.wait(upstream.fill(expected)).await else { continue };
-                let read = match filled {
-                    Ok(()) => upstream.decode(|bytes| driver.relay.handle_bytes(bytes)),
-                    Err(error) => Err(error),
-                };
-                let now = clock::now();
-                driver.relay.handle(RelayEvent::Read(read.map_err(Into::into)), now);
-                if now >= acks_due && driver.relay.is_streaming() {
-                    acks_due = now + ACK_SETTING_INTERVAL;
-                    upstream.delay_acks();
+                driver.take_in(upstream, filled);
+                if driver.relay.is_flowing() && driver.exchange.can_send_now() {
+                    let has_sent_all = poll_fn(|context| driver.poll_tokens(upstream, context)).await;
+                    if !has_sent_all {
+                        let written = driver.exchange.connection.flush().await;
+                        driver.note_write(written);
+                    }
                 }
             }
             RelayAction::CatchUp => {
@@ -118,6 +119,8 @@ async fn bind(shard: &Shard, mut moving: Box<Moving>) -> Result<Box<Moving>, Api
 struct RelayDriver<'e, 'c, 's, 'a> {
     exchange: &'e mut Exchange<'c, 's>,
     relay: Relay<'a>,
+    /// When the replica's connection is next told to delay its ACKs.
+    acks_due: Time,
 }
 
 impl RelayDriver<'_, '_, '_, '_> {
@@ -132,10 +135,7 @@ impl RelayDriver<'_, '_, '_, '_> {
         while self.relay.action.is_none() {
             if !self.relay.outbox.is_empty() {
                 let written = self.write(false).await;
-                self.tell(RelayEvent::Written);
-                if let Err(Left) = written {
-                    self.tell(RelayEvent::Stop(Stop::Left));
-                }
+                self.note_write(written);
                 continue;
             }
             match self.exchange.connection.attend(clock::instant_of(self.relay.deadline()), &mut work).await {
@@ -145,6 +145,47 @@ impl RelayDriver<'_, '_, '_, '_> {
             }
         }
         None
+    }
+
+    fn note_write(&mut self, written: Result<(), Left>) {
+        self.tell(RelayEvent::Written);
+        if let Err(Left) = written {
+            self.tell(RelayEvent::Stop(Stop::Left));
+        }
+    }
+
+    /// Gives the relay what a read has brought.
+    fn take_in(&mut self, upstream: &mut Upstream, filled: Result<(), UpstreamError>) {
+        let read = filled.and_then(|()| upstream.decode(|bytes| self.relay.handle_bytes(bytes)));
+        let now = clock::now();
+        self.relay.handle(RelayEvent::Read(read.map_err(Into::into)), now);
+        if now >= self.acks_due && self.relay.is_streaming() {
+            self.acks_due = now + ACK_SETTING_INTERVAL;
+            upstream.delay_acks();
+        }
+    }
+
+    /// The short way of a committed stream: each read is sent on at once, with no future made for either. This is
+    /// ready as soon as anything else is to be done, with false if that is to wait for the client to take the rest.
+    fn poll_tokens(&mut self, upstream: &mut Upstream, context: &mut Context) -> Poll<bool> {
+        while self.relay.is_flowing() {
+            if !self.relay.outbox.is_empty() && !self.exchange.send_events_now(&mut self.relay.outbox) {
+                return Poll::Ready(false);
+            }
+            if !upstream.is_pollable() || self.exchange.connection.shard.phase.get() == Phase::Cutting {
+                break;
+            }
+            let Poll::Ready(filled) = upstream.poll_fill(context) else {
+                let deadline = clock::instant_of(self.relay.deadline());
+                match std::task::ready!(self.exchange.connection.poll_interruption(deadline, context)) {
+                    Ok(()) => self.tell(RelayEvent::Timeout),
+                    Err(stop) => self.tell(RelayEvent::Stop(stop)),
+                }
+                break;
+            };
+            self.take_in(upstream, filled);
+        }
+        Poll::Ready(true)
     }
 
     /// Reads for as long as the replica has a backlog to send.

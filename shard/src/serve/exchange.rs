@@ -8,7 +8,7 @@ use super::connection::{Connection, Waited};
 use crate::api::error::{ApiError, Code};
 use crate::buffers::{Buffer, Share};
 use crate::gateway::Phase;
-use crate::io::socket::{Pieces, SMALL_WRITE_BYTES};
+use crate::io::socket::{Input, Pieces, SMALL_WRITE_BYTES};
 use crate::relay::{Left, Stop};
 use crate::settings::Limits;
 use crate::wire::http::body::{BodyDecoder, Framing};
@@ -18,6 +18,8 @@ use crate::wire::http::request::{self, Method, RequestHead};
 
 /// After a refusal, a longer body is not passed over, and its connection is closed.
 const MAX_UNWANTED_BYTES: u64 = 1 << 20;
+const USUAL_HEAD_BYTES: usize = 512;
+const UNWANTED_READ_BYTES: usize = 64 << 10;
 
 pub struct Exchange<'c, 's> {
     pub connection: &'c mut Connection<'s>,
@@ -35,7 +37,7 @@ impl<'c, 's> Exchange<'c, 's> {
     pub fn new(connection: &'c mut Connection<'s>) -> Self {
         Self {
             connection,
-            reply_headers: Vec::new(),
+            reply_headers: Vec::with_capacity(USUAL_HEAD_BYTES),
             is_http_10: false,
             is_head: false,
             keep_alive: false,
@@ -59,7 +61,9 @@ impl<'c, 's> Exchange<'c, 's> {
                 return Ok(head);
             }
             seen = input.received().len();
-            if self.connection.fill_request(0, started + head_timeout).await? == Waited::TimedOut {
+            let waited =
+                self.connection.read_request(started + head_timeout, async |input| input.fill(0).await).await?;
+            if waited == Waited::TimedOut {
                 return Err(ApiError::too_slow("head", head_timeout).into());
             }
         }
@@ -70,9 +74,8 @@ impl<'c, 's> Exchange<'c, 's> {
         let Limits { max_body, body_timeout, .. } = connection.limits;
         let mut decoder = BodyDecoder::new(head.framing);
         let mut body = Buffer::new(share, head.framing.length(), max_body);
-        let spare =
-            |body: &Buffer| body.spare().map_err(|why| ApiError::overflow(why, Code::BodyTooLarge, "body", max_body));
-        spare(&body)?;
+        let overflow = |why| ApiError::overflow(why, Code::BodyTooLarge, "body", max_body);
+        body.spare().map_err(overflow)?;
         let awaits_body = !self.is_fully_read && connection.input.received().is_empty();
         if head.expects_continue && awaits_body {
             connection.output.pending.extend_from_slice(reply::CONTINUE);
@@ -82,12 +85,24 @@ impl<'c, 's> Exchange<'c, 's> {
         loop {
             let used = decoder.decode(connection.input.received(), |data| body.push(data));
             connection.input.consume(used.map_err(ApiError::bad_http)?);
-            let expected = spare(&body)?;
+            let expected = body.spare().map_err(overflow)?;
             if decoder.is_done() {
                 self.is_fully_read = true;
                 return Ok(body.freeze());
             }
-            if connection.fill_request(expected, deadline).await? == Waited::TimedOut {
+            // A length that is only claimed gets no memory, so the first bytes come the usual way.
+            let waited = match head.framing.length() {
+                Some(length) if body.filled_bytes() > 0 && connection.input.can_read_in_place() => {
+                    let missing = length as usize - body.filled_bytes();
+                    let bytes = body.with_room().map_err(overflow)?;
+                    let read = async |input: &mut Input| input.read_in_place(bytes, missing).await;
+                    let waited = connection.read_request(deadline, read).await?;
+                    decoder = BodyDecoder::new(Framing::Length(length - body.filled_bytes() as u64));
+                    waited
+                }
+                _ => connection.read_request(deadline, async |input| input.fill(expected).await).await?,
+            };
+            if waited == Waited::TimedOut {
                 return Err(ApiError::too_slow("body", body_timeout).into());
             }
         }
@@ -112,7 +127,7 @@ impl<'c, 's> Exchange<'c, 's> {
             if self.unwanted_bytes == 0 {
                 return Ok(());
             }
-            if self.connection.fill(self.unwanted_bytes.min(SMALL_WRITE_BYTES), deadline).await? == Waited::TimedOut {
+            if self.connection.fill(self.unwanted_bytes.min(UNWANTED_READ_BYTES), deadline).await? == Waited::TimedOut {
                 return Err(Left);
             }
         }
@@ -153,6 +168,20 @@ impl<'c, 's> Exchange<'c, 's> {
         out.append(events);
         out.extend_from_slice(end);
         self.connection.flush().await
+    }
+
+    /// Whether events can leave by [`Self::send_events_now`].
+    pub fn can_send_now(&self) -> bool {
+        !self.is_http_10 && self.connection.output.can_send_now()
+    }
+
+    /// Empties `events`. False if the client has not taken them all, so that the connection must be flushed.
+    pub fn send_events_now(&mut self, events: &mut Vec<u8>) -> bool {
+        let output = &mut self.connection.output;
+        let end = write_chunk_size(&mut output.pending, events.len(), false);
+        output.pending.append(events);
+        output.pending.extend_from_slice(end);
+        output.send_now()
     }
 
     fn write_head(&mut self, status: u16, headers: &[u8]) -> &mut Vec<u8> {

@@ -22,7 +22,6 @@ const BUDGET_INTERVAL: Duration = Duration::from_millis(50);
 
 /// What can be judged before the body is read.
 pub async fn check_head(caller: &Caller, table: &Table, route: &Route) -> Result<Holdings, ApiError> {
-    note_first_pool(&caller.tenant, table);
     let mut holdings = Holdings::default();
     for allowance in caller.allowances() {
         if allowance.is_spent() && every_model_costs_money(caller, table, route) {
@@ -37,7 +36,7 @@ pub async fn check_head(caller: &Caller, table: &Table, route: &Route) -> Result
 }
 
 /// A refusal from the head counts against the tenant's last pool, so a tenant that has had none is given one.
-fn note_first_pool(tenant: &Tenant, table: &Table) {
+pub fn note_first_pool(tenant: &Tenant, table: &Table) {
     if tenant.state.last_pool.load().is_none()
         && let Some(model) = table.open_to(tenant).next()
     {

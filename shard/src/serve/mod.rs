@@ -2,6 +2,7 @@
 
 mod accept;
 mod connection;
+mod door;
 mod driver;
 mod exchange;
 mod limits;

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::connection::Connection;
+use super::door::{Entry, Ticket};
 use super::driver::drive;
 use super::exchange::Exchange;
 use super::limits;
@@ -142,15 +143,21 @@ async fn accept(shard: &Shard, exchange: &mut Exchange<'_, '_>, account: &mut Ac
     };
     account.assign(caller, table.journal.as_ref())?;
     let route = route?;
-    let checked = exchange.connection.attend(deadline, limits::check_head(caller, &table, route)).await?;
     if let Framing::Length(declared) = head.framing {
         account.sender.body_bytes = declared as usize;
     }
-    let mut holdings = match checked.ok_or_else(allowance::unavailable)? {
-        Ok(holdings) => holdings,
-        Err(refusal) => {
+    limits::note_first_pool(&caller.tenant, &table);
+    let let_in = async {
+        let hurry = pass_door(exchange.connection, caller, account).await?;
+        let deadline = deadline + account.backlog;
+        let checked = exchange.connection.attend(deadline, limits::check_head(caller, &table, route)).await?;
+        Ok((hurry, checked.ok_or_else(allowance::unavailable)??))
+    };
+    let (hurry, mut holdings) = match let_in.await {
+        Ok(let_in) => let_in,
+        Err(stop) => {
             exchange.pass_over_body(&head);
-            return Err(refusal.into());
+            return Err(stop);
         }
     };
 
@@ -164,7 +171,7 @@ async fn accept(shard: &Shard, exchange: &mut Exchange<'_, '_>, account: &mut Ac
     account.sender.body_bytes = body.len();
     let body = Received { bytes: body, coding: head.coding, multipart_type: head.multipart_type };
     let Prepared { mut order, refusal } =
-        prepare(exchange.connection, table, caller.clone(), route, body, share).await?;
+        prepare(exchange.connection, table, caller.clone(), route, body, share, hurry).await?;
     order.headers = head.forwarded;
     account.note_order(&mut order);
     if let Some(refusal) = refusal {
@@ -177,6 +184,43 @@ async fn accept(shard: &Shard, exchange: &mut Exchange<'_, '_>, account: &mut Ac
     holdings.write_standing(&mut exchange.reply_headers);
     account.hold(holdings, clock::now());
     Ok(Accepted::Order(order))
+}
+
+/// Waits while the shard is behind, and says whether the request must then be hurried.
+async fn pass_door(
+    connection: &mut Connection<'_>,
+    caller: &Caller,
+    account: &mut Account,
+) -> Result<Option<Fallback>, Stop> {
+    let tier = caller.tenant.tier.unwrap_or_default();
+    match connection.shard.door.knock(caller.tenant.id, tier.priority, tier.max_queue.is_some()) {
+        Entry::Now => Ok(None),
+        Entry::Later(ticket) => Box::pin(wait_at_door(connection, ticket, tier.max_queue, account)).await,
+        Entry::Refused => Err(too_far_behind()),
+    }
+}
+
+async fn wait_at_door(
+    connection: &mut Connection<'_>,
+    mut ticket: Ticket<'_>,
+    max_queue: Option<Duration>,
+    account: &mut Account,
+) -> Result<Option<Fallback>, Stop> {
+    let max_backlog = connection.shard.handle().settings.max_backlog;
+    let since = Instant::now();
+    let called = connection.attend(since + max_backlog.max(max_queue.unwrap_or_default()), &mut ticket.call).await;
+    account.backlog = since.elapsed();
+    let Some(Ok(is_flooding)) = called? else {
+        ticket.expire();
+        return Err(too_far_behind());
+    };
+    let is_behind = is_flooding || account.backlog > max_backlog / 4;
+    Ok(is_behind.then_some(Fallback::Behind))
+}
+
+fn too_far_behind() -> Stop {
+    let error = ApiError::new(Code::GatewayBusy, "The gateway has more requests than its cores can take.");
+    error.with_retry_after(Duration::from_secs(1)).into()
 }
 
 async fn report_usage(caller: &Caller, table: &Table) -> serde_json::Value {
@@ -229,6 +273,7 @@ async fn prepare(
     route: &'static Route,
     body: Received,
     share: Share,
+    hurry: Option<Fallback>,
 ) -> Result<Prepared, Stop> {
     let shard = connection.shard;
     let tenant = caller.tenant.id;
@@ -239,7 +284,7 @@ async fn prepare(
     let is_read_here = is_quick && has_time();
     let work = async move {
         let is_late = !is_read_here && asked.elapsed() > MAX_TOKENIZING_WAIT;
-        let hurry = is_late.then_some(Fallback::WorkersBusy);
+        let hurry = hurry.or(is_late.then_some(Fallback::WorkersBusy));
         let call = body.read(route, &table.limits, &share).await?;
         let mut order = Order::new(call, &table, &caller, share, clock::now())?;
         let bound = match limits::check_model(&caller, &order.model, route) {

@@ -9,6 +9,7 @@ use std::time::SystemTime;
 
 use futures_channel::oneshot;
 
+use super::door::Door;
 use super::reading_time::ReadingTime;
 use super::upstream::Upstreams;
 use crate::gateway::{Gateway, Phase, ShardHandle};
@@ -26,6 +27,7 @@ pub struct Shard {
     pub phase: Cell<Phase>,
     /// Connections that are being told that there is no room for them.
     pub refusing: Cell<usize>,
+    pub door: Door,
     pub reading_time: RefCell<ReadingTime>,
     /// Connections that would make room, the longest idle first.
     spare: RefCell<BTreeMap<u128, oneshot::Sender<()>>>,
@@ -44,6 +46,7 @@ impl Shard {
             latest: Rc::default(),
             phase: Cell::new(Phase::Serving),
             refusing: Cell::new(0),
+            door: Door::default(),
             reading_time: RefCell::default(),
             spare: RefCell::default(),
             next_id: Cell::new(u128::from_le_bytes(random)),

@@ -5,6 +5,7 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use ahash::AHashMap;
@@ -97,12 +98,31 @@ impl Upstream {
 
     /// Waits until there is more of the body, with room for `expected` bytes.
     pub async fn fill(&mut self, expected: usize) -> Result<(), UpstreamError> {
-        if self.input.received().is_empty() && !self.body.is_done() {
-            match self.input.fill(expected).await {
-                Ok(0) if self.body.ends_at_close() => self.body = BodyDecoder::new(Framing::Length(0)),
-                Ok(0) | Err(_) => return Err(UpstreamError::Truncated),
-                Ok(_) => {}
-            }
+        if !self.needs_bytes() {
+            return Ok(());
+        }
+        let read = self.input.fill(expected).await;
+        self.handle_read(read)
+    }
+
+    /// Whether the next bytes may be waited for with [`Self::poll_fill`].
+    pub fn is_pollable(&self) -> bool {
+        self.needs_bytes() && !self.input.is_turn_over()
+    }
+
+    pub fn poll_fill(&mut self, context: &mut Context) -> Poll<Result<(), UpstreamError>> {
+        self.input.poll_fill(context).map(|read| self.handle_read(read))
+    }
+
+    fn needs_bytes(&self) -> bool {
+        self.input.received().is_empty() && !self.body.is_done()
+    }
+
+    fn handle_read(&mut self, read: io::Result<usize>) -> Result<(), UpstreamError> {
+        match read {
+            Ok(0) if self.body.ends_at_close() => self.body = BodyDecoder::new(Framing::Length(0)),
+            Ok(0) | Err(_) => return Err(UpstreamError::Truncated),
+            Ok(_) => {}
         }
         Ok(())
     }

@@ -91,6 +91,7 @@ fn measure(args: &Args, setup: &Setup, phase: VerifyPhase) -> Result<PhaseResult
     let key = format!("{:032x}", fastrand::u128(..));
     let mut config = setup.rig.config(&replicas.urls, std::slice::from_ref(&key));
     config.extend(setup.tuning.clone());
+    super::rig::forbid_shedding(&mut config);
     let mut gateway = setup.rig.gateway(&config)?;
     let process = gateway.child.process();
     let direct_targets = replicas.targets()?;

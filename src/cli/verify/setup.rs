@@ -40,7 +40,7 @@ impl Setup {
         let program = std::env::current_exe().context("cannot find this program")?;
         if args.estimates {
             let prose = Arc::new(Prose::new(None));
-            let rig = Rig { program, cpus, tokenizer_folder: None, chat_template: None, prose };
+            let rig = Rig { program, cpus, launcher: Vec::new(), tokenizer_folder: None, chat_template: None, prose };
             return Ok(Self { rig, tuning, tokenizer: None });
         }
 
@@ -51,7 +51,14 @@ impl Setup {
                 "cannot load the tokenizer `{source}` (name another with --tokenizer, or do without by --estimates)"
             )
         })?;
-        let rig = Rig { program, cpus, tokenizer_folder: Some(loaded.folder), chat_template, prose: loaded.prose };
+        let rig = Rig {
+            program,
+            cpus,
+            launcher: Vec::new(),
+            tokenizer_folder: Some(loaded.folder),
+            chat_template,
+            prose: loaded.prose,
+        };
         Ok(Self { rig, tuning, tokenizer: Some(source) })
     }
 }

@@ -69,12 +69,17 @@ impl Gateway {
     }
 
     /// Puts `config` after a `[server]` table, which it may go on with. Unless it has a `[shards]`
-    /// table of its own, there are two shards.
+    /// table of its own, there are two shards. Unless it sets `max_backlog`, a busy host cannot make them shed.
     pub fn full_config(config: &str) -> String {
-        let shards = format!("[shards]\ncpus = {:?}\n", &host::cpus::allowed()[..2]);
-        let shards = if config.contains("[shards]") { "" } else { &shards };
+        let mut config = format!("{config}\n");
+        if !config.contains("[shards]") {
+            config += &format!("[shards]\ncpus = {:?}\n", &host::cpus::allowed()[..2]);
+        }
+        if !config.contains("max_backlog") {
+            config = config.replace("[shards]\n", "[shards]\nmax_backlog = '60s'\n");
+        }
         format!(
-            "[server]\nlisten = '127.0.0.1:0'\nadmin = '127.0.0.1:0'\n{config}\n{shards}[poller]\ninterval = '100ms'\ntimeout = '10s'\n"
+            "[server]\nlisten = '127.0.0.1:0'\nadmin = '127.0.0.1:0'\n{config}[poller]\ninterval = '100ms'\ntimeout = '10s'\n"
         )
     }
 
