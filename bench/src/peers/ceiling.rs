@@ -88,7 +88,7 @@ fn try_rate(arena: &Arena, proxy: &Proxy, direct: &[Target], rate: f64) -> Resul
 }
 
 /// The highest rate found to be carried, or zero.
-fn search(first_rate: f64, mut is_carried: impl FnMut(f64) -> Result<bool>) -> Result<f64> {
+pub fn search(first_rate: f64, mut is_carried: impl FnMut(f64) -> Result<bool>) -> Result<f64> {
     let mut carried = 0.0;
     let mut too_high = first_rate;
     for _ in 0..MAX_DOUBLINGS {

@@ -123,6 +123,12 @@ impl Proxy {
     }
 
     pub fn gateway(rig: &Rig, name: &'static str, config: &toml::Table) -> Result<Self> {
+        let mut config = config.clone();
+        expediter::cli::rig::forbid_shedding(&mut config);
+        Self::shedding_gateway(rig, name, &config)
+    }
+
+    pub fn shedding_gateway(rig: &Rig, name: &'static str, config: &toml::Table) -> Result<Self> {
         Self::ours(rig.gateway(config)?, name, config)
     }
 

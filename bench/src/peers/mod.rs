@@ -6,8 +6,10 @@
 mod arena;
 mod ceiling;
 mod contender;
+mod counts;
 mod feedback;
 mod finding;
+mod flood;
 mod gateways;
 mod hang_up;
 mod install;
@@ -15,6 +17,7 @@ mod plot;
 mod requests;
 mod routing;
 mod scale;
+mod sessions;
 mod streams;
 
 use std::fs;
@@ -43,7 +46,7 @@ pub struct Args {
     /// Runs only these beside Expediter [default: all]
     #[arg(long, value_name = "LIST", value_delimiter = ',', num_args = 0..=1)]
     peers: Option<Vec<Contender>>,
-    /// Another `expediter` to run in `shared`, `unique`, `agent`, `light` and `events`. It may be repeated
+    /// Another `expediter` to run in `shared`, `unique`, `agent`, `sessions`, `light` and `events`. It may be repeated
     #[arg(long, value_name = "PATH")]
     other_build: Vec<PathBuf>,
     /// Figures are medians over this many rounds
@@ -70,10 +73,13 @@ pub struct Args {
     /// The timed part of `stalls`, `overload`, `sick`, `routing` and `gateways`. The last two warm the caches for as long first
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_duration)]
     routing_duration: Duration,
+    /// Recorded sessions in the `weka_trace` format, one file each. Without them, `sessions` is left out
+    #[arg(long, value_name = "FOLDER")]
+    sessions: Option<PathBuf>,
     /// Where the peers are installed
     #[arg(long, value_name = "FOLDER", default_value = "target/peers")]
     install: PathBuf,
-    /// Where to write peers.md, peers.json and peers.svg
+    /// Where to write peers.md, peers.json and peers.svg, and the profiles of `counts`
     #[arg(long, value_name = "FOLDER", default_value = "target/peers")]
     out: PathBuf,
     #[command(flatten)]
@@ -88,6 +94,12 @@ enum Scenario {
     Unique,
     /// CPU for an agent's turn of 30,000 tokens, nearly all seen before
     Agent,
+    /// CPU for a turn of the recorded agents in --sessions, among 400 at once
+    Sessions,
+    /// Instructions and cache misses for a request, an event and an agent's turn. It needs valgrind
+    Counts,
+    /// Twice what a core can take
+    Flood,
     /// CPU at a tenth of the rate, which the LLM routers can carry
     Light,
     /// The highest rate with under 10 ms added at p99
@@ -126,6 +138,9 @@ impl Scenario {
             Self::Shared => requests::shared,
             Self::Unique => requests::unique,
             Self::Agent => requests::agent,
+            Self::Sessions => return sessions::run(arena),
+            Self::Counts => return counts::run(arena),
+            Self::Flood => flood::run,
             Self::Light => requests::light,
             Self::Ceiling => ceiling::run,
             Self::Events => streams::events,

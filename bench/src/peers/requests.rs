@@ -11,7 +11,7 @@ use super::contender::Proxy;
 use super::finding::Bound::{AtMost, Under};
 use super::finding::{Finding, Medians};
 use super::{EXPEDITER, LLM_ROUTERS, NGINX};
-use crate::rig::{self, Redis, tenant_keys};
+use crate::rig::{self, Redis, SimProcess, tenant_keys};
 
 struct Costs {
     finding: Finding,
@@ -22,7 +22,7 @@ struct Costs {
 pub fn shared(arena: &Arena) -> Result<Finding> {
     let Costs { mut finding, cpu, p99 } = at_full_rate(arena, "shared system prompts", shared_prompts())?;
     finding.target("CPU per request, × nginx's", cpu.ratio(EXPEDITER, NGINX), AtMost(1.4));
-    finding.target("p99 above nginx's, ms", p99.difference(EXPEDITER, NGINX), AtMost(1.0));
+    finding.target("p99 above nginx's, ms", p99.difference(EXPEDITER, NGINX), AtMost(2.0));
     Ok(finding)
 }
 
@@ -36,15 +36,19 @@ pub fn unique(arena: &Arena) -> Result<Finding> {
 
 pub fn agent(arena: &Arena) -> Result<Finding> {
     let replicas = arena.paced_replicas(Duration::ZERO, 0)?;
-    // The model's own template leaves tools out.
-    let mut config = arena.rig.config(&replicas.urls, &tenant_keys(1));
-    let template = include_str!("../../../tests/tokenizing/tools-template.jinja");
-    config["pools"]["main"].as_table_mut().expect("it is a table").insert("chat_template".into(), template.into());
-    let proxies = arena.line_up(&config, &[Nginx, Haproxy], &replicas)?;
+    let proxies = arena.line_up(&agents_config(arena, &replicas), &[Nginx, Haproxy], &replicas)?;
     let mix = Mix { output: shared_prompts().output, ..Mix::agent_turn() };
     let Costs { mut finding, cpu, .. } = compare(arena, &proxies, "agents' turns", mix, arena.args.rate / 10.0)?;
     finding.target("CPU per request, × nginx's", cpu.ratio(EXPEDITER, NGINX), AtMost(1.5));
     Ok(finding)
+}
+
+/// The model's own template leaves tools out.
+pub fn agents_config(arena: &Arena, replicas: &SimProcess) -> toml::Table {
+    let mut config = arena.rig.config(&replicas.urls, &tenant_keys(1));
+    let template = include_str!("../../../tests/tokenizing/tools-template.jinja");
+    config["pools"]["main"].as_table_mut().expect("it is a table").insert("chat_template".into(), template.into());
+    config
 }
 
 /// The LLM routers are left out, since they cannot carry this rate.

@@ -54,7 +54,7 @@ impl Args {
         let gateway_cpu = allowed.pop().context("no CPU is allowed")?;
         let load_cpu = allowed.pop().unwrap_or(gateway_cpu);
         let cpus = RigCpus { gateway: vec![gateway_cpu], load: vec![load_cpu], replicas: vec![load_cpu] };
-        Ok(Rig { program, cpus, tokenizer_folder: Some(folder), chat_template: None, prose })
+        Ok(Rig { program, cpus, launcher: Vec::new(), tokenizer_folder: Some(folder), chat_template: None, prose })
     }
 }
 

@@ -63,7 +63,8 @@ pub fn time_stages(args: &Args) -> Result<()> {
         .expect("it is valid");
     args.time("JSON splice", nothing, |()| call.pieces([Change::set("model", r#""served""#)].iter(), &[]));
 
-    let settings = prompt::Settings { root: blocks::root(MODEL, None), media_tokens: 0, max_tokens: usize::MAX };
+    let settings =
+        prompt::Settings { root: blocks::root(MODEL, None), media_tokens: 0, max_tokens: usize::MAX, hurry: None };
     let mut share = Share::new(&BufferedBytes::default(), None, usize::MAX);
     for (prompts, mix) in [("shared", shared), ("unique", unique)] {
         args.time(&format!("tokenizing {prompts} prompts, with parsing and hashing"), bodies(mix), |body| {
