@@ -63,7 +63,7 @@ test("each pool is held to its targets, and a miss has a reason", async () => {
   assert.match(await pool("slow").locator(".why", { hasText: "TPOT:" }).innerText(), /have no tier/);
   assert.match(await pool("slow").locator(".why", { hasText: "Cost:" }).innerText(), /takes 30864 output tokens/);
   assert.match(await pool("fast").locator(".target.tpot.met").innerText(), /patient/);
-  assert.match(await page.title(), /targets missed, in 1 of 3 pools/);
+  assert.match(await page.title(), /targets? missed, in 1 of 3 pools/);
 });
 
 test("names and request ids stay text", async () => {
