@@ -13,7 +13,7 @@ const PLAIN: &str = "{% if tools %}<s>{{ tools | tojson }}</s>{% endif %}{% for 
     {% endfor %}<s>assistant";
 
 /// Drops the thoughts before the last question, and writes a run of results as one turn.
-const THINKING: &str = "{% set last = namespace(question=0) %}{% for m in messages %}\
+const THINKING: &str = "{% set last = namespace(question=messages | length) %}{% for m in messages %}\
     {% if m.role == 'user' and not m.content.startswith('<result>') %}{% set last.question = loop.index %}{% endif %}\
     {% endfor %}{% for m in messages %}{% if m.role == 'tool' %}\
     {% if loop.first or loop.previtem.role != 'tool' %}<s>user{% endif %}<result>{{ m.content }}\
@@ -97,6 +97,9 @@ fn assert_memory_changes_nothing(tokenizer: &Tokenizer, seed: u64, name: &str) {
         let system = json!({"role": "system", "content": random.choice(&systems)});
         let tools = random.choice(&tools).unwrap();
         let mut messages = vec![system, json!({"role": "user", "content": text(random)})];
+        if random.bool() {
+            messages.insert(1, json!({"role": "assistant", "content": "How can I help?"}));
+        }
         for _ in 0..8 {
             let body = json!({"messages": messages, "tools": tools});
             let Some(ids) = tokenizer.encode_chat(&Object::parse(&body.to_string()).unwrap()) else { break };
@@ -150,4 +153,14 @@ fn earlier_turns_are_known_on_any_thread_but_only_under_their_own_root() {
         let elsewhere = hurried(&tokenizer, toy::SETTINGS.root + 1, &messages);
         assert!(elsewhere.prompts[0].tokens < 3_000, "{}", elsewhere.prompts[0].tokens);
     }
+}
+
+#[test]
+fn a_hurried_estimate_never_counts_the_question_of_another_request() {
+    let tokenizer = load("<s>{% for m in messages %}{{ m.content }}{{ '' if loop.first else '</s>' }}{% endfor %}<s>");
+    let system = json!({"role": "system", "content": "s".repeat(2_000)});
+    let question = |text: &str| json!({"role": "user", "content": text});
+    toy::measured(&tokenizer, Form::Chat, json!({"messages": [system, question(&"q".repeat(50_000))]}));
+    let tokens = hurried(&tokenizer, toy::SETTINGS.root, &[system, question("Hi")]).prompts[0].tokens;
+    assert!(tokens < 3_000, "{tokens}");
 }

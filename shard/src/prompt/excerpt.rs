@@ -85,11 +85,13 @@ pub fn places(conversation: &Conversation) -> impl Iterator<Item = usize> {
 pub fn after<'a>(known: usize, conversation: &Conversation<'a>) -> Conversation<'a> {
     let (start, rest) = conversation.messages.split_at(known);
     let first_turn = start.iter().position(|message| !message.is_system());
+    let last_question = start.iter().rposition(|message| message.role == "user");
     let last_answer = start.iter().rposition(|message| message.role == "assistant").unwrap_or(0);
-    let mut messages = Vec::with_capacity(rest.len() + 4);
+    let mut messages = Vec::with_capacity(rest.len() + 5);
     for (index, message) in start.iter().enumerate() {
-        // Templates look for the system's messages, for the first turn, and for the call that a result answers.
-        if message.is_system() || Some(index) == first_turn || index >= last_answer {
+        // Templates look for the system's messages, the first turn, the last question, and a result's call.
+        let is_landmark = message.is_system() || [first_turn, last_question].contains(&Some(index));
+        if is_landmark || index >= last_answer {
             let mark = if index + 1 == known { &MARKS.last } else { &MARKS.left_out };
             messages.push(without_texts(message, Json(mark)));
         }

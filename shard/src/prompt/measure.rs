@@ -124,14 +124,14 @@ impl Measuring<'_> {
         template: &Template,
         mut recall: Recall<'_>,
     ) -> Result<Measured, Halt> {
-        if let Some(why) = self.settings.hurry {
-            let prompt = recall.estimate().ok_or(why)?;
-            return Ok(Measured { prompts: vec![prompt], fallback: Some(why) });
-        }
         let mut continuation = None;
         if let Some(excerpt) = recall.excerpt() {
             self.reserve_for(&excerpt, self.settings)?;
             continuation = recall.render(&excerpt);
+        }
+        if let Some(why) = self.settings.hurry {
+            let prompt = recall.estimate().ok_or(why)?;
+            return Ok(Measured { prompts: vec![prompt], fallback: Some(why) });
         }
         let prompt = match continuation {
             Some(continuation) => recall.finish(continuation.new_text()).await?,

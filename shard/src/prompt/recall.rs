@@ -102,7 +102,7 @@ impl<'a> Recall<'a> {
         is_usable.then_some(Continuation { text, cut })
     }
 
-    /// The known part as it is, and the rest by its bytes.
+    /// The known part as it is, and the rest by its bytes. Only [`Self::render`] shows whether it is known.
     pub fn estimate(&self) -> Option<Prompt> {
         let (place, checkpoint) = self.known.as_ref()?;
         let prefix = checkpoint.prefix(self.settings.root);
