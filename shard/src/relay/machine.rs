@@ -91,7 +91,8 @@ impl<'a> Relay<'a> {
         if !order.call.is_streamed {
             latency.unseen_output = order.demand.output_limit.unwrap_or(pool.weights.default_output_tokens);
         }
-        let plan = Plan::new(order, account.story.client, account.received);
+        // A wait for the shard is part of the wait that the tier allows.
+        let plan = Plan::new(order, account.story.client, account.received.saturating_sub(account.backlog));
         let mut relay = Self {
             action: None,
             stream_headers: None,

@@ -170,6 +170,28 @@ impl<'s> Connection<'s> {
         .await
     }
 
+    /// The same for a request whose body stays with the kernel meanwhile. A hang-up is seen only at the next tick.
+    pub async fn attend_unread<T>(
+        &mut self,
+        deadline: Instant,
+        work: impl Future<Output = T>,
+    ) -> Result<Option<T>, Stop> {
+        let mut work = pin!(work);
+        poll_fn(|context| {
+            if self.shard.phase.get() == Phase::Cutting {
+                return Poll::Ready(Err(shutting_down()));
+            }
+            if let Poll::Ready(output) = work.as_mut().poll(context) {
+                return Poll::Ready(Ok(Some(output)));
+            }
+            if self.output.has_peer_closed() {
+                return Poll::Ready(Err(Stop::Left));
+            }
+            self.alarm.poll_with_ticks(deadline, TICK, context).map(|()| Ok(None))
+        })
+        .await
+    }
+
     /// Is ready with an error when the client has left or the gateway stops, and without one at the deadline.
     pub fn poll_interruption(&mut self, deadline: Instant, context: &mut Context) -> Poll<Result<(), Stop>> {
         let was_paused = is_paused(&self.input);

@@ -148,10 +148,10 @@ async fn accept(shard: &Shard, exchange: &mut Exchange<'_, '_>, account: &mut Ac
     }
     limits::note_first_pool(&caller.tenant, &table);
     let let_in = async {
-        let hurry = pass_door(exchange.connection, caller, account).await?;
-        let deadline = deadline + account.backlog;
         let checked = exchange.connection.attend(deadline, limits::check_head(caller, &table, route)).await?;
-        Ok((hurry, checked.ok_or_else(allowance::unavailable)??))
+        let holdings = checked.ok_or_else(allowance::unavailable)??;
+        // Last, so that what a tenant's own limits refuse takes no place from the others.
+        Ok((pass_door(exchange.connection, caller, account).await?, holdings))
     };
     let (hurry, mut holdings) = match let_in.await {
         Ok(let_in) => let_in,
@@ -208,7 +208,8 @@ async fn wait_at_door(
 ) -> Result<Option<Fallback>, Stop> {
     let max_backlog = connection.shard.handle().settings.max_backlog;
     let since = Instant::now();
-    let called = connection.attend(since + max_backlog.max(max_queue.unwrap_or_default()), &mut ticket.call).await;
+    let deadline = since + max_backlog.max(max_queue.unwrap_or_default());
+    let called = connection.attend_unread(deadline, &mut ticket.call).await;
     account.backlog = since.elapsed();
     let Some(Ok(is_flooding)) = called? else {
         ticket.expire();
