@@ -165,7 +165,7 @@ fn held_by(gateway: &GatewayProcess, other_gateways: usize) -> Result<Vec<String
         held.push("the gateway has not gone back to Redis".to_owned());
     }
     let down = replica_rows(&status).filter(|row| row["healthy"] != true);
-    held.extend(down.map(|row| format!("{} has not been readmitted", row["name"])));
+    held.extend(down.map(|row| format!("{} has not been readmitted: {}", row["name"], row["problems"])));
     Ok(held)
 }
 
