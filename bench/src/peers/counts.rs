@@ -45,7 +45,7 @@ struct Counts {
 pub fn run(arena: &Arena) -> Result<Vec<Finding>> {
     let request = Work {
         name: "request",
-        recorded_instructions: 160_000.0,
+        recorded_instructions: 249_000.0,
         mix: shared_prompts(),
         pace: "0us",
         warm_up_rate: 1_500.0,
@@ -55,7 +55,7 @@ pub fn run(arena: &Arena) -> Result<Vec<Finding>> {
     };
     let event = Work {
         name: "event",
-        recorded_instructions: 3_500.0,
+        recorded_instructions: 5_290.0,
         mix: Mix::fixed(PROMPT_TOKENS, ANSWER_TOKENS),
         pace: "10ms",
         rate: 3.0,
@@ -65,7 +65,7 @@ pub fn run(arena: &Arena) -> Result<Vec<Finding>> {
     };
     let turn = Work {
         name: "turn",
-        recorded_instructions: 1_000_000.0,
+        recorded_instructions: 1_200_000.0,
         mix: Mix { output: shared_prompts().output, ..Mix::agent_turn() },
         warm_up_rate: 50.0,
         rate: 20.0,
