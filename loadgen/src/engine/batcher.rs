@@ -8,6 +8,9 @@ use super::adapters::AdapterSlots;
 use super::memory::{Memory, Sequence};
 use super::{AdapterId, Batch, Config, KvEvent, Leg, Rejected, Request, RequestId, Stats, Token};
 
+/// Assumed: 26 GB/s, at the 128 KiB that a token of an 8B model takes. Other sequences go on meanwhile.
+const HOST_LOAD_PER_TOKEN: Duration = Duration::from_micros(5);
+
 /// One simulated engine. Its queue is unbounded, as vLLM's is: the caller limits what it submits.
 pub struct Engine {
     config: Config,
@@ -37,7 +40,7 @@ impl Engine {
             [config.kv_tokens, config.block_size, config.max_step_tokens, config.max_running, config.max_loras];
         assert!(!counts.contains(&0), "an engine's limits must be at least 1: {config:?}");
         Self {
-            memory: Memory::new(config.kv_tokens, config.block_size, config.kv_events),
+            memory: Memory::new(&config),
             adapters: AdapterSlots::new(config.max_loras),
             config,
             running: Vec::new(),
@@ -138,9 +141,9 @@ impl Engine {
             return None;
         }
         let Stats { preemptions, adapter_loads, .. } = self.counting;
-        let mut batch = self.schedule_running();
+        let mut batch = self.schedule_running(now);
         if self.counting.preemptions == preemptions && !self.stalled {
-            self.schedule_waiting(&mut batch);
+            self.schedule_waiting(&mut batch, now);
         }
         let loading = self.config.adapter_load_time * (self.counting.adapter_loads - adapter_loads) as u32;
         let length = self.config.profile.step_time(batch) + loading;
@@ -177,13 +180,14 @@ impl Engine {
         &self.output
     }
 
-    fn schedule_running(&mut self) -> Batch {
+    fn schedule_running(&mut self, now: Duration) -> Batch {
         let mut batch = Batch::default();
         let mut index = 0;
         while batch.tokens < self.config.max_step_tokens
             && let Some(sequence) = self.running.get_mut(index)
         {
-            if schedule(sequence, &mut self.memory, &mut batch, self.config.max_step_tokens) {
+            if sequence.loaded_at > now || schedule(sequence, &mut self.memory, &mut batch, self.config.max_step_tokens)
+            {
                 index += 1;
             } else {
                 // Out of memory: the newest sequence, which may be this one, starts over later.
@@ -195,7 +199,7 @@ impl Engine {
         batch
     }
 
-    fn schedule_waiting(&mut self, batch: &mut Batch) {
+    fn schedule_waiting(&mut self, batch: &mut Batch, now: Duration) {
         let mut index = 0;
         while batch.tokens < self.config.max_step_tokens && self.running.len() < self.config.max_running {
             // A sequence that lacks an adapter slot is passed over. One that lacks memory is not.
@@ -206,6 +210,7 @@ impl Engine {
                 return;
             }
             let mut sequence = self.waiting.remove(index).expect("it was just admitted");
+            let loaded_tokens = self.memory.load(&mut sequence);
             if sequence.cached_tokens.is_none() {
                 sequence.cached_tokens = Some(sequence.computed_tokens);
                 self.counting.prefix_queries += sequence.prompt_tokens as u64;
@@ -223,8 +228,12 @@ impl Engine {
                 Some(false) => self.counting.adapter_loads += 1,
                 None => {}
             }
-            let fits = schedule(&mut sequence, &mut self.memory, batch, self.config.max_step_tokens);
-            assert!(fits, "admission checks for room");
+            if loaded_tokens > 0 {
+                sequence.loaded_at = now + HOST_LOAD_PER_TOKEN * loaded_tokens as u32;
+            } else {
+                let fits = schedule(&mut sequence, &mut self.memory, batch, self.config.max_step_tokens);
+                assert!(fits, "admission checks for room");
+            }
             self.running.push(sequence);
         }
     }

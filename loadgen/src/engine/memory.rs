@@ -1,7 +1,10 @@
 //! A sequence, and how it takes, fills and gives back KV blocks.
 
+use std::time::Duration;
+
 use super::blocks::{BlockId, BlockPool};
-use super::{AdapterId, BlockHash, Leg, Request, RequestId, Token};
+use super::host::HostTier;
+use super::{AdapterId, BlockHash, Config, Leg, Request, RequestId, Token};
 
 /// A change to the prefix cache. A hit is none, and one hash can be stored twice.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -14,6 +17,9 @@ pub enum KvEvent {
         hashes: Vec<BlockHash>,
     },
     Removed(BlockHash),
+    /// These two are of host memory.
+    Offloaded(Vec<BlockHash>),
+    Dropped(Vec<BlockHash>),
 }
 
 pub(super) struct Sequence {
@@ -29,6 +35,8 @@ pub(super) struct Sequence {
     pub computed_tokens: usize,
     /// Prompt tokens found in the cache when the sequence first ran.
     pub cached_tokens: Option<usize>,
+    /// Until then, blocks are on their way from host memory.
+    pub loaded_at: Duration,
     pub blocks: Vec<BlockId>,
     /// How many of `blocks` are in the cache.
     full_blocks: usize,
@@ -49,12 +57,20 @@ impl Sequence {
 pub(super) struct Memory {
     pub pool: BlockPool,
     pub events: Option<Vec<KvEvent>>,
+    host: Option<HostTier>,
     block_size: usize,
 }
 
 impl Memory {
-    pub fn new(kv_tokens: usize, block_size: usize, kv_events: bool) -> Self {
-        Self { pool: BlockPool::new(kv_tokens / block_size), events: kv_events.then(Vec::new), block_size }
+    pub fn new(config: &Config) -> Self {
+        let block_size = config.block_size;
+        let host_blocks = config.host_kv_tokens / block_size;
+        Self {
+            pool: BlockPool::new(config.kv_tokens / block_size),
+            events: config.kv_events.then(Vec::new),
+            host: (host_blocks > 0).then(|| HostTier::new(host_blocks)),
+            block_size,
+        }
     }
 
     pub fn capacity_tokens(&self) -> usize {
@@ -72,6 +88,7 @@ impl Memory {
             final_tokens,
             computed_tokens: 0,
             cached_tokens: None,
+            loaded_at: Duration::ZERO,
             blocks: Vec::with_capacity(final_tokens.div_ceil(self.block_size)),
             full_blocks: 0,
             hashes: request.block_hashes(final_tokens / self.block_size),
@@ -101,6 +118,15 @@ impl Memory {
         true
     }
 
+    /// Gives a sequence that has just been admitted what host memory has beyond that, and says how many tokens.
+    pub fn load(&mut self, sequence: &mut Sequence) -> usize {
+        let Some(host) = &self.host else { return 0 };
+        let missing = &sequence.hashes[sequence.full_blocks..(sequence.tokens - 1) / self.block_size];
+        let tokens = host.count(missing) * self.block_size;
+        assert!(self.extend(sequence, tokens), "admission checks for room");
+        tokens
+    }
+
     /// Makes room for the KV of `tokens` more tokens, or changes nothing and returns false.
     #[inline]
     pub fn extend(&mut self, sequence: &mut Sequence, tokens: usize) -> bool {
@@ -118,6 +144,15 @@ impl Memory {
 
     /// The tail goes first, so that it is evicted first and the prefix stays usable.
     pub fn release(&mut self, sequence: &mut Sequence) {
+        if let Some(host) = &mut self.host {
+            let (stored, dropped) = host.store(&sequence.hashes[..sequence.full_blocks]);
+            if let Some(events) = &mut self.events {
+                events.push(KvEvent::Offloaded(stored));
+                if !dropped.is_empty() {
+                    events.push(KvEvent::Dropped(dropped));
+                }
+            }
+        }
         for id in sequence.blocks.drain(..).rev() {
             self.pool.release(id);
         }

@@ -23,6 +23,7 @@
 mod adapters;
 mod batcher;
 mod blocks;
+mod host;
 mod memory;
 mod profile;
 mod request;
@@ -40,12 +41,14 @@ pub use request::{AdapterId, BlockHash, Leg, Request, RequestId, block_contents}
 pub use server::Server;
 pub use trouble::{Sickness, Surprise};
 
-/// An engine's hardware and limits. Every count must be at least 1.
+/// An engine's hardware and limits. Every count but the host's must be at least 1.
 #[derive(Clone, Debug)]
 pub struct Config {
     pub profile: Profile,
     /// Rounded down to whole blocks.
     pub kv_tokens: usize,
+    /// Host memory for blocks that the GPU evicts. Zero for none.
+    pub host_kv_tokens: usize,
     pub block_size: usize,
     /// vLLM's `--max-num-batched-tokens`.
     pub max_step_tokens: usize,
@@ -72,6 +75,7 @@ impl Config {
         Self {
             profile,
             kv_tokens: profile.kv_tokens(),
+            host_kv_tokens: 0,
             block_size: 16,
             max_step_tokens,
             max_running,

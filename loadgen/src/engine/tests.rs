@@ -176,6 +176,7 @@ fn blocks_and_events_add_up_under_random_traffic() {
             for event in engine.drain_kv_events() {
                 match event {
                     KvEvent::Stored { hashes, .. } => mirror.extend(hashes),
+                    KvEvent::Offloaded(_) | KvEvent::Dropped(_) => unreachable!("this engine has no host memory"),
                     KvEvent::Removed(hash) => {
                         mirror.swap_remove(mirror.iter().position(|&stored| stored == hash).expect("it was stored"));
                     }
@@ -191,4 +192,40 @@ fn blocks_and_events_add_up_under_random_traffic() {
         preemptions += engine.stats().preemptions;
     }
     assert!(preemptions > 0, "the traffic never ran the engine out of memory");
+}
+
+#[test]
+fn what_the_gpu_has_evicted_comes_back_from_host_memory_until_that_is_full_too() {
+    let mut engine = Engine::new(Config { kv_tokens: 1_600, host_kv_tokens: 4_000, ..Config::new(Profile::H200) });
+    let mut now = Duration::ZERO;
+    let mut id = 0;
+    let mut cached_tokens = |prompt: u64| {
+        id += 1;
+        let block_contents = vec![prompt; 80];
+        engine
+            .submit(&Request { id, prompt_tokens: 1_281, output_tokens: 1, block_contents, ..Request::default() })
+            .unwrap();
+        loop {
+            now = engine.start_step(now).unwrap();
+            if let [token] = engine.finish_step() {
+                return token.cached_tokens;
+            }
+        }
+    };
+    assert_eq!([1, 2, 3, 1, 4, 5, 2].map(&mut cached_tokens), [0, 0, 0, 1_280, 0, 0, 0]);
+}
+
+/// vLLM 0.26 took these times to a first token on an idle H200.
+#[test]
+fn long_prefills_take_what_they_took_on_a_real_h200() {
+    for (prompt_tokens, real_ms) in [(2_048, 57.0), (8_192, 225.0), (32_000, 1_245.0)] {
+        let mut engine = Engine::new(Config::new(Profile::H200));
+        engine.submit(&Request { id: 1, prompt_tokens, output_tokens: 1, ..Request::default() }).unwrap();
+        let mut now = Duration::ZERO;
+        while let Some(end) = engine.start_step(now) {
+            now = end;
+            engine.finish_step();
+        }
+        assert!((now.as_secs_f64() * 1e3 / real_ms - 1.0).abs() < 0.08, "{prompt_tokens}: {now:?}");
+    }
 }

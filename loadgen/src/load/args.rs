@@ -10,13 +10,19 @@ use anyhow::{Context, ensure};
 use clap::value_parser;
 
 use super::{ApiKey, Goals, Plan, Target};
-use crate::workload::{Arrivals, Mix, Prose, Size, Source, TokenCounter, Trace, Workload};
+use crate::workload::{
+    Agents, Arrivals, LONGEST_PROMPT_TOKENS, Mix, Prose, Recording, Size, Source, TokenCounter, Trace, Workload,
+};
 use host::cpus;
 
 const MAX_FILE_BYTES: u64 = 256 << 20;
 const MAX_TOKENS: i64 = 1_000_000;
 pub(super) const MAX_RATE: f64 = 1e6;
 const MAX_DURATION: Duration = Duration::from_secs(7 * 24 * 3_600);
+const MAX_AGENTS: i64 = 10_000;
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
+/// Claude Code's.
+const AGENTS_TIMEOUT: Duration = Duration::from_secs(600);
 const DEFAULT_RATE: f64 = 10.0;
 const DEFAULT_TENANTS: u32 = 50;
 const DEFAULT_WORKERS: usize = 4;
@@ -29,7 +35,7 @@ enum Kind {
     Hot,
     /// Conversations of four turns on average, ten seconds apart
     Chat,
-    /// Coding agents: histories of 10,000 to 36,000 tokens that grow, with pauses for tools
+    /// Coding agents at a fixed rate: histories that grow from 14,000 tokens, with pauses for tools
     Agent,
     /// Tenants with their own system prompts: one for each of --api-keys, or 50
     Tenants,
@@ -53,7 +59,7 @@ pub struct Args {
     #[arg(long, env = "OPENAI_API_KEY", hide_env_values = true, value_name = "KEY")]
     api_key: Option<String>,
     /// A file with one tenant's key on each line, used instead of --api-key. Only the tenants workload
-    /// uses more than the first
+    /// and --agents use more than the first
     #[arg(long, value_name = "FILE")]
     api_keys: Option<PathBuf>,
 
@@ -63,6 +69,16 @@ pub struct Args {
     /// Replay a Mooncake (JSON lines) or Azure (CSV) trace instead
     #[arg(long, value_name = "FILE", conflicts_with_all = ["workload", "prompt_tokens", "output_tokens", "flood", "adapters"])]
     trace: Option<PathBuf>,
+    /// Run this many coding agents instead. Each waits for its answer, pauses, and sends its next turn
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_AGENTS))]
+    #[arg(conflicts_with_all = ["workload", "trace", "rate", "sweep", "prompt_tokens", "flood", "adapters"])]
+    agents: Option<u32>,
+    /// With --agents: a folder of recorded sessions, one JSON file each [default: made-up ones like Claude Code's]
+    #[arg(long, value_name = "FOLDER", requires = "agents")]
+    sessions: Option<PathBuf>,
+    /// With --agents: cut longer pauses to this [default: 1m]
+    #[arg(long, value_parser = parse_duration, value_name = "DURATION", requires = "agents")]
+    max_pause: Option<Duration>,
     /// Requests a second [default: 10, or a trace's recorded times]
     #[arg(long, value_parser = parse_rate)]
     rate: Option<f64>,
@@ -81,7 +97,8 @@ pub struct Args {
     /// Give every answer this size
     #[arg(long, value_parser = value_parser!(u32).range(1..=MAX_TOKENS), value_name = "N")]
     output_tokens: Option<u32>,
-    /// Cut prompts to this size [default: 36000, or --prompt-tokens if that is more]
+    /// Cut prompts to this size [default: 36000, or --prompt-tokens if that is more]. Agents' sessions shrink
+    /// in proportion instead, from 200000
     #[arg(long, value_parser = value_parser!(u32).range(1..=MAX_TOKENS), value_name = "N")]
     max_prompt_tokens: Option<u32>,
     /// With the tenants workload: the first tenant sends this many times as much as each other
@@ -112,9 +129,9 @@ pub struct Args {
     /// With --sweep: the share of requests that must be within --ttft and --tpot
     #[arg(long, default_value = "99", value_parser = parse_percent, value_name = "PERCENT", requires = "sweep")]
     pub(super) in_time: f64,
-    /// Give up on a request after this long
-    #[arg(long, default_value = "2m", value_parser = parse_duration, value_name = "DURATION")]
-    timeout: Duration,
+    /// Give up on a request after this long [default: 2m, or 10m with --agents]
+    #[arg(long, value_parser = parse_duration, value_name = "DURATION")]
+    timeout: Option<Duration>,
     /// The most requests in flight
     #[arg(long, default_value_t = 10_000, value_parser = value_parser!(u32).range(1..), value_name = "N")]
     max_connections: u32,
@@ -138,6 +155,8 @@ impl Args {
         ensure!(self.adapters.is_empty() || self.workload == Kind::Adapters, "--adapters needs --workload adapters");
         let keys = self.keys()?;
         let trace = self.trace.as_deref().map(read_trace).transpose()?;
+        let seed = self.seed.unwrap_or_else(|| fastrand::u32(..).into());
+        let agents = self.agents(seed)?;
         let targets = self.urls.iter().map(|url| Target::find(url)).collect::<Result<Vec<_>, _>>()?;
         let (model, adapters) = self.models(&targets[0], keys.first())?;
 
@@ -146,7 +165,7 @@ impl Args {
         let workload = Workload {
             source: trace.unwrap_or_else(|| Source::Mix(self.mix(keys.len(), adapters.len()))),
             arrivals: rate.map(if self.even { Arrivals::Even } else { Arrivals::Poisson }),
-            seed: self.seed.unwrap_or_else(|| fastrand::u32(..).into()),
+            seed,
             max_prompt_tokens: self.max_prompt_tokens.unwrap_or(longest),
         };
         let allowed = cpus::allowed();
@@ -156,7 +175,8 @@ impl Args {
             ignore_eos: !self.allow_eos,
             is_streamed: !self.unstreamed,
             warm_up: self.warm_up,
-            timeout: self.timeout,
+            timeout: self.timeout.unwrap_or(if agents.is_some() { AGENTS_TIMEOUT } else { DEFAULT_TIMEOUT }),
+            agents,
             cpus: self
                 .cpus
                 .clone()
@@ -168,10 +188,30 @@ impl Args {
         })
     }
 
+    fn agents(&self, seed: u64) -> anyhow::Result<Option<Agents>> {
+        let Some(count) = self.agents else { return Ok(None) };
+        let mut recordings = match &self.sessions {
+            Some(folder) => Recording::read_folder(folder)?,
+            None => Agents::synthetic_recordings(),
+        };
+        for recording in &mut recordings {
+            if let Some(longest) = self.max_prompt_tokens {
+                recording.shrink((f64::from(longest) / f64::from(LONGEST_PROMPT_TOKENS)).min(1.0));
+            }
+            if let Some(tokens) = self.output_tokens {
+                recording.set_output_tokens(tokens);
+            }
+        }
+        let max_pause = self.max_pause.unwrap_or(Agents::USUAL_MAX_PAUSE);
+        Ok(Some(Agents { recordings: recordings.into(), count, max_pause, seed }))
+    }
+
     /// How a run with this many keys differs from what its flags suggest.
     pub(super) fn warning(&self, keys: usize) -> Option<&'static str> {
         match (self.workload == Kind::Tenants, keys > 1) {
-            (false, true) => Some("only the first of --api-keys is sent; --workload tenants sends them all"),
+            (false, true) if self.agents.is_none() => {
+                Some("only the first of --api-keys is sent; --workload tenants sends them all")
+            }
             (true, false) => Some("the server will see one tenant; give --api-keys a key for each"),
             _ => None,
         }

@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::fmt;
+use std::time::Duration;
 
 use serde_json::Value;
 
@@ -30,7 +31,7 @@ impl Cause {
     }
 
     pub fn with(self, detail: impl fmt::Display) -> Failure {
-        Failure { cause: self, detail: printable(&detail.to_string()) }
+        Failure { cause: self, detail: printable(&detail.to_string()), retry_after: None }
     }
 
     /// Takes the detail from the innermost error, which is the most telling.
@@ -62,6 +63,7 @@ impl fmt::Display for Cause {
 pub struct Failure {
     pub cause: Cause,
     pub detail: String,
+    pub retry_after: Option<Duration>,
 }
 
 impl Failure {

@@ -1,7 +1,8 @@
 //! The load generator: it sends a workload to OpenAI-compatible servers and reports how they did.
 //!
 //! The loop is open. Requests leave when they are due, whatever became of earlier ones, and every
-//! time counts from that moment, so a slow target cannot hide by slowing the generator.
+//! time counts from that moment, so a slow target cannot hide by slowing the generator. Only agents wait
+//! for their answers, as real ones do.
 
 mod alarm;
 mod args;
@@ -38,7 +39,7 @@ pub use tally::Tokens;
 pub use target::{ApiKey, Model, Target};
 
 use self::timeline::Timeline;
-use crate::workload::{LARGE_PROMPT_TOKENS, Prose, Request, Workload};
+use crate::workload::{Agents, LARGE_PROMPT_TOKENS, Prose, Request, Workload};
 use host::cpus;
 
 /// Time for the workers to start before the first request is due.
@@ -75,6 +76,8 @@ pub struct Plan {
     /// Tenants take these in turn.
     pub keys: Vec<ApiKey>,
     pub workload: Workload,
+    /// These take the place of the workload, each with one of the keys in turn.
+    pub agents: Option<Agents>,
     pub prose: Arc<Prose>,
     /// Asks vLLM for exactly the workload's output sizes. Other servers may refuse the field.
     pub ignore_eos: bool,
@@ -106,6 +109,7 @@ impl Plan {
             adapters: Vec::new(),
             keys: Vec::new(),
             workload,
+            agents: None,
             prose,
             ignore_eos: true,
             is_streamed: true,

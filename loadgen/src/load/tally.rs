@@ -90,7 +90,7 @@ impl Tally {
     pub fn record(&mut self, plan: &Plan, request: &Request, outcome: Result<Reply, Failure>) {
         let reply = match outcome {
             Ok(reply) => Some(reply),
-            Err(Failure { cause, detail }) => {
+            Err(Failure { cause, detail, .. }) => {
                 let (count, _) = self.failures.entry(cause).or_insert((0, detail));
                 *count += 1;
                 None

@@ -147,6 +147,8 @@ impl Driver {
         let block_size = server.engine().config().block_size;
         let events = server.drain_kv_events().map(|event| match event {
             KvEvent::Removed(hash) => kv_events::removed(hash),
+            KvEvent::Offloaded(hashes) => kv_events::of_host("BlockStored", &hashes),
+            KvEvent::Dropped(hashes) => kv_events::of_host("BlockRemoved", &hashes),
             KvEvent::Stored { request, first_block, parent, hashes } => {
                 let sequence = &sequences[&request];
                 let tokens =

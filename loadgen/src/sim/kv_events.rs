@@ -152,6 +152,18 @@ pub(super) fn removed(hash: BlockHash) -> Value {
     ])
 }
 
+/// As by default in vLLM, it has no tokens, no parent and no block size.
+pub(super) fn of_host(kind: &str, hashes: &[BlockHash]) -> Value {
+    map([
+        ("type", kind.into()),
+        ("block_hashes", hashes.iter().map(|hash| hash.get()).collect()),
+        ("parent_block_hash", Value::Nil),
+        ("token_ids", Value::Array(Vec::new())),
+        ("block_size", 0.into()),
+        ("medium", "CPU".into()),
+    ])
+}
+
 fn map<const N: usize>(entries: [(&str, Value); N]) -> Value {
     Value::Map(entries.map(|(key, value)| (key.into(), value)).into())
 }

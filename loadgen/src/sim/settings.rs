@@ -42,6 +42,10 @@ pub struct Settings {
     #[arg(long, value_name = "TOKENS")]
     pub kv_tokens: Option<usize>,
 
+    /// Host memory of each replica, for KV that its GPU evicts
+    #[arg(long, value_name = "TOKENS", default_value_t = 0)]
+    pub host_kv_tokens: usize,
+
     /// Tokens in a KV block
     #[arg(long, value_name = "TOKENS", default_value_t = 16)]
     pub block_size: usize,
@@ -152,6 +156,7 @@ impl Settings {
             ("replicas", self.replicas, MAX_REPLICAS),
             ("block-size", self.block_size, 4096),
             ("kv-tokens", self.kv_tokens.unwrap_or(1), MAX_KV_TOKENS),
+            ("host-kv-tokens", self.host_kv_tokens.max(1), MAX_KV_TOKENS),
             ("max-model-len", self.max_model_len.unwrap_or(1), MAX_KV_TOKENS),
             ("max-step-tokens", self.max_step_tokens.unwrap_or(1), MAX_KV_TOKENS),
             ("max-running", self.max_running.unwrap_or(1), 1 << 20),
@@ -208,6 +213,7 @@ impl Settings {
         let usual = engine::Config::new(self.profile);
         engine::Config {
             kv_tokens: self.cache_tokens(),
+            host_kv_tokens: self.host_kv_tokens,
             block_size: self.block_size,
             max_step_tokens: self.max_step_tokens.unwrap_or(usual.max_step_tokens),
             max_running: self.max_running.unwrap_or(usual.max_running),

@@ -3,9 +3,11 @@
 //! A [`Workload`] is a seeded stream of [`Request`]s whose prompts are lists of [`Segment`]s. A study
 //! in virtual time names their blocks by content; a run over sockets turns them into text with [`Prose`].
 
+mod agents;
 mod mix;
 mod passage;
 mod prose;
+mod recording;
 mod sentence;
 mod trace;
 mod words;
@@ -17,8 +19,10 @@ use fastrand::Rng;
 
 use crate::random;
 
+pub use agents::{Agent, AgentTurn, Agents};
 pub use mix::{Mix, Owners, Pause, Popularity, Size};
 pub use prose::{Prose, TokenCounter};
+pub use recording::{LONGEST_PROMPT_TOKENS, Recording};
 pub use trace::{Trace, TraceError};
 
 /// Prompts above this size cannot meet an ordinary first-token target, and are reported apart.

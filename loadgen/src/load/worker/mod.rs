@@ -3,6 +3,8 @@
 //! Every worker walks the whole workload and takes each nth request, so the load is the same on any
 //! number of cores. Workers share nothing but the progress counters.
 
+mod agent;
+
 use std::cell::{Cell, RefCell};
 use std::io;
 use std::rc::Rc;
@@ -10,6 +12,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use http_body_util::{BodyExt, Limited};
+use hyper::header::RETRY_AFTER;
 use rustix::time::{ClockId, clock_gettime};
 use tokio::task;
 
@@ -53,6 +56,10 @@ pub fn run(plan: Plan, index: usize, start: Instant, timeline: Timeline, progres
 
 impl Worker {
     async fn send_all(self: Rc<Self>, index: usize) -> io::Result<()> {
+        if let Some(agents) = &self.plan.agents {
+            agent::run_all(&self, agents, index).await;
+            return Ok(());
+        }
         let alarm = Alarm::new()?;
         let workers = self.plan.cpus.len();
         let began = Instant::now();
@@ -94,24 +101,33 @@ impl Worker {
         if request.at >= self.plan.warm_up {
             self.tally.borrow_mut().send_lag.record(self.since_due(&request));
         }
-        let timeout = self.plan.timeout;
-        let outcome = tokio::time::timeout(timeout, self.exchange(&request, &self.pools[pool])).await;
-        let outcome = outcome.unwrap_or_else(|_| Err(Cause::Timeout.with(format_args!("not over after {timeout:?}"))));
+        let outcome = self.try_once(&request, None, pool).await;
         self.settle(&request, outcome);
         self.in_flight.update(|count| count - 1);
         self.progress.return_connection();
     }
 
-    async fn exchange(&self, request: &Request, pool: &Pool) -> Result<Reply, Failure> {
+    async fn try_once(&self, request: &Request, session: Option<u64>, pool: usize) -> Result<Reply, Failure> {
+        let timeout = self.plan.timeout;
+        let outcome = tokio::time::timeout(timeout, self.exchange(request, session, &self.pools[pool])).await;
+        outcome.unwrap_or_else(|_| Err(Cause::Timeout.with(format_args!("not over after {timeout:?}"))))
+    }
+
+    async fn exchange(&self, request: &Request, session: Option<u64>, pool: &Pool) -> Result<Reply, Failure> {
         let mut sender = pool.take().await?;
         let keys = &self.plan.keys;
         let key = keys.get(request.tenant as usize % keys.len().max(1));
-        let http_request = pool.target.chat_request(key, self.plan.body(request));
+        let mut http_request = pool.target.chat_request(key, self.plan.body(request));
+        if let Some(session) = session {
+            http_request.headers_mut().insert("x-session-id", session.into());
+        }
         let (head, mut body) = sender.send_request(http_request).await.map_err(broken)?.into_parts();
         if !head.status.is_success() {
             let body = Limited::new(body, MAX_ERROR_BODY_BYTES).collect().await.unwrap_or_default().to_bytes();
             pool.put_back(sender);
-            return Err(Cause::Status(head.status.as_u16()).with(failure::message_in(&body)));
+            let seconds = head.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+            let failure = Cause::Status(head.status.as_u16()).with(failure::message_in(&body));
+            return Err(Failure { retry_after: seconds.map(Duration::from_secs), ..failure });
         }
 
         if !self.plan.is_streamed {
