@@ -38,6 +38,8 @@ pub struct Candidate {
     pub speed: Speed,
     /// How many times as long its steps take as they used to, or as its peers' do.
     pub slowness: f64,
+    /// Whether [sessions](crate::sessions) fill much of its cache. The review sets this too.
+    pub is_crowded: bool,
     /// vLLM's `--max-model-len`, if known.
     pub context: Option<u32>,
     /// In the gateway's own zone, which decides only between close scores.
@@ -67,6 +69,7 @@ impl Candidate {
             failures: 0,
             speed: Speed::USUAL,
             slowness: 1.0,
+            is_crowded: false,
             context: None,
             is_local: false,
             capacity,
@@ -96,6 +99,11 @@ impl Candidate {
     /// Whether this engine is worth leaving another for.
     pub fn is_live(&self, now: Time) -> bool {
         self.can_answer() && !self.engine.is_stalled(now)
+    }
+
+    /// Whether this engine is worth waiting for.
+    pub(crate) fn is_sound(&self, now: Time) -> bool {
+        self.is_live(now) && self.rotation == Rotation::In
     }
 
     /// In (0, 1]: the part of a full share of the traffic that the engine should get.

@@ -73,8 +73,17 @@ pub(crate) struct FirstToken {
     /// Whether the token came within its target, if admission had counted on that in overload.
     pub is_as_promised: Option<bool>,
     pub prefill_tokens: f64,
+    pub own: OwnPrefill,
     pub streams: f64,
     pub weight: f64,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct OwnPrefill {
+    pub tokens: f64,
+    pub mean_position: f64,
+    /// As the ledger counted them.
+    pub weighed_tokens: f64,
 }
 
 impl FirstToken {

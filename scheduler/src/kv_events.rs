@@ -6,10 +6,14 @@
 
 use std::collections::hash_map::Entry;
 
-use ahash::AHashMap;
+use ahash::{AHashMap, AHashSet};
 
 use crate::blocks::{self, BLOCK_TOKENS, BlockHash};
 use crate::prefix::{Place, PrefixMap};
+
+/// 16 million tokens in the smallest blocks, in about 20 MB. A larger tier is taken to be this large.
+const MAX_OFFLOADED_BLOCKS: usize = 1 << 20;
+const MAX_TIERS: usize = 4;
 
 /// The last eight bytes of the engine's digest.
 pub type EngineHash = u64;
@@ -23,6 +27,17 @@ pub enum Event {
         token_ids: Vec<u32>,
     },
     Removed(Vec<EngineHash>),
+    /// These two are of a tier beyond the GPU. Its events have no tokens, so they show only how much it holds.
+    Offloaded {
+        medium: String,
+        hashes: Vec<EngineHash>,
+        /// Zero if the engine does not say.
+        block_size: usize,
+    },
+    Dropped {
+        medium: String,
+        hashes: Vec<EngineHash>,
+    },
     Cleared,
 }
 
@@ -44,8 +59,25 @@ pub struct Gap {
 #[derive(Default)]
 pub struct Mirror {
     blocks: AHashMap<EngineHash, Block>,
+    /// By medium.
+    tiers: AHashMap<String, Tier>,
     /// `None` until the first batch, which may have any number.
     next_sequence: Option<u64>,
+}
+
+#[derive(Default)]
+struct Tier {
+    hashes: AHashSet<EngineHash>,
+    block_tokens: usize,
+    has_dropped: bool,
+}
+
+impl Tier {
+    /// A tier that has dropped nothing has room for more, and only a guess that goes too far can fill it.
+    fn tokens(&self) -> u64 {
+        let factor = if self.has_dropped { 1 } else { 2 };
+        (factor * self.hashes.len()).saturating_mul(self.block_tokens) as u64
+    }
 }
 
 struct Block {
@@ -74,12 +106,21 @@ impl Mirror {
                         self.remove(hash, map);
                     }
                 }
+                Event::Offloaded { medium, hashes, block_size } => self.offload(medium, hashes, *block_size, map),
+                Event::Dropped { medium, hashes } => {
+                    let Some(tier) = self.tiers.get_mut(medium) else { continue };
+                    tier.has_dropped = true;
+                    for hash in hashes {
+                        tier.hashes.remove(hash);
+                    }
+                }
                 Event::Cleared => {
                     self.blocks.clear();
                     map.clear();
                 }
             }
         }
+        map.set_offloaded_tokens(self.tiers.values().map(Tier::tokens).max().unwrap_or(0));
         Ok(())
     }
 
@@ -116,6 +157,16 @@ impl Mirror {
             block.copies = block.copies.saturating_add(1);
             map.confirm(place);
         }
+    }
+
+    fn offload(&mut self, medium: &str, hashes: &[EngineHash], block_size: usize, map: &PrefixMap) {
+        if !self.tiers.contains_key(medium) && self.tiers.len() < MAX_TIERS {
+            self.tiers.insert(medium.to_owned(), Tier::default());
+        }
+        let Some(tier) = self.tiers.get_mut(medium) else { return };
+        tier.block_tokens = block_size.max(map.block_tokens());
+        let room = MAX_OFFLOADED_BLOCKS.saturating_sub(tier.hashes.len());
+        tier.hashes.extend(hashes.iter().take(room));
     }
 
     fn remove(&mut self, hash: EngineHash, map: &PrefixMap) {

@@ -64,7 +64,7 @@ struct AtomicLoad {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
 pub struct Load {
-    /// Uncached prompt tokens that await a first token.
+    /// Uncached prompt tokens that await a first token, each [weighed](crate::speed::Speed::attention) by its position.
     pub prefill_tokens: u64,
     pub sequences: u64,
     /// KV tokens held or promised, as if sequences shared none.

@@ -24,6 +24,7 @@ pub mod retry;
 pub mod review;
 pub mod router;
 pub mod scrape;
+pub mod sessions;
 pub mod sizing;
 pub mod speed;
 pub mod vitals;

@@ -15,9 +15,11 @@ use crate::demand::Demand;
 use crate::engine::EngineKey;
 use crate::offers::Offered;
 use crate::request::TenantId;
+use crate::sessions::Turn;
 
 /// Enough for 40,000 requests a second while Redis takes a tenth of one. Other gateways never hear of the rest.
 const MAX_PLACEMENTS: usize = 4096;
+const MAX_TURNS: usize = 512;
 const CLAIMS_HOLD_FOR: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
@@ -31,6 +33,7 @@ pub(crate) struct Others {
 
 struct Outbox {
     placements: ArrayQueue<Placed>,
+    turns: ArrayQueue<Turn>,
     /// From a wake until the gossip has nothing left to send.
     is_woken: AtomicBool,
     /// From a wake until the gossip has seen it.
@@ -108,6 +111,7 @@ impl Others {
     pub fn open_outbox(&self, wake: impl Fn() + Send + Sync + 'static) {
         self.outbox.get_or_init(|| Outbox {
             placements: ArrayQueue::new(MAX_PLACEMENTS),
+            turns: ArrayQueue::new(MAX_TURNS),
             is_woken: AtomicBool::new(false),
             is_summoned: AtomicBool::new(false),
             wake: Box::new(wake),
@@ -184,6 +188,19 @@ impl Others {
             let _ = outbox.placements.push(Placed { engine, demand: Arc::clone(demand), output_tokens });
             self.wake();
         }
+    }
+
+    /// The next bulletin takes it, and one is soon due while a gateway has requests.
+    pub fn note_turn(&self, turn: &Turn) {
+        if self.are_listening()
+            && let Some(outbox) = self.outbox.get()
+        {
+            let _ = outbox.turns.push(turn.clone());
+        }
+    }
+
+    pub fn take_turns(&self) -> Vec<Turn> {
+        std::iter::from_fn(|| self.outbox.get()?.turns.pop()).take(MAX_TURNS).collect()
     }
 
     pub fn take_placement(&self) -> Option<Placed> {

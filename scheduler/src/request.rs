@@ -6,14 +6,14 @@ use std::time::Duration;
 use crate::Time;
 use crate::adapters::AdapterId;
 use crate::demand::Demand;
-use crate::engine::EngineId;
+use crate::engine::{EngineId, EngineKey};
 
 /// A tier's `ttft` holds for prompts up to this size, and grows in proportion beyond.
 pub const TTFT_PROMPT_TOKENS: u64 = 4_000;
 /// How long a request waits whose tier sets no bound.
 pub const MAX_WAIT: Duration = Duration::from_secs(600);
 /// The share of its client's patience that a request may wait. Its answer needs the rest.
-const QUEUE_SHARE: f64 = 0.6;
+pub(crate) const QUEUE_SHARE: f64 = 0.6;
 
 /// How many times its tier's `ttft` a prompt of this size may take.
 pub fn ttft_scale(prompt_tokens: u64) -> f64 {
@@ -59,11 +59,29 @@ pub enum Splitting {
     Always,
 }
 
+/// What a pool's [sessions](crate::sessions) show of a turn's history.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Recall {
+    pub(crate) home: Option<EngineKey>,
+    /// What the home still has, and the part of that which it must load.
+    pub(crate) kept_tokens: u64,
+    pub(crate) loaded_tokens: u64,
+    pub(crate) load_seconds: f64,
+    /// The session was resident, and has only rewritten its history.
+    pub(crate) keeps_place: bool,
+    pub(crate) history_tokens: u32,
+    pub(crate) idle: Duration,
+}
+
 #[derive(Clone, Debug)]
 pub struct Request {
     pub demand: Arc<Demand>,
     pub tier: Tier,
     pub tenant: TenantId,
+    /// A hash of what its client calls the session, if it says.
+    pub session: Option<u64>,
+    /// Set by the queue, once it has looked the request up among the pool's sessions.
+    pub recall: Option<Recall>,
     pub adapter: Option<AdapterId>,
     pub is_streamed: bool,
     /// The stream may show nothing while the engine works on it.
@@ -98,6 +116,8 @@ impl Request {
             demand: demand.into(),
             tier: Tier::default(),
             tenant: TenantId::default(),
+            session: None,
+            recall: None,
             adapter: None,
             is_streamed: true,
             hides_start: false,

@@ -82,7 +82,9 @@ impl Observed {
         let usage = if scrape.kv_usage.is_nan() { 0.0 } else { scrape.kv_usage.clamp(0.0, 1.0) };
         let used = usage * capacity.map_or(0.0, |capacity| capacity.kv_tokens as f64);
         let used_by_us = used * (1.0 - sequences as f64 / all_sequences.max(1) as f64);
-        let promised = known.kv_tokens.saturating_sub(known.prefill_tokens) as f64;
+        // Pending prefill is weighed by its positions, so it may count for more tokens than it has.
+        let unwritten = known.prefill_tokens.min(known.kv_tokens.saturating_sub(known.cached_tokens));
+        let promised = (known.kv_tokens - unwritten) as f64;
         let sharing = ((promised - used_by_us) / known.cached_tokens.max(1) as f64).clamp(0.0, 1.0);
         // Answers that outgrow what we expected of them count as foreign too.
         let kv_tokens = (used - used_by_us.min(promised)) as u64;

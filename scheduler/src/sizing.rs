@@ -168,7 +168,8 @@ impl Utilisation {
         let is_full = pool.is_overloaded_by(TargetSource::Timeout, i32::MIN, now);
         let answering = engines.iter().filter(|engine| engine.can_answer()).count();
         let by_refusals = if is_full { scale * answering as f64 } else { 0.0 };
-        by_ttft.max(by_tpot).max(by_memory).max(by_refusals)
+        let by_sessions = if answering > 0 { pool.sessions.counts().engines_needed } else { 0.0 };
+        by_ttft.max(by_tpot).max(by_memory).max(by_refusals).max(by_sessions)
     }
 }
 

@@ -11,6 +11,7 @@ use scheduler::ledger::Load;
 use scheduler::request::Tier;
 use scheduler::retry::Fault;
 use scheduler::router::is_out_of_reach;
+use scheduler::sessions::CacheReport;
 use shard::api::error::Code;
 use shard::clock;
 use shard::limits::allowance::LIMITS;
@@ -216,6 +217,34 @@ fn needs(page: &mut Exposition, pools: &[Arc<PoolState>], role: Role) {
     }
 }
 
+fn sessions(page: &mut Exposition, pools: &[Arc<PoolState>]) {
+    page.begin_gauge("sessions", "Agents' sessions on all gateways.");
+    for pool in pools {
+        let counts = pool.dispatch.scheduler.sessions.counts();
+        page.sample(&[("pool", &pool.name), ("state", "resident")], counts.resident);
+        page.sample(&[("pool", &pool.name), ("state", "waiting")], counts.waiting);
+    }
+    let mut sample_caches = |name, help, figure: fn(CacheReport) -> Option<f64>| {
+        page.begin_gauge(name, help);
+        for pool in pools {
+            for candidate in &pool.dispatch.replicas.load().candidates {
+                if let Some(value) = pool.dispatch.scheduler.sessions.report_on(candidate).and_then(figure) {
+                    page.sample(&[("pool", &pool.name), ("replica", &candidate.engine.name)], value);
+                }
+            }
+        }
+    };
+    sample_caches("replica_session_tokens", "The histories of the replica's resident sessions.", |cache| {
+        Some(cache.working_set_tokens as f64)
+    });
+    sample_caches("replica_remembered_tokens", "What the replica can keep cached, in host memory too.", |cache| {
+        Some(cache.remembered_tokens as f64)
+    });
+    sample_caches("replica_prefix_survival_seconds", "How long an idle session's history stays cached.", |cache| {
+        cache.survival_seconds
+    });
+}
+
 fn pools(page: &mut Exposition, pools: &[Arc<PoolState>], config: &Config) {
     page.begin_gauge("queue_waiting", "Requests that wait for a replica.");
     for pool in pools {
@@ -224,6 +253,7 @@ fn pools(page: &mut Exposition, pools: &[Arc<PoolState>], config: &Config) {
     for role in Role::ALL {
         needs(page, pools, role);
     }
+    sessions(page, pools);
     page.begin_counter("cached_tokens_total", "Cached prompt tokens, as predicted and as the engine reported them.");
     for pool in pools {
         let accuracy = pool.dispatch.scheduler.cache_accuracy();

@@ -110,10 +110,13 @@ fn pool(state: &PoolState, stats: &PoolStats, window: &Window, facts: &Facts) ->
         Value::Null
     };
     let has_standing_queue = facts.waiting > 0 && facts.need.serving > 0 && need.load_ratio() > 1.0;
+    let sessions = &state.dispatch.scheduler.sessions;
     let mut engines = Vec::new();
     for replica in &pool.replicas {
         for state in &replica.engines {
-            engines.push(engine(replica, state, window));
+            let mut row = engine(replica, state, window);
+            row["sessions"] = json!(sessions.report_on(&state.candidate));
+            engines.push(row);
         }
     }
     json!({
@@ -123,6 +126,7 @@ fn pool(state: &PoolState, stats: &PoolStats, window: &Window, facts: &Facts) ->
         "requests": by_outcome(|outcome| stats.requests.get(&outcome).copied().unwrap_or(0)),
         "waiting": state.queue.waiting(),
         "overloaded": state.dispatch.scheduler.is_overloaded(clock::now()) || has_standing_queue,
+        "sessions": sessions.counts(),
         "queue_ms": quantiles(&stats.queue_time),
         "input_tokens": stats.input_tokens,
         "output_tokens": stats.output_tokens,

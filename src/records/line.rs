@@ -103,6 +103,14 @@ pub struct LineAttempt<'a> {
     pub part: Option<Part>,
     pub reason: Cow<'a, str>,
     pub forecast: LineForecast,
+    /// Whether it waited for sessions to make room.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub held: bool,
+    /// Of a session's history, with the time for which that had lain idle.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lost_tokens: Option<Count>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub idle_ms: Option<Count>,
     pub start_ms: f64,
     pub headers_ms: Option<f64>,
     pub first_token_ms: Option<f64>,
@@ -217,7 +225,11 @@ impl<'a> Line<'a> {
 impl<'a> LineAttempt<'a> {
     fn new(attempt: &'a AttemptRecord) -> Self {
         let grounds = &attempt.grounds;
+        let has_lost = grounds.lost_tokens > 0;
         Self {
+            held: grounds.was_held,
+            lost_tokens: has_lost.then_some(Count(grounds.lost_tokens.into())),
+            idle_ms: has_lost.then_some(Count((grounds.idle * 1e3) as u64)),
             replica: attempt.replica.name.as_str().into(),
             part: if attempt.part == Part::Whole { None } else { Some(attempt.part) },
             reason: name_of(grounds.reason).into(),
@@ -276,6 +288,9 @@ pub mod tests {
             part: Part::Whole,
             grounds: Grounds {
                 reason: Reason::Cache,
+                was_held: false,
+                lost_tokens: 0,
+                idle: 0.0,
                 ttft: 0.1,
                 prefill: 0.06,
                 backlog: 0.03,

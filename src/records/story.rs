@@ -5,7 +5,7 @@ use shard::reporting::record::Part;
 use super::line::{Count, Line, LineAttempt};
 
 /// What each value of `refused_by` means.
-const CHECKS: [(&str, &str); 21] = [
+const CHECKS: [(&str, &str); 22] = [
     ("tokens_per_second", "its token quota was used up (tokens_per_second)"),
     ("burst_tokens", "it needs more tokens than its quota ever holds (burst_tokens)"),
     ("max_in_flight", "it would have had too many sequences in flight (max_in_flight)"),
@@ -20,6 +20,7 @@ const CHECKS: [(&str, &str); 21] = [
     ("tpot", "every replica's batch was at the TPOT target already"),
     ("detour", "the replica that had its prompt cached was full"),
     ("saturated", "more requests would have got no more done on any replica"),
+    ("sessions", "it would have pushed out agents' sessions that were about to return"),
     ("higher_tier", "requests of a higher tier were being refused"),
     ("queue", "the queue was full, or too long for its turn to come in time"),
     ("gateway_busy", "the gateway had more requests than its cores could take"),
@@ -228,7 +229,15 @@ fn attempt(attempt: &LineAttempt) -> String {
         Some(Part::Whole) | None => "",
     };
     let reason = words_or_name(&REASONS, &attempt.reason);
-    let choice = format!("After {} it went to {}{task}, because {reason}.", time(attempt.start_ms), attempt.replica);
+    let mut choice = String::new();
+    if attempt.held {
+        choice += "It was held, because its prefill would have pushed out sessions that were about to return. ";
+    }
+    choice += &format!("After {} it went to {}{task}, because {reason}.", time(attempt.start_ms), attempt.replica);
+    if let (Some(Count(tokens)), Some(Count(idle_ms))) = (attempt.lost_tokens, attempt.idle_ms) {
+        let idle = time(idle_ms as f64);
+        choice += &format!(" That replica lacked {tokens} tokens of its session, which was last served {idle} before.");
+    }
 
     let ttft = time(attempt.forecast.ttft_ms.0 as f64);
     let Count(cached_tokens) = attempt.forecast.cached_tokens;

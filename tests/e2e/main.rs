@@ -43,6 +43,7 @@ mod relay;
 mod released;
 mod routes;
 mod scaling;
+mod sessions;
 mod sick;
 mod silence;
 mod split;

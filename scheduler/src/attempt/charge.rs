@@ -7,12 +7,14 @@ use crate::adapters::Slot;
 use crate::engine::Engine;
 use crate::ledger::Load;
 use crate::scheduler::Scheduler;
+use crate::sessions::OpenTurn;
 
 /// Dropping a charge releases whatever is left, and wakes the pool's queue if anyone waits.
 pub(crate) struct Charge {
     pub pool: Arc<Scheduler>,
     pub engine: Arc<Engine>,
     pub held: Load,
+    pub turn: Option<Box<OpenTurn>>,
     slot: Option<Slot>,
     /// When the request's first token is due, until that has come.
     due: Option<Time>,
@@ -24,7 +26,15 @@ impl Charge {
     /// Also returns the load that the ledger held just before, for the caller to check again.
     pub fn new(pool: &Arc<Scheduler>, engine: &Arc<Engine>, held: Load, slot: Option<Slot>, now: Time) -> (Self, Load) {
         let before = engine.ledger.add(held, now);
-        let charge = Self { pool: Arc::clone(pool), engine: Arc::clone(engine), held, slot, due: None, is_open: false };
+        let charge = Self {
+            pool: Arc::clone(pool),
+            engine: Arc::clone(engine),
+            held,
+            turn: None,
+            slot,
+            due: None,
+            is_open: false,
+        };
         (charge, before)
     }
 
@@ -66,6 +76,9 @@ impl Drop for Charge {
         self.engine.ledger.subtract(self.held);
         if let Some(slot) = self.slot.take() {
             self.engine.slots.release(slot);
+        }
+        if let Some(turn) = self.turn.take() {
+            self.pool.report_turn(turn.end());
         }
         self.pool.waiters.wake();
     }

@@ -22,7 +22,7 @@ use crate::Time;
 use crate::blocks::BLOCK_TOKENS;
 use crate::engine::{Engine, EngineId};
 use crate::failings::Failing;
-use crate::feedback::{AttemptTag, Feedback, Fetch, Finding, FirstToken, Stage, Steps, TpotTarget};
+use crate::feedback::{AttemptTag, Feedback, Fetch, Finding, FirstToken, OwnPrefill, Stage, Steps, TpotTarget};
 use crate::retry::Fault;
 use crate::scheduler::OutputClass;
 use crate::speed::Speed;
@@ -169,6 +169,10 @@ impl Attempt {
             if let Some(fetch) = self.outlook.fetch {
                 self.report(Finding::Fetched { fetch, seconds: self.seconds_until(now) });
             }
+            let seconds = self.seconds_until(now);
+            if let Some(turn) = &mut self.charge.turn {
+                turn.first_token_seconds = Some(seconds);
+            }
             self.begin_decoding(now);
         }
         self.restart_silence(now);
@@ -253,7 +257,12 @@ impl Attempt {
         self.charge.finish_prefill(now);
     }
 
-    fn note_usage(&self, usage: Usage) {
+    fn note_usage(&mut self, usage: Usage) {
+        if let Some(turn) = &mut self.charge.turn
+            && self.outlook.fetch.is_none()
+        {
+            turn.cached_tokens = usage.cached_tokens;
+        }
         let Charge { pool, held, .. } = &self.charge;
         if self.outlook.output_limit > 0 {
             let is_one_stream = self.events > 0 && held.sequences == 1;
@@ -346,8 +355,16 @@ impl Attempt {
 
     fn first_token(&self, now: Time) -> Option<FirstToken> {
         let seconds = self.seconds_until(now);
+        let cached_tokens = self.charge.held.cached_tokens;
+        let tokens = self.outlook.prompt_tokens - cached_tokens;
+        let own = OwnPrefill {
+            tokens: tokens as f64,
+            mean_position: (cached_tokens + tokens / 2) as f64,
+            weighed_tokens: self.outlook.speed.weigh_prefill(tokens, cached_tokens) as f64,
+        };
         Some(FirstToken {
             seconds,
+            own,
             is_as_promised: self.outlook.promised_ttft.map(|promised| seconds <= promised),
             prefill_tokens: self.outlook.prefill_tokens?,
             streams: self.outlook.streams,

@@ -10,6 +10,7 @@ use crate::engine::{EngineKey, Rotation};
 use crate::ledger::Load;
 use crate::others::{Claim, Pressure, Totals};
 use crate::prefix::Batch;
+use crate::sessions::Turn;
 use crate::speed::Speed;
 
 /// One pool of one process. Choose it at random.
@@ -27,6 +28,7 @@ pub struct Bulletin {
     pub(super) engines: Vec<EngineReport>,
     /// The prompts that were sent since the last bulletin.
     pub(super) placements: Vec<(EngineKey, Batch)>,
+    pub(super) turns: Vec<Turn>,
     pub(super) pressure: Pressure,
     pub(super) totals: Totals,
     pub(super) claims: Vec<Claim>,

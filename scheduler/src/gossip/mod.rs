@@ -116,6 +116,7 @@ impl Gossip {
         }
         // Before the ledgers are read, so that they already count what is placed.
         let placements = self.take_placements();
+        let turns = self.pool.others.take_turns();
         let mut engines = Vec::new();
         for candidate in candidates {
             if let Some(engine) = self.engines.get_mut(&candidate.key)
@@ -132,7 +133,7 @@ impl Gossip {
         let question = self.histories.ask(self.oldest_gateway(now), &self.engines, now);
         let answers = self.histories.answer(&self.engines);
         let state = (self.pool.own_pressure(now), self.pool.others.own_claims(now));
-        let has_lists = !engines.is_empty() || !placements.is_empty() || !answers.is_empty();
+        let has_lists = !engines.is_empty() || !placements.is_empty() || !turns.is_empty() || !answers.is_empty();
         if !is_whole && !has_lists && question.is_none() && state == self.told {
             return None;
         }
@@ -146,6 +147,7 @@ impl Gossip {
             is_whole,
             engines,
             placements,
+            turns,
             pressure,
             totals: self.pool.own_totals(),
             claims,
@@ -247,6 +249,11 @@ impl Gossip {
         for (key, batch) in &bulletin.placements {
             if let Some(engine) = self.engines.get(key) {
                 engine.prefixes.insert_batch(batch);
+            }
+        }
+        if has_our_pool {
+            for turn in &bulletin.turns {
+                self.pool.sessions.handle_turn(turn.clone());
             }
         }
     }

@@ -8,6 +8,7 @@
 //! a group, the entry remembers the latest; their later groups have entries of their own. That, racing
 //! writers and full buckets lose blocks, so a match is an estimate.
 
+mod ages;
 mod contents;
 mod epochs;
 mod history;
@@ -35,6 +36,8 @@ pub struct PrefixMap {
     epochs: Epochs,
     /// Without a shift, one prompt's buckets in a pool's maps would all compete for one set of the CPU's cache.
     shift: usize,
+    /// What KV events show the engine to keep beyond its GPU. The map itself is only of the GPU.
+    offloaded_tokens: AtomicU64,
 }
 
 #[derive(Default)]
@@ -95,7 +98,8 @@ impl PrefixMap {
         // At most a quarter full of whole groups, so that a bucket seldom overflows.
         let buckets = (4 * blocks).div_ceil((GROUP_BLOCKS * WAYS) as u64).next_power_of_two();
         let buckets = (0..buckets).map(|_| Bucket::default()).collect();
-        Self { buckets, stride, epochs: Epochs::new(blocks as u32), shift: MAPS.fetch_add(1, Relaxed) }
+        let shift = MAPS.fetch_add(1, Relaxed);
+        Self { buckets, stride, epochs: Epochs::new(blocks as u32), shift, offloaded_tokens: AtomicU64::new(0) }
     }
 
     /// The prompt's leading tokens that the engine would not have to compute.
@@ -230,6 +234,14 @@ impl PrefixMap {
         self.stride * BLOCK_TOKENS
     }
 
+    pub(crate) fn offloaded_tokens(&self) -> u64 {
+        self.offloaded_tokens.load(Relaxed)
+    }
+
+    pub(crate) fn set_offloaded_tokens(&self, tokens: u64) {
+        self.offloaded_tokens.store(tokens, Relaxed);
+    }
+
     pub(crate) fn capacity_blocks(&self) -> usize {
         self.epochs.capacity_blocks as usize
     }
@@ -244,7 +256,9 @@ impl PrefixMap {
             if let Some(way) = heads.iter().position(|head| head >> 33 == fingerprint(group)) {
                 let entry = bucket.entry(way);
                 let head = heads[way];
-                if entry.replace_head(head, stamped | (head & CONFIRMED)) {
+                // An entry's blocks are counted in its epoch, so an event leaves it there.
+                let renewed = if flag == CONFIRMED { head | CONFIRMED } else { stamped | (head & CONFIRMED) };
+                if entry.replace_head(head, renewed) {
                     return (entry, Some(head as u32));
                 }
             } else {

@@ -10,6 +10,7 @@
 //! Each gateway has its own queue. A ticket that one elsewhere should go before takes no room until
 //! that gateway has had the time to see the room, and to take it.
 
+mod held;
 mod lane;
 mod lasting;
 mod pace;
@@ -23,6 +24,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ahash::AHashMap;
+use held::Rank;
 use lane::Lane;
 use lasting::{Counts, Growth, Shedding};
 use pace::GrantPace;
@@ -65,6 +67,7 @@ pub struct Queue<T> {
     max_tickets: usize,
     tickets: AHashMap<TicketId, Ticket<T>>,
     lanes: BTreeMap<Reverse<i32>, Lane>,
+    held: BTreeMap<Rank, Lane>,
     deadlines: BTreeSet<(Time, TicketId)>,
     outcomes: Vec<Settled<T>>,
     pace: GrantPace,
@@ -75,6 +78,7 @@ pub struct Queue<T> {
     shedding: [Shedding; 2],
     next_id: u64,
     next_retry: Time,
+    next_held_retry: Time,
     /// When a ticket came in that no poll has seen.
     unseen_since: Option<Time>,
 }
@@ -90,6 +94,10 @@ struct Ticket<T> {
     placeable_since: Option<Time>,
     /// The engine that the ticket keeps from those behind it, on other gateways too.
     reserved: Option<EngineKey>,
+    /// A session's turn, which goes in at its deadline whatever that costs.
+    is_never_refused: bool,
+    /// Its lane, if the ticket is [held].
+    rank: Option<Rank>,
 }
 
 impl<T> Ticket<T> {
@@ -107,6 +115,7 @@ impl<T> Queue<T> {
             max_tickets,
             tickets: AHashMap::new(),
             lanes: BTreeMap::new(),
+            held: BTreeMap::new(),
             deadlines: BTreeSet::new(),
             outcomes: Vec::new(),
             pace: GrantPace::default(),
@@ -115,6 +124,7 @@ impl<T> Queue<T> {
             shedding: Default::default(),
             next_id: 0,
             next_retry: Time::ZERO,
+            next_held_retry: Time::ZERO,
             unseen_since: None,
         }
     }
@@ -133,14 +143,15 @@ impl<T> Queue<T> {
     }
 
     /// Takes a request that was told to wait. Its outcome, even an immediate one, comes from [`Self::poll`].
-    pub fn handle_ticket(&mut self, request: Request, payload: T, now: Time) -> TicketId {
+    pub fn handle_ticket(&mut self, mut request: Request, payload: T, now: Time) -> TicketId {
         let id = TicketId(self.next_id);
         self.next_id += 1;
         let tokens = self.pool.work_of(&request);
+        let is_never_refused = self.pool.sessions.may_hold(&request) && held::make_patient(&mut request);
         let deadline = request.deadline(self.pool.expected_output(&request));
         let waits_by_targets = request.waits_by_targets();
 
-        if self.is_empty() {
+        if self.lanes.is_empty() {
             self.pace = GrantPace::starting(now);
         }
         self.tenant_rates.note_ticket(request.tenant, tokens, now);
@@ -152,15 +163,24 @@ impl<T> Queue<T> {
             lane.growth[request.class().source as usize].note_ticket(now);
         }
         self.deadlines.insert((deadline, id));
-        let ticket =
-            Ticket { request, payload, tokens, deadline, obstacle: None, placeable_since: None, reserved: None };
+        let ticket = Ticket {
+            request,
+            payload,
+            tokens,
+            deadline,
+            obstacle: None,
+            placeable_since: None,
+            reserved: None,
+            is_never_refused,
+            rank: None,
+        };
         self.tickets.insert(id, ticket);
-        if !waits_by_targets && least_wait / HOPELESS > deadline.saturating_sub(now) {
+        if !waits_by_targets && !is_never_refused && least_wait / HOPELESS > deadline.saturating_sub(now) {
             self.refuse(id, now);
         }
         // In the lowest tier, the tenant with the most tickets makes room, so that a flood cannot lock others out.
         if self.tickets.len() > self.max_tickets
-            && let Some(last) = self.lanes.values().rev().find_map(Lane::last_of_longest)
+            && let Some(last) = self.lanes.values().chain(self.held.values()).rev().find_map(Lane::last_of_longest)
         {
             self.refuse(last, now);
         }
@@ -187,13 +207,14 @@ impl<T> Queue<T> {
         let max_blocked = if is_retry { MAX_BLOCKED } else { MAX_BLOCKED_BETWEEN };
         self.elsewhere = Elsewhere::of(&self.pool.others.picture().claims);
         self.serve(candidates, max_blocked, now);
+        self.serve_held(candidates, now);
         while let Some(&(deadline, id)) = self.deadlines.first()
             && deadline <= now
         {
             self.expire(id, candidates, now);
         }
         self.publish();
-        if is_retry || self.is_empty() {
+        if is_retry || self.lanes.is_empty() {
             self.publish_claims(now);
         }
         std::mem::take(&mut self.outcomes)
@@ -205,7 +226,7 @@ impl<T> Queue<T> {
             return self.unseen_since;
         }
         let &(deadline, _) = self.deadlines.first()?;
-        Some(deadline.min(self.next_retry))
+        Some(deadline.min(if self.lanes.is_empty() { self.next_held_retry } else { self.next_retry }))
     }
 
     fn serve(&mut self, candidates: &[Candidate], max_blocked: usize, now: Time) {
@@ -238,6 +259,7 @@ impl<T> Queue<T> {
                         }
                     }
                     Placement::Refused(refusal) => self.settle(id, Err(refusal)),
+                    Placement::Turn => self.hold_if_cold(id, candidates, now),
                     Placement::Blocked { reserve, obstacle } => {
                         ticket.obstacle = obstacle;
                         ticket.placeable_since = None;
@@ -306,7 +328,11 @@ impl<T> Queue<T> {
 
     /// Settles a ticket whose deadline has come.
     fn expire(&mut self, id: TicketId, candidates: &[Candidate], now: Time) {
-        let request = &self.tickets[&id].request;
+        let Ticket { request, is_never_refused, .. } = &self.tickets[&id];
+        if *is_never_refused {
+            self.force(id, candidates, now);
+            return;
+        }
         if !request.waits_by_targets() {
             self.refuse(id, now);
             return;
@@ -420,6 +446,10 @@ impl<T> Queue<T> {
     fn remove(&mut self, id: TicketId) -> Option<Ticket<T>> {
         let ticket = self.tickets.remove(&id)?;
         self.deadlines.remove(&(ticket.deadline, id));
+        if let Some(rank) = ticket.rank {
+            self.release(id, &ticket.request, rank);
+            return Some(ticket);
+        }
         let lane = self.lanes.get_mut(&Reverse(ticket.request.tier.priority))?;
         lane.remove(ticket.request.tenant, id);
         if ticket.request.waits_by_targets() {
@@ -430,6 +460,7 @@ impl<T> Queue<T> {
 
     fn publish(&mut self) {
         self.lanes.retain(|_, lane| !lane.is_empty());
+        self.held.retain(|_, lane| !lane.is_empty());
         let work = self.lanes.values().map(Lane::waiting_tokens).sum();
         let highest_priority = self.lanes.keys().next().map(|priority| priority.0);
         self.pool.waiters.set(highest_priority, work);

@@ -10,6 +10,7 @@ use crate::candidate::Candidate;
 use crate::engine::Rotation;
 use crate::prefix::Contents;
 use crate::scheduler::{PoolFigures, Scheduler};
+use crate::sessions::Table;
 use crate::sizing::Sizing;
 use crate::speed::Speed;
 
@@ -18,6 +19,8 @@ pub struct Handover {
     habits: PoolFigures,
     sizing: Sizing,
     engines: Vec<EngineHandover>,
+    #[serde(default)]
+    sessions: Table,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -42,7 +45,12 @@ impl Review {
                 prefixes: candidate.prefixes.contents(),
             });
         }
-        Handover { habits: pool.figures(), sizing: self.sizing.clone(), engines }
+        Handover {
+            habits: pool.figures(),
+            sizing: self.sizing.clone(),
+            engines,
+            sessions: pool.sessions.table().clone(),
+        }
     }
 
     /// An engine that was out of rotation starts on trial.
@@ -50,6 +58,7 @@ impl Review {
         self.track(candidates);
         self.sizing = handover.sizing;
         pool.set_figures(handover.habits);
+        *pool.sessions.table() = handover.sessions;
         for engine in handover.engines {
             let Some(candidate) = candidates.iter_mut().find(|it| it.engine.name == engine.name) else { continue };
             candidate.speed = engine.speed;

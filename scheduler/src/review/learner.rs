@@ -3,8 +3,9 @@
 //! A first token's time is fitted to the prefill ahead of it and to the number of streams at once. So
 //! a wait that grows with the streams is learned as a delay, and prefill keeps its own speed.
 
+use super::attention::AttentionFit;
 use super::fit::{Fit, Term};
-use crate::feedback::{Finding, FirstToken, Steps};
+use crate::feedback::{Finding, FirstToken, OwnPrefill, Steps};
 use crate::speed::{SLOW, Speed};
 
 /// Without these, prefill that we know of may explain all of a stretch.
@@ -18,6 +19,9 @@ const PREFILL_DOUBT: f64 = 0.25;
 /// A guess at that speed gives way when the prefill within an answer's time would have left too little for its steps.
 const DISCOUNT_GAIN: f64 = 0.005;
 const MAX_DISCOUNT: f64 = 0.75;
+/// The time of a shorter prefill, or of one that is less of the work before its first token, says little of its own cost.
+const TELLING_TOKENS: f64 = 1_024.0;
+const TELLING_SHARE: f64 = 0.9;
 /// In reviews: about ten minutes of work.
 const LONG_MEMORY: f64 = 6_000.0;
 
@@ -25,6 +29,8 @@ const LONG_MEMORY: f64 = 6_000.0;
 pub(super) struct Learner {
     first_token: Fit,
     step: Fit,
+    #[serde(default)]
+    attention: AttentionFit,
     /// How many samples' worth has gone into the speed of prefill.
     prefill_samples: f64,
     /// While that is guessed from the steps: the share by which the guess has proved too slow.
@@ -119,6 +125,21 @@ impl Learner {
         ];
         let share_of_prefill = self.first_token.update(terms, step.min(first.seconds), first.seconds);
         self.prefill_samples += share_of_prefill;
+        self.learn_attention(speed, first);
+    }
+
+    fn learn_attention(&mut self, speed: &mut Speed, first: FirstToken) {
+        let OwnPrefill { tokens, mean_position, weighed_tokens } = first.own;
+        if tokens < TELLING_TOKENS || weighed_tokens < TELLING_SHARE * first.prefill_tokens {
+            return;
+        }
+        let prefill_seconds = first.seconds - speed.step(first.weight);
+        self.attention.add(tokens, mean_position, prefill_seconds.max(0.0) * weighed_tokens / first.prefill_tokens);
+        let Some(attention) = self.attention.attention() else { return };
+        // The usual prefill is still to take as long as it was found to.
+        let position = self.attention.mean_position();
+        speed.prefill_per_token *= (1.0 + speed.attention * position) / (1.0 + attention * position);
+        speed.attention = attention;
     }
 
     fn handle_steps(&mut self, speed: &mut Speed, steps: Steps) {
@@ -169,6 +190,7 @@ pub(super) fn typical(speeds: &[Speed]) -> Option<Speed> {
     let median = |figure: fn(&Speed) -> f64| crate::median(&mut Vec::from_iter(speeds.iter().map(figure)));
     Some(Speed {
         prefill_per_token: median(|speed| speed.prefill_per_token)?,
+        attention: median(|speed| speed.attention)?,
         step_base: median(|speed| speed.step_base)?,
         step_per_weight: median(|speed| speed.step_per_weight)?,
         delay_base: median(|speed| speed.delay_base)?,
@@ -181,6 +203,7 @@ pub(super) fn between(from: Speed, to: Speed, share: f64) -> Speed {
     let mix = |figure: fn(&Speed) -> f64| figure(&from) + share * (figure(&to) - figure(&from));
     Speed {
         prefill_per_token: mix(|speed| speed.prefill_per_token),
+        attention: mix(|speed| speed.attention),
         step_base: mix(|speed| speed.step_base),
         step_per_weight: mix(|speed| speed.step_per_weight),
         delay_base: mix(|speed| speed.delay_base),

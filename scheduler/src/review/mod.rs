@@ -4,6 +4,7 @@
 //! [`INTERVAL`], learns each engine's speed, and decides which engines are in rotation. The results
 //! go into the [`Candidate`]s, so shards see them with the next snapshot.
 
+mod attention;
 mod ejection;
 mod fit;
 mod handover;
@@ -73,11 +74,13 @@ struct Published {
     rotation: Rotation,
     failures: u32,
     speed: Speed,
+    is_crowded: bool,
 }
 
 impl Published {
     fn of(candidate: &Candidate) -> Self {
-        Self { rotation: candidate.rotation, failures: candidate.failures, speed: candidate.speed }
+        let &Candidate { rotation, failures, speed, is_crowded, .. } = candidate;
+        Self { rotation, failures, speed, is_crowded }
     }
 }
 
@@ -98,6 +101,7 @@ impl Review {
             begin_overload(pool, Class { priority, source: TargetSource::Tier }, now);
         }
         self.splits.handle_tick(pool, now);
+        pool.sessions.handle_tick(candidates, now);
         self.sizing.handle_tick(pool, candidates, now);
         candidates.iter().zip(before).any(|(candidate, before)| Published::of(candidate) != before)
     }

@@ -180,7 +180,14 @@ fn late_first_tokens_count_only_against_an_engine_whose_streams_were_slow() {
         if has_failed {
             reviewed.report_new(1, 0, BROKEN);
         }
-        let first = FirstToken { seconds: 3.0, is_as_promised: None, prefill_tokens: 500.0, streams: 1.0, weight: 1e3 };
+        let first = FirstToken {
+            seconds: 3.0,
+            is_as_promised: None,
+            own: Default::default(),
+            prefill_tokens: 500.0,
+            streams: 1.0,
+            weight: 1e3,
+        };
         for _ in 0..6 {
             reviewed.report_new(1, 0, Finding::Started(Some(first)));
             reviewed.serve(3, 0);
@@ -226,7 +233,8 @@ fn teach(reviewed: &mut Reviewed, truth: Speed, streams: std::ops::Range<u32>, s
         let prefill_tokens = if random.bool() { 200.0 } else { 2_000.0 };
         let mut noise = || 0.9 + 0.2 * random.f64();
         let seconds = noise() * (prefill_tokens * truth.prefill_per_token + truth.step(weight) + truth.delay(streams));
-        let first = FirstToken { seconds, is_as_promised: None, prefill_tokens, streams, weight };
+        let first =
+            FirstToken { seconds, is_as_promised: None, own: Default::default(), prefill_tokens, streams, weight };
         reviewed.report_new(0, 0, Finding::Started(Some(first)));
         let count = noise() / truth.step(weight);
         let steps = Steps { seconds: 1.0, count, weight, prefill_tokens: 0.0, unsure_tokens: 0.0 };
@@ -244,6 +252,7 @@ fn assert_near(learned: Speed, truth: Speed, streams: f64) {
 }
 
 const H200: Speed = Speed {
+    attention: 0.0,
     prefill_per_token: 26e-6,
     step_base: 0.005,
     step_per_weight: 30e-9,
@@ -277,15 +286,28 @@ fn one_wild_sample_changes_little_and_none_breaks_the_fit() {
     let mut reviewed = Reviewed::new(1);
     teach(&mut reviewed, H200, 0..10, 100);
     for seconds in [600.0, 0.0] {
-        let first = FirstToken { seconds, is_as_promised: None, prefill_tokens: 2_000.0, streams: 5.0, weight: 1e4 };
+        let first = FirstToken {
+            seconds,
+            is_as_promised: None,
+            own: Default::default(),
+            prefill_tokens: 2_000.0,
+            streams: 5.0,
+            weight: 1e4,
+        };
         reviewed.report_new(0, 0, Finding::Started(Some(first)));
         assert_near(reviewed.fleet[0].speed, H200, 5.0);
     }
     let mut random = fastrand::Rng::with_seed(2);
     for _ in 0..2_000 {
         let mut any = || random.choice([0.0, 1e-6, 1.0, 1e3, 1e12]).unwrap();
-        let first =
-            FirstToken { seconds: any(), is_as_promised: None, prefill_tokens: any(), streams: any(), weight: any() };
+        let first = FirstToken {
+            seconds: any(),
+            is_as_promised: None,
+            own: Default::default(),
+            prefill_tokens: any(),
+            streams: any(),
+            weight: any(),
+        };
         reviewed.report_new(0, 0, Finding::Started(Some(first)));
         let steps =
             Steps { seconds: any(), count: any().max(1.0), weight: any(), prefill_tokens: any(), unsure_tokens: any() };

@@ -26,6 +26,8 @@ pub enum Obstacle {
     Tpot,
     /// The request costs much less on an engine that is only full for the moment.
     Detour,
+    /// The request would push out sessions that are about to return.
+    Sessions,
     /// More requests would get no more done there.
     Saturated,
     /// Requests of a higher tier are being refused.
@@ -44,6 +46,7 @@ impl Obstacle {
             Self::Ttft => "ttft",
             Self::Tpot => "tpot",
             Self::Detour => "detour",
+            Self::Sessions => "sessions",
             Self::Saturated => "saturated",
             Self::HigherTier => "higher_tier",
             Self::Trial => "trial",

@@ -8,7 +8,7 @@ use crate::adapters::Residency;
 use crate::candidate::Candidate;
 use crate::engine::Role;
 use crate::ledger::{LONG_PREFILL_TOKENS, Load};
-use crate::request::Request;
+use crate::request::{Recall, Request};
 use crate::scheduler::Scheduler;
 use crate::scrape::Foreign;
 use crate::speed::Speed;
@@ -38,6 +38,8 @@ pub struct Forecast {
     pub prefill: f64,
     /// The time to fetch them from another engine instead, if the request is split.
     pub transfer: f64,
+    /// The time to load cached tokens from beyond the GPU.
+    pub loading: f64,
     pub ttft: f64,
     /// One decode step, with the request in the batch.
     pub step: f64,
@@ -110,12 +112,26 @@ impl<'a> Question<'a> {
                 }
             }
         }
+        if let Some(recall) = self.request.recall
+            && let Some(index) = self.candidates.iter().position(|candidate| Some(candidate.key) == recall.home)
+        {
+            totals[index] = recall.kept_tokens;
+        }
         if let Some((engine, tokens)) = self.request.cached_before
             && let Some(index) = self.candidates.iter().position(|candidate| candidate.engine.id == engine)
         {
             totals[index] = totals[index].min(tokens);
         }
         totals
+    }
+
+    pub fn uncached_tokens(&self, forecast: &Forecast) -> u64 {
+        self.prompt_tokens - forecast.added.cached_tokens
+    }
+
+    /// `None` unless the engine is the home of the request's session.
+    pub fn recall_on(&self, candidate: &Candidate) -> Option<&Recall> {
+        self.request.recall.as_ref().filter(|recall| recall.home == Some(candidate.key))
     }
 
     #[inline(always)]
@@ -129,7 +145,7 @@ impl<'a> Question<'a> {
             None => *self.usual_foreign.get_or_init(|| usual_foreign(self.candidates, now)),
         };
         let added = Load {
-            prefill_tokens: self.prompt_tokens - cached_tokens,
+            prefill_tokens: speed.weigh_prefill(self.prompt_tokens - cached_tokens, cached_tokens),
             sequences: self.sequences,
             kv_tokens: self.prompt_tokens + self.sequences * u64::from(self.output_tokens),
             cached_tokens,
@@ -158,6 +174,7 @@ impl<'a> Question<'a> {
         let kv_tokens = load.kv_tokens as f64 + foreign.kv_tokens as f64 + added.kv_tokens as f64 - shared;
         let step = speed.step(weight + added.weight());
         let adapter = self.request.adapter;
+        let loading = self.recall_on(candidate).map_or(0.0, |recall| recall.loaded_tokens as f64 * recall.load_seconds);
         let max_attempts = observed.and_then(|observed| observed.census.max_attempts);
         Forecast {
             load,
@@ -169,7 +186,8 @@ impl<'a> Question<'a> {
             delay,
             prefill,
             transfer: 0.0,
-            ttft: backlog + prefill + own_step + delay,
+            loading,
+            ttft: backlog + loading + prefill + own_step + delay,
             step,
             tpot: step / (1.0 - prefill_share),
             stall_share: engine.ledger.long_prefill_rate(now) * speed.prefill_per_token,

@@ -13,6 +13,7 @@ use crate::candidate::Candidate;
 use crate::feedback::{AttemptTag, Fetch, TpotTarget};
 use crate::mix;
 use crate::scheduler::OutputClass;
+use crate::sessions::{OpenTurn, Stage};
 use crate::speed::Transfer;
 
 /// More than nearly any one answer.
@@ -45,7 +46,7 @@ pub(super) fn grant(
         Some(adapter) => Some(candidate.engine.slots.acquire(adapter, 1, candidate.adapter_slots)?),
         None => None,
     };
-    let (charge, before) = Charge::new(pool, &candidate.engine, forecast.added, slot, now);
+    let (mut charge, before) = Charge::new(pool, &candidate.engine, forecast.added, slot, now);
     let whole = || question.forecast(candidate, before, forecast.added.cached_tokens);
     let has_raced = before != forecast.load;
     if has_raced {
@@ -58,20 +59,23 @@ pub(super) fn grant(
         }
     }
     pool.note_grant(request);
+    charge.turn = open_turn(question, candidate, forecast);
 
     let must_load_adapter = forecast.must_load_adapter;
     let Some(prefiller) = prefiller else {
         let outlook = outlook(question, gate, candidate, forecast);
         let attempt = book(question, candidate, charge, outlook).begin(now);
-        let grounds = Grounds::new(forecast, reason);
+        let grounds = Grounds::new(forecast, reason).with_history(request.recall);
         return Some(Grant { attempt, grounds, second_leg: None, must_load_adapter, explanation: None });
     };
 
     let whole = whole();
     let first = &prefiller.choice.forecast;
     let rest = Forecast { backlog: whole.backlog, ttft: forecast.ttft - first.ttft, ..*forecast };
-    let fetch =
-        Fetch { tokens: whole.added.prefill_tokens as f64, other_seconds: whole.ttft - whole.prefill - whole.overdue };
+    let fetch = Fetch {
+        tokens: question.uncached_tokens(&whole) as f64,
+        other_seconds: whole.ttft - whole.prefill - whole.overdue,
+    };
     let answering = Outlook {
         fetch: Some(fetch),
         prefill_tokens: None,
@@ -88,6 +92,25 @@ pub(super) fn grant(
         must_load_adapter,
         explanation: None,
     })
+}
+
+fn open_turn(question: &Question, candidate: &Candidate, forecast: &Forecast) -> Option<Box<OpenTurn>> {
+    let Question { pool, request, .. } = *question;
+    let stage = Stage::Sent {
+        engine: candidate.key,
+        uncached_tokens: question.uncached_tokens(forecast).try_into().unwrap_or(u32::MAX),
+        prefill_seconds: forecast.prefill as f32,
+    };
+    let turn = pool.sessions.turn(request, stage)?;
+    pool.report_turn(turn.clone());
+    let loaded_tokens = question.recall_on(candidate).map_or(0, |recall| recall.loaded_tokens);
+    Some(Box::new(OpenTurn {
+        turn,
+        loaded_tokens: if loaded_tokens > pool.sessions.cold_tokens() { loaded_tokens } else { 0 },
+        other_seconds: forecast.ttft - forecast.loading,
+        first_token_seconds: None,
+        cached_tokens: None,
+    }))
 }
 
 /// The first leg of a split request.
@@ -128,7 +151,7 @@ fn outlook(question: &Question, gate: &Gate, candidate: &Candidate, forecast: &F
         ttft: forecast.ttft - forecast.overdue,
         tpot: forecast.tpot,
         promised_ttft: if request.patience.is_none() { gate.promised_ttft(forecast) } else { None },
-        prefill_tokens: (is_ready && !may_be_cached).then_some(prefill_tokens),
+        prefill_tokens: (is_ready && !may_be_cached && forecast.loading == 0.0).then_some(prefill_tokens),
         fetch: None,
         awaits_adapter: !is_ready,
         streams: forecast.sequences(),

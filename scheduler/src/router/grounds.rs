@@ -4,6 +4,7 @@ use super::choice::Choice;
 use super::cost::{CLOSE, PREFILL_WEIGHT, TPOT_WEIGHT};
 use super::forecast::Forecast;
 use crate::adapters::Residency;
+use crate::request::Recall;
 
 /// Prompts share this many tokens through their chat template alone.
 const TEMPLATE_TOKENS: u64 = 32;
@@ -42,6 +43,11 @@ pub struct Grounds {
     pub backlog: f32,
     pub step: f32,
     pub cached_tokens: u32,
+    /// Whether the request waited for sessions to make room.
+    pub was_held: bool,
+    /// Of a session's earlier turns: what the engine lacked, and how long they had lain idle.
+    pub lost_tokens: u32,
+    pub idle: f32,
 }
 
 impl Grounds {
@@ -49,11 +55,20 @@ impl Grounds {
         Self {
             reason,
             ttft: forecast.ttft as f32,
-            prefill: (forecast.prefill + forecast.transfer) as f32,
+            prefill: (forecast.prefill + forecast.transfer + forecast.loading) as f32,
             backlog: (forecast.backlog - forecast.overdue) as f32,
             step: forecast.step as f32,
             cached_tokens: forecast.added.cached_tokens.try_into().unwrap_or(u32::MAX),
+            was_held: false,
+            lost_tokens: 0,
+            idle: 0.0,
         }
+    }
+
+    pub(super) fn with_history(self, recall: Option<Recall>) -> Self {
+        let Some(recall) = recall else { return self };
+        let lost_tokens = recall.history_tokens.saturating_sub(self.cached_tokens);
+        Self { lost_tokens, idle: recall.idle.as_secs_f32(), ..self }
     }
 }
 

@@ -11,6 +11,7 @@ mod forecast;
 mod gate;
 mod grant;
 mod grounds;
+mod home;
 mod split;
 mod survey;
 #[cfg(test)]
@@ -28,6 +29,7 @@ use gate::Gate;
 pub(crate) use gate::Strictness;
 pub use grant::Grant;
 pub use grounds::{Grounds, Reason};
+use home::Home;
 use split::Prefiller;
 use survey::Survey;
 
@@ -114,6 +116,8 @@ pub(crate) enum Placement {
         reserve: Option<EngineId>,
         obstacle: Option<Obstacle>,
     },
+    /// Sessions fill the caches, and the request may be one's turn. Only the queue can look that up.
+    Turn,
     Refused(Refusal),
 }
 
@@ -121,7 +125,7 @@ impl From<Placement> for Admission {
     fn from(placement: Placement) -> Self {
         match placement {
             Placement::Granted(grant) => Self::Granted(grant),
-            Placement::Blocked { .. } => Self::Wait,
+            Placement::Blocked { .. } | Placement::Turn => Self::Wait,
             Placement::Refused(refusal) => Self::Refused(refusal),
         }
     }
@@ -136,6 +140,10 @@ pub(crate) fn place(
     strictness: Strictness,
     now: Time,
 ) -> Placement {
+    let may_hold = pool.sessions.may_hold(request);
+    if may_hold && request.recall.is_none() {
+        return Placement::Turn;
+    }
     let question = Question::new(pool, candidates, request, now);
     let eligibility = Eligibility::new(candidates, request, question.output_tokens);
     let cached_tokens = question.cached_tokens();
@@ -148,13 +156,17 @@ pub(crate) fn place(
         let survey = Survey::of(&choices);
         let gate = Gate::new(&question, &survey, strictness);
         cost::price(&mut choices, &question, &survey);
+        let home = if may_hold { Home::find(&choices, &question) } else { None };
         let prefiller = Prefiller::find(&question, &eligibility, &gate, &cached_tokens);
         if let Some(prefiller) = &prefiller {
             prefiller.add_choices(&mut choices, &question, &survey);
         }
         // Usually the cheapest is open, and the gate need not look at the rest.
-        if request.explain || !reserved.is_empty() || !is_cheapest_open(&choices, &gate) {
+        if request.explain || home.is_some() || !reserved.is_empty() || !is_cheapest_open(&choices, &gate) {
             gate.find_obstacles(&mut choices);
+        }
+        if let Some(home) = home {
+            home.close_others(&mut choices, &question);
         }
 
         let unreserved = || choices.iter().filter(|choice| !reserved.contains(&choice.candidate.engine.id));

@@ -63,7 +63,7 @@ impl<'a> Prefiller<'a> {
     /// What `whole` becomes when its engine is spared the prefill.
     pub fn forecast(&self, question: &Question, whole: Forecast) -> Forecast {
         let own = &self.choice.forecast;
-        let transfer = question.pool.transfer().time(whole.added.prefill_tokens as f64);
+        let transfer = question.pool.transfer().time(question.uncached_tokens(&whole) as f64);
         Forecast {
             added: Load { prefill_tokens: 0, ..whole.added },
             backlog: whole.backlog + own.backlog,

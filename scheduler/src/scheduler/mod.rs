@@ -26,6 +26,7 @@ use crate::others::{Decisions, Others, Pressure, Totals, stricter};
 use crate::overload::Overload;
 use crate::patience::{ClientId, Timeouts};
 use crate::request::{Class, Request, TargetSource, Tier};
+use crate::sessions::{Sessions, Turn};
 use crate::speed::Transfer;
 use crate::{Time, mix};
 
@@ -51,6 +52,7 @@ pub struct Scheduler {
     /// By [`TargetSource`]. What clients' timeouts ask for must not get requests with a tier refused.
     overloads: [Overload; 2],
     pub timeouts: Timeouts,
+    pub sessions: Sessions,
     feedback: ArrayQueue<Feedback>,
     /// Each holds KV room, which bounds their number.
     pub(crate) abandoned_leases: SegQueue<AbandonedLease>,
@@ -88,6 +90,7 @@ impl Scheduler {
             answers: Answers::default(),
             overloads: Default::default(),
             timeouts: Timeouts::default(),
+            sessions: Sessions::default(),
             feedback: ArrayQueue::new(MAX_FEEDBACK),
             abandoned_leases: SegQueue::new(),
             transfer_base: Estimate::new(Transfer::USUAL.base),
@@ -237,6 +240,11 @@ impl Scheduler {
 
     pub(crate) fn overload(&self, source: TargetSource) -> &Overload {
         &self.overloads[source as usize]
+    }
+
+    pub(crate) fn report_turn(&self, turn: Turn) {
+        self.others.note_turn(&turn);
+        self.sessions.handle_turn(turn);
     }
 
     pub(crate) fn send_feedback(&self, feedback: Feedback) {

@@ -31,6 +31,8 @@ pub struct Order {
     pub tenant: Arc<Tenant>,
     /// The client's header lines for the replica.
     pub headers: Vec<u8>,
+    /// As in [`Request::session`].
+    pub session: Option<u64>,
     pub model: Arc<Model>,
     pub demand: Arc<Demand>,
     /// Why the prompt's size is only an estimate.
@@ -74,6 +76,7 @@ impl Order {
             call,
             tenant,
             headers: Vec::new(),
+            session: None,
             model,
             demand,
             fallback: None,
@@ -153,6 +156,7 @@ impl Order {
         Request {
             tier: self.tenant.tier.unwrap_or_default(),
             tenant: self.tenant.id,
+            session: self.session,
             adapter: self.adapter().map(Source::id),
             is_streamed: self.call.is_streamed,
             hides_start: matches!(self.call.route.form, Some(Form::Responses | Form::Audio)) || self.call.has_grammar(),

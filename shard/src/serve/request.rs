@@ -173,6 +173,7 @@ async fn accept(shard: &Shard, exchange: &mut Exchange<'_, '_>, account: &mut Ac
     let Prepared { mut order, refusal } =
         prepare(exchange.connection, table, caller.clone(), route, body, share, hurry).await?;
     order.headers = head.forwarded;
+    order.session = head.session_name;
     account.note_order(&mut order);
     if let Some(refusal) = refusal {
         return Err(refusal.into());

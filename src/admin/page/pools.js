@@ -1,7 +1,7 @@
 // A card for each pool: its targets, a bar for each replica, and their table.
 
 import { el, meter, sized, table, titled } from "./dom.js";
-import { count, millis, percent, plural, rate, short } from "./format.js";
+import { count, millis, percent, plural, rate, seconds, short } from "./format.js";
 import { targets } from "./targets.js";
 
 /** A larger fleet starts with its tables folded, so that its pools fit on a screen. */
@@ -33,7 +33,7 @@ export function pools(status, trends) {
 
 /** @param {Pool} pool */
 function traffic(pool) {
-  const { recent, waiting, prefill } = pool;
+  const { recent, waiting, prefill, sessions } = pool;
   return el(
     "div.facts.faint",
     el("span", el("b", rate(recent.requests_per_second)), " requests/s"),
@@ -41,6 +41,8 @@ function traffic(pool) {
     el("span", el("b", percent(recent.cache_hit_share)), " cache hits"),
     el("span", el(waiting > 0 ? "b.trouble" : "b", count(waiting)), " queued"),
     el("span", el("b", millis(recent.queue_ms.p99)), " wait p99"),
+    sessions.resident > 0 && el("span", el("b", count(sessions.resident)), " sessions resident"),
+    sessions.waiting > 0 && el("span", el("b.trouble", count(sessions.waiting)), " sessions waiting"),
     load(pool, "load"),
     prefill && load(prefill, "prefill load"),
   );
@@ -137,6 +139,8 @@ function replicaTable(replicas) {
     ["Past the gateways", ({ foreign_sequences }) => count(foreign_sequences)],
     ["Engine queue", ({ reported }) => count(reported?.waiting)],
     ["Pending prefill", (replica) => plural(pendingPrefill(replica), "token")],
+    ["Sessions", ({ sessions }) => count(sessions?.resident)],
+    ["Prefixes survive", ({ sessions }) => seconds(sessions?.survival_seconds)],
     ["Cache hits", ({ recent }) => meter(percent(recent.cache_hit_share), recent.cache_hit_share)],
     ["Adapters", ({ adapters }) => (adapters.length > 0 ? `${adapters.length}: ${adapters.join(", ")}` : "–"), "text"],
   ]);

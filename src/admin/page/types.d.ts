@@ -31,6 +31,7 @@ interface Replica {
   ledger: Load;
   other_gateways: Load;
   foreign_sequences: Figure;
+  sessions: { resident: number; survival_seconds: Figure } | null;
   reported: { kv_usage: Figure; waiting: Figure } | null;
   prefill_us_per_token: number;
   adapters: string[];
@@ -49,6 +50,7 @@ interface Pool extends Need {
   model: string;
   tokenizer: { state: string; cause?: string };
   waiting: number;
+  sessions: { resident: number; waiting: number };
   headroom: number;
   targets: Record<TargetName, Verdict>;
   recent: {

@@ -8,6 +8,8 @@ use scheduler::kv_events::{EngineHash, Event, Parent};
 
 /// rmpv counts two for each level, and a real batch has six levels at most.
 const MAX_DEPTH: usize = 32;
+const MAX_BLOCK_SIZE: u64 = 1 << 16;
+const MAX_MEDIUM_CHARACTERS: usize = 32;
 
 /// The kinds of layer that keep every block of a prompt. The others keep a window, or one state.
 const FULL_ATTENTION: [&str; 3] = ["full_attention", "mla_attention", "sink_full_attention"];
@@ -23,7 +25,7 @@ pub struct Owner<'a> {
     pub salt: Option<&'a str>,
 }
 
-/// The events that bear on what the GPU has cached. `root` gives the hash that an owner's chains start from.
+/// The events that bear on what the engine has cached. `root` gives the hash that an owner's chains start from.
 /// `group` is the group of layers to follow, which this learns.
 pub fn decode(
     mut payload: &[u8],
@@ -41,6 +43,14 @@ pub fn decode(
         // An engine that names no kinds has its first group followed.
         let followed = if group.is_none() && layer_kind.is_none() { Some(0) } else { *group };
         match value["type"].as_str().ok_or(MalformedBatch("type"))? {
+            "BlockStored" if is_followed(value, followed) && !is_on_gpu(value) => events.push(Event::Offloaded {
+                medium: medium(value),
+                hashes: list(value, "block_hashes", hash)?,
+                block_size: value["block_size"].as_u64().unwrap_or(0).min(MAX_BLOCK_SIZE) as usize,
+            }),
+            "BlockRemoved" if is_followed(value, followed) && !is_on_gpu(value) => {
+                events.push(Event::Dropped { medium: medium(value), hashes: list(value, "block_hashes", hash)? });
+            }
             "BlockStored" if is_followed(value, followed) => {
                 if let Some(event) = stored(value, &root)? {
                     events.push(event);
@@ -62,12 +72,19 @@ fn list<T>(event: &Value, name: &'static str, read: impl Fn(&Value) -> Option<T>
     items.iter().map(|item| read(item).ok_or(MalformedBatch(name))).collect()
 }
 
-/// An offloaded block is no cheap hit. A hybrid model reports each block once for each group of layers.
+fn is_on_gpu(event: &Value) -> bool {
+    event["medium"].as_str().is_none_or(|medium| medium == "GPU")
+}
+
+fn medium(event: &Value) -> String {
+    event["medium"].as_str().unwrap_or_default().chars().take(MAX_MEDIUM_CHARACTERS).collect()
+}
+
+/// A store that replicas share favours none of them. A hybrid model reports each block once for each group of layers.
 fn is_followed(event: &Value, followed: Option<u64>) -> bool {
-    let is_on_gpu = event["medium"].as_str().is_none_or(|medium| medium == "GPU");
     let is_local = event["locality"].as_str() != Some("REMOTE");
     let is_in_group = event["group_idx"].as_u64().is_none_or(|group| Some(group) == followed);
-    is_on_gpu && is_local && is_in_group
+    is_local && is_in_group
 }
 
 /// `None` for the start of a chain whose owner is unknown.
@@ -175,12 +192,21 @@ mod tests {
     }
 
     #[test]
-    fn events_that_say_nothing_of_our_prompts_on_the_gpu_are_left_out() {
+    fn events_that_say_nothing_of_this_engines_prompts_are_left_out() {
         let removed =
             |medium: &str, group: u8| event("BlockRemoved", &[("medium", medium.into()), ("group_idx", group.into())]);
         let unnamed_adapter = event("BlockStored", &[("lora_id", 1.into())]);
-        let events = [removed("CPU", 0), removed("GPU", 1), unnamed_adapter, event("New", &[]), removed("GPU", 0)];
+        let shared = event("BlockRemoved", &[("medium", "STORAGE".into()), ("locality", "REMOTE".into())]);
+        let events = [shared, removed("GPU", 1), unnamed_adapter, event("New", &[]), removed("GPU", 0)];
         assert_eq!(decoded(events), Ok(vec![Event::Removed(Vec::new())]));
+    }
+
+    #[test]
+    fn any_other_medium_is_a_tier_beyond_the_gpu() {
+        let events = ["BlockStored", "BlockRemoved"].map(|kind| event(kind, &[("medium", "cpu".into())]));
+        let stored = Event::Offloaded { medium: "cpu".to_owned(), hashes: Vec::new(), block_size: 0 };
+        let dropped = Event::Dropped { medium: "cpu".to_owned(), hashes: Vec::new() };
+        assert_eq!(decoded(events), Ok(vec![stored, dropped]));
     }
 
     #[test]

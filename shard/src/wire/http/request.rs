@@ -2,6 +2,8 @@
 
 use std::mem::MaybeUninit;
 
+use xxhash_rust::xxh3::xxh3_64;
+
 use super::Malformed;
 use super::body::Framing;
 use super::coding::Coding;
@@ -28,6 +30,9 @@ const WITHHELD: [&str; 12] = [
     "origin",
     "traceparent",
 ];
+/// Those of Claude Code, Codex and OpenCode.
+const SESSION_HEADERS: [&str; 5] =
+    ["x-claude-code-session-id", "x-claude-code-agent-id", "session-id", "thread-id", "x-session-id"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Method {
@@ -58,6 +63,8 @@ pub struct RequestHead {
     pub forwarded_for: Vec<u8>,
     pub traceparent: Option<Vec<u8>>,
     pub session_id: Option<Vec<u8>>,
+    /// A hash of what an agent calls its session.
+    pub session_name: Option<u64>,
     pub origin: Option<Vec<u8>>,
     /// The headers that a CORS preflight asks leave to send.
     pub requested_headers: Vec<u8>,
@@ -139,11 +146,18 @@ fn check(request: &httparse::Request) -> Result<RequestHead, HeadError> {
         forwarded_for: Vec::from_iter(fields.values("x-forwarded-for")).join(&b','),
         traceparent: fields.first("traceparent").map(<[u8]>::to_vec),
         session_id: fields.first(vllm::SESSION_HEADER).map(<[u8]>::to_vec),
+        session_name: session_name(fields),
         origin: fields.first("origin").map(<[u8]>::to_vec),
         requested_headers: fields.first("access-control-request-headers").unwrap_or_default().to_vec(),
         keys: api_keys(fields),
         forwarded: fields.end_to_end(&[&WITHHELD, &vllm::WITHHELD_HEADERS]),
     })
+}
+
+/// A sub-agent sends its parent's session beside an id of its own.
+fn session_name(fields: HeaderFields) -> Option<u64> {
+    let ids = fields.0.iter().filter(|field| SESSION_HEADERS.iter().any(|name| field.name.eq_ignore_ascii_case(name)));
+    ids.map(|field| xxh3_64(field.value)).reduce(u64::wrapping_add)
 }
 
 /// A body may be compressed once.
