@@ -108,7 +108,7 @@ pub fn routing(arena: &Arena) -> Result<Vec<Finding>> {
     let workloads = [
         ("Shared", Mix::shared(), 53.4, "224000"),
         ("Chat", Mix::chat(), 41.1, "224000"),
-        ("Agent", Mix::agent(), 12.7, "432000"),
+        ("Short agents", Mix::short_agent(), 12.7, "432000"),
     ];
     let mut findings = Vec::new();
     for (name, mix, capacity, kv_tokens) in workloads {

@@ -67,9 +67,9 @@ pub fn works(traces: Option<&Path>) -> Result<Vec<Work>> {
         works.push(Work { name: "Mooncake", scenario: with_whole_cache(mooncake), guess: 4.4 });
     }
     // All of an agent's prompts are large, so they would otherwise be held to no TTFT at all.
-    let agents = with_whole_cache(Scenario::default().with_mix(Mix::agent()));
+    let agents = with_whole_cache(Scenario::default().with_mix(Mix::short_agent()));
     let scenario = Scenario { standard: Standard { times_large_prompts: true, ..agents.standard }, ..agents };
-    works.push(Work { name: "Agent", scenario, guess: 12.0 });
+    works.push(Work { name: "Short agents", scenario, guess: 12.0 });
     Ok(works)
 }
 

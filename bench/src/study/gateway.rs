@@ -13,6 +13,7 @@ use scheduler::attempt::{Attempt, Booking, Lease, Silence, Usage};
 use scheduler::candidate::Candidate;
 use scheduler::engine::{Engine, Role};
 use scheduler::gossip::{Bulletin, Gossip, SenderId};
+use scheduler::kv_events::{Event, Mirror};
 use scheduler::ledger::Load;
 use scheduler::patience::ClientId;
 use scheduler::queue::{Queue, TicketId};
@@ -52,6 +53,8 @@ pub struct Gateway {
     cap: usize,
     pool: Arc<Scheduler>,
     candidates: Vec<Candidate>,
+    /// For each candidate, with the number of its last batch.
+    mirrors: Vec<(Mirror, u64)>,
     queue: Queue<JobId>,
     is_woken: Arc<AtomicBool>,
     review: Review,
@@ -94,6 +97,7 @@ impl Gateway {
             is_streamed,
             cap,
             candidates: engines.iter().enumerate().map(candidate).collect(),
+            mirrors: engines.iter().map(|_| Default::default()).collect(),
             queue: Queue::new(Arc::clone(&pool), MAX_TICKETS),
             pool,
             is_woken,
@@ -266,9 +270,8 @@ impl Router for Gateway {
                 let attempt = open.second_leg.take().expect("a prefill has a second leg").begin(now);
                 self.send(job, attempt, Leg::Decode);
             }
-            End::Completed { output_tokens } => {
-                // As on a default vLLM, the engine does not report its cached tokens.
-                let usage = Usage { output_tokens, cached_tokens: None };
+            End::Completed { output_tokens, cached_tokens } => {
+                let usage = Usage { output_tokens, cached_tokens };
                 self.close(job).attempt.expect("an answer comes from an attempt").complete(Some(usage), now);
             }
             End::Left => {
@@ -308,6 +311,12 @@ impl Router for Gateway {
                 candidate.set_healthy(!is_asleep, now);
             }
         }
+    }
+
+    fn handle_kv_events(&mut self, replica: usize, events: &[Event]) {
+        let (mirror, sequence) = &mut self.mirrors[replica];
+        *sequence += 1;
+        mirror.handle_batch(*sequence, events, &self.candidates[replica].prefixes).expect("no batch is lost");
     }
 
     fn handle_health(&mut self, replica: usize, healthy: bool, now: Time) {

@@ -18,6 +18,8 @@ pub struct Job {
     pub demand: Arc<Demand>,
     pub tenant: u32,
     pub adapter: Option<u32>,
+    /// What an agent sends in a header. Expediter is not told.
+    pub session: Option<u64>,
 }
 
 /// The output limits that requests carry.
@@ -57,12 +59,28 @@ impl Job {
             salt: None,
             leg: engine::Leg::Whole,
         };
-        (Self { id, at: request.at, demand, tenant: request.tenant, adapter: request.adapter }, work)
+        (Self { id, at: request.at, demand, tenant: request.tenant, adapter: request.adapter, session: None }, work)
+    }
+
+    /// KV events name blocks by their token ids, so the prompt's hashes must follow from those too.
+    pub fn hash_token_ids(&mut self, work: &engine::Request) {
+        let ids = token_ids(&work.block_contents[..self.prompt().hashes.len()]);
+        Arc::make_mut(&mut self.demand).prompts[0].hashes = blocks::hash_tokens(0, &ids).collect();
     }
 
     pub fn prompt(&self) -> &Prompt {
         &self.demand.prompts[0]
     }
+}
+
+/// Stand-ins for the ids in blocks of these contents.
+pub fn token_ids(block_contents: &[u64]) -> Vec<u32> {
+    let mut ids = vec![0; block_contents.len() * BLOCK_TOKENS];
+    for (block, &content) in ids.chunks_exact_mut(BLOCK_TOKENS).zip(block_contents) {
+        block[0] = content as u32;
+        block[1] = (content >> 32) as u32;
+    }
+    ids
 }
 
 /// Names each full block of the prompt and the answer by the pieces of segments in it, which is as

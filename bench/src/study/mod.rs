@@ -4,8 +4,11 @@
 //! A [`scenario::Scenario`] runs in a [`world::World`] and gives an [`outcome::Outcome`]. The report
 //! is Markdown on standard output, written as it is measured.
 
+mod agents;
 mod capacities;
+mod crowd;
 mod fleets;
+mod gate;
 mod gateway;
 mod gateways;
 mod h200;
@@ -44,6 +47,9 @@ pub struct Args {
     /// it, only the synthetic workloads run
     #[arg(long, value_name = "FOLDER")]
     traces: Option<PathBuf>,
+    /// A folder of coding agents' recorded sessions; without it, made-up ones run
+    #[arg(long, value_name = "FOLDER")]
+    sessions: Option<PathBuf>,
     /// Where to write the plots
     #[arg(long, value_name = "FOLDER", default_value = "target/study")]
     plots: PathBuf,
@@ -58,6 +64,8 @@ enum Part {
     Capacity,
     /// Several gateways beside one
     Gateways,
+    /// Coding agents whose sessions outgrow the caches
+    Agents,
     /// Twice the load that a pool can serve
     Overload,
     /// The first half minute of that load
@@ -86,7 +94,7 @@ enum Part {
     Plot,
 }
 
-pub fn run(Args { parts, traces, plots, seeds }: &Args) -> Result<()> {
+pub fn run(Args { parts, traces, sessions, plots, seeds }: &Args) -> Result<()> {
     let works = capacities::works(traces.as_deref())?;
     std::fs::create_dir_all(plots).with_context(|| format!("cannot create {}", plots.display()))?;
     println!("All figures are simulated, with seeds {seeds:?}.");
@@ -104,6 +112,7 @@ pub fn run(Args { parts, traces, plots, seeds }: &Args) -> Result<()> {
                 report("Targets", targets::measure(&works, &capacities, seeds));
             }
             Part::Gateways => report("Several gateways", gateways::measure(&works, seeds)),
+            Part::Agents => report("Agents", agents::measure(&agents::read(sessions.as_deref())?, seeds)),
             Part::Overload => report("Twice the load that a pool can serve", overload::measure(seeds)),
             Part::Rise => report("Admitted 8 to 30 s after the load rose: % in time", overload::measure_rise(seeds)),
             Part::Untiered => report("No tier: answers, % of the best cap's", untiered::measure(seeds)),

@@ -51,6 +51,7 @@ pub struct Served {
     pub ttft: Duration,
     pub tpot: Duration,
     pub cached_tokens: u32,
+    pub output_tokens: u32,
 }
 
 impl Record {
@@ -83,7 +84,7 @@ impl Record {
 /// The whole fleet at one moment.
 #[derive(Clone, Copy)]
 pub struct Sample {
-    at: Time,
+    pub at: Time,
     /// By role.
     pub needs: [Need; 2],
     kv_usage: f64,

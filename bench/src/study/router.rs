@@ -7,6 +7,7 @@ use loadgen::engine::{self, Server};
 use scheduler::Time;
 use scheduler::engine::Capacity;
 use scheduler::gossip::{Bulletin, SenderId};
+use scheduler::kv_events::Event;
 use scheduler::retry::Fault;
 use scheduler::sizing::Need;
 
@@ -20,6 +21,8 @@ pub trait Router {
     fn handle_token(&mut self, job: JobId, tokens: u64, now: Time);
     fn handle_end(&mut self, job: JobId, end: End, now: Time);
     fn handle_scrape(&mut self, servers: &[Server], now: Time);
+    fn handle_kv_events(&mut self, _replica: usize, _events: &[Event]) {}
+
     fn handle_health(&mut self, replica: usize, healthy: bool, now: Time);
     fn poll(&mut self, now: Time) -> Vec<(JobId, Decision)>;
     fn next_deadline(&self) -> Option<Time>;
@@ -55,6 +58,8 @@ pub trait Router {
 pub enum End {
     Completed {
         output_tokens: u64,
+        /// A default vLLM does not report them.
+        cached_tokens: Option<u64>,
     },
     /// The first leg of a split request is over.
     Prefilled,

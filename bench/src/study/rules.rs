@@ -36,6 +36,8 @@ pub enum Rule {
     MatchWithinDeviation,
     /// LMetric: the least (pending prefill + uncached tokens + 128) × (batch + 1).
     PrefillTimesBatch,
+    /// vllm-router's `consistent_hash` of a header. Only agents send one, so it is not among [`Rule::ALL`].
+    SessionHash,
 }
 
 impl Rule {
@@ -62,6 +64,7 @@ impl Rule {
             Self::AffinityThenTokens => "Affinity, then token load",
             Self::MatchWithinDeviation => "Match within 2 deviations",
             Self::PrefillTimesBatch => "Prefill × batch",
+            Self::SessionHash => "Hash of the session",
         }
     }
 }
@@ -112,7 +115,8 @@ impl Peer {
         Self { rule, replicas, running: AHashMap::new(), turn: 0, prefill_tokens_per_second, decisions: Vec::new() }
     }
 
-    fn choose(&self, prompt: &Prompt) -> usize {
+    fn choose(&self, job: &Job) -> usize {
+        let prompt = job.prompt();
         let mut replicas: Vec<&Replica> = self.replicas.iter().filter(|replica| replica.healthy).collect();
         let count = replicas.len();
         replicas.rotate_left(self.turn % count);
@@ -142,6 +146,10 @@ impl Peer {
                 let bound = (1.25 * (mean + 1.0 / count as f64)).ceil();
                 let rank = |replica: &Replica| xxh3_64_with_seed(&key.to_le_bytes(), replica.index as u64) as f64;
                 least(&|replica| (f64::from(load(replica) >= bound), rank(replica)))
+            }
+            Rule::SessionHash => {
+                let key = job.session.unwrap_or(self.turn as u64).to_le_bytes();
+                least(&|replica| (xxh3_64_with_seed(&key, replica.index as u64) as f64, 0.0))
             }
             Rule::Blocks => least(&|replica| {
                 let held = prompt.hashes.partition_point(|hash| replica.active_blocks.contains_key(hash));
@@ -188,7 +196,7 @@ impl Router for Peer {
     }
 
     fn handle_arrival(&mut self, job: Job) {
-        let index = self.choose(job.prompt());
+        let index = self.choose(&job);
         self.turn += 1;
         let replica = &mut self.replicas[index];
         let prefill_tokens = replica.uncached_tokens(job.prompt());
@@ -213,7 +221,7 @@ impl Router for Peer {
 
     fn handle_end(&mut self, job: JobId, end: End, _now: Time) {
         let output_tokens = match end {
-            End::Completed { output_tokens } => output_tokens,
+            End::Completed { output_tokens, .. } => output_tokens,
             End::Left => 0,
             End::Prefilled | End::Failed(_) => unreachable!("only Expediter splits, or meets sick replicas"),
         };

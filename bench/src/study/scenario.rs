@@ -4,10 +4,12 @@ use std::time::Duration;
 
 use loadgen::engine::{self, Profile, Server, Surprise};
 use loadgen::load::Goals;
-use loadgen::workload::{Arrivals, Mix, Request, Source, Workload};
+use loadgen::workload::{Agents, Arrivals, Mix, Request, Source, Workload};
 use scheduler::Time;
 use scheduler::request::Tier;
 
+use super::crowd::Crowd;
+use super::gate::SimpleGate;
 use super::gateway::{Gateway, Roles};
 use super::job::Limits;
 use super::network::Link;
@@ -30,6 +32,8 @@ pub enum Policy {
     /// Our router with no tier, behind a fixed cap on the requests in flight.
     Capped(usize),
     Peer(Rule),
+    /// The [simple gate](super::gate) on whole sessions.
+    Gate,
 }
 
 impl Policy {
@@ -42,6 +46,7 @@ impl Policy {
             Self::Expediter => "Expediter",
             Self::Capped(_) => "Fixed cap",
             Self::Peer(rule) => rule.name(),
+            Self::Gate => "Simple gate",
         }
     }
 }
@@ -74,6 +79,7 @@ pub struct Scenario {
     pub changes: Vec<(Time, Change)>,
     pub surprise: Option<Surprise>,
     pub limits: Limits,
+    pub reports_cached_tokens: bool,
     pub clients: Clients,
     pub standard: Standard,
     /// The warm-up included.
@@ -98,6 +104,7 @@ impl Default for Scenario {
             changes: Vec::new(),
             surprise: None,
             limits: Limits::Mixed,
+            reports_cached_tokens: false,
             clients: Clients::PATIENT,
             standard: Standard { goals: Goals::DEFAULT, times_large_prompts: false },
             warm_up: WarmUp::Gentle,
@@ -130,6 +137,14 @@ impl Scenario {
     /// Offers `rate` requests a second, and runs until the last has ended.
     pub fn run(&self, rate: f64) -> Outcome {
         self.world().run(self.arrivals(rate), |_| false)
+    }
+
+    /// The same beside agents, until `end`. Every request is recorded.
+    pub fn run_with_agents(&self, agents: &Agents, rate: f64, end: Time) -> Outcome {
+        let arrivals = Workload::new(self.source.clone(), Arrivals::Poisson(rate), self.seed).requests();
+        let mut world = Self { warm_up: WarmUp::Steady(0), ..self.clone() }.world();
+        world.crowd = Crowd::new(agents, end);
+        world.run(arrivals.take_while(|request| request.at < end), |_| false)
     }
 
     /// The capacity under each seed. Each search starts from the last one's result.
@@ -196,6 +211,7 @@ impl Scenario {
             pins_tenants: self.pins_tenants,
             changes: self.changes.clone(),
             limits: self.limits,
+            reports_cached_tokens: self.reports_cached_tokens,
             clients: self.clients,
             warm_up,
             seed: self.seed,
@@ -213,6 +229,7 @@ impl Scenario {
             }
             Policy::Capped(cap) => Box::new(gateway(Tier::default(), cap)),
             Policy::Peer(rule) => Box::new(Peer::new(rule, &self.engines)),
+            Policy::Gate => Box::new(SimpleGate::new(&self.engines)),
         }
     }
 

@@ -5,8 +5,9 @@ use std::time::Duration;
 use clap::ValueEnum;
 use loadgen::engine::{Profile, Sickness, Surprise};
 use loadgen::load::Goals;
-use loadgen::workload::{Mix, Size};
+use loadgen::workload::{Agents, Mix, Size};
 
+use super::agents::Run;
 use super::job::Limits;
 use super::network::Link;
 use super::outcome::{Outcome, Record};
@@ -208,4 +209,25 @@ fn a_flood_of_a_lower_tier_on_one_gateway_leaves_room_for_a_higher_tier_on_anoth
     let outcome = gateways::two_tiers(2, 1_200).run(22.0);
     assert_eq!(outcome.share(|_| true, Record::is_served), 1.0);
     assert!(outcome.in_time(|record| record.tenant == 1) > 0.9);
+}
+
+/// One H200, on which about nine sessions fit.
+fn agents_on_one_replica(count: u32) -> Run {
+    let run = Run::new(&Agents::synthetic_recordings(), count, 7);
+    Run { scenario: run.scenario.resized(1), measured: Duration::from_secs(600), ..run }
+}
+
+#[test]
+fn agents_keep_their_caches_where_a_hash_of_the_session_loses_them() {
+    let ours = agents_on_one_replica(20).measure();
+    let hash = agents_on_one_replica(20).by(Policy::Peer(Rule::SessionHash)).measure();
+    assert!(ours.tokens_per_second > 1.5 * hash.tokens_per_second && ours.cache_hits > 0.75);
+    assert!(ours.failed == 0 && ours.longest_wait < 300.0 && ours.replicas_wanted > 1.5);
+    assert!(agents_on_one_replica(20).by(Policy::Gate).measure().cache_hits > hash.cache_hits);
+}
+
+#[test]
+fn agents_are_not_held_back_from_host_memory() {
+    let figures = agents_on_one_replica(16).with_host_memory(3_200_000, false).measure();
+    assert!(figures.cache_hits > 0.93 && figures.longest_wait < 60.0);
 }

@@ -4,13 +4,15 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use std::time::Duration;
 
-use loadgen::engine::{self, Leg, Server, Sickness, Token};
+use loadgen::engine::{self, KvEvent, Leg, Server, Sickness, Token};
 use loadgen::workload;
 use scheduler::Time;
 use scheduler::gossip::SenderId;
+use scheduler::kv_events::{self, Parent};
 use scheduler::retry::Fault;
 
-use super::job::{Job, JobId, Limits};
+use super::crowd::{Crowd, Sender};
+use super::job::{self, Job, JobId, Limits};
 use super::network::{Link, Network};
 use super::outcome::{Fate, Outcome, Record, Sample, Served};
 use super::router::{Decision, End, Router};
@@ -61,6 +63,7 @@ enum Event {
 struct Open {
     router: usize,
     request: workload::Request,
+    agent: Option<Sender>,
     /// When its first token was forecast, if a replica then swallowed it.
     swallowed_due: Option<Time>,
     record: Record,
@@ -80,6 +83,7 @@ pub struct Setting {
     pub pins_tenants: bool,
     pub changes: Vec<(Time, Change)>,
     pub limits: Limits,
+    pub reports_cached_tokens: bool,
     pub clients: Clients,
     /// The requests that are not measured.
     pub warm_up: usize,
@@ -88,6 +92,7 @@ pub struct Setting {
 
 pub struct World {
     setting: Setting,
+    pub crowd: Crowd,
     events: BinaryHeap<Reverse<(Time, Event)>>,
     /// By id, which is quicker than a map for something that every token looks up.
     jobs: Vec<Option<Box<Open>>>,
@@ -125,6 +130,7 @@ impl World {
             live_routers: 0,
             network: link.map(|link| Network::new(link, routers, setting.seed)),
             setting,
+            crowd: Crowd::default(),
             outcome,
         };
         while world.live_routers < routers - usize::from(has_late_router) {
@@ -139,13 +145,16 @@ impl World {
     /// If a router still holds something at the end.
     pub fn run(mut self, arrivals: impl Iterator<Item = workload::Request>, gives_up: fn(&Outcome) -> bool) -> Outcome {
         let mut arrivals = arrivals.peekable();
-        while arrivals.peek().is_some() || !self.open.is_empty() || !self.unserved.is_empty() {
+        while arrivals.peek().is_some() || self.has_work() {
             let Reverse((next_event, _)) = *self.events.peek().expect("samples never end");
             let deadlines = self.setting.routers.iter().filter_map(|router| router.next_deadline());
             let deadlines = deadlines.chain(self.network.as_ref().and_then(Network::next_deadline));
+            let deadlines = deadlines.chain(self.crowd.next_due());
             let now = deadlines.chain(arrivals.peek().map(|request| request.at)).fold(next_event, Time::min);
             if let Some(request) = arrivals.next_if(|request| request.at == now) {
-                self.arrive(request);
+                self.arrive(request, None);
+            } else if let Some((request, sender)) = self.crowd.take_due(now) {
+                self.arrive(request, Some(sender));
             } else if next_event == now {
                 match self.events.pop().expect("it was just seen").0.1 {
                     Event::StepEnds { server } => self.end_step(server, now),
@@ -153,12 +162,12 @@ impl World {
                     Event::Scrape { router } => self.scrape(router, now),
                     Event::Change { index } => self.change(self.setting.changes[index].1, now),
                     Event::Sample if gives_up(&self.outcome) => return self.outcome,
-                    Event::Sample => self.sample(arrivals.peek().is_some(), now),
+                    Event::Sample => self.sample(arrivals.peek().is_some() || self.crowd.is_active(now), now),
                     Event::Timeout { job } if self.open.contains(&job) => self.give_up(job, now),
                     Event::Timeout { .. } => {}
                     Event::Retry { job } => {
                         let request = self.unserved.remove(&job).expect("it was kept");
-                        self.arrive(workload::Request { at: now, ..request });
+                        self.arrive(workload::Request { at: now, ..request }, None);
                     }
                 }
             }
@@ -172,18 +181,26 @@ impl World {
         self.outcome
     }
 
+    fn has_work(&self) -> bool {
+        !self.open.is_empty() || !self.unserved.is_empty() || self.crowd.next_due().is_some()
+    }
+
     fn job(&mut self, job: JobId) -> &mut Open {
         self.jobs[job].as_mut().expect("the job is open")
     }
 
-    fn arrive(&mut self, request: workload::Request) {
-        let (job, work) = Job::new(self.jobs.len(), &request, self.setting.limits);
+    fn arrive(&mut self, request: workload::Request, agent: Option<Sender>) {
+        let (mut job, work) = Job::new(self.jobs.len(), &request, self.setting.limits);
+        job.session = agent.map(|agent| agent.session);
+        if self.setting.servers[0].engine().config().kv_events {
+            job.hash_token_ids(&work);
+        }
         let at_random = self.balancer.usize(..self.live_routers);
         let router = if self.setting.pins_tenants { job.tenant as usize % self.live_routers } else { at_random };
         let at = job.at;
         let prompt_tokens = job.prompt().tokens;
         let record = Record {
-            at,
+            at: agent.map_or(at, |agent| agent.first_try),
             ended: at,
             tenant: job.tenant,
             prompt_tokens,
@@ -200,6 +217,7 @@ impl World {
         self.jobs.push(Some(Box::new(Open {
             router,
             request,
+            agent,
             swallowed_due: None,
             record,
             work,
@@ -292,6 +310,7 @@ impl World {
 
     /// The next step starts before a router can react.
     fn end_step(&mut self, server: usize, now: Time) {
+        self.publish_kv_events(server);
         let tokens = Vec::from_iter(self.setting.servers[server].finish_step());
         self.stepping[server].0 = false;
         self.start_step(server, now);
@@ -305,6 +324,32 @@ impl World {
                     self.setting.routers[router].handle_end(job, End::Failed(Fault::Broke), now);
                 }
                 _ => self.deliver(job, token, now),
+            }
+        }
+    }
+
+    fn publish_kv_events(&mut self, server: usize) {
+        let medium = || "CPU".to_owned();
+        let numbers = |hashes: Vec<engine::BlockHash>| hashes.into_iter().map(u64::from).collect();
+        let mut events = Vec::new();
+        for event in self.setting.servers[server].drain_kv_events() {
+            events.push(match event {
+                KvEvent::Stored { request, first_block, parent, hashes } => {
+                    let Some(open) = &self.jobs[request as JobId] else { continue };
+                    let token_ids = job::token_ids(&open.work.block_contents[first_block..][..hashes.len()]);
+                    let parent = parent.map_or(Parent::Root(0), |hash| Parent::Block(hash.into()));
+                    kv_events::Event::Stored { hashes: numbers(hashes), parent, token_ids }
+                }
+                KvEvent::Removed(hash) => kv_events::Event::Removed(vec![hash.into()]),
+                KvEvent::Offloaded(hashes) => {
+                    kv_events::Event::Offloaded { medium: medium(), hashes: numbers(hashes), block_size: 0 }
+                }
+                KvEvent::Dropped(hashes) => kv_events::Event::Dropped { medium: medium(), hashes: numbers(hashes) },
+            });
+        }
+        if !events.is_empty() {
+            for router in &mut self.setting.routers {
+                router.handle_kv_events(server, &events);
             }
         }
     }
@@ -329,10 +374,12 @@ impl World {
         let tokens = token.index as u64 + 1;
         self.setting.routers[router].handle_token(job, tokens, now);
         if token.last {
-            self.setting.routers[router].handle_end(job, End::Completed { output_tokens: tokens }, now);
+            let cached_tokens = self.setting.reports_cached_tokens.then_some(token.cached_tokens as u64);
+            self.setting.routers[router].handle_end(job, End::Completed { output_tokens: tokens, cached_tokens }, now);
             let ttft = first_token - at;
             let tpot = (now - first_token) / token.index.max(1) as u32;
-            self.close(job, Fate::Served(Served { ttft, tpot, cached_tokens: token.cached_tokens as u32 }), now);
+            let served = Served { ttft, tpot, cached_tokens: token.cached_tokens as u32, output_tokens: tokens as u32 };
+            self.close(job, Fate::Served(served), now);
         }
     }
 
@@ -342,7 +389,8 @@ impl World {
         let is_served = matches!(fate, Fate::Served(_));
         let waited_until = if is_served { open.first_token } else { now };
         let swallowed_for = open.swallowed_due.map(|due| waited_until.saturating_sub(due));
-        if job >= self.setting.warm_up {
+        let is_over = open.agent.is_none_or(|agent| self.crowd.handle_end(agent, is_served, now));
+        if is_over && job >= self.setting.warm_up {
             self.outcome.push(Record { fate, ended: now, swallowed_for, ..open.record });
         }
         if self.setting.clients.retry && !is_served {
