@@ -5,7 +5,7 @@
 //! looks at the channel on a timer: handing in a record wakes nobody.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use crossbeam::queue::SegQueue;
@@ -36,7 +36,13 @@ pub struct Journal {
     writable: AtomicBool,
     refused: AtomicU64,
     dropped: AtomicU64,
+    /// How often the writer has emptied the channel and handed all of it to the OS.
+    rounds: AtomicU64,
 }
+
+/// Stands for the records that had been handed in at one moment.
+#[derive(Clone, Copy)]
+pub struct Mark(u64);
 
 impl Journal {
     /// `capacity` bounds open requests and unwritten records together. Memory is taken only as needed.
@@ -49,6 +55,7 @@ impl Journal {
             writable: AtomicBool::new(true),
             refused: AtomicU64::new(0),
             dropped: AtomicU64::new(0),
+            rounds: AtomicU64::new(0),
         })
     }
 
@@ -81,6 +88,21 @@ impl Journal {
 
     pub fn release(&self, records: u64) {
         self.held.fetch_sub(records, Relaxed);
+    }
+
+    pub fn note_round(&self) {
+        self.rounds.fetch_add(1, SeqCst);
+    }
+
+    pub fn mark(&self) -> Mark {
+        // The round that is under way may have looked at the channel already.
+        Mark(self.rounds.load(SeqCst) + 2)
+    }
+
+    /// Whether those records have reached the OS, or the operator has chosen to serve on without them.
+    pub fn has_passed(&self, Mark(round): Mark) -> bool {
+        let is_excused = self.on_failure == OnFailure::Serve && !self.writable.load(Relaxed);
+        is_excused || self.rounds.load(SeqCst) >= round
     }
 
     pub fn set_writable(&self, writable: bool) {

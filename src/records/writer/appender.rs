@@ -66,6 +66,7 @@ impl<'a> Appender<'a> {
             written.fetch_add(records, Relaxed);
             health.report(Duty::Write, None);
             if journal.queued() == 0 {
+                journal.note_round();
                 return Ok(());
             }
         }
