@@ -1,8 +1,9 @@
 //! The gateway as a whole, and each shard as other cores see it.
 
 use std::net::TcpStream;
-use std::sync::Arc;
+use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicUsize, Ordering::Acquire, Ordering::Relaxed, Ordering::Release};
+use std::sync::{Arc, OnceLock};
 
 use arc_swap::ArcSwap;
 use crossbeam::atomic::AtomicCell;
@@ -11,6 +12,8 @@ use crossbeam::utils::CachePadded;
 use futures_channel::oneshot;
 use futures_util::task::AtomicWaker;
 
+use crate::batches::desk::Desk;
+use crate::batches::line::Line;
 use crate::buffers::BufferedBytes;
 use crate::reporting::record::Record;
 use crate::reporting::stats::Stats;
@@ -28,6 +31,8 @@ pub struct Gateway {
     pub workers: Workers,
     pub shards: Vec<ShardHandle>,
     pub buffered: BufferedBytes,
+    /// Set if the gateway keeps batches.
+    pub desk: OnceLock<Desk>,
     phase: AtomicCell<Phase>,
 }
 
@@ -39,6 +44,7 @@ impl Gateway {
             workers,
             shards: shards.into_iter().map(ShardHandle::new).collect(),
             buffered: BufferedBytes::default(),
+            desk: OnceLock::new(),
             phase: AtomicCell::new(Phase::Serving),
         }
     }
@@ -60,6 +66,20 @@ impl Gateway {
         } else {
             table.unready.clone()
         }
+    }
+
+    /// Has the least loaded shard serve one request on `stream`. False if it has no room.
+    pub fn send_line(&self, stream: UnixStream, line: Arc<Line>) -> bool {
+        let with_room = self.shards.iter().filter(|shard| shard.has_room_beside(shard.connections()));
+        let Some(shard) = with_room.min_by_key(|shard| shard.connections()) else { return false };
+        if !shard.claim() {
+            return false;
+        }
+        let is_sent = shard.send(ShardMessage::Line(stream, line)).is_ok();
+        if !is_sent {
+            shard.connections.fetch_sub(1, Relaxed);
+        }
+        is_sent
     }
 
     pub fn enter(&self, phase: Phase) {
@@ -96,6 +116,7 @@ pub struct ShardHandle {
 
 pub(crate) enum ShardMessage {
     Connection(TcpStream),
+    Line(UnixStream, Arc<Line>),
     Report(oneshot::Sender<Stats>),
     Explain,
     Recall(usize, oneshot::Sender<Vec<Arc<Record>>>),

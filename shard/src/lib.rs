@@ -5,6 +5,7 @@
 //! | [`serve`] | The loop, connections, and a request's way in one function. All waiting is here |
 //! | [`relay`] | Attempts, commit, resume and the bill, as one state machine with no I/O |
 //! | [`gateway`], [`workers`] | All that shards share, and the threads that read large bodies |
+//! | [`batches`] | What passes between a shard and the thread that keeps batches |
 //! | [`table`] | Models, pools, tenants and keys, as the poller publishes them |
 //! | [`reporting`] | Records, the journal's queue, counts and spans |
 //! | [`limits`] | Quotas, budgets and what has been used of them |
@@ -16,6 +17,7 @@
 //! [`buffers`], [`clock`], [`settings`] and [`vllm`] use none of them.
 
 pub mod api;
+pub mod batches;
 pub mod buffers;
 pub mod clock;
 pub mod gateway;

@@ -27,7 +27,7 @@ pub fn write_headers(origins: &[String], head: &RequestHead, out: &mut Vec<u8>) 
         write_field(out, "access-control-expose-headers", "*");
         return Ok(false);
     }
-    write_field(out, "access-control-allow-methods", "GET, HEAD, POST");
+    write_field(out, "access-control-allow-methods", "GET, HEAD, POST, DELETE");
     // Not `*`, which would leave out `authorization`.
     write_field(out, "access-control-allow-headers", &head.requested_headers);
     write_field(out, "access-control-max-age", MAX_AGE_SECONDS);

@@ -110,6 +110,8 @@ pub enum Target {
     Models(Option<String>),
     /// The caller's own figures.
     Usage,
+    /// Anything under `/v1/files` or `/v1/batches`. The thread that keeps those reads the rest.
+    Batches,
     Relayed(&'static Route),
 }
 
@@ -119,6 +121,7 @@ pub fn find(head: &RequestHead) -> Result<Target, ApiError> {
         (Target::Relayed(_), Method::Post) | (Target::Models(_) | Target::Usage, Method::Get | Method::Head) => {
             return Ok(target);
         }
+        (Target::Batches, _) => return Ok(target),
         // On this status Codex goes on without one at once. On any other, it tries again five times.
         (Target::Relayed(_), Method::Get) if head.wants_websocket => {
             return Err(ApiError::new(Code::WebsocketNotSupported, "There are no WebSockets here. Use POST."));
@@ -140,11 +143,21 @@ fn target_at(path: &str) -> Result<Target, ApiError> {
     match path {
         "/v1/models" => Ok(Target::Models(None)),
         "/v1/usage" => Ok(Target::Usage),
+        _ if is_under(path, "/v1/files") || is_under(path, "/v1/batches") => Ok(Target::Batches),
         _ => Err(unknown_route(path)),
     }
 }
 
-fn unknown_route(path: &str) -> ApiError {
+fn is_under(path: &str, root: &str) -> bool {
+    path.strip_prefix(root).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
+pub fn no_batches(path: &str) -> ApiError {
+    let message = "This gateway keeps no files or batches, since its operator has not set a `path` in [batches].";
+    ApiError::new(Code::RouteNotFound, message).with_asked(path)
+}
+
+pub fn unknown_route(path: &str) -> ApiError {
     let mut message = format!("There is no route {}.", quote(path));
     if path.starts_with("/v1/responses/") || path.starts_with("/v1/conversations") {
         message.push(' ');

@@ -52,6 +52,11 @@ pub fn open(
     if let Some(bytes) = settings.socket_send_buffer {
         socket.set_send_buffer_size(bytes)?;
     }
+    Ok(open_untuned((reader, writer), buffer_bytes))
+}
+
+/// For a local socket, which has none of TCP's options.
+pub fn open_untuned((reader, writer): (Reader, Writer), buffer_bytes: usize) -> (Input, Output) {
     let input = Input {
         reader,
         tls: None,
@@ -63,7 +68,7 @@ pub fn open(
         turn_bytes: 0,
     };
     let output = Output { writer, tls: None, pending: Vec::new() };
-    Ok((input, output))
+    (input, output)
 }
 
 /// Shakes hands, after which both directions are encrypted.

@@ -21,6 +21,7 @@ use crate::api::dialect::Dialect;
 use crate::api::error::{ApiError, Code, clip};
 use crate::api::event::Usage;
 use crate::api::route::Route;
+use crate::batches::line::Line;
 use crate::clock;
 use crate::limits::allowance::{Holdings, LIMITS};
 use crate::prompt::Fallback;
@@ -52,6 +53,8 @@ pub struct Account {
     pub sender: Sender,
     /// Only if the request is sampled.
     pub tracer: Option<Arc<Tracer>>,
+    /// Only if the request is a line of a batch.
+    pub line: Option<Arc<Line>>,
     pub(super) caller: Option<Caller>,
     room: Option<Room>,
     pub(super) holdings: Option<Holdings>,
@@ -72,6 +75,7 @@ impl Account {
             route: None,
             sender: Sender::default(),
             tracer: None,
+            line: None,
             caller: None,
             room: None,
             holdings: None,
@@ -135,7 +139,28 @@ impl Account {
     /// settles at once, so that the client's next request finds its balance and its spend up to date.
     pub fn end(&mut self, ending: Ending) {
         self.story.ending.get_or_insert(ending);
+        if self.is_line_to_run_again() {
+            self.story.work = None;
+        }
         self.settle();
+    }
+
+    /// A batch's line pays only for the attempt that gives it its result.
+    fn is_line_to_run_again(&self) -> bool {
+        let Some(line) = &self.line else { return false };
+        match self.story.ending {
+            Some(Ending::Failed { status, .. }) => Line::waits_after(status),
+            Some(Ending::Left) => line.is_waived(),
+            Some(Ending::Answered(_)) | None => false,
+        }
+    }
+
+    /// An attempt that bills nothing keeps its own id, or it would hide the line's bill in a report.
+    fn record_id(&self, bill: &Bill) -> u128 {
+        match &self.line {
+            Some(line) if bill.usage != Usage::default() => line.record_id,
+            _ => self.id,
+        }
     }
 
     /// Gives the time at which the request ended.
@@ -214,12 +239,13 @@ impl Account {
     }
 
     fn take_record(&mut self, bill: Bill, time: SystemTime, now: Time) -> Record {
+        let id = self.record_id(&bill);
         let story = &mut self.story;
         let caller = self.caller.as_ref();
         let model = story.model.as_deref();
         let since_start = |time: Time| time.saturating_sub(self.started);
         Record {
-            id: self.id,
+            id,
             request_id: std::mem::take(&mut self.request_id),
             time,
             tenant: caller.map(|caller| Arc::clone(&caller.tenant.name)),

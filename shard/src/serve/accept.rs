@@ -6,15 +6,20 @@
 use std::future::poll_fn;
 use std::io;
 use std::net::{TcpListener, TcpStream};
+use std::ops::Deref;
+use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use super::connection::Connection;
+use super::exchange::Exchange;
 use super::request;
 use super::shard::Shard;
 use crate::api::error::Code;
+use crate::batches::line::Line;
 use crate::clock;
 use crate::gateway::{Gateway, Phase, ShardHandle, ShardMessage};
 use crate::io::runtime::{self, Listener, Runtime};
@@ -107,11 +112,24 @@ fn least_loaded(own: &Shard) -> Option<&ShardHandle> {
 }
 
 fn serve(shard: &Rc<Shard>, stream: TcpStream) {
-    shard.make_room();
-    let counted = scopeguard::guard(Rc::clone(shard), |shard| {
-        shard.handle().connections.fetch_sub(1, Relaxed);
-    });
+    let counted = take_place(shard);
     runtime::spawn(async move { _ = request::serve_connection(&counted, stream).await });
+}
+
+fn serve_line(shard: &Rc<Shard>, stream: UnixStream, line: Arc<Line>) {
+    let counted = take_place(shard);
+    runtime::spawn(async move {
+        let Ok(mut connection) = Connection::open_for_line(&counted, stream, line) else { return };
+        let _ = request::answer(&counted, Exchange::new(&mut connection)).await;
+    });
+}
+
+/// For a connection that has been claimed. The guard gives its place back.
+fn take_place(shard: &Rc<Shard>) -> impl Deref<Target = Rc<Shard>> + use<> {
+    shard.make_room();
+    scopeguard::guard(Rc::clone(shard), |shard| {
+        shard.handle().connections.fetch_sub(1, Relaxed);
+    })
 }
 
 fn turn_away(shard: &Rc<Shard>, stream: TcpStream) {
@@ -132,6 +150,7 @@ async fn read_inbox(shard: &Rc<Shard>) {
         while let Some(message) = shard.handle().inbox.pop() {
             match message {
                 ShardMessage::Connection(stream) => serve(shard, stream),
+                ShardMessage::Line(stream, line) => serve_line(shard, stream, line),
                 ShardMessage::Explain => shard.stats.borrow_mut().explains_until = clock::now() + EXPLAINING,
                 ShardMessage::Recall(count, sender) => {
                     let records = shard.latest.borrow().iter().rev().take(count).cloned().collect();

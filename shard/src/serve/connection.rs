@@ -2,8 +2,11 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::net::{IpAddr, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, TcpStream};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::pin::pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
@@ -11,6 +14,7 @@ use futures_util::future::{Either, select};
 
 use super::shard::Shard;
 use crate::api::error::{ApiError, Code};
+use crate::batches::line::Line;
 use crate::gateway::Phase;
 use crate::io::runtime::{self, Alarm};
 use crate::io::socket::{self, Input, MAX_TRANSFER_BYTES, Output, Pieces};
@@ -36,6 +40,8 @@ pub struct Connection<'s> {
     pub limits: Limits,
     /// The other end, or whoever its PROXY header names.
     pub peer: IpAddr,
+    /// Set if the other end is no client, but one of this gateway's batches.
+    pub line: Option<Arc<Line>>,
 }
 
 /// How a wait for the client's bytes ended, if the client is still there.
@@ -59,7 +65,8 @@ impl<'s> Connection<'s> {
                 return Err(Left);
             }
         };
-        let mut connection = Self { shard, input, output, alarm: Alarm::default(), limits: table.limits, peer };
+        let mut connection =
+            Self { shard, input, output, alarm: Alarm::default(), limits: table.limits, peer, line: None };
         let deadline = Instant::now() + table.limits.head_timeout;
         if table.proxies.send_header && table.proxies.trust(peer) {
             connection.read_proxy_header(deadline).await?;
@@ -74,6 +81,15 @@ impl<'s> Connection<'s> {
             }
         }
         Ok(connection)
+    }
+
+    pub fn open_for_line(shard: &'s Shard, stream: UnixStream, line: Arc<Line>) -> Result<Self, Left> {
+        // Reading and writing are the same on any stream socket.
+        let halves = runtime::adopt(OwnedFd::from(stream).into())?;
+        let (input, output) = socket::open_untuned(halves, shard.handle().settings.client_buffer);
+        let limits = shard.gateway.table.load().limits;
+        let peer = Ipv4Addr::LOCALHOST.into();
+        Ok(Self { shard, input, output, alarm: Alarm::default(), limits, peer, line: Some(line) })
     }
 
     /// The header's own format bounds it at 64 KiB.

@@ -8,7 +8,7 @@ use super::connection::{Connection, Waited};
 use crate::api::error::{ApiError, Code};
 use crate::buffers::{Buffer, Share};
 use crate::gateway::Phase;
-use crate::io::socket::{Input, Pieces, SMALL_WRITE_BYTES};
+use crate::io::socket::{Input, MAX_TRANSFER_BYTES, Pieces, SMALL_WRITE_BYTES};
 use crate::relay::{Left, Stop};
 use crate::settings::Limits;
 use crate::wire::http::body::{BodyDecoder, Framing};
@@ -70,17 +70,13 @@ impl<'c, 's> Exchange<'c, 's> {
     }
 
     pub async fn read_body(&mut self, head: &RequestHead, share: Share) -> Result<Bytes, Stop> {
-        let connection = &mut *self.connection;
-        let Limits { max_body, body_timeout, .. } = connection.limits;
+        let Limits { max_body, body_timeout, .. } = self.connection.limits;
         let mut decoder = BodyDecoder::new(head.framing);
         let mut body = Buffer::new(share, head.framing.length(), max_body);
         let overflow = |why| ApiError::overflow(why, Code::BodyTooLarge, "body", max_body);
         body.spare().map_err(overflow)?;
-        let awaits_body = !self.is_fully_read && connection.input.received().is_empty();
-        if head.expects_continue && awaits_body {
-            connection.output.pending.extend_from_slice(reply::CONTINUE);
-            connection.flush().await?;
-        }
+        self.invite_body(head).await?;
+        let connection = &mut *self.connection;
         let deadline = Instant::now() + body_timeout;
         loop {
             let used = decoder.decode(connection.input.received(), |data| body.push(data));
@@ -102,6 +98,39 @@ impl<'c, 's> Exchange<'c, 's> {
                 }
                 _ => connection.read_request(deadline, async |input| input.fill(expected).await).await?,
             };
+            if waited == Waited::TimedOut {
+                return Err(ApiError::too_slow("body", body_timeout).into());
+            }
+        }
+    }
+
+    /// Tells a client that waits for leave to send its body (9110 §10.1.1).
+    pub async fn invite_body(&mut self, head: &RequestHead) -> Result<(), Left> {
+        let awaits_body = !self.is_fully_read && self.connection.input.received().is_empty();
+        if head.expects_continue && awaits_body {
+            self.connection.output.pending.extend_from_slice(reply::CONTINUE);
+            self.connection.flush().await?;
+        }
+        Ok(())
+    }
+
+    /// The next piece of a body that is too large to hold, or `None` at its end. Each has its own `body_timeout`.
+    pub async fn read_piece(&mut self, decoder: &mut BodyDecoder) -> Result<Option<Bytes>, Stop> {
+        let connection = &mut *self.connection;
+        let body_timeout = connection.limits.body_timeout;
+        let deadline = Instant::now() + body_timeout;
+        loop {
+            let mut piece = Vec::new();
+            let used = decoder.decode(connection.input.received(), |data| piece.extend_from_slice(data));
+            connection.input.consume(used.map_err(ApiError::bad_http)?);
+            self.is_fully_read = decoder.is_done();
+            if !piece.is_empty() {
+                return Ok(Some(piece.into()));
+            }
+            if self.is_fully_read {
+                return Ok(None);
+            }
+            let waited = connection.read_request(deadline, async |input| input.fill(MAX_TRANSFER_BYTES).await).await?;
             if waited == Waited::TimedOut {
                 return Err(ApiError::too_slow("body", body_timeout).into());
             }
@@ -141,6 +170,17 @@ impl<'c, 's> Exchange<'c, 's> {
         out.extend_from_slice(b"\r\n");
         let body = if self.is_head { Bytes::new() } else { body };
         self.connection.send(Pieces::from([body])).await
+    }
+
+    /// Sends the head of a tenant's file, which no browser may take for a page.
+    pub async fn begin_file(&mut self, length: u64) -> Result<(), Left> {
+        let out = self.write_head(200, &[]);
+        write_field(out, "content-type", "application/octet-stream");
+        write_field(out, "x-content-type-options", "nosniff");
+        write_field(out, "cache-control", "no-store");
+        write_field(out, "content-length", itoa::Buffer::new().format(length));
+        out.extend_from_slice(b"\r\n");
+        self.connection.flush().await
     }
 
     /// Prepares a stream's head, which leaves with the first events.

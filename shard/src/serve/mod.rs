@@ -5,6 +5,7 @@ mod connection;
 mod door;
 mod driver;
 mod exchange;
+mod inquiry;
 mod limits;
 mod reading_time;
 mod received;

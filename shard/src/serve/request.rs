@@ -11,6 +11,7 @@ use super::connection::Connection;
 use super::door::{Entry, Ticket};
 use super::driver::drive;
 use super::exchange::Exchange;
+use super::inquiry;
 use super::limits;
 use super::received::Received;
 use super::shard::Shard;
@@ -59,7 +60,7 @@ pub async fn turn_away(shard: &Shard, stream: TcpStream) -> Result<(), Left> {
     exchange.finish().await
 }
 
-async fn answer(shard: &Rc<Shard>, mut exchange: Exchange<'_, '_>) -> Result<(), Left> {
+pub async fn answer(shard: &Rc<Shard>, mut exchange: Exchange<'_, '_>) -> Result<(), Left> {
     let busy = shard.handle().count_request();
     let mut request = OpenRequest::new(Account::open(
         Rc::clone(&shard.stats),
@@ -94,7 +95,14 @@ async fn serve(shard: &Rc<Shard>, exchange: &mut Exchange<'_, '_>, request: &mut
             request.account.end(Ending::Answered(status));
             return Ok(exchange.reply(status, &[], body).await?);
         }
+        Accepted::Served => {
+            request.account.end(Ending::Answered(200));
+            return Ok(());
+        }
     };
+    if let Some(line) = &request.account.line {
+        line.note_accepted();
+    }
     let relay = Relay::new(request, order, exchange.connection.limits, clock::now());
     drive(shard, exchange, relay).await
 }
@@ -103,6 +111,8 @@ enum Accepted {
     Order(Box<Order>),
     /// An answer that needs no replica.
     Reply(u16, Bytes),
+    /// A call about files or batches, which has had its reply.
+    Served,
 }
 
 /// All that comes before a replica: the head, the key, the body, the prompt's tokens and the quota.
@@ -138,6 +148,13 @@ async fn accept(shard: &Shard, exchange: &mut Exchange<'_, '_>, account: &mut Ac
         Ok(Target::Models(name)) => match table.show_models(name.as_deref(), &caller.tenant) {
             Ok(models) => return Ok(Accepted::Reply(200, models.to_string().into())),
             Err(error) => Err(error),
+        },
+        Ok(Target::Batches) => match shard.gateway.desk.get() {
+            Some(desk) => {
+                Box::pin(inquiry::serve(exchange, desk, &head, caller)).await?;
+                return Ok(Accepted::Served);
+            }
+            None => Err(route::no_batches(&head.path)),
         },
         Err(error) => Err(error),
     };
@@ -248,6 +265,11 @@ fn identify(exchange: &mut Exchange, account: &mut Account, head: &mut RequestHe
         account.tracer.clone_from(&table.tracer);
     } else if let Some(traceparent) = &head.traceparent {
         write_field(&mut head.forwarded, "traceparent", traceparent);
+    }
+    if let Some(line) = &exchange.connection.line {
+        head.keys = [line.key, None];
+        account.sender.address = None;
+        account.line = Some(Arc::clone(line));
     }
     account.route = Route::at(&head.path);
     // The replica never gets a client's id, since it aborts every request that has the same.

@@ -39,6 +39,7 @@ pub enum Method {
     Get,
     Head,
     Post,
+    Delete,
     Options,
     Other,
 }
@@ -48,6 +49,7 @@ pub struct RequestHead {
     pub method: Method,
     /// Without the authority or the query.
     pub path: String,
+    pub query: String,
     pub is_http_10: bool,
     pub keep_alive: bool,
     pub framing: Framing,
@@ -113,7 +115,9 @@ pub fn parse(bytes: &[u8], seen: usize, max_bytes: usize) -> Result<Option<(Requ
 fn check(request: &httparse::Request) -> Result<RequestHead, HeadError> {
     let fields = HeaderFields(request.headers);
     let is_http_10 = request.version == Some(0);
-    let path = path_of(request.path.unwrap_or_default())?;
+    let target = request.path.unwrap_or_default();
+    let path = path_of(target)?;
+    let query = target.split_once('?').map_or("", |(_, query)| query);
     check_host(fields, is_http_10)?;
     let framing = fields.framing(is_http_10).map_err(|error| match error {
         FramingError::Malformed(cause) => HeadError::Malformed(cause),
@@ -130,10 +134,12 @@ fn check(request: &httparse::Request) -> Result<RequestHead, HeadError> {
             Some("GET") => Method::Get,
             Some("HEAD") => Method::Head,
             Some("POST") => Method::Post,
+            Some("DELETE") => Method::Delete,
             Some("OPTIONS") => Method::Options,
             _ => Method::Other,
         },
         path: path.to_owned(),
+        query: query.to_owned(),
         is_http_10,
         keep_alive: fields.keeps_alive(is_http_10),
         framing: framing.unwrap_or(Framing::Length(0)),
