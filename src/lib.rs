@@ -1,6 +1,7 @@
 //! The program around the shards: the command line, the configuration and the poller core.
 
 mod admin;
+mod batches;
 pub mod cli;
 pub mod config;
 pub mod fleet;

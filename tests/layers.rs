@@ -8,7 +8,7 @@ use syn::{ItemMod, ItemUse, UseTree};
 
 /// The folders of `src`, from the top down. Each uses only those below it.
 const PROGRAM_LAYERS: &[&str] =
-    &["cli", "serve", "admin", "table", "fleet", "tenants", "records", "redis", "process", "config"];
+    &["cli", "serve", "admin", "table", "batches", "fleet", "tenants", "records", "redis", "process", "config"];
 
 /// A path from a crate's root.
 type Module = Vec<String>;

@@ -25,6 +25,7 @@ use super::exposition::Exposition;
 use super::targets::cost_target;
 use super::window::reported;
 use super::{Admin, Failure};
+use crate::batches::BatchesStatus;
 use crate::config::Config;
 use crate::fleet::{EngineState, PoolState, ReplicaState};
 use crate::table::Running;
@@ -52,6 +53,9 @@ pub async fn page(State(admin): State<Arc<Admin>>) -> Result<impl IntoResponse, 
     replicas(&mut page, &pools);
     tenants(&mut page, &admin.running.tenants.served());
     services(&mut page, &admin.running);
+    if let Some(kept) = &admin.running.batches {
+        batches(&mut page, &kept.status());
+    }
     shards(&mut page, &admin, &reports);
     page.begin_counter("log_lines_dropped_total", "Log lines lost because the log could not be written fast enough.");
     page.sample(&[], admin.dropped_log_lines.dropped_lines());
@@ -344,6 +348,21 @@ fn tenants(page: &mut Exposition, tenants: &[Arc<Tenant>]) {
     for (tenant, budget) in budgets() {
         page.sample(&[("tenant", &tenant.name)], tenant.allowance.meter.left_of(budget));
     }
+}
+
+fn batches(page: &mut Exposition, status: &BatchesStatus) {
+    page.begin_gauge("batches_healthy", "Whether the folder of batches can be read and written.");
+    page.sample(&[], u8::from(status.problem.is_none()));
+    page.begin_gauge("batches_open", "Batches in the folder that have not ended, whichever gateway runs them.");
+    page.sample(&[], status.open);
+    page.begin_gauge("batches_running", "Batches that this gateway runs.");
+    page.sample(&[], status.running.len());
+    page.begin_gauge("batch_unfinished_lines", "The lines of those batches that have no result yet.");
+    page.sample(&[("state", "waiting")], status.running.iter().map(|batch| batch.waiting).sum::<usize>());
+    page.sample(&[("state", "in_flight")], status.running.iter().map(|batch| batch.in_flight).sum::<usize>());
+    page.begin_counter("batch_lines_total", "Results that this gateway has stored.");
+    page.sample(&[("outcome", "completed")], status.completed_lines);
+    page.sample(&[("outcome", "failed")], status.failed_lines);
 }
 
 fn services(page: &mut Exposition, running: &Running) {

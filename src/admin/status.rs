@@ -63,6 +63,7 @@ pub async fn page(State(admin): State<Arc<Admin>>) -> Result<Json<Value>, Failur
         "other_gateways": admin.running.courier.as_ref().map(Courier::other_gateways).unwrap_or_default(),
         "gossip_problem": admin.running.courier.as_ref().and_then(Courier::problem),
         "journal": admin.running.journal.as_ref().map(|journal| journal.status()),
+        "batches": admin.running.batches.as_ref().map(|batches| batches.status()),
         "remembered_bytes": shard::prompt::remembered_bytes(),
         "buffered_bytes": admin.running.gateway.buffered.used(),
         "allocated_bytes": allocated_bytes,

@@ -116,6 +116,11 @@ fn troubles(admin: &Admin, window: &Window) -> Vec<Trouble> {
     {
         add("Journal", format!("Usage journal: {problem}"));
     }
+    if let Some(batches) = &running.batches
+        && let Some(problem) = batches.status().problem
+    {
+        add("Batches", format!("Batches: {problem}"));
+    }
     for (url, cause) in running.undiscovered() {
         add("Unknown replica", format!("{url} has not said what it serves: {cause}"));
     }

@@ -2,6 +2,7 @@
 
 mod aliases;
 mod allowance;
+mod batches;
 mod digest;
 mod files;
 pub mod listing;
@@ -31,6 +32,7 @@ use tracing::level_filters::LevelFilter;
 
 pub use self::aliases::AliasConfig;
 pub use self::allowance::AllowanceConfig;
+pub use self::batches::BatchesConfig;
 pub use self::digest::Digest;
 pub use self::files::read_text;
 pub use self::mistakes::{Mistake, explain, from_json, nearest, suggest};
@@ -59,6 +61,7 @@ pub struct Config {
     pub tenants: BTreeMap<String, TenantConfig>,
     pub quota: QuotaConfig,
     pub usage: UsageConfig,
+    pub batches: Option<BatchesConfig>,
     pub tracing: Option<TracingConfig>,
     #[serde(skip)]
     pub outline: Arc<Outline>,
@@ -174,6 +177,9 @@ impl Config {
         config.server.read_files(folder).context("[server]")?;
         config.quota.read_files(folder).context("[quota]")?;
         config.usage.anchor_paths(folder);
+        if let Some(batches) = &mut config.batches {
+            batches.anchor_path(folder);
+        }
         let file: toml::Table = text.parse()?;
         // An empty list is a choice, but no list at all is a mistake.
         if let Some(name) = first_lacking(&file, "pools", &["replicas", "replicas_file"]) {
@@ -251,7 +257,7 @@ impl Config {
             )*};
         }
         keep!(server.listen, server.admin, server.name, server.state, poller.cpu, shards, workers, log, quota);
-        keep!(usage.path, usage.on_failure, usage.keep, usage.ship, tracing);
+        keep!(usage.path, usage.on_failure, usage.keep, usage.ship, batches, tracing);
         differing
     }
 }

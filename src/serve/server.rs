@@ -88,6 +88,10 @@ impl Server {
                 cut_and_record(&running);
             }
         });
+        // Before the shards, which would otherwise take its routes for missing.
+        if let Some(batches) = &self.running.batches {
+            batches.start()?;
+        }
         let mut drivers = Vec::new();
         for index in 0..self.running.gateway.shards.len() {
             drivers.push(self.start_shard(index)?);
@@ -162,6 +166,9 @@ impl Server {
         gateway.enter(Phase::Cutting);
         let _ = tokio::time::timeout(CUT_TIMEOUT, until(is_idle)).await;
 
+        if let Some(batches) = &running.batches {
+            let _ = tokio::time::timeout(CUT_TIMEOUT, until(|| batches.is_idle())).await;
+        }
         let saved = running.tenants.close().await;
         if let Some(journal) = &running.journal {
             journal.close()?;

@@ -18,6 +18,7 @@ use shard::table::Table;
 use shard::wire::proxy::Proxies;
 
 pub use self::handover::EarlyHandover;
+use crate::batches::Batches;
 use crate::config::Config;
 use crate::fleet::gossip::Courier;
 use crate::fleet::{Fleet, FleetSettings, PoolState, TokenizerState};
@@ -34,6 +35,7 @@ pub struct Running {
     pub tenants: Arc<Tenants>,
     pub journal: Option<JournalWriter>,
     pub exporter: Option<Exporter>,
+    pub batches: Option<Batches>,
     /// In records and spans.
     pub name: String,
     _following_tenants: Task,
@@ -63,6 +65,10 @@ impl Running {
             Some(tracing) => Some(Exporter::start(tracing, &name).context("[tracing]")?),
             None => None,
         };
+        let batches = match &config.batches {
+            Some(batches) => Some(Batches::open(batches, Arc::clone(&gateway)).context("[batches]")?),
+            None => None,
+        };
         let tenants = Arc::new(Tenants::open(Arc::clone(&gateway), Arc::new(config.clone()), handover.had_tenants)?);
         let courier = match &config.quota.redis {
             Some(redis) => Some(Courier::start(&config.quota, redis, &name)?),
@@ -85,6 +91,7 @@ impl Running {
                 tenants,
                 journal,
                 exporter,
+                batches,
                 name,
                 _following_tenants: Task::spawn(async move { followed.follow().await }),
                 changing_fleet: Default::default(),

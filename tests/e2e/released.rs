@@ -1,6 +1,7 @@
 //! What was written against a release, or stored by one, held against today's build.
 //!
-//! Each folder in `tests/released` came from the release of that commit, and is never edited.
+//! Each folder in `tests/released` came from the release of that commit, and is never edited. `batches-1` is
+//! named for its store's version instead, and the tests of batches open it.
 
 use std::path::{Path, PathBuf};
 
@@ -12,7 +13,8 @@ use crate::support::*;
 
 fn releases() -> Vec<PathBuf> {
     let folders = std::fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/released")).unwrap();
-    let folders = Vec::from_iter(folders.map(|folder| folder.unwrap().path()));
+    let mut folders = Vec::from_iter(folders.map(|folder| folder.unwrap().path()));
+    folders.retain(|folder| !folder.ends_with("batches-1"));
     assert!(!folders.is_empty());
     folders
 }

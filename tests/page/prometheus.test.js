@@ -22,6 +22,8 @@ ttft = '5m'
 key_sha256 = '${digest("key")}'
 [quota]
 redis = 'unix://${rig.folder}/redis'
+[batches]
+path = 'batches'
 [usage]
 path = 'usage'
 costs.pools.'a "pool"'.hourly = 5`);

@@ -31,6 +31,7 @@ server = {{ listen = "127.0.0.1:0", admin = "127.0.0.1:0" }}
 shards.cpus = [{cpu}]
 poller = {{ interval = "100ms", timeout = "10s" }}
 usage.path = "usage"
+batches.path = "batches"
 log.level = "error"
 pools.quick = {{ model = "quick", aliases = ["org/quick"], replicas = ["{quick}"] }}
 pools.stalling = {{ model = "stalling", replicas = ["{stalling}"] }}

@@ -1,0 +1,7 @@
+//! OpenAI's Batch API.
+
+mod client;
+mod endings;
+mod files;
+mod lines;
+mod takeover;
