@@ -21,6 +21,7 @@ const FILES: &[(&str, &str, &str)] = &[
     ("/page/targets.js", SCRIPT, include_str!("page/targets.js")),
     ("/page/pools.js", SCRIPT, include_str!("page/pools.js")),
     ("/page/gateway.js", SCRIPT, include_str!("page/gateway.js")),
+    ("/page/batches.js", SCRIPT, include_str!("page/batches.js")),
     ("/page/requests.js", SCRIPT, include_str!("page/requests.js")),
 ];
 

@@ -25,6 +25,9 @@ key_sha256 = '${digest("patient")}'
 tier = 'patient'
 [tenants.plain]
 key_sha256 = '${digest("plain")}'
+[batches]
+path = 'batches'
+max_in_flight = 1
 [usage.costs.pools.slow]
 hourly = 1000
 target = 9`);
@@ -84,6 +87,25 @@ test("a table stays open while a drained replica shows up in it", async () => {
   await pool("fast").locator("td", { hasText: "drained" }).waitFor();
   assert.equal(await page.locator(".replica.out").count(), 1);
   await pool("fast").locator("summary").click();
+});
+
+test("a running batch shows its progress, and its tenant's name as text", async () => {
+  /** @type {(path: string, body: FormData | string) => Promise<{id: string}>} */
+  const post = async (path, body) =>
+    (await fetch(gateway.url + path, { method: "POST", headers: { authorization: "Bearer patient" }, body })).json();
+  const url = "/v1/completions";
+  const lines = [1, 1000].map((tokens) => {
+    const body = { model: "sluggish", prompt: "Hello", max_tokens: tokens };
+    return JSON.stringify({ custom_id: String(tokens), method: "POST", url, body });
+  });
+  const form = new FormData();
+  form.set("purpose", "batch");
+  form.set("file", new Blob([lines.join("\n")]));
+  const file = await post("/v1/files", form);
+  const order = { input_file_id: file.id, endpoint: url, completion_window: "24h" };
+  const batch = await post("/v1/batches", JSON.stringify(order));
+  const row = page.locator("#batches tr", { hasText: batch.id }).filter({ hasText: "1 of 2" });
+  assert.equal(await row.locator("[data-label=Tenant]").textContent(), MARKUP);
 });
 
 test("64 replicas fit a desktop and a phone, in light and in dark", async () => {

@@ -1,5 +1,6 @@
 // Asks the gateway for its state every two seconds, and redraws.
 
+import { batches } from "./batches.js";
 import { el, patch } from "./dom.js";
 import { cores, otherGateways, tenants } from "./gateway.js";
 import { pools } from "./pools.js";
@@ -54,6 +55,8 @@ async function refresh() {
   patch(find("#notices"), notices);
   patch(find("#pools"), pools(status, trends));
   patch(find("#tenants"), tenants(status));
+  patch(find("#batches"), batches(status));
+  find("#batches").toggleAttribute("hidden", !status.batches?.open);
   patch(find("#gateways"), otherGateways(status));
   find("#gateways").toggleAttribute("hidden", status.other_gateways.length === 0);
   patch(find("#cores"), cores(status));

@@ -89,6 +89,19 @@ interface OtherGateway {
   pools: Record<string, { replicas: number; load: Load; has_waiters: boolean; is_overloaded: boolean }>;
 }
 
+interface Batch {
+  id: string;
+  tenant: string;
+  model: string | null;
+  status: string;
+  expires_at: number;
+  total: number;
+  completed: number;
+  failed: number;
+  in_flight: number;
+  held_by: string | null;
+}
+
 interface Status {
   version: string;
   name: string | null;
@@ -97,6 +110,7 @@ interface Status {
   other_gateways: OtherGateway[];
   pools: Record<string, Pool>;
   tenants: Record<string, Tenant>;
+  batches: { open: number; running: Batch[] } | null;
   recent: { seconds: number; overhead_ms: Quantiles };
 }
 
