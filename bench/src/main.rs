@@ -1,5 +1,6 @@
 //! Measurements that take too long, or depend too much on the host, to be tests.
 
+mod batch;
 mod bodies;
 mod busy_pool;
 mod decision;
@@ -31,6 +32,8 @@ enum Command {
     Faults(faults::Args),
     /// Measure what very large or odd bodies cost in memory, and other clients in time
     Bodies(rig::Args),
+    /// Run a large batch from upload to results, and measure the gateway's memory and its shard's stalls
+    Batch(batch::Args),
     /// Time each stage of a request, and two threads against one
     Stages(stages::Args),
     /// Compare what the load's text and real files cost the tokenizer
@@ -44,6 +47,7 @@ fn main() -> anyhow::Result<()> {
         Command::Peers(args) => peers::run(&args),
         Command::Faults(args) => faults::run(&args),
         Command::Bodies(args) => bodies::run(&args),
+        Command::Batch(args) => batch::run(&args),
         Command::Stages(args) => stages::run(&args),
         Command::Text(args) => text::run(&args),
     }
