@@ -67,10 +67,17 @@ pub struct Recall {
     pub(crate) kept_tokens: u64,
     pub(crate) loaded_tokens: u64,
     pub(crate) load_seconds: f64,
-    /// The session was resident, and has only rewritten its history.
+    /// The session was resident, and has compacted its history.
     pub(crate) keeps_place: bool,
     pub(crate) history_tokens: u32,
     pub(crate) idle: Duration,
+}
+
+impl Recall {
+    /// On the home. A prefix map that has more than the history has found another conversation's.
+    pub(crate) fn cached_tokens(&self, by_prefix_map: u64) -> u64 {
+        if by_prefix_map > self.history_tokens.into() { by_prefix_map } else { self.kept_tokens }
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -291,7 +291,10 @@ fn replicas(page: &mut Exposition, pools: &[Arc<PoolState>]) {
     sample_engines(page, pools, |_, engine| Some(engine.engine().ledger.others_load().sequences as f64));
     page.begin_gauge("replica_foreign_sequences", "Sequences there that no gateway has told of.");
     sample_engines(page, pools, |_, engine| Some(engine.candidate.observed_at(clock::now())?.foreign.sequences as f64));
-    page.begin_gauge("replica_pending_prefill_tokens", "Uncached prompt tokens that await a first token.");
+    page.begin_gauge(
+        "replica_pending_prefill_tokens",
+        "Uncached prompt tokens that await a first token. One that is late in a long prompt counts for more.",
+    );
     sample_engines(page, pools, |_, engine| Some(load(engine).prefill_tokens as f64));
     page.begin_gauge("replica_kv_promised_tokens", "KV tokens that this gateway's requests hold or will.");
     sample_engines(page, pools, |_, engine| Some(load(engine).kv_tokens as f64));

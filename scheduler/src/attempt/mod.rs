@@ -223,7 +223,9 @@ impl Attempt {
         if self.events == 0 || self.charge.pool.cache_accuracy().actual_tokens == 0 {
             return 0;
         }
-        let most_prefilled = 2.0 * self.seconds_until(decoding.start.at) / self.outlook.speed.prefill_per_token;
+        let Outlook { speed, prompt_tokens, .. } = self.outlook;
+        let whole_prefill = speed.weigh_prefill(prompt_tokens, 0) as f64 * speed.prefill_per_token;
+        let most_prefilled = 2.0 * self.seconds_until(decoding.start.at) / whole_prefill * prompt_tokens as f64;
         self.outlook.prompt_tokens.saturating_sub(most_prefilled as u64)
     }
 

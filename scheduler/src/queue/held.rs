@@ -15,32 +15,43 @@ use crate::sessions::{PATIENCE, Stage};
 
 /// Room comes with the pool's surveys of its sessions, which are further apart than this.
 const RETRY: Duration = Duration::from_millis(100);
+/// A turn that waits for its own engine may lose its history meanwhile, so it is looked up again this often.
+pub(super) const RECALL_INTERVAL: Duration = Duration::from_secs(1);
 /// A turn that no engine could take anyway must not stop those behind it.
 const MAX_BLOCKED: usize = 4;
 
 /// The lesser goes first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Rank {
-    priority: Reverse<i32>,
+    pub priority: Reverse<i32>,
     keeps_place: Reverse<bool>,
 }
 
-/// Lets a turn wait for [`PATIENCE`], whatever its targets. Says no if its tier or its client allows it less.
-pub(super) fn make_patient(request: &mut Request) -> bool {
+/// How a ticket waits.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Waiting {
+    Ordinary,
+    /// As a turn, for as long as its tier or its client allows.
+    BoundedTurn,
+    /// As a turn, which goes in after [`PATIENCE`] whatever that costs.
+    PatientTurn,
+}
+
+/// Lets a turn wait whatever its targets.
+pub(super) fn make_patient(request: &mut Request) -> Waiting {
     let own_bound = request.tier.max_queue.or(request.patience.map(|patience| patience.mul_f64(QUEUE_SHARE)));
-    let wait = own_bound.unwrap_or(PATIENCE).min(PATIENCE);
-    request.tier.max_queue = Some(wait);
-    wait == PATIENCE
+    request.tier.max_queue = Some(own_bound.unwrap_or(PATIENCE));
+    if own_bound.is_some() { Waiting::BoundedTurn } else { Waiting::PatientTurn }
 }
 
 impl<T> Queue<T> {
     /// Looks a turn up among the sessions, and holds it unless an engine has nearly all of it.
     pub(super) fn hold_if_cold(&mut self, id: TicketId, candidates: &[Candidate], now: Time) {
-        let recall = self.recall_anew(id);
+        let recall = self.recall_anew(id, now);
         let sessions = &self.pool.sessions;
         let ticket = self.tickets.get_mut(&id).expect("only a ticket is held");
-        // A ticket from before the caches were crowded still waits by its targets.
-        let turn = sessions.turn(&ticket.request, Stage::Held).filter(|_| !ticket.request.waits_by_targets());
+        // A ticket from before the caches were crowded has no signs of life, and keeps its own deadline.
+        let turn = sessions.turn(&ticket.request, Stage::Held).filter(|_| ticket.waiting != Waiting::Ordinary);
         self.unseen_since = Some(now);
         let is_home =
             |it: &Candidate| it.is_sound(now) && uncached_tokens(&ticket.request, it) <= sessions.cold_tokens();
@@ -70,7 +81,7 @@ impl<T> Queue<T> {
             while blocked < MAX_BLOCKED
                 && let Some(id) = turns.next(&self.held[&rank])
             {
-                self.recall_anew(id);
+                self.recall_anew(id, now);
                 let request = &self.tickets[&id].request;
                 let closed = self.closed_to(request, rank, candidates);
                 match router::place(&self.pool, candidates, request, &closed, Strictness::Calm, now) {
@@ -84,7 +95,7 @@ impl<T> Queue<T> {
 
     /// The turn has waited for as long as it may. Late is better than refused.
     pub(super) fn force(&mut self, id: TicketId, candidates: &[Candidate], now: Time) {
-        self.recall_anew(id);
+        self.recall_anew(id, now);
         let request = &self.tickets[&id].request;
         match router::place(&self.pool, candidates, request, &[], Strictness::LastChance, now) {
             Placement::Granted(grant) => self.grant_turn(id, grant, now),
@@ -102,9 +113,10 @@ impl<T> Queue<T> {
         }
     }
 
-    fn recall_anew(&mut self, id: TicketId) -> Recall {
+    pub(super) fn recall_anew(&mut self, id: TicketId, now: Time) -> Recall {
         let sessions = &self.pool.sessions;
-        let request = &mut self.tickets.get_mut(&id).expect("only a ticket is looked up").request;
+        let Ticket { request, recalled_at, .. } = self.tickets.get_mut(&id).expect("only a ticket is looked up");
+        *recalled_at = now;
         let recall = sessions.turn(request, Stage::Held).map(|turn| sessions.table().recall(&turn));
         *request.recall.insert(recall.unwrap_or_default())
     }
@@ -131,16 +143,18 @@ impl<T> Queue<T> {
             let Some(cache) = table.cache(candidate).filter(|cache| cache.shields_from(request.tier.priority)) else {
                 return false;
             };
-            !may_stall || !cache.admits(uncached_tokens(request, candidate), is_next)
+            let tokens = uncached_tokens(request, candidate);
+            tokens > sessions.cold_tokens() && !(may_stall && cache.admits(tokens, is_next))
         };
         candidates.iter().filter(is_closed).map(|candidate| candidate.engine.id).collect()
     }
 }
 
 fn uncached_tokens(request: &Request, candidate: &Candidate) -> u64 {
+    let by_map = request.demand.prompts.iter().map(|prompt| u64::from(candidate.prefixes.cached_tokens(prompt))).sum();
     let cached_tokens = match request.recall {
-        Some(recall) if recall.home == Some(candidate.key) => recall.kept_tokens,
-        _ => request.demand.prompts.iter().map(|prompt| u64::from(candidate.prefixes.cached_tokens(prompt))).sum(),
+        Some(recall) if recall.home == Some(candidate.key) => recall.cached_tokens(by_map),
+        _ => by_map,
     };
     request.demand.prompt_tokens() - cached_tokens
 }

@@ -47,6 +47,10 @@ impl Lane {
         self.tickets == 0
     }
 
+    pub fn len(&self) -> usize {
+        self.tickets
+    }
+
     pub fn waiting_tokens(&self) -> u64 {
         self.waiting_tokens
     }

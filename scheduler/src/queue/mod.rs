@@ -24,7 +24,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ahash::AHashMap;
-use held::Rank;
+use held::{Rank, Waiting};
 use lane::Lane;
 use lasting::{Counts, Growth, Shedding};
 use pace::GrantPace;
@@ -45,7 +45,7 @@ const RETRY: Duration = Duration::from_millis(10);
 /// Such a poll gives up after this many tickets that cannot go, and those in between after a few.
 const MAX_BLOCKED: usize = 128;
 const MAX_BLOCKED_BETWEEN: usize = 16;
-/// A ticket is refused at once if the wait ahead of it is this many times what it can afford.
+/// A ticket with no tier is refused at once if the wait ahead of it is this many times what it can afford.
 const HOPELESS: u32 = 2;
 /// A lower tier goes first once higher ones have had this many grants in a row.
 const MAX_PASSED_OVER: u32 = 16;
@@ -94,8 +94,8 @@ struct Ticket<T> {
     placeable_since: Option<Time>,
     /// The engine that the ticket keeps from those behind it, on other gateways too.
     reserved: Option<EngineKey>,
-    /// A session's turn, which goes in at its deadline whatever that costs.
-    is_never_refused: bool,
+    waiting: Waiting,
+    recalled_at: Time,
     /// Its lane, if the ticket is [held].
     rank: Option<Rank>,
 }
@@ -147,7 +147,10 @@ impl<T> Queue<T> {
         let id = TicketId(self.next_id);
         self.next_id += 1;
         let tokens = self.pool.work_of(&request);
-        let is_never_refused = self.pool.sessions.may_hold(&request) && held::make_patient(&mut request);
+        let is_turn = self.pool.sessions.may_hold(&request);
+        let waiting = if is_turn { held::make_patient(&mut request) } else { Waiting::Ordinary };
+        // Only a request that no tier has given a wait is refused on a guess.
+        let may_be_hopeless = request.tier.max_queue.is_none() && !request.waits_by_targets();
         let deadline = request.deadline(self.pool.expected_output(&request));
         let waits_by_targets = request.waits_by_targets();
 
@@ -171,16 +174,17 @@ impl<T> Queue<T> {
             obstacle: None,
             placeable_since: None,
             reserved: None,
-            is_never_refused,
+            waiting,
+            recalled_at: now,
             rank: None,
         };
         self.tickets.insert(id, ticket);
-        if !waits_by_targets && !is_never_refused && least_wait / HOPELESS > deadline.saturating_sub(now) {
+        if may_be_hopeless && least_wait / HOPELESS > deadline.saturating_sub(now) {
             self.refuse(id, now);
         }
         // In the lowest tier, the tenant with the most tickets makes room, so that a flood cannot lock others out.
         if self.tickets.len() > self.max_tickets
-            && let Some(last) = self.lanes.values().chain(self.held.values()).rev().find_map(Lane::last_of_longest)
+            && let Some(last) = self.lowest_lane().and_then(Lane::last_of_longest)
         {
             self.refuse(last, now);
         }
@@ -248,6 +252,9 @@ impl<T> Queue<T> {
                 let mut closed = self.reserved_elsewhere(id, candidates, now);
                 closed.extend(&reserved);
                 let ticket = self.tickets.get_mut(&id).expect("every ticket of a lane is in the queue");
+                if now >= ticket.recalled_at + held::RECALL_INTERVAL {
+                    ticket.request.recall = None;
+                }
                 let request = &ticket.request;
                 let class = request.class();
                 match router::place(&self.pool, candidates, request, &closed, strictness, now) {
@@ -279,6 +286,13 @@ impl<T> Queue<T> {
                 }
             }
         }
+    }
+
+    /// Of two with one priority, the longer.
+    fn lowest_lane(&self) -> Option<&Lane> {
+        let held = self.held.iter().map(|(rank, lane)| (&rank.priority, lane));
+        let lanes = self.lanes.iter().chain(held).filter(|(_, lane)| !lane.is_empty());
+        lanes.max_by_key(|(priority, lane)| (**priority, lane.len())).map(|(_, lane)| lane)
     }
 
     fn standings(&self, now: Time) -> Standings<'_> {
@@ -328,11 +342,12 @@ impl<T> Queue<T> {
 
     /// Settles a ticket whose deadline has come.
     fn expire(&mut self, id: TicketId, candidates: &[Candidate], now: Time) {
-        let Ticket { request, is_never_refused, .. } = &self.tickets[&id];
-        if *is_never_refused {
+        if self.tickets[&id].waiting == Waiting::PatientTurn {
             self.force(id, candidates, now);
             return;
         }
+        self.recall_anew(id, now);
+        let request = &self.tickets[&id].request;
         if !request.waits_by_targets() {
             self.refuse(id, now);
             return;

@@ -48,7 +48,10 @@ impl AttentionFit {
         let time = self.time / self.weight;
         let slope = (self.position_by_time / self.weight - position * time) / variance;
         let first_token = time - slope * position;
-        let attention = if first_token > 0.0 { (slope / first_token).min(MAX_ATTENTION) } else { MAX_ATTENTION };
+        if first_token <= 0.0 {
+            return None;
+        }
+        let attention = (slope / first_token).min(MAX_ATTENTION);
         Some(if attention < LEAST_ATTENTION { 0.0 } else { attention })
     }
 }

@@ -22,6 +22,8 @@ const MAX_DISCOUNT: f64 = 0.75;
 /// The time of a shorter prefill, or of one that is less of the work before its first token, says little of its own cost.
 const TELLING_TOKENS: f64 = 1_024.0;
 const TELLING_SHARE: f64 = 0.9;
+/// A prefill that is further from its forecast than this factor has probably met another cache than we expected.
+const SURPRISE: f64 = 2.5;
 /// In reviews: about ten minutes of work.
 const LONG_MEMORY: f64 = 6_000.0;
 
@@ -134,7 +136,9 @@ impl Learner {
             return;
         }
         let prefill_seconds = first.seconds - speed.step(first.weight);
-        self.attention.add(tokens, mean_position, prefill_seconds.max(0.0) * weighed_tokens / first.prefill_tokens);
+        let expected = weighed_tokens * speed.prefill_per_token;
+        let own_seconds = prefill_seconds * weighed_tokens / first.prefill_tokens;
+        self.attention.add(tokens, mean_position, own_seconds.max(expected / SURPRISE).min(expected * SURPRISE));
         let Some(attention) = self.attention.attention() else { return };
         // The usual prefill is still to take as long as it was found to.
         let position = self.attention.mean_position();

@@ -115,7 +115,7 @@ impl<'a> Question<'a> {
         if let Some(recall) = self.request.recall
             && let Some(index) = self.candidates.iter().position(|candidate| Some(candidate.key) == recall.home)
         {
-            totals[index] = recall.kept_tokens;
+            totals[index] = recall.cached_tokens(totals[index]);
         }
         if let Some((engine, tokens)) = self.request.cached_before
             && let Some(index) = self.candidates.iter().position(|candidate| candidate.engine.id == engine)

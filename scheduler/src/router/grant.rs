@@ -96,10 +96,13 @@ pub(super) fn grant(
 
 fn open_turn(question: &Question, candidate: &Candidate, forecast: &Forecast) -> Option<Box<OpenTurn>> {
     let Question { pool, request, .. } = *question;
+    // A split request's own forecast has no prefill, but its KV evicts as much.
+    let uncached_tokens = question.uncached_tokens(forecast);
+    let prefill_tokens = forecast.speed.weigh_prefill(uncached_tokens, forecast.added.cached_tokens);
     let stage = Stage::Sent {
         engine: candidate.key,
-        uncached_tokens: question.uncached_tokens(forecast).try_into().unwrap_or(u32::MAX),
-        prefill_seconds: forecast.prefill as f32,
+        uncached_tokens: uncached_tokens.try_into().unwrap_or(u32::MAX),
+        prefill_seconds: (prefill_tokens as f64 * forecast.speed.prefill_per_token) as f32,
     };
     let turn = pool.sessions.turn(request, stage)?;
     pool.report_turn(turn.clone());

@@ -156,7 +156,8 @@ pub(crate) fn place(
         let survey = Survey::of(&choices);
         let gate = Gate::new(&question, &survey, strictness);
         cost::price(&mut choices, &question, &survey);
-        let home = if may_hold { Home::find(&choices, &question) } else { None };
+        let home =
+            if may_hold && strictness != Strictness::LastChance { Home::find(&choices, &question) } else { None };
         let prefiller = Prefiller::find(&question, &eligibility, &gate, &cached_tokens);
         if let Some(prefiller) = &prefiller {
             prefiller.add_choices(&mut choices, &question, &survey);
@@ -165,7 +166,7 @@ pub(crate) fn place(
         if request.explain || home.is_some() || !reserved.is_empty() || !is_cheapest_open(&choices, &gate) {
             gate.find_obstacles(&mut choices);
         }
-        if let Some(home) = home {
+        if let Some(home) = &home {
             home.close_others(&mut choices, &question);
         }
 
@@ -175,7 +176,8 @@ pub(crate) fn place(
         let tested = unreserved().find(|choice| is_due_a_test(choice, &question, &gate, turns));
         let Some(best) = tested.or(cheapest) else {
             let obstacle = unreserved().min_by(Choice::by_cost).and_then(|choice| choice.obstacle);
-            return Placement::Blocked { reserve: to_reserve(unreserved()), obstacle };
+            let worth_keeping = unreserved().filter(|it| home.is_none() || it.obstacle != Some(Obstacle::Detour));
+            return Placement::Blocked { reserve: to_reserve(worth_keeping), obstacle };
         };
 
         let reason = if tested.is_some() { Reason::Test } else { grounds::reason(best, &choices) };

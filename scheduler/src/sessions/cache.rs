@@ -54,7 +54,11 @@ impl Cache {
 
     /// Whether the cache is crowded with sessions that a request of this priority must not push out.
     pub fn shields_from(&self, priority: i32) -> bool {
-        self.is_crowded() && self.working_set.highest_priority >= Some(priority)
+        self.shielded_priority() >= Some(priority)
+    }
+
+    pub(super) fn shielded_priority(&self) -> Option<i32> {
+        if self.is_crowded() { self.working_set.highest_priority } else { None }
     }
 
     /// Whether a cold turn may prefill this much here now.

@@ -15,7 +15,7 @@ mod table;
 mod tests;
 mod turn;
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
@@ -45,7 +45,8 @@ const MAX_REPORTS: usize = 1_024;
 
 pub struct Sessions {
     unit_tokens: AtomicU64,
-    is_crowded: AtomicBool,
+    /// The highest among the sessions of crowded caches, or lower than any.
+    shielded_priority: AtomicI64,
     /// A pool that has only short prompts never makes this.
     reports: OnceLock<ArrayQueue<Turn>>,
     table: Mutex<Table>,
@@ -55,7 +56,7 @@ impl Default for Sessions {
     fn default() -> Self {
         Self {
             unit_tokens: LARGEST_UNIT.into(),
-            is_crowded: false.into(),
+            shielded_priority: i64::MIN.into(),
             reports: OnceLock::new(),
             table: Mutex::default(),
         }
@@ -65,7 +66,8 @@ impl Default for Sessions {
 impl Sessions {
     /// Whether the request waits as a session's turn does, for up to [`PATIENCE`], if it must wait at all.
     pub fn may_hold(&self, request: &Request) -> bool {
-        self.is_crowded.load(Relaxed) && !request.is_retry && self.prompt_of_turn(request).is_some()
+        let is_outranked = self.shielded_priority.load(Relaxed) >= request.tier.priority.into();
+        is_outranked && !request.is_retry && self.prompt_of_turn(request).is_some()
     }
 
     /// On all gateways.
@@ -108,7 +110,7 @@ impl Sessions {
         let mut table = self.table();
         if table.survey(candidates, unit_tokens, now) {
             self.unit_tokens.store(unit_tokens, Relaxed);
-            self.is_crowded.store(candidates.iter().any(|candidate| candidate.is_crowded), Relaxed);
+            self.shielded_priority.store(table.shielded_priority().map_or(i64::MIN, i64::from), Relaxed);
         }
     }
 

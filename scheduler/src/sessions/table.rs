@@ -61,6 +61,10 @@ impl Table {
         self.caches.get(&candidate.key)
     }
 
+    pub(super) fn shielded_priority(&self) -> Option<i32> {
+        self.caches.values().filter_map(Cache::shielded_priority).max()
+    }
+
     pub fn recall(&self, turn: &Turn) -> Recall {
         let Some(session) = self.find(turn).map(|id| &self.sessions[&id]) else { return Recall::default() };
         let Some(reach) = session.home.and_then(|home| Some(&self.caches.get(&home)?.reach)) else {
@@ -68,7 +72,9 @@ impl Table {
         };
         let lost_tokens = session.position.lost_by(reach.tokens());
         if !session.is_continued_by(turn) {
-            let keeps_place = session.is_expected() && lost_tokens == 0 && turn.tokens <= session.tokens;
+            let is_resident = session.has_returned && session.is_expected() && lost_tokens == 0;
+            // Only a history that has shrunk much does, so that a name cannot keep the place for ever.
+            let keeps_place = is_resident && turn.tokens <= session.tokens / 2;
             return Recall { keeps_place, ..Recall::default() };
         }
         let history_tokens = session.tokens.min(turn.tokens.saturating_sub(1));

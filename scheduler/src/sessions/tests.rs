@@ -115,7 +115,7 @@ fn sessions_are_known_by_their_prefix_and_a_shared_one_counts_once() {
 #[test]
 fn a_cold_turn_waits_while_residents_and_chats_go_on() {
     let mut rig = Rig::crowded();
-    assert!(rig.offer(1, Request { tier: INTERACTIVE, ..turn(51, HISTORY) }).is_some(), "it outranks them");
+    assert!(!rig.pool.sessions.may_hold(&Request { tier: INTERACTIVE, ..turn(51, HISTORY) }), "it outranks them");
     assert!(rig.offer(2, turn(52, HISTORY)).is_none());
     assert!(matches!(admit(&rig.pool, &rig.fleet, &turn(60, 500), rig.now), Admission::Granted(_)));
     assert!(rig.offer(3, turn(3, HISTORY + 500)).is_some());
@@ -130,7 +130,7 @@ fn tenants_take_turns_and_a_rewritten_session_keeps_its_place() {
     let mut rig = Rig::with_sessions(1, 4);
     rig.serve(Request { session: Some(7), ..turn(3, HISTORY + 100) }, None);
     rig.serve(turn(50, HISTORY), None);
-    let of = |tenant, session, name| Request { tenant: TenantId(tenant), session: name, ..turn(session, 15_000) };
+    let of = |tenant, session, name| Request { tenant: TenantId(tenant), session: name, ..turn(session, 9_000) };
     let waiting = [of(0, 51, None), of(0, 52, None), of(1, 53, Some(7)), of(0, 54, Some(7))];
     for (label, request) in (1..).zip(waiting) {
         assert!(rig.offer(label, request).is_none());
@@ -207,4 +207,15 @@ fn a_tenant_that_floods_the_table_loses_only_its_own_entries() {
         rig.pool.sessions.handle_tick(&mut Vec::from_iter(&mut fleet), rig.now + ms(600 * (round + 1)));
     }
     assert_eq!(rig.pool.sessions.counts().resident, 3);
+}
+
+#[test]
+fn a_full_queue_drops_a_lower_tiers_ticket_and_not_a_held_turn() {
+    let mut rig = Rig::crowded();
+    rig.queue.set_max_tickets(1);
+    assert!(rig.offer(1, turn(51, HISTORY)).is_none());
+    let lower = Request { tier: Tier { priority: -1, ..Tier::default() }, since: rig.now, ..turn(60, 500) };
+    rig.queue.handle_ticket(lower, 2, rig.now);
+    rig.poll();
+    assert!(matches!(rig.settled[..], [(2, Err(_))]));
 }

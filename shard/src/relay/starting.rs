@@ -28,7 +28,8 @@ impl Relay<'_> {
             Admission::Wait => {
                 self.account.story.queued_at = Some(now);
                 // A turn may wait for minutes, which no agent bears without a sign of life.
-                if plan.request.is_streamed && dispatch.scheduler.sessions.may_hold(&plan.request) {
+                let has_yet_to_begin = plan.request.is_streamed && !self.account.story.has_begun;
+                if has_yet_to_begin && dispatch.scheduler.sessions.may_hold(&plan.request) {
                     self.begins_at = self.begins_at.min(now + self.limits.keep_alive_interval);
                 }
                 self.action = Some(RelayAction::Queue(Arc::clone(dispatch), plan.ticket(now)));
