@@ -38,8 +38,10 @@ pub struct Candidate {
     pub speed: Speed,
     /// How many times as long its steps take as they used to, or as its peers' do.
     pub slowness: f64,
-    /// Whether [sessions](crate::sessions) fill much of its cache. The review sets this too.
+    /// Whether [sessions](crate::sessions) fill much of its cache. The review sets this and the next too.
     pub is_crowded: bool,
+    /// The highest priority among those, if they leave little of it.
+    pub filled_by: Option<i32>,
     /// vLLM's `--max-model-len`, if known.
     pub context: Option<u32>,
     /// In the gateway's own zone, which decides only between close scores.
@@ -70,6 +72,7 @@ impl Candidate {
             speed: Speed::USUAL,
             slowness: 1.0,
             is_crowded: false,
+            filled_by: None,
             context: None,
             is_local: false,
             capacity,

@@ -52,6 +52,11 @@ pub struct Ledger {
     done_prefill_tokens: AtomicU64,
     recent_prefill: Rate<4_000>,
     recent_long_prefill: Rate<30_000>,
+    /// These four are the parts of the above that are background work.
+    own_background_weight: AtomicU64,
+    others_background_weight: AtomicU64,
+    sent_background_tokens: AtomicU64,
+    recent_background_prefill: Rate<4_000>,
 }
 
 #[derive(Default)]
@@ -246,6 +251,42 @@ impl Ledger {
     /// Prefill tokens a second, lately, whoever sent them.
     pub(crate) fn prefill_rate(&self, now: Time) -> f64 {
         self.recent_prefill.per_second(now)
+    }
+
+    /// Background work stops being admitted when others need the time, so its prefill says nothing of their future.
+    pub(crate) fn foreground_prefill_rate(&self, now: Time) -> f64 {
+        (self.prefill_rate(now) - self.recent_background_prefill.per_second(now)).max(0.0)
+    }
+
+    /// On all gateways.
+    pub(crate) fn background_weight(&self) -> u64 {
+        self.own_background_weight() + self.others_background_weight.load(Relaxed)
+    }
+
+    pub(crate) fn own_background_weight(&self) -> u64 {
+        self.own_background_weight.load(Relaxed)
+    }
+
+    pub(crate) fn sent_background_tokens(&self) -> u64 {
+        self.sent_background_tokens.load(Relaxed)
+    }
+
+    pub(crate) fn add_background(&self, load: Load, now: Time) {
+        self.own_background_weight.fetch_add(load.weight() as u64, Relaxed);
+        self.sent_background_tokens.fetch_add(load.prefill_tokens, Relaxed);
+        self.note_background_prefill(load.prefill_tokens, now);
+    }
+
+    pub(crate) fn subtract_background(&self, load: Load) {
+        self.own_background_weight.fetch_sub(load.weight() as u64, Relaxed);
+    }
+
+    pub(crate) fn set_others_background(&self, weight: u64) {
+        self.others_background_weight.store(weight, Relaxed);
+    }
+
+    pub(crate) fn note_background_prefill(&self, tokens: u64, now: Time) {
+        self.recent_background_prefill.add(tokens as f64, now);
     }
 
     pub(crate) fn long_prefill_rate(&self, now: Time) -> f64 {

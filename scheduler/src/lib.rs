@@ -5,6 +5,7 @@
 
 pub mod adapters;
 pub mod attempt;
+pub mod background;
 pub mod blocks;
 pub mod candidate;
 pub mod demand;

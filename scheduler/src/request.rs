@@ -29,6 +29,14 @@ pub struct Tier {
     pub tpot: Option<Duration>,
     /// Replaces the wait that `ttft` and `tpot` would allow.
     pub max_queue: Option<Duration>,
+    /// Makes the tier's work [background](crate::background), which leaves room for these targets of higher tiers.
+    pub yields_to: Option<Targets>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Targets {
+    pub ttft: Option<Duration>,
+    pub tpot: Option<Duration>,
 }
 
 /// Any number that stays with one tenant, such as a hash of its name.
@@ -105,6 +113,10 @@ pub struct Request {
     pub tried: Vec<EngineId>,
     /// Whether any attempt has been made.
     pub is_retry: bool,
+    /// How often it has given way to higher tiers.
+    pub stops: u8,
+    /// Whether it could give way at any time: it is unstreamed, or its stream can be continued.
+    pub can_always_stop: bool,
     /// The request goes there while that engine serves, to show whose fault its last attempt was.
     pub returns_to: Option<EngineId>,
     pub splitting: Splitting,
@@ -134,6 +146,8 @@ impl Request {
             since: now,
             tried: Vec::new(),
             is_retry: false,
+            stops: 0,
+            can_always_stop: false,
             returns_to: None,
             splitting: Splitting::Never,
             cached_before: None,
@@ -147,6 +161,17 @@ impl Request {
     pub fn retry(&mut self, failed: EngineId, patience: Duration, now: Time) {
         self.tried.push(failed);
         self.start_again(patience, now);
+    }
+
+    pub fn is_background(&self) -> bool {
+        self.tier.yields_to.is_some()
+    }
+
+    /// The request has given way, and waits anew.
+    pub fn note_stop(&mut self, now: Time) {
+        self.stops = self.stops.saturating_add(1);
+        self.since = now;
+        self.splitting = Splitting::Never;
     }
 
     /// The request was taken for lost. In case that was wrong, the next attempt gets longer.

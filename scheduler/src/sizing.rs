@@ -106,7 +106,10 @@ impl Sizing {
                 approach(&mut usage.batches, latest.batches, gain);
                 approach(&mut usage.memory, latest.memory, gain);
             }
-            if has_demand || latest.batches > 0.0 {
+            if has_demand
+                || engines.iter().any(|it| it.engine.ledger.total_load().sequences > 0)
+                || latest.batches > 0.0
+            {
                 self.worked_at = Some(now);
             }
 
@@ -130,13 +133,16 @@ impl Utilisation {
         let prefill = (ledger.prefill_rate(now) * speed.prefill_per_token).min(1.0);
         let step = speed.step(load.weight() + foreign.weight()).max(1e-9);
         let reading_weights = (1.0 - prefill) * (speed.step_base / step);
-        self.prefill += prefill;
-        self.batches += 1.0 - prefill - reading_weights;
+        // Background work can wait, and so needs no engine of its own.
+        let foreground =
+            1.0 - (ledger.background_weight() as f64 / (load.weight() + foreign.weight()).max(1.0)).min(1.0);
+        self.prefill += (ledger.foreground_prefill_rate(now) * speed.prefill_per_token).min(1.0);
+        self.batches += foreground * (1.0 - prefill - reading_weights);
 
         if let Some(capacity) = candidate.capacity {
             let shared = observed.map_or(0.0, |observed| observed.sharing) * load.cached_tokens as f64;
             let held = (load.kv_tokens as f64 + foreign.kv_tokens as f64 - shared).max(0.0);
-            self.memory += reading_weights * held / capacity.kv_tokens.max(1) as f64;
+            self.memory += foreground * reading_weights * held / capacity.kv_tokens.max(1) as f64;
         }
     }
 

@@ -13,7 +13,8 @@ use crate::review::Review;
 use crate::router::{Admission, Grant, admit};
 use crate::scheduler::Scheduler;
 
-pub const INTERACTIVE: Tier = Tier { priority: 10, ttft: Some(ms(400)), tpot: Some(ms(50)), max_queue: None };
+pub const INTERACTIVE: Tier =
+    Tier { priority: 10, ttft: Some(ms(400)), tpot: Some(ms(50)), max_queue: None, yields_to: None };
 pub const CAPACITY: Capacity = Capacity { kv_tokens: 100_000, block_size: 16 };
 
 pub const fn ms(milliseconds: u64) -> Duration {

@@ -78,6 +78,16 @@ fn requests(page: &mut Exposition, total: &Stats) {
         page.sample(&[("pool", pool), ("kind", "input")], stats.input_tokens);
         page.sample(&[("pool", pool), ("kind", "output")], stats.output_tokens);
     }
+    page.begin_counter("tier_tokens_total", "Tokens served, in and out, by the tier that served them.");
+    for (pool, stats) in &total.pools {
+        for (name, tier) in &stats.tiers {
+            page.sample(&[("pool", pool), ("tier", name.as_deref().unwrap_or_default())], tier.tokens);
+        }
+    }
+    page.begin_counter("gave_way_total", "Attempts at background work that were stopped, to be run again.");
+    for (pool, stats) in &total.pools {
+        page.sample(&[("pool", pool)], stats.stops);
+    }
     page.begin_counter("prompt_drift_tokens_total", "Differences between the engine's prompt counts and ours.");
     for (pool, stats) in &total.pools {
         page.sample(&[("pool", pool)], stats.drift_tokens);
@@ -144,8 +154,8 @@ fn targets(page: &mut Exposition, total: &Stats, pools: &[Arc<PoolState>], confi
         "Requests that had a latency target, as soon as it is sure how they did.",
     );
     for (pool, stats) in &total.pools {
-        for (name, tier) in &config.tiers {
-            tier_results(page, pool, stats, Some(name), Some(tier.tier()));
+        for name in config.tiers.keys() {
+            tier_results(page, pool, stats, Some(name), config.tier_rules(name));
         }
         tier_results(page, pool, stats, None, None);
     }
@@ -275,8 +285,8 @@ fn pools(page: &mut Exposition, pools: &[Arc<PoolState>], config: &Config) {
     );
     for pool in pools {
         let replicas = pool.dispatch.replicas.load();
-        for (name, tier) in &config.tiers {
-            let is_out_of_reach = is_out_of_reach(&replicas.candidates, &tier.tier());
+        for name in config.tiers.keys() {
+            let is_out_of_reach = is_out_of_reach(&replicas.candidates, &config.tier_rules(name).unwrap_or_default());
             page.sample(&[("pool", &pool.name), ("tier", name)], u8::from(is_out_of_reach));
         }
     }

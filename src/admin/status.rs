@@ -214,7 +214,7 @@ fn tenant(tenant: &Tenant, window: &Window) -> Value {
         .budget
         .map(|budget| json!({"amount": budget.amount, "per": budget.per, "left": allowance.meter.left_of(budget)}));
     json!({
-        "tier": tenant.tier_name,
+        "tier": tenant.tier.as_ref().map(|tier| &tier.name),
         "tokens_per_second": contract.tokens_per_second,
         "max_in_flight": contract.max_in_flight,
         "budget": budget,

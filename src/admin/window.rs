@@ -316,6 +316,7 @@ fn tier_between(then: &TierStats, now: &TierStats) -> TierStats {
             now.tallies[latency].combine(then.tallies[latency], u64::saturating_sub)
         }),
         requests: now.requests - then.requests,
+        tokens: now.tokens - then.tokens,
         unserved: now.unserved - then.unserved,
     }
 }

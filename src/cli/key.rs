@@ -51,6 +51,9 @@ struct AddArgs {
     /// A length such as 90d, or a UTC date or time
     #[arg(long, value_name = "WHEN")]
     expires: Option<String>,
+    /// A tier below its tenant's, such as flex
+    #[arg(long, value_name = "NAME")]
+    tier: Option<String>,
     /// Take over an existing key by its digest, instead of making one
     #[arg(long, value_name = "DIGEST")]
     sha256: Option<String>,
@@ -73,7 +76,7 @@ pub fn run(Args { command, json }: Args) -> Result<()> {
                 Some(name) => format!("keys?tenant={}", escape(&name)),
                 None => "keys".to_owned(),
             };
-            let columns = ["key_id", "tenant", "state", "source", "label", "expires", "limits", "problem"];
+            let columns = ["key_id", "tenant", "state", "source", "label", "expires", "tier", "limits", "problem"];
             block_on(AdminClient::new(gateways)?.print_list(&route, "keys", &columns, json))
         }
         Some(KeyCommand::Revoke { key_id, gateways }) => block_on(revoke(&key_id, gateways)),
@@ -109,13 +112,16 @@ fn make_for_file(is_json: bool) -> Result<()> {
 async fn add(args: AddArgs) -> Result<()> {
     let key = if args.sha256.is_none() { Some(new_key()?) } else { None };
     let digest = args.sha256.or(key.as_deref().map(digest_of));
-    let request = json!({
+    let mut request = json!({
         "tenant": args.tenant,
         "label": args.label,
         "expires": args.expires,
         "key_sha256": digest,
         "limits": read_settings(&args.limits)?,
     });
+    if let Some(tier) = args.tier {
+        request["tier"] = tier.into();
+    }
     let changed = AdminClient::new(args.gateways)?.change(Method::POST, "keys", Some(&request)).await;
     let Some(mut reply) = changed.first_reply else { return changed.outcome };
     if args.json {

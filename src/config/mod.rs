@@ -16,6 +16,7 @@ mod secret;
 mod server;
 mod shards;
 mod tenants;
+mod tiers;
 pub mod usage;
 mod values;
 
@@ -42,7 +43,8 @@ use self::quota::QuotaConfig;
 pub use self::secret::Secret;
 pub use self::server::{ServerConfig, TlsConfig};
 pub use self::shards::{LimitsConfig, ShardsConfig};
-pub use self::tenants::{TenantConfig, TierConfig};
+pub use self::tenants::TenantConfig;
+pub use self::tiers::TierConfig;
 use self::usage::UsageConfig;
 pub use self::values::{Address, Cpus, LogLevel, ReplicaUrl, TimeSpan, Timeout};
 
@@ -174,6 +176,7 @@ impl Config {
             }
             pool.read_files(folder).with_context(|| format!("[pools.{name}]"))?;
         }
+        config.notes.extend(config.note_on_flex());
         config.server.read_files(folder).context("[server]")?;
         config.quota.read_files(folder).context("[quota]")?;
         config.usage.anchor_paths(folder);

@@ -1,20 +1,15 @@
-//! `[tenants.NAME]` and `[tiers.NAME]`: who may call, how much, and how urgently.
+//! `[tenants.NAME]`: who may call, and how much.
 
 use std::collections::BTreeMap;
-use std::num::NonZeroU32;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use scheduler::request::Tier;
+use shard::table::tenant::Purchase;
 
 use super::Config;
 use super::allowance::{AllowanceConfig, with_limits};
 use super::digest::{Digest, digests};
 use super::mistakes::{Mistake, defined};
 use super::pools::AdapterConfig;
-use super::values::{TimeSpan, Timeout};
-
-/// The tier of whoever has none, if it is defined.
-const DEFAULT_TIER: &str = "default";
 
 with_limits! {
     pub struct TenantConfig {
@@ -26,37 +21,7 @@ with_limits! {
     }
 }
 
-with_limits! {
-    /// Its limits are for each of its tenants that has none of its own.
-    pub struct TierConfig {
-        #[serde(default)]
-        priority: i32,
-        ttft: Option<Timeout>,
-        tpot: Option<Timeout>,
-        max_queue: Option<TimeSpan>,
-        pub tokens_per_event: Option<NonZeroU32>,
-        isolate_cache: Option<bool>,
-    }
-}
-
-impl TierConfig {
-    pub fn tier(&self) -> Tier {
-        let Self { priority, ttft, tpot, max_queue, .. } = *self;
-        Tier {
-            priority,
-            ttft: ttft.map(|time| time.0),
-            tpot: tpot.map(|time| time.0),
-            max_queue: max_queue.map(|time| time.0),
-        }
-    }
-}
-
 impl Config {
-    /// With its name.
-    pub fn tier_of(&self, tenant: &TenantConfig) -> Option<(&String, &TierConfig)> {
-        self.tiers.get_key_value(tenant.tier.as_deref().unwrap_or(DEFAULT_TIER))
-    }
-
     pub fn limits_of(&self, tenant: &TenantConfig) -> AllowanceConfig {
         match self.tier_of(tenant) {
             Some((_, tier)) => tenant.limits().or(tier.limits()),
@@ -82,7 +47,7 @@ impl Config {
     /// A tenant that fails this cannot be served at all.
     pub fn check_tier_and_limits(&self, tenant: &TenantConfig) -> Result<(), Mistake> {
         if let Some(tier) = &tenant.tier {
-            defined("tier", "tier", tier, &self.tiers)?;
+            self.check_tier_name(tier)?;
         }
         self.limits_of(tenant).check()
     }
@@ -107,7 +72,11 @@ impl Config {
     /// Whether the tenant could use the pool, or one of its adapters, at no price.
     fn is_unpriced(&self, pool: &String, name: &str, tenant: &TenantConfig) -> bool {
         let today = jiff::tz::Offset::UTC.to_datetime(jiff::Timestamp::now()).date();
-        let lacks_price = |adapter: Option<&str>| self.usage.prices.find(name, Some(pool), adapter, today).is_none();
+        let lacks_price = |adapter: Option<&str>| {
+            // A request may be served in another tier than its tenant's, so a tier's price is not enough.
+            let purchase = Purchase { tenant: name, tier: None, pool: Some(pool), adapter };
+            self.usage.prices.find(purchase, today).is_none()
+        };
         let may_use_pool = tenant.pools.as_ref().is_none_or(|pools| pools.contains(pool));
         if may_use_pool && lacks_price(None) {
             return true;

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use shard::api::event::Usage;
 use shard::limits::money::Money;
 use shard::reporting::journal::OnFailure;
-use shard::table::tenant::Tariff;
+use shard::table::tenant::{Purchase, Tariff};
 use shard::vllm::TOKENS_PER_AUDIO_SECOND;
 
 use super::redis::RedisConfig;
@@ -60,8 +60,10 @@ fn default_stream() -> String {
 pub struct Prices {
     pub pools: BTreeMap<String, Price>,
     pub adapters: BTreeMap<String, Price>,
+    /// Each in place of the same price above, for requests in that tier.
+    pub tiers: BTreeMap<String, SpecialPrices>,
     /// Each in place of the same price above, for that tenant.
-    pub tenants: BTreeMap<String, TenantPrices>,
+    pub tenants: BTreeMap<String, SpecialPrices>,
     /// Each in place of the same price before, from the start of that day in UTC.
     pub from: BTreeMap<Date, PriceChange>,
 }
@@ -71,24 +73,32 @@ pub struct Prices {
 pub struct PriceChange {
     pools: BTreeMap<String, Price>,
     adapters: BTreeMap<String, Price>,
-    tenants: BTreeMap<String, TenantPrices>,
+    tiers: BTreeMap<String, SpecialPrices>,
+    tenants: BTreeMap<String, SpecialPrices>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct TenantPrices {
+pub struct SpecialPrices {
     pools: BTreeMap<String, Price>,
     adapters: BTreeMap<String, Price>,
 }
 
-/// The prices that one table gives: for everyone or for one tenant, from one day on.
+/// The prices that one table gives: for everyone, a tier or a tenant, from one day on.
 #[derive(Clone, Copy)]
 pub struct PriceList<'a> {
     pub pools: &'a BTreeMap<String, Price>,
     pub adapters: &'a BTreeMap<String, Price>,
 }
 
-impl TenantPrices {
+#[derive(Clone, Copy)]
+struct DatedLists<'a> {
+    everyones: PriceList<'a>,
+    tiers: &'a BTreeMap<String, SpecialPrices>,
+    tenants: &'a BTreeMap<String, SpecialPrices>,
+}
+
+impl SpecialPrices {
     fn list(&self) -> PriceList<'_> {
         PriceList { pools: &self.pools, adapters: &self.adapters }
     }
@@ -99,11 +109,12 @@ impl Prices {
         self.all().all(|list| list.pools.is_empty() && list.adapters.is_empty())
     }
 
-    /// A tenant's own price comes before everyone's. An adapter with neither has its pool's.
-    pub fn find(&self, tenant: &str, pool: Option<&str>, adapter: Option<&str>, day: Date) -> Option<&Price> {
-        let own = self.until(day).filter_map(|(_, tenants)| tenants.get(tenant)).map(TenantPrices::list);
-        let everyones = self.until(day).map(|(list, _)| list);
-        let mut lists = own.chain(everyones);
+    /// A tenant's own price comes before a tier's, and that before everyone's. An adapter with none has its pool's.
+    pub fn find(&self, Purchase { tenant, tier, pool, adapter }: Purchase, day: Date) -> Option<&Price> {
+        let own = self.until(day).filter_map(|lists| lists.tenants.get(tenant));
+        let of_tier = self.until(day).filter_map(|lists| lists.tiers.get(tier?));
+        let everyones = self.until(day).map(|lists| lists.everyones);
+        let mut lists = own.chain(of_tier).map(SpecialPrices::list).chain(everyones);
         if let Some(adapter) = adapter
             && let Some(price) = lists.clone().find_map(|list| list.adapters.get(adapter))
         {
@@ -118,24 +129,32 @@ impl Prices {
         self.from.range(..=day).next_back().map_or(Date::MIN, |(first, _)| *first)
     }
 
-    /// Of every date and every tenant.
+    /// Of every date, tier and tenant.
     pub fn all(&self) -> impl Iterator<Item = PriceList<'_>> {
-        self.until(Date::MAX).flat_map(|(list, tenants)| tenants.values().map(TenantPrices::list).chain([list]))
+        self.until(Date::MAX).flat_map(|DatedLists { everyones, tiers, tenants }| {
+            tenants.values().chain(tiers.values()).map(SpecialPrices::list).chain([everyones])
+        })
     }
 
-    /// Everyone's prices and the tenants' own, as each date up to `day` sets them. The latest come first.
-    fn until(&self, day: Date) -> impl Iterator<Item = (PriceList<'_>, &BTreeMap<String, TenantPrices>)> + Clone {
-        let changes = self.from.range(..=day).rev().map(|(_, change)| {
-            let list = PriceList { pools: &change.pools, adapters: &change.adapters };
-            (list, &change.tenants)
+    /// The tiers that have prices of their own, at any date.
+    pub fn tier_names(&self) -> impl Iterator<Item = &String> {
+        self.until(Date::MAX).flat_map(|lists| lists.tiers.keys())
+    }
+
+    /// What each date up to `day` sets. The latest come first.
+    fn until(&self, day: Date) -> impl Iterator<Item = DatedLists<'_>> + Clone {
+        let changes = self.from.range(..=day).rev().map(|(_, change)| DatedLists {
+            everyones: PriceList { pools: &change.pools, adapters: &change.adapters },
+            tiers: &change.tiers,
+            tenants: &change.tenants,
         });
-        let undated = PriceList { pools: &self.pools, adapters: &self.adapters };
-        changes.chain([(undated, &self.tenants)])
+        let everyones = PriceList { pools: &self.pools, adapters: &self.adapters };
+        changes.chain([DatedLists { everyones, tiers: &self.tiers, tenants: &self.tenants }])
     }
 }
 
 impl Tariff for Prices {
-    fn price(&self, tenant: &str, pool: &str, adapter: Option<&str>, usage: Usage, time: SystemTime) -> Option<Money> {
+    fn price(&self, purchase: Purchase, usage: Usage, time: SystemTime) -> Option<Money> {
         let day = Offset::UTC.to_datetime(time.try_into().unwrap_or_default()).date();
         let used = BilledUse {
             input_tokens: usage.input_tokens.into(),
@@ -143,7 +162,7 @@ impl Tariff for Prices {
             output_tokens: usage.output_tokens.into(),
             audio_seconds: usage.audio_seconds.unwrap_or(0).into(),
         };
-        let price = self.find(tenant, Some(pool), adapter, day)?;
+        let price = self.find(purchase, day)?;
         let mut sum = Money::default();
         // A part that has no price must not make the others free.
         for part in price.parts(used).flatten() {

@@ -5,7 +5,7 @@ use shard::reporting::record::Part;
 use super::line::{Count, Line, LineAttempt};
 
 /// What each value of `refused_by` means.
-const CHECKS: [(&str, &str); 22] = [
+const CHECKS: [(&str, &str); 23] = [
     ("tokens_per_second", "its token quota was used up (tokens_per_second)"),
     ("burst_tokens", "it needs more tokens than its quota ever holds (burst_tokens)"),
     ("max_in_flight", "it would have had too many sequences in flight (max_in_flight)"),
@@ -21,6 +21,7 @@ const CHECKS: [(&str, &str); 22] = [
     ("detour", "the replica that had its prompt cached was full"),
     ("saturated", "more requests would have got no more done on any replica"),
     ("sessions", "it would have pushed out agents' sessions that were about to return"),
+    ("leeway", "it is background work, and would have left too little room for higher tiers"),
     ("higher_tier", "requests of a higher tier were being refused"),
     ("queue", "the queue was full, or too long for its turn to come in time"),
     ("gateway_busy", "the gateway had more requests than its cores could take"),
@@ -47,9 +48,11 @@ const REASONS: [(&str, &str); 13] = [
     ("split", "prefill cost less there than on the replica that answers"),
 ];
 
-const ENDS: [(&str, &str); 7] = [
+const ENDS: [(&str, &str); 9] = [
     ("completed", "completed"),
     ("left", "was left by the client"),
+    ("gave_way_memory", "gave way to higher tiers' need for KV memory"),
+    ("gave_way_steps", "gave way to a higher tier's TPOT target"),
     ("replica_unreachable", "could not connect"),
     ("replica_failed", "broke off or sent no answer"),
     ("replica_timeout", "fell silent"),
@@ -143,15 +146,19 @@ fn largest_part(line: &Line, attempts: &[LineAttempt]) -> Option<WaitPart> {
         WaitPart::new(line.queue_ms, "in the gateway's queue, since no replica could take it"),
     ];
     let mut failed_ms = 0.0;
+    let mut stopped_ms = 0.0;
     for attempt in attempts.iter().filter(|attempt| attempt.start_ms < wait_ms) {
         let has_failed = !matches!(&*attempt.end, "completed" | "left");
-        if has_failed && attempt.first_token_ms.is_none() {
+        if attempt.end.starts_with("gave_way") && attempt.first_token_ms.is_none() {
+            stopped_ms += attempt.duration_ms;
+        } else if has_failed && attempt.first_token_ms.is_none() {
             failed_ms += attempt.duration_ms;
         } else {
             parts.append(&mut parts_of(attempt));
         }
     }
     parts.push(WaitPart::new(failed_ms, "on attempts that failed"));
+    parts.push(WaitPart::new(stopped_ms, "on attempts that gave way to higher tiers"));
     let largest = parts.into_iter().max_by(|a, b| a.ms.total_cmp(&b.ms))?;
     let is_telling = largest.ms >= 1.0 && 4.0 * largest.ms > wait_ms;
     is_telling.then_some(largest)

@@ -31,6 +31,7 @@ struct NewKey {
     tenant: String,
     label: Option<String>,
     expires: Option<String>,
+    tier: Option<String>,
     /// The digest of a key that the caller has made, or has from elsewhere.
     key_sha256: Option<Digest>,
     #[serde(default)]
@@ -39,7 +40,8 @@ struct NewKey {
 
 impl Tenants {
     pub async fn add_key(&self, request: &Value) -> Result<Value, Rejection> {
-        let NewKey { tenant, label, expires, key_sha256, limits } = from_json(request).map_err(Rejection::Invalid)?;
+        let NewKey { tenant, label, expires, tier, key_sha256, limits } =
+            from_json(request).map_err(Rejection::Invalid)?;
         if let Some(label) = &label {
             check_text("label", label)?;
         }
@@ -55,7 +57,8 @@ impl Tenants {
             }
         };
         let key_id = key_id(&key_sha256.0);
-        let key = Key { key_id, key_sha256, tenant, label, created: Timestamp::now(), expires, revoked: None, limits };
+        let key =
+            Key { key_id, key_sha256, tenant, label, created: Timestamp::now(), expires, revoked: None, tier, limits };
         let shared = self.grant(|roster| Ok(vec![key_entry(&key, roster)?])).await?;
         tracing::info!(key_id = key.key_id, tenant = key.tenant, label = key.label, "a key was added");
 
@@ -163,6 +166,9 @@ fn key_entry(key: &Key, roster: &Roster) -> Result<StateEntry, Rejection> {
     if let Err(mistake) = file.config.check_limits(&key.tenant, &settings, key.limits) {
         return Err(Rejection::Invalid(Mistake { key: format!("limits.{}", mistake.key), ..mistake }));
     }
+    if let Some(tier) = &key.tier {
+        file.config.check_key_tier(tier, &settings).map_err(Rejection::Invalid)?;
+    }
     let subject = Subject::Key(&key.key_id);
     if registry.is_damaged(subject) {
         return Err(key_is_taken());
@@ -183,6 +189,7 @@ fn have_same_terms(one: &Key, other: &Key) -> bool {
     one.key_sha256 == other.key_sha256
         && one.tenant == other.tenant
         && one.label == other.label
+        && one.tier == other.tier
         && one.limits == other.limits
         && one.expires.is_some() == other.expires.is_some()
         && one.revoked.is_some() == other.revoked.is_some()
@@ -208,6 +215,7 @@ fn revocation(id: &str, roster: &Roster) -> Result<StateEntry, Rejection> {
         created: Timestamp::now(),
         expires: None,
         revoked: None,
+        tier: None,
         limits: AllowanceConfig::default(),
     };
     Ok(remains.revocation())

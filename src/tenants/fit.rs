@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use serde_json::Value;
+use shard::api::service_tier::FLEX;
+use shard::table::tier::NamedTier;
 use shard::wire::digest::KeyDigest;
 
 use super::registry::{Key, Registry, Subject};
@@ -13,6 +15,7 @@ pub struct ConfigFile {
     pub config: Arc<Config>,
     /// The tenant of each key that the file lists.
     pub owners: HashMap<KeyDigest, String>,
+    tiers: HashMap<String, Arc<NamedTier>>,
 }
 
 /// How a tenant or a key of the state does not fit the file.
@@ -58,7 +61,16 @@ impl ConfigFile {
                 owners.insert(*digest, name.clone());
             }
         }
-        Self { config, owners }
+        let mut tiers = HashMap::new();
+        for name in config.tiers.keys().map(String::as_str).chain([FLEX]) {
+            tiers.extend(config.named_tier(name).map(|tier| (name.to_owned(), Arc::new(tier))));
+        }
+        Self { config, owners, tiers }
+    }
+
+    /// The lowest tier stands in for one that is gone, since any other might be a promotion.
+    pub fn tier(&self, name: &str) -> Arc<NamedTier> {
+        Arc::clone(self.tiers.get(name).unwrap_or(&self.tiers[FLEX]))
     }
 
     /// `None` if there is no such tenant, and an error if its limits cannot be known. The file overrules the state.

@@ -52,7 +52,7 @@ impl Tenants {
 }
 
 pub(super) fn describe_key(key: &Key, roster: &Roster) -> Value {
-    let Key { key_id, tenant, label, created, expires, revoked, limits, .. } = key;
+    let Key { key_id, tenant, label, created, expires, revoked, tier, limits, .. } = key;
     let lacks_tenant = revoked.is_none() && !roster.served.contains_key(tenant);
     let why_blocked = match roster.keys.why_blocked(key_id) {
         None if lacks_tenant => Some("there is no such tenant"),
@@ -77,6 +77,7 @@ pub(super) fn describe_key(key: &Key, roster: &Roster) -> Value {
         "created": created,
         "expires": expires,
         "revoked": revoked,
+        "tier": tier,
         "limits": limits,
         "problem": misfit.map(|misfit| misfit.mistake.message.as_str()).or(why_blocked),
     })

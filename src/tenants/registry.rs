@@ -38,6 +38,8 @@ pub struct Key {
     pub created: Timestamp,
     pub expires: Option<Timestamp>,
     pub revoked: Option<Timestamp>,
+    /// In place of its tenant's, if it is lower.
+    pub tier: Option<String>,
     #[serde(default)]
     pub limits: AllowanceConfig,
 }

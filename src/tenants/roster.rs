@@ -7,6 +7,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 use ring::hmac;
 use scheduler::request::TenantId;
+use shard::api::service_tier::FLEX;
 use shard::limits::allowance::Allowance;
 use shard::table::keys::{Keys, key_id};
 use shard::table::tenant::{Caller, Tariff, Tenant, TenantState};
@@ -194,13 +195,11 @@ impl Roster {
         is_anonymous: bool,
     ) -> Arc<Tenant> {
         let config = Arc::clone(&self.file.config);
-        let tier = config.tier_of(own);
         Arc::new(Tenant {
             name: name.into(),
             id: tenant_id(name),
-            tier: tier.map(|(_, tier)| tier.tier()),
-            tier_name: tier.map(|(name, _)| name.as_str().into()),
-            tokens_per_event: tier.and_then(|(_, tier)| tier.tokens_per_event).map(Into::into),
+            tier: config.tier_of(own).map(|(name, _)| self.file.tier(name)),
+            flex: self.file.tier(FLEX),
             pools: own.pools.as_ref().map(|pools| pools.iter().cloned().collect()),
             salt: salt(config.server.cache_secret.as_ref(), name),
             shares_cache: !config.isolate_cache(own).unwrap_or(!is_anonymous),
@@ -218,6 +217,13 @@ impl Roster {
         let tenant = self.served.get(&key.tenant)?;
         let mut caller = Caller::new(tenant, Some(key.key_id.as_str().into()));
         caller.expires = key.expires.and_then(|time| SystemTime::try_from(time).ok());
+        if let Some(name) = &key.tier {
+            // The file may have changed since the key was made.
+            let own = self.file.tier(name);
+            if own.rules.priority < caller.tier_rules().unwrap_or_default().priority {
+                caller.tier = Some(own);
+            }
+        }
         if key.limits != AllowanceConfig::default() {
             let allowance = self.build_allowance(Subject::Key(&key.key_id), key.limits);
             caller.allowance = Some(Arc::new(allowance));

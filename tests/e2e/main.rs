@@ -6,6 +6,7 @@ mod access;
 mod adapters;
 mod admission;
 mod aliases;
+mod background;
 mod batches;
 mod behind;
 mod bills;

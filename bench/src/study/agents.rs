@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use loadgen::engine::Profile;
 use loadgen::load::Goals;
-use loadgen::workload::{Agents, Mix, Recording};
+use loadgen::workload::{Agents, Arrivals, Mix, Recording, Workload};
 use rayon::prelude::*;
 use scheduler::request::Tier;
 
@@ -92,7 +92,8 @@ impl Run {
 
     pub fn measure(&self) -> Figures {
         let end = WARM_UP + self.measured;
-        let mut outcome = self.scenario.run_with_agents(&self.agents, self.rate, end);
+        let others = Workload::new(self.scenario.source.clone(), Arrivals::Poisson(self.rate), self.scenario.seed);
+        let mut outcome = self.scenario.run_with_agents(&self.agents, others.requests(), end);
         outcome.samples.retain(|sample| sample.at >= WARM_UP);
         let is_turn = |record: &Record| record.tenant == AGENTS_TENANT;
         let ended = outcome.records.iter().filter(|it| is_turn(it) && (WARM_UP..end).contains(&it.ended));

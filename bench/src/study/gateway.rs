@@ -48,6 +48,7 @@ pub struct Gateway {
     tier: Tier,
     /// For the first tenants, in place of that.
     pub tenant_tiers: Vec<Tier>,
+    pub unstreamed_tenant: Option<u32>,
     is_streamed: bool,
     /// Requests beyond this many are refused, as by a tenant's `max_in_flight`.
     cap: usize,
@@ -94,6 +95,7 @@ impl Gateway {
             threshold: roles.threshold,
             tier,
             tenant_tiers: Vec::new(),
+            unstreamed_tenant: None,
             is_streamed,
             cap,
             candidates: engines.iter().enumerate().map(candidate).collect(),
@@ -185,6 +187,16 @@ impl Gateway {
         self.settle(job, None);
     }
 
+    fn check_room(&mut self, job: JobId, now: Time) {
+        let open = self.job(job);
+        let can_stop = !open.has_output && open.second_leg.is_none() && open.lease.is_none();
+        if can_stop && open.attempt.take_if(|attempt| attempt.check_room(now).is_some()).is_some() {
+            open.request.note_stop(now);
+            self.decisions.push((job, Decision::Withdraw));
+            self.admit(job, now);
+        }
+    }
+
     fn look_at_silence(&mut self, job: JobId, now: Time) {
         let open = self.jobs[job].as_mut().expect("the job is open");
         let Some(attempt) = open.attempt.as_mut().filter(|it| it.next_look(SILENCE_TIMEOUT) <= now) else { return };
@@ -218,11 +230,13 @@ impl Router for Gateway {
             return self.decisions.push((job.id, Decision::Refuse));
         }
         let adapter = job.adapter.map(adapter_id);
+        let is_streamed = self.is_streamed && self.unstreamed_tenant != Some(job.tenant);
         let mut request = Request {
             tier: self.tenant_tiers.get(job.tenant as usize).copied().unwrap_or(self.tier),
             tenant: TenantId(job.tenant.into()),
             adapter,
-            is_streamed: self.is_streamed,
+            is_streamed,
+            can_always_stop: !is_streamed,
             splitting: self.splitting(&job),
             ..Request::new(job.demand, job.at)
         };
@@ -250,10 +264,10 @@ impl Router for Gateway {
     }
 
     fn handle_token(&mut self, job: JobId, tokens: u64, now: Time) {
-        if !self.is_streamed {
+        let open = self.job(job);
+        if !open.request.is_streamed {
             return;
         }
-        let open = self.job(job);
         open.has_output = true;
         if let Some(lease) = open.lease.take() {
             lease.release();
@@ -328,7 +342,10 @@ impl Router for Gateway {
             self.next_review = now + review::INTERVAL;
             self.review.run(&self.pool, &mut Vec::from_iter(&mut self.candidates), now);
             for job in Vec::from_iter(self.open.iter().copied()) {
-                self.look_at_silence(job, now);
+                self.check_room(job, now);
+                if self.open.contains(&job) {
+                    self.look_at_silence(job, now);
+                }
             }
         }
         if self.is_woken.swap(false, Relaxed) || self.queue.next_deadline().is_some_and(|due| due <= now) {

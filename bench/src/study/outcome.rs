@@ -33,6 +33,8 @@ pub struct Record {
     pub is_split: bool,
     /// It was taken away from a replica that was working on it.
     pub was_restarted: bool,
+    /// What those replicas had done for it, with an output token as two of the prompt's.
+    pub discarded_work: u64,
     /// If a replica swallowed it: by how much its first token missed the forecast.
     pub swallowed_for: Option<Duration>,
     pub fate: Fate,

@@ -71,6 +71,8 @@ pub struct Scenario {
     pub tier: Tier,
     /// For the first tenants, in place of that.
     pub tenant_tiers: Vec<Tier>,
+    /// Whatever the other clients do.
+    pub unstreamed_tenant: Option<u32>,
     pub gateways: usize,
     /// Between the gateways. Without one, they know nothing of each other.
     pub link: Option<Link>,
@@ -98,6 +100,7 @@ impl Default for Scenario {
             roles: Roles::default(),
             tier: TIER,
             tenant_tiers: Vec::new(),
+            unstreamed_tenant: None,
             gateways: 1,
             link: Some(Link::USUAL),
             pins_tenants: false,
@@ -139,9 +142,8 @@ impl Scenario {
         self.world().run(self.arrivals(rate), |_| false)
     }
 
-    /// The same beside agents, until `end`. Every request is recorded.
-    pub fn run_with_agents(&self, agents: &Agents, rate: f64, end: Time) -> Outcome {
-        let arrivals = Workload::new(self.source.clone(), Arrivals::Poisson(rate), self.seed).requests();
+    /// Runs these requests beside agents, until `end`. Every request is recorded.
+    pub fn run_with_agents(&self, agents: &Agents, arrivals: impl Iterator<Item = Request>, end: Time) -> Outcome {
         let mut world = Self { warm_up: WarmUp::Steady(0), ..self.clone() }.world();
         world.crowd = Crowd::new(agents, end);
         world.run(arrivals.take_while(|request| request.at < end), |_| false)
@@ -225,6 +227,7 @@ impl Scenario {
             Policy::Expediter => {
                 let mut gateway = gateway(self.tier, usize::MAX);
                 gateway.tenant_tiers.clone_from(&self.tenant_tiers);
+                gateway.unstreamed_tenant = self.unstreamed_tenant;
                 Box::new(gateway)
             }
             Policy::Capped(cap) => Box::new(gateway(Tier::default(), cap)),
@@ -246,5 +249,5 @@ impl Scenario {
 }
 
 const fn tier_for(goals: Goals) -> Tier {
-    Tier { priority: 0, ttft: Some(goals.ttft), tpot: Some(goals.tpot), max_queue: None }
+    Tier { priority: 0, ttft: Some(goals.ttft), tpot: Some(goals.tpot), max_queue: None, yields_to: None }
 }

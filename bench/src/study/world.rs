@@ -71,6 +71,8 @@ struct Open {
     server: Option<usize>,
     /// The replica that holds its prefill.
     lessor: Option<usize>,
+    /// Of its present attempt.
+    tokens: u64,
     first_token: Time,
     heard_at: Time,
 }
@@ -207,6 +209,7 @@ impl World {
             first_replica: None,
             is_split: false,
             was_restarted: false,
+            discarded_work: 0,
             swallowed_for: None,
             fate: Fate::Refused,
         };
@@ -223,6 +226,7 @@ impl World {
             work,
             server: None,
             lessor: None,
+            tokens: 0,
             first_token: at,
             heard_at: at,
         })));
@@ -237,7 +241,11 @@ impl World {
                 match decision {
                     Decision::Withdraw => {
                         let open = self.job(job);
-                        open.record.was_restarted |= open.server.is_some();
+                        if open.server.is_some() {
+                            open.record.was_restarted = true;
+                            open.record.discarded_work += u64::from(open.record.prompt_tokens) + 2 * open.tokens;
+                            open.tokens = 0;
+                        }
                         self.leave_server(job);
                     }
                     Decision::Refuse => self.close(job, Fate::Refused, now),
@@ -363,6 +371,7 @@ impl World {
             return self.setting.routers[router].handle_end(job, End::Prefilled, now);
         }
         open.heard_at = now;
+        open.tokens += 1;
         if token.index == 0 {
             open.first_token = now;
             self.end_lease(job);

@@ -20,6 +20,8 @@ pub(crate) struct Charge {
     due: Option<Time>,
     /// Whether the engine's gauges should count the request.
     is_open: bool,
+    /// The part of `held` that was counted as background work.
+    background: Option<Load>,
 }
 
 impl Charge {
@@ -34,8 +36,14 @@ impl Charge {
             slot,
             due: None,
             is_open: false,
+            background: None,
         };
         (charge, before)
+    }
+
+    pub fn count_as_background(&mut self, now: Time) {
+        self.background = Some(self.held);
+        self.engine.ledger.add_background(self.held, now);
     }
 
     pub fn await_first_token(&mut self, due: Time) {
@@ -74,6 +82,9 @@ impl Drop for Charge {
             self.engine.ledger.end_awaited(due);
         }
         self.engine.ledger.subtract(self.held);
+        if let Some(load) = self.background {
+            self.engine.ledger.subtract_background(load);
+        }
         if let Some(slot) = self.slot.take() {
             self.engine.slots.release(slot);
         }

@@ -19,6 +19,7 @@ pub(crate) use silence::GRACE;
 pub use silence::Silence;
 
 use crate::Time;
+use crate::background::{CHECK_INTERVAL, Shortage};
 use crate::blocks::BLOCK_TOKENS;
 use crate::engine::{Engine, EngineId};
 use crate::failings::Failing;
@@ -68,6 +69,7 @@ pub(crate) struct Outlook {
     /// These two are as in [`Request`](crate::request::Request).
     pub hides_start: bool,
     pub preparation: Duration,
+    pub may_give_way: bool,
     /// For each sequence.
     pub expected_output: u32,
 }
@@ -87,6 +89,7 @@ pub struct Attempt {
     /// When the engine last showed, during a silence, that it was running every request that it has.
     ran_at: Time,
     next_look: Time,
+    next_room_check: Time,
     /// Whether the present silence has been reported.
     is_overdue: bool,
     /// Whether any silence has been reported.
@@ -140,6 +143,7 @@ impl Booking {
             worked_at: sent,
             ran_at: sent,
             next_look: sent,
+            next_room_check: if outlook.may_give_way { sent + CHECK_INTERVAL } else { Time::MAX },
             is_overdue: false,
             was_overdue: false,
             was_overtaken: false,
@@ -158,6 +162,26 @@ impl Attempt {
 
     pub fn engine(&self) -> &Arc<Engine> {
         &self.charge.engine
+    }
+
+    /// When to call [`Self::check_room`]. For all but background work, that is never.
+    pub fn next_room_check(&self) -> Time {
+        self.next_room_check
+    }
+
+    /// Why the attempt must now give way, if it must.
+    pub fn check_room(&mut self, now: Time) -> Option<Shortage> {
+        if now < self.next_room_check {
+            return None;
+        }
+        self.next_room_check = now + CHECK_INTERVAL;
+        let Engine { ledger, weight_limit, .. } = &**self.engine();
+        weight_limit.shortage(ledger.total_load().weight(), now.saturating_sub(self.tag.sent), now)
+    }
+
+    /// The attempt can no longer be stopped.
+    pub fn stand_fast(&mut self) {
+        self.next_room_check = Time::MAX;
     }
 
     /// An event has come that the engine sends only once the prefill is over, with or without output.

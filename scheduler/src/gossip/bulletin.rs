@@ -44,6 +44,9 @@ pub(super) struct EngineReport {
     pub load: ReportedLoad,
     /// A running total.
     pub sent_prefill_tokens: u64,
+    /// These two are the parts of those that are background work.
+    pub background_weight: u32,
+    pub sent_background_tokens: u64,
     pub lateness_ms: u32,
     pub rotation: Rotation,
     /// With the running requests of each.

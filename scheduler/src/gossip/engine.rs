@@ -66,6 +66,8 @@ impl SharedEngine {
             key: candidate.key,
             load: load.into(),
             sent_prefill_tokens: ledger.sent_prefill_tokens(),
+            background_weight: ledger.own_background_weight().try_into().unwrap_or(u32::MAX),
+            sent_background_tokens: ledger.sent_background_tokens(),
             lateness_ms: lateness_ms - lateness_ms % LATENESS_STEP_MS,
             rotation: candidate.rotation,
             adapters: if candidate.adapter_slots.is_some() && load.sequences > 0 {
@@ -108,6 +110,10 @@ impl SharedEngine {
                     report.sent_prefill_tokens.saturating_sub(before.sent_prefill_tokens).min(MAX_PREFILL_TOKENS);
                 let done = (Load::from(before.load).prefill_tokens + sent).saturating_sub(pending);
                 self.engine.ledger.note_others_prefill(sent, done, now);
+                let background = report.sent_background_tokens.saturating_sub(before.sent_background_tokens);
+                if background > 0 {
+                    self.engine.ledger.note_background_prefill(background.min(MAX_PREFILL_TOKENS), now);
+                }
             }
             None => self.engine.ledger.note_others_prefill(pending.min(MAX_PREFILL_TOKENS), 0, now),
         }
@@ -141,10 +147,12 @@ impl SharedEngine {
 
     fn publish(&mut self) {
         let mut load = Load::default();
+        let mut background_weight = 0;
         let mut lateness_ms = 0;
         let mut adapters = Vec::<(AdapterId, u32)>::new();
         for Heard { report, .. } in self.heard.values() {
             load = load + report.load.into();
+            background_weight += u64::from(report.background_weight);
             lateness_ms = lateness_ms.max(report.lateness_ms);
             for &(adapter, users) in &report.adapters {
                 match adapters.iter_mut().find(|(known, _)| *known == adapter) {
@@ -154,6 +162,7 @@ impl SharedEngine {
             }
         }
         self.engine.ledger.set_others(load, lateness_ms.into());
+        self.engine.ledger.set_others_background(background_weight);
         self.hold_slots(adapters);
     }
 

@@ -18,6 +18,8 @@ pub(super) struct Lane {
     tickets: usize,
     /// Grants to higher tiers since this one's last.
     pub passed_over: u32,
+    /// As of its last ticket.
+    pub is_background: bool,
     /// By [`TargetSource`](crate::request::TargetSource).
     pub growth: [Growth; 2],
 }
@@ -25,7 +27,6 @@ pub(super) struct Lane {
 #[derive(Default)]
 struct TenantTickets {
     served_tokens: u64,
-    waiting_tokens: u64,
     /// With the tokens of each. Ids rise, so this is the order of arrival.
     tickets: BTreeMap<TicketId, u64>,
 }
@@ -55,10 +56,6 @@ impl Lane {
         self.waiting_tokens
     }
 
-    pub fn waiting_tokens_of(&self, tenant: TenantId) -> u64 {
-        self.tenants.get(&tenant).map_or(0, |tenant| tenant.waiting_tokens)
-    }
-
     pub fn push(&mut self, tenant: TenantId, id: TicketId, tokens: u64) {
         let level = self.waiting().map(|tenant| tenant.served_tokens).min().unwrap_or(0);
         self.tenants.retain(|_, tenant| !tenant.tickets.is_empty() || tenant.served_tokens > level);
@@ -67,7 +64,6 @@ impl Lane {
             .entry(tenant)
             .or_insert_with(|| TenantTickets { served_tokens: level, ..TenantTickets::default() });
         tenant.tickets.insert(id, tokens);
-        tenant.waiting_tokens += tokens;
         self.waiting_tokens += tokens;
         self.tickets += 1;
     }
@@ -76,7 +72,6 @@ impl Lane {
         if let Some(tenant) = self.tenants.get_mut(&tenant)
             && let Some(tokens) = tenant.tickets.remove(&id)
         {
-            tenant.waiting_tokens -= tokens;
             self.waiting_tokens -= tokens;
             self.tickets -= 1;
         }

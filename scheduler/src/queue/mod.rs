@@ -45,8 +45,7 @@ const RETRY: Duration = Duration::from_millis(10);
 /// Such a poll gives up after this many tickets that cannot go, and those in between after a few.
 const MAX_BLOCKED: usize = 128;
 const MAX_BLOCKED_BETWEEN: usize = 16;
-/// A ticket with no tier is refused at once if the wait ahead of it is this many times what it can afford.
-const HOPELESS: u32 = 2;
+const FIRST_ORDINARY_ID: u64 = 1 << 63;
 /// A lower tier goes first once higher ones have had this many grants in a row.
 const MAX_PASSED_OVER: u32 = 16;
 /// The time for news to reach another gateway's queue, and for its grant to be heard of here.
@@ -144,13 +143,12 @@ impl<T> Queue<T> {
 
     /// Takes a request that was told to wait. Its outcome, even an immediate one, comes from [`Self::poll`].
     pub fn handle_ticket(&mut self, mut request: Request, payload: T, now: Time) -> TicketId {
-        let id = TicketId(self.next_id);
+        // A request that has given way goes before those that have yet to run.
+        let id = TicketId(if request.stops == 0 { FIRST_ORDINARY_ID + self.next_id } else { self.next_id });
         self.next_id += 1;
         let tokens = self.pool.work_of(&request);
         let is_turn = self.pool.sessions.may_hold(&request);
         let waiting = if is_turn { held::make_patient(&mut request) } else { Waiting::Ordinary };
-        // Only a request that no tier has given a wait is refused on a guess.
-        let may_be_hopeless = request.tier.max_queue.is_none() && !request.waits_by_targets();
         let deadline = request.deadline(self.pool.expected_output(&request));
         let waits_by_targets = request.waits_by_targets();
 
@@ -159,9 +157,8 @@ impl<T> Queue<T> {
         }
         self.tenant_rates.note_ticket(request.tenant, tokens, now);
         let lane = self.lanes.entry(Reverse(request.tier.priority)).or_default();
-        // Whatever other tenants do, a ticket waits behind its own.
-        let least_wait = self.pace.time_for(lane.waiting_tokens_of(request.tenant), now).unwrap_or_default();
         lane.push(request.tenant, id, tokens);
+        lane.is_background = request.is_background();
         if waits_by_targets {
             lane.growth[request.class().source as usize].note_ticket(now);
         }
@@ -179,9 +176,6 @@ impl<T> Queue<T> {
             rank: None,
         };
         self.tickets.insert(id, ticket);
-        if may_be_hopeless && least_wait / HOPELESS > deadline.saturating_sub(now) {
-            self.refuse(id, now);
-        }
         // In the lowest tier, the tenant with the most tickets makes room, so that a flood cannot lock others out.
         if self.tickets.len() > self.max_tickets
             && let Some(last) = self.lowest_lane().and_then(Lane::last_of_longest)
@@ -476,7 +470,7 @@ impl<T> Queue<T> {
     fn publish(&mut self) {
         self.lanes.retain(|_, lane| !lane.is_empty());
         self.held.retain(|_, lane| !lane.is_empty());
-        let work = self.lanes.values().map(Lane::waiting_tokens).sum();
+        let work = self.lanes.values().filter(|lane| !lane.is_background).map(Lane::waiting_tokens).sum();
         let highest_priority = self.lanes.keys().next().map(|priority| priority.0);
         self.pool.waiters.set(highest_priority, work);
     }

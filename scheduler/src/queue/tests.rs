@@ -229,7 +229,7 @@ fn a_burst_that_drains_and_a_tier_with_max_queue_are_not_refused() {
 }
 
 #[test]
-fn a_hopeless_ticket_is_refused_at_once_and_told_when_the_queue_will_have_drained() {
+fn a_ticket_waits_its_whole_max_queue_and_is_told_when_the_queue_will_have_drained() {
     let mut full = Full::new(100);
     for _ in 0..50 {
         full.push("ahead", 0, 1, 60_000);
@@ -241,11 +241,13 @@ fn a_hopeless_ticket_is_refused_at_once_and_told_when_the_queue_will_have_draine
     let tier = Tier { max_queue: Some(ms(5_000)), ..Tier::default() };
     let impatient = Request { tier, tenant: TenantId(1), since: ms(20_000), ..request(0..10) };
     full.queue.handle_ticket(impatient, "impatient", ms(20_000));
-    let ("impatient", Err(Refusal::Overloaded { retry_after, .. })) = full.queue.poll(&full.fleet, ms(20_000))[0]
-    else {
+    let is_impatient = |(name, _): &Settled<&str>| *name == "impatient";
+    assert!(!full.queue.poll(&full.fleet, ms(24_999)).iter().any(is_impatient));
+    let outcome = full.queue.poll(&full.fleet, ms(25_000)).into_iter().find(is_impatient);
+    let Some((_, Err(Refusal::Overloaded { retry_after, .. }))) = outcome else {
         panic!("it was not refused");
     };
-    assert_eq!(retry_after.as_secs(), 30);
+    assert!((30..40).contains(&retry_after.as_secs()), "{retry_after:?}");
 }
 
 #[test]

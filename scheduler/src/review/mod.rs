@@ -10,6 +10,7 @@ mod fit;
 mod handover;
 mod learner;
 mod outliers;
+mod room;
 mod splits;
 mod strain;
 mod surge;
@@ -75,12 +76,13 @@ struct Published {
     failures: u32,
     speed: Speed,
     is_crowded: bool,
+    filled_by: Option<i32>,
 }
 
 impl Published {
     fn of(candidate: &Candidate) -> Self {
-        let &Candidate { rotation, failures, speed, is_crowded, .. } = candidate;
-        Self { rotation, failures, speed, is_crowded }
+        let &Candidate { rotation, failures, speed, is_crowded, filled_by, .. } = candidate;
+        Self { rotation, failures, speed, is_crowded, filled_by }
     }
 }
 
@@ -101,6 +103,9 @@ impl Review {
             begin_overload(pool, Class { priority, source: TargetSource::Tier }, now);
         }
         self.splits.handle_tick(pool, now);
+        for candidate in candidates.iter() {
+            room::limit_background(pool, candidate, now);
+        }
         pool.sessions.handle_tick(candidates, now);
         self.sizing.handle_tick(pool, candidates, now);
         candidates.iter().zip(before).any(|(candidate, before)| Published::of(candidate) != before)

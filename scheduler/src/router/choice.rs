@@ -32,6 +32,8 @@ pub enum Obstacle {
     Saturated,
     /// Requests of a higher tier are being refused.
     HigherTier,
+    /// Background work would leave too little room for higher tiers.
+    Leeway,
     /// The engine is on trial, and has had its test.
     Trial,
     /// There is no engine in rotation at all.
@@ -49,6 +51,7 @@ impl Obstacle {
             Self::Sessions => "sessions",
             Self::Saturated => "saturated",
             Self::HigherTier => "higher_tier",
+            Self::Leeway => "leeway",
             Self::Trial => "trial",
             Self::NoEngine => "no_replica",
         }

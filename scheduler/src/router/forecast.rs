@@ -14,7 +14,7 @@ use crate::scrape::Foreign;
 use crate::speed::Speed;
 
 /// Keeps the TPOT of an engine that is swamped by prefill finite.
-const MAX_PREFILL_SHARE: f64 = 0.9;
+pub(crate) const MAX_PREFILL_SHARE: f64 = 0.9;
 /// A prefix that this many engines hold is probably on the rest too.
 const POPULAR: u32 = 3;
 /// Keeps the ledger's sums from overflowing, whatever `n` a client asks for.
@@ -54,6 +54,11 @@ pub struct Forecast {
     /// The engine has a queue of its own that is long enough.
     #[serde(skip)]
     pub(super) has_queue: bool,
+    #[serde(skip)]
+    pub(super) has_background: bool,
+    /// Sessions of a higher tier have the engine's cache nearly full.
+    #[serde(skip)]
+    pub(super) would_evict_sessions: bool,
 }
 
 /// The request that is being placed, and all else of a forecast that is the same on every engine.
@@ -169,7 +174,13 @@ impl<'a> Question<'a> {
         let backlog = own_pending + overdue + foreign_pending;
 
         let prefill = added.prefill_tokens as f64 * speed.prefill_per_token;
-        let prefill_share = (engine.ledger.prefill_rate(now) * speed.prefill_per_token).min(MAX_PREFILL_SHARE);
+        let background_weight = engine.ledger.background_weight();
+        let prefill_rate = if background_weight == 0 || self.request.is_background() {
+            engine.ledger.prefill_rate(now)
+        } else {
+            engine.ledger.foreground_prefill_rate(now)
+        };
+        let prefill_share = (prefill_rate * speed.prefill_per_token).min(MAX_PREFILL_SHARE);
         let shared = observed.map_or(0.0, |observed| observed.sharing) * (load.cached_tokens + cached_tokens) as f64;
         let kv_tokens = load.kv_tokens as f64 + foreign.kv_tokens as f64 + added.kv_tokens as f64 - shared;
         let step = speed.step(weight + added.weight());
@@ -195,6 +206,8 @@ impl<'a> Question<'a> {
             adapter: adapter.map(|id| engine.slots.residency(id, candidate.adapter_slots)),
             must_load_adapter: adapter.is_some_and(|id| !candidate.adapters.contains(&id)),
             has_queue: max_attempts.is_some_and(|most| engine.ledger.open_attempts() >= most),
+            has_background: background_weight > 0,
+            would_evict_sessions: candidate.filled_by > Some(self.request.tier.priority),
         }
     }
 }

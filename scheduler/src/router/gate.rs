@@ -9,7 +9,7 @@ use super::survey::Survey;
 use crate::adapters::Residency;
 use crate::attempt::GRACE;
 use crate::engine::Rotation;
-use crate::request::Tier;
+use crate::request::{Targets, Tier};
 
 /// An engine cannot meet a TPOT target that leaves less than this over its empty step.
 const REACH_MARGIN: f64 = 1.15;
@@ -33,6 +33,15 @@ const LONG_WAIT: f64 = 2.0;
 /// away from their caches adds prefill, which fills the pool, which sends more away.
 /// Simulated capacity on *Shared*: 53.4 requests/s, and 49.6 without this.
 const MAX_DETOUR: f64 = 0.27;
+/// While a higher tier has traffic, background work is admitted up to this share of its TPOT target.
+const BACKGROUND_LIMIT: f64 = 0.7;
+/// Background work starts only behind less prefill than this share of a higher tier's TTFT target.
+const BACKGROUND_BACKLOG: f64 = 0.1;
+/// A background stream that cannot be stopped starts only in a KV cache that it leaves less full than this.
+/// Simulated: chat that arrives at such streams loses no point of its share in time, and 14 to 27 without this.
+const UNSTOPPABLE_KV_USAGE: f64 = 0.72;
+/// The share of the headroom that higher tiers may use while background work gives way.
+const RECLAIMED_HEADROOM: f64 = 0.8;
 /// In empty steps. If a client's timeout asks for less than this, it is not load that makes its answers late.
 const LEAST_IMPLIED_TPOT: f64 = 2.2;
 /// An engine is saturated once reading its weights takes under this share of a token's time, since only that part
@@ -69,9 +78,22 @@ pub(super) struct Gate {
     /// back whenever the pool has just refused an ordinary request.
     takes_long_prefill: bool,
     yields_to_higher_tier: bool,
+    /// Only for background work.
+    leeway: Option<Leeway>,
+    /// What the request may use beyond `max_kv_usage` on an engine whose background work will then give way.
+    reclaimed_kv_usage: f64,
 }
 
-pub(super) fn reaches_tpot(empty_step: f64, target: f64) -> bool {
+/// What background work must leave for higher tiers, even while they send nothing.
+struct Leeway {
+    max_backlog: f64,
+    max_step: f64,
+    max_kv_usage: f64,
+    /// Less than half of the pool is in a long prefill.
+    may_stall: bool,
+}
+
+pub(crate) fn reaches_tpot(empty_step: f64, target: f64) -> bool {
     empty_step * REACH_MARGIN <= target
 }
 
@@ -93,6 +115,25 @@ fn find_detours(choices: &mut [Choice]) {
     }
 }
 
+impl Leeway {
+    fn new(Targets { ttft, tpot }: Targets, can_stop: bool, survey: &Survey) -> Self {
+        let tpot = tpot.map(|target| target.as_secs_f64()).filter(|target| reaches_tpot(survey.usual_step, *target));
+        Self {
+            max_backlog: ttft.map_or(f64::INFINITY, |target| BACKGROUND_BACKLOG * target.as_secs_f64()),
+            max_step: tpot.map_or(f64::INFINITY, |target| OVERLOAD_LIMIT * target),
+            max_kv_usage: if can_stop { 1.0 } else { UNSTOPPABLE_KV_USAGE },
+            may_stall: ttft.is_none() || survey.stalled_share < 0.5,
+        }
+    }
+
+    fn allows(&self, forecast: &Forecast) -> bool {
+        forecast.backlog <= self.max_backlog
+            && forecast.step <= self.max_step
+            && forecast.kv_usage.is_none_or(|usage| usage <= self.max_kv_usage)
+            && (self.may_stall || !forecast.is_long())
+    }
+}
+
 impl Gate {
     pub fn new(question: &Question, survey: &Survey, strictness: Strictness) -> Self {
         let Question { pool, request, now, .. } = *question;
@@ -100,7 +141,7 @@ impl Gate {
         let is_overload = strictness == Strictness::Overload;
         let is_implied = request.patience.is_some();
         // One client's timeout must hold nobody else back.
-        let binding = if is_implied { Tier::default() } else { request.tier };
+        let binding = if is_implied || request.is_background() { Tier::default() } else { request.tier };
         let strictest_ttft = pool.strictest_ttft(binding.ttft, now).or(request.tier.ttft);
         let strictest_tpot = pool.strictest_tpot(binding.tpot, now).map(|target| target.as_secs_f64());
 
@@ -108,6 +149,7 @@ impl Gate {
         let tpot = request.tier.tpot.map(|target| target.as_secs_f64().max(least_tpot));
         let is_protected = |target| tpot.is_none_or(|own| own > target) && reaches_tpot(survey.usual_step, target);
         let tpot_limit = match strictest_tpot {
+            Some(target) if request.is_background() && is_protected(target) => Some(target * BACKGROUND_LIMIT),
             Some(target) if is_protected(target) => Some(target * OVERLOAD_LIMIT),
             _ if is_overload => tpot.map(|target| target * OVERLOAD_LIMIT),
             _ => tpot.map(|target| target * CALM_LIMIT),
@@ -123,14 +165,20 @@ impl Gate {
             ttft_margin: if is_overload { overload.ttft_margin() } else { 1.0 },
             takes_long_prefill: !(is_overload && overload.has_just_refused(pool.attempts())),
             yields_to_higher_tier: !request.is_retry && pool.refuses_above(request.tier.priority, now),
+            leeway: request.tier.yields_to.map(|targets| Leeway::new(targets, request.can_always_stop, survey)),
+            reclaimed_kv_usage: if request.is_background() { 0.0 } else { RECLAIMED_HEADROOM * pool.headroom() },
         }
     }
 
     pub fn obstacle(&self, forecast: &Forecast) -> Option<Obstacle> {
+        if self.leeway.is_some() && forecast.would_evict_sessions {
+            return Some(Obstacle::Sessions);
+        }
         if forecast.sequences() == 0.0 {
             return None;
         }
-        if forecast.kv_usage.is_some_and(|usage| usage > self.max_kv_usage) {
+        let reclaimed = if forecast.has_background { self.reclaimed_kv_usage } else { 0.0 };
+        if forecast.kv_usage.is_some_and(|usage| usage > (self.max_kv_usage + reclaimed).min(1.0)) {
             return Some(Obstacle::KvRoom);
         }
         if forecast.adapter == Some(Residency::Full) {
@@ -142,6 +190,9 @@ impl Gate {
         if self.strictness == Strictness::LastChance {
             let is_stuck = forecast.overdue > GRACE.as_secs_f64();
             return is_stuck.then_some(Obstacle::Ttft);
+        }
+        if self.leeway.as_ref().is_some_and(|leeway| !leeway.allows(forecast)) {
+            return Some(Obstacle::Leeway);
         }
         if self.ttft.is_none() && is_saturated(forecast) {
             return Some(Obstacle::Saturated);

@@ -24,9 +24,10 @@ use choice::Choice;
 pub use choice::{Considered, Obstacle};
 use eligible::{Eligibility, untested_for};
 pub use forecast::Forecast;
+pub(crate) use forecast::MAX_PREFILL_SHARE;
 use forecast::Question;
 use gate::Gate;
-pub(crate) use gate::Strictness;
+pub(crate) use gate::{Strictness, reaches_tpot};
 pub use grant::Grant;
 pub use grounds::{Grounds, Reason};
 use home::Home;
@@ -100,7 +101,7 @@ pub fn is_out_of_reach(candidates: &[Candidate], tier: &Tier) -> bool {
     let reaches = |candidate: &Candidate| {
         let speed = candidate.speed;
         let ttft = speed.step_base + speed.prefill_per_token * TTFT_PROMPT_TOKENS as f64;
-        let reaches_tpot = tier.tpot.is_none_or(|target| gate::reaches_tpot(speed.step_base, target.as_secs_f64()));
+        let reaches_tpot = tier.tpot.is_none_or(|target| reaches_tpot(speed.step_base, target.as_secs_f64()));
         let reaches_ttft = tier.ttft.is_none_or(|target| ttft <= target.as_secs_f64());
         reaches_tpot && reaches_ttft
     };

@@ -1,5 +1,7 @@
 //! What a pool's answers have lately been like.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use crate::estimate::Estimate;
 use crate::mix;
 use crate::request::Request;
@@ -8,6 +10,7 @@ use crate::request::Request;
 const USUAL_OUTPUT_TOKENS: f64 = 300.0;
 const OUTPUT_CLASSES: usize = 512;
 const OUTPUT_GAIN: f64 = 1.0 / 32.0;
+const ANSWERS_TO_KNOW: u64 = 64;
 
 /// Requests of one tenant and adapter, with about the same limit, give answers of about one length.
 #[derive(Clone, Copy)]
@@ -29,12 +32,16 @@ struct UsualAnswer {
     tokens: Estimate,
     /// Above 1 where the engine sends tokens in groups.
     tokens_per_event: Estimate,
+    answers: AtomicU64,
 }
 
 impl Default for Answers {
     fn default() -> Self {
-        let usual =
-            |_| UsualAnswer { tokens: Estimate::new(USUAL_OUTPUT_TOKENS), tokens_per_event: Estimate::new(1.0) };
+        let usual = |_| UsualAnswer {
+            tokens: Estimate::new(USUAL_OUTPUT_TOKENS),
+            tokens_per_event: Estimate::new(1.0),
+            answers: 0.into(),
+        };
         Self((0..OUTPUT_CLASSES).map(usual).collect())
     }
 }
@@ -42,6 +49,11 @@ impl Default for Answers {
 impl Answers {
     pub fn usual_tokens(&self, class: OutputClass) -> u32 {
         self.0[class.0].tokens.get().ceil() as u32
+    }
+
+    /// Whether [`Self::usual_tokens`] rests on the class's own answers, and hardly on the first guess.
+    pub fn is_known(&self, class: OutputClass) -> bool {
+        self.0[class.0].answers.load(Relaxed) >= ANSWERS_TO_KNOW
     }
 
     pub fn tokens_per_event(&self, class: OutputClass) -> f64 {
@@ -52,6 +64,9 @@ impl Answers {
     pub fn note(&self, class: OutputClass, tokens: u64, events: Option<u64>) {
         let usual = &self.0[class.0];
         usual.tokens.approach(tokens as f64, OUTPUT_GAIN);
+        if !self.is_known(class) {
+            usual.answers.fetch_add(1, Relaxed);
+        }
         if let Some(events) = events {
             let tokens_per_event = (tokens as f64 / events as f64).max(1.0);
             usual.tokens_per_event.approach(tokens_per_event, OUTPUT_GAIN);

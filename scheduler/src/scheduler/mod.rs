@@ -39,6 +39,8 @@ const OUTPUT_WEIGHT: u64 = 2;
 const FIRST_TOKEN_SHARE: f64 = 0.125;
 /// The share of a client's patience that an answer of the usual length may take.
 const ANSWER_SHARE: f64 = 0.6;
+/// What background work is given room for until its answers are known.
+const LONG_ANSWER_TOKENS: u32 = 2_400;
 /// One request in so many is not fitted to its client's timeouts.
 const PROBE_INTERVAL: u64 = 32;
 
@@ -110,7 +112,7 @@ impl Scheduler {
 
     /// Gives a request that has no targets those that its client's timeouts call for.
     pub fn fit_to_client(&self, request: &mut Request, client: ClientId, now: Time) {
-        let without_targets = Tier { priority: request.tier.priority, ..Tier::default() };
+        let without_targets = Tier { ttft: None, tpot: None, max_queue: None, ..request.tier };
         // A request that is refused cannot show that its client would now wait longer, so a few are left to try.
         let is_probe = mix(client.0, now.as_nanos() as u64).is_multiple_of(PROBE_INTERVAL);
         if is_probe || request.tier != without_targets {
@@ -129,8 +131,12 @@ impl Scheduler {
 
     /// For each sequence. Reserving the whole limit would leave the KV cache mostly empty.
     pub(crate) fn expected_output(&self, request: &Request) -> u32 {
-        let usual = self.answers.usual_tokens(OutputClass::of(request));
-        request.demand.output_limit.map_or(usual, |limit| limit.min(usual))
+        let class = OutputClass::of(request);
+        let usual = self.answers.usual_tokens(class);
+        // Background work fills what room there is, so a guess that is too low would be paid for by others.
+        let is_risky = request.is_background() && !self.answers.is_known(class);
+        let expected = if is_risky { usual.max(LONG_ANSWER_TOKENS) } else { usual };
+        request.demand.output_limit.map_or(expected, |limit| limit.min(expected))
     }
 
     /// A request's size in prompt tokens, by which tenants share a queue and load is compared.
@@ -141,7 +147,7 @@ impl Scheduler {
     }
 
     pub(crate) fn note_offer(&self, request: &Request) {
-        if !request.is_retry {
+        if is_demand(request) {
             self.traffic.note_offered(self.work_of(request));
         }
         if request.waits_by_targets() && request.patience.is_none() {
@@ -155,7 +161,7 @@ impl Scheduler {
     }
 
     pub(crate) fn note_grant(&self, request: &Request) {
-        if !request.is_retry {
+        if is_demand(request) {
             self.traffic.note_granted(self.work_of(request));
         }
     }
@@ -264,4 +270,9 @@ impl Scheduler {
     pub(crate) fn strictest_tpot(&self, own: Option<Duration>, now: Time) -> Option<Duration> {
         stricter(self.strictest_tpot.including(own, now), self.others.pressure().strictest_tpot)
     }
+}
+
+/// Whether the request adds to what the pool must be sized for.
+fn is_demand(request: &Request) -> bool {
+    !request.is_retry && !request.is_background()
 }

@@ -9,6 +9,8 @@ use super::turn::Outcome;
 
 /// The most seconds of cold prefill that an engine is held to account for.
 const MAX_DEBT: f64 = 20.0;
+/// What runs when a cache is this full still has its answer to write.
+const FILLED_SHARE: f64 = 0.7;
 const LOAD_GAIN: f64 = 1.0 / 8.0;
 /// Room that the turn which is next has not taken in this time is anyone's. Its gateway may have died.
 const COURTESY: Duration = Duration::from_secs(2);
@@ -59,6 +61,12 @@ impl Cache {
 
     pub(super) fn shielded_priority(&self) -> Option<i32> {
         if self.is_crowded() { self.working_set.highest_priority } else { None }
+    }
+
+    /// The sessions' highest priority, if the oldest of them is near to being evicted.
+    pub(super) fn filled_by(&self) -> Option<i32> {
+        let is_near = self.working_set.depth as f64 > FILLED_SHARE * self.reach.tokens() as f64;
+        if is_near { self.working_set.highest_priority } else { None }
     }
 
     /// Whether a cold turn may prefill this much here now.

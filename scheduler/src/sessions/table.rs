@@ -172,6 +172,7 @@ impl Table {
         let mut caches = BTreeMap::new();
         for candidate in candidates.iter_mut() {
             candidate.is_crowded = false;
+            candidate.filled_by = None;
             let Some(capacity) = candidate.capacity.filter(|_| candidate.role == Role::Decode) else { continue };
             let mut cache = self.caches.remove(&candidate.key).unwrap_or_default();
             cache.reach.gpu_tokens = capacity.kv_tokens;
@@ -179,6 +180,7 @@ impl Table {
             let sessions = by_home.remove(&Some(candidate.key)).unwrap_or_default();
             cache.working_set = stack(sessions, &candidate.prefixes, &cache.reach, unit_tokens, self.last_number);
             candidate.is_crowded = cache.is_crowded();
+            candidate.filled_by = cache.filled_by();
             caches.insert(candidate.key, cache);
         }
         self.caches = caches;

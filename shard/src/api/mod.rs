@@ -14,6 +14,7 @@ mod responses;
 pub mod route;
 mod running;
 mod scan;
+pub mod service_tier;
 mod shape;
 pub mod stream;
 pub mod tally;

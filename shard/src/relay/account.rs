@@ -96,6 +96,13 @@ impl Account {
         Ok(())
     }
 
+    /// The request has asked for a lower tier than its key's.
+    pub fn lower_to_flex(&mut self) {
+        if let Some(caller) = &mut self.caller {
+            caller.lower_to_flex();
+        }
+    }
+
     pub fn dialect(&self) -> Dialect {
         self.route.map(|route| route.dialect).unwrap_or_default()
     }
@@ -169,7 +176,7 @@ impl Account {
         let Some(holdings) = self.holdings.take() else { return time };
         let (Some(model), Some(caller)) = (&self.story.model, &self.caller) else { return time };
         let usage = self.story.bill().usage;
-        let price = model.price(&caller.tenant, usage, time).unwrap_or_default();
+        let price = model.price(caller, usage, time).unwrap_or_default();
         for allowance in caller.allowances() {
             allowance.meter.add(usage, price);
         }
@@ -187,7 +194,8 @@ impl Account {
             *stats.errors.entry(code).or_default() += 1;
         }
 
-        let Some(Caller { tenant, .. }) = &self.caller else { return };
+        let Some(caller) = &self.caller else { return };
+        let tenant = &caller.tenant;
         tenant.state.requests[outcome as usize].fetch_add(1, Relaxed);
         let limit = story.refused_by().and_then(|check| LIMITS.iter().position(|name| *name == check));
         if let Some(limit) = limit {
@@ -206,8 +214,8 @@ impl Account {
         pool.limited += u64::from(limit.is_some());
         if is_shed {
             *pool.unserved.entry((Code::GatewayBusy.name(), Holdup::Gateway)).or_default() += 1;
-            let tier = pool.tiers.entry(tenant.tier_name.clone()).or_default();
-            tier.tier = tenant.tier;
+            let tier = pool.tiers.entry(caller.tier_name()).or_default();
+            tier.tier = caller.tier_rules();
             tier.requests += 1;
             tier.unserved += 1;
         }
@@ -250,7 +258,7 @@ impl Account {
             time,
             tenant: caller.map(|caller| Arc::clone(&caller.tenant.name)),
             key_id: caller.and_then(|caller| caller.key_id.clone()),
-            tier: caller.and_then(|caller| caller.tenant.tier_name.clone()),
+            tier: caller.and_then(Caller::tier_name),
             sender: std::mem::take(&mut self.sender),
             route: self.route.map(|route| route.path),
             pool: model.map(|model| Arc::clone(&model.pool.name)),

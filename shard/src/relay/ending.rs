@@ -189,7 +189,7 @@ impl Relay<'_> {
     }
 
     /// Notes for the bill what an attempt has shown, and the `unseen_tokens` that each sequence has probably had too.
-    fn note_work(&mut self, answer: &Answer, unseen_tokens: u32, cached_share: Option<f64>) {
+    pub(super) fn note_work(&mut self, answer: &Answer, unseen_tokens: u32, cached_share: Option<f64>) {
         let story = &mut self.account.story;
         let work = story.work.get_or_insert_default();
         let mut tokens = story.sequences.saturating_mul(unseen_tokens.into());

@@ -48,6 +48,8 @@ impl LatencyTracker {
             spent.add(Holdup::Failure, seconds);
         } else if is_last && self.is_replica_slow(account) {
             spent.add(Holdup::SlowReplica, seconds);
+        } else if matches!(attempt.end, AttemptEnd::GaveWay(_)) {
+            spent.add(Holdup::Others, seconds);
         } else if self.waits_for_whole_answer() && attempt.end == AttemptEnd::Left {
             // An unstreamed answer spends its time in steps, which others lengthen.
             spent.add(Holdup::Others, seconds);

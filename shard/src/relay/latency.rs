@@ -85,7 +85,11 @@ impl LatencyTracker {
         if !account.uses_engine() {
             return;
         }
-        with_tier(account, |tier| tier.requests += 1);
+        let usage = story.bill().usage;
+        with_tier(account, |tier| {
+            tier.requests += 1;
+            tier.tokens += usage.input_tokens + usage.output_tokens;
+        });
         if let Some(code) = story.error()
             && code.is_unserved(story.status())
         {
@@ -107,7 +111,7 @@ impl LatencyTracker {
             _ => {}
         }
 
-        let tokens = story.per_sequence(story.bill().usage.output_tokens);
+        let tokens = story.per_sequence(usage.output_tokens);
         match story.committed {
             Some(first_output) => {
                 // Whoever leaves was waiting for one more token.
@@ -225,7 +229,7 @@ impl LatencyTracker {
 }
 
 fn target_of(account: &Account, latency: Latency) -> Option<Duration> {
-    let target = latency.target(account.caller.as_ref()?.tenant.tier)?;
+    let target = latency.target(account.caller.as_ref()?.tier_rules())?;
     let scale = match latency {
         Latency::Ttft => ttft_scale(account.story.prompt_tokens),
         Latency::Tpot => 1.0,
@@ -235,15 +239,15 @@ fn target_of(account: &Account, latency: Latency) -> Option<Duration> {
 
 /// Only the TTFT of a request with no tier has a second, stricter target.
 fn median_target_of(account: &Account, latency: Latency) -> Option<Duration> {
-    let has_median = latency == Latency::Ttft && account.caller.as_ref()?.tenant.tier.is_none();
+    let has_median = latency == Latency::Ttft && account.caller.as_ref()?.tier.is_none();
     has_median.then(|| REFERENCE_MEDIAN_TTFT.mul_f64(ttft_scale(account.story.prompt_tokens)))
 }
 
 fn with_tier(account: &Account, change: impl FnOnce(&mut TierStats)) {
     let (Some(model), Some(caller)) = (&account.story.model, &account.caller) else { return };
     let mut stats = account.stats.borrow_mut();
-    let tier = stats.pool(&model.pool.name).tiers.entry(caller.tenant.tier_name.clone()).or_default();
-    tier.tier = caller.tenant.tier;
+    let tier = stats.pool(&model.pool.name).tiers.entry(caller.tier_name()).or_default();
+    tier.tier = caller.tier_rules();
     change(tier);
 }
 

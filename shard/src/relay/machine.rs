@@ -119,7 +119,9 @@ impl<'a> Relay<'a> {
 
     pub fn deadline(&self) -> Time {
         let next_look = match &self.current {
-            Some(current) => current.attempt.next_look(self.limits.silence_timeout),
+            Some(current) => {
+                current.attempt.next_look(self.limits.silence_timeout).min(current.attempt.next_room_check())
+            }
             None => match self.latency.output_due(self.account) {
                 Some(due) => due.max(self.reviewed_at) + REVIEW_INTERVAL,
                 None => Time::MAX,

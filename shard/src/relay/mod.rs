@@ -8,6 +8,7 @@ mod action;
 mod answer;
 mod bill;
 mod ending;
+mod giving_way;
 mod holdup;
 mod isolation;
 mod latency;

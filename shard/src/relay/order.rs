@@ -15,6 +15,7 @@ use crate::api::error::ApiError;
 use crate::api::event::Usage;
 use crate::api::opening;
 use crate::api::route::Form;
+use crate::api::service_tier;
 use crate::buffers::Share;
 use crate::prompt::Fallback;
 use crate::reporting::record::Lack;
@@ -22,6 +23,7 @@ use crate::table::Table;
 use crate::table::alias::Spares;
 use crate::table::pool::{Model, Pool};
 use crate::table::tenant::{Caller, Tenant};
+use crate::table::tier::NamedTier;
 
 /// vLLM's longest default timeout for fetching media, which it does before its engine has the request.
 const MEDIA_FETCH: Duration = Duration::from_secs(30);
@@ -29,6 +31,7 @@ const MEDIA_FETCH: Duration = Duration::from_secs(30);
 pub struct Order {
     pub call: Call,
     pub tenant: Arc<Tenant>,
+    pub tier: Option<Arc<NamedTier>>,
     /// The client's header lines for the replica.
     pub headers: Vec<u8>,
     /// As in [`Request::session`].
@@ -75,6 +78,7 @@ impl Order {
         let mut order = Box::new(Self {
             call,
             tenant,
+            tier: caller.tier.clone(),
             headers: Vec::new(),
             session: None,
             model,
@@ -151,10 +155,19 @@ impl Order {
         }
     }
 
+    pub fn is_flex(&self) -> bool {
+        self.tier.as_ref().is_some_and(|tier| tier.is_flex())
+    }
+
+    /// Whether we must name the tier in the answer.
+    pub(super) fn marks_tier(&self) -> bool {
+        self.is_flex() && service_tier::needs_mark(&self.call)
+    }
+
     /// What admission is asked.
     pub(super) fn request(&self, demand: Arc<Demand>, since: Time) -> Request {
         Request {
-            tier: self.tenant.tier.unwrap_or_default(),
+            tier: self.tier.as_ref().map(|tier| tier.rules).unwrap_or_default(),
             tenant: self.tenant.id,
             session: self.session,
             adapter: self.adapter().map(Source::id),
@@ -178,7 +191,7 @@ fn suits(model: &Model, call: &Call, caller: &Caller) -> bool {
         (Some(kind), _) => (kind == "generate") == call.route.generates(),
     };
     let is_budgeted = caller.allowances().any(|allowance| allowance.budget.is_some());
-    let lacks_price = is_budgeted && model.price(&caller.tenant, Usage::default(), SystemTime::now()).is_none();
+    let lacks_price = is_budgeted && model.price(caller, Usage::default(), SystemTime::now()).is_none();
     let lacks_isolation = form == Form::Messages && replicas.ignores_messages_salt && !caller.tenant.shares_cache;
     is_of_kind && !lacks_price && !lacks_isolation
 }

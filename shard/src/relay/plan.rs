@@ -43,6 +43,9 @@ impl Plan {
     pub fn new(mut order: Box<Order>, client: ClientId, since: Time) -> Box<Self> {
         let mut request = order.request(Arc::clone(&order.demand), since);
         request.awaits_engine = request.tier.max_queue.is_some() && !order.can_move(Lack::Down, since);
+        if request.is_background() {
+            request.can_always_stop = !request.is_streamed || Resume::if_sound(&order).is_some();
+        }
         order.wake_passed_over(&request);
         let pool = &order.model.pool;
         pool.dispatch.scheduler.fit_to_client(&mut request, client, since);
@@ -141,15 +144,22 @@ impl Plan {
 
     /// Whether to go on elsewhere with a stream that broke after `sent_tokens`.
     pub fn resume(&mut self, sent_tokens: u64, broken: EngineId, patience: Duration, now: Time) -> bool {
-        let Some(resume) = &mut self.resume else { return false };
-        let Some(demand) = resume.go_on(&self.order, sent_tokens as u32) else { return false };
-        if !spend_retry(&self.order.model.pool, self.request.tenant, now) {
+        let can_go_on = self.resume.as_ref().is_some_and(Resume::can_go_on);
+        if !can_go_on || !spend_retry(&self.order.model.pool, self.request.tenant, now) {
             return false;
         }
-        self.request = self.order.request(Arc::new(demand), now);
+        self.ask_for_rest(sent_tokens, now);
         self.order.failures = Failures::default();
         self.request.retry(broken, patience, now);
         true
+    }
+
+    /// Makes the request one for what follows the `sent_tokens` of a stream that can go on.
+    pub fn ask_for_rest(&mut self, sent_tokens: u64, now: Time) {
+        let Some(resume) = &mut self.resume else { return };
+        let Some(demand) = resume.go_on(&self.order, sent_tokens as u32) else { return };
+        let Request { stops, can_always_stop, .. } = self.request;
+        self.request = Request { stops, can_always_stop, ..self.order.request(Arc::new(demand), now) };
     }
 
     /// With nowhere else to go, a replica's own error says more than our refusal would.

@@ -14,6 +14,7 @@ use crate::api::dialect::Dialect;
 use crate::api::error::{ApiError, Code};
 use crate::api::event::Usage;
 use crate::api::route::Form;
+use crate::api::service_tier;
 use crate::api::stream::StreamProgress;
 use crate::api::tally::BYTES_PER_TOKEN;
 use crate::buffers::Overflow;
@@ -120,7 +121,14 @@ impl Relay<'_> {
         {
             body = [&body[..place.start], tokens.to_string().as_bytes(), &body[place.end..]].concat().into();
         }
+        if self.marks_tier() {
+            body = service_tier::mark(&body).into();
+        }
         self.end(Last::Answer(head, body));
+    }
+
+    fn marks_tier(&self) -> bool {
+        self.plan.as_ref().is_some_and(|plan| plan.order.marks_tier())
     }
 
     /// The prefill replica's count. Messages has no field of that name, except by chance in a tool's input.
@@ -142,7 +150,10 @@ impl Relay<'_> {
     }
 
     /// The present attempt has its first output, so the client gets what was held back.
-    fn commit(&mut self, held: Held, now: Time) {
+    fn commit(&mut self, mut held: Held, now: Time) {
+        if self.marks_tier() {
+            held.events = service_tier::mark(&held.events);
+        }
         self.outbox.extend(held.events);
         self.begins_at = Time::MAX;
         self.finish_split();
@@ -156,7 +167,8 @@ impl Relay<'_> {
         }
         let is_resumed = story.committed.is_some();
         if is_resumed {
-            stats.borrow_mut().pool(&self.pool.name).resumes += 1;
+            let has_broken = story.attempt_log.iter().nth_back(1).is_some_and(|last| last.end.is_failure());
+            stats.borrow_mut().pool(&self.pool.name).resumes += u64::from(has_broken);
             return;
         }
         story.committed = Some(now);
@@ -170,6 +182,9 @@ impl Relay<'_> {
             if plan.resume.is_none() {
                 self.plan = None;
             }
+        }
+        if let (None, Some(current)) = (&self.plan, &mut self.current) {
+            current.attempt.stand_fast();
         }
     }
 

@@ -183,6 +183,11 @@ impl Resume {
         self.text.is_some() && self.resumes < MAX_RESUMES
     }
 
+    /// Whether the stream may be stopped on purpose. That must leave it a resume for a replica that fails.
+    pub fn can_pause(&self) -> bool {
+        self.text.is_some() && !self.is_finished && self.resumes + 1 < MAX_RESUMES
+    }
+
     /// Asks for what follows the `sent_tokens` that the client has, and gives the demand of that.
     pub fn go_on(&mut self, order: &Order, sent_tokens: u32) -> Option<Demand> {
         if !self.can_go_on() {

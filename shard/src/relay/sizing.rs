@@ -14,6 +14,7 @@ use crate::api::call::{Call, Change};
 use crate::api::error::{ApiError, Code};
 use crate::api::event::Usage;
 use crate::api::route::Form;
+use crate::api::service_tier;
 use crate::limits::allowance::Limit;
 use crate::prompt::{self, Fallback, Measured, TooLong};
 use crate::reporting::record::Lack;
@@ -85,9 +86,10 @@ impl Order {
             self.prefills = call.choices;
             demand = without_cache(demand)?;
         }
-        if let Some(change) = stream_interval(call, tenant)? {
+        if let Some(change) = stream_interval(call, self.tier.as_ref().and_then(|tier| tier.tokens_per_event))? {
             changes.push(change);
         }
+        changes.extend(service_tier::correction(call, self.is_flex()));
         self.demand = Arc::new(demand);
         self.fallback = fallback;
         self.changes = changes;
@@ -211,13 +213,13 @@ fn without_cache(demand: Demand) -> Result<Demand, ApiError> {
 }
 
 /// How many tokens the engine is to send in one event, where that is not what the client asked for.
-fn stream_interval(call: &Call, tenant: &Tenant) -> Result<Option<Change>, ApiError> {
+fn stream_interval(call: &Call, of_tier: Option<u32>) -> Result<Option<Change>, ApiError> {
     if !call.is_streamed || !matches!(call.route.form, Some(Form::Chat | Form::Completion)) {
         return Ok(None);
     }
     let asked = call.fields().integer("stream_interval")?;
     let capped = asked.map(|tokens| tokens.min(MAX_ASKED_INTERVAL));
-    let allowed = capped.max(tenant.tokens_per_event.map(i64::from));
+    let allowed = capped.max(of_tier.map(i64::from));
     if allowed == asked {
         return Ok(None);
     }

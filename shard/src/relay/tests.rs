@@ -35,6 +35,7 @@ use crate::table::Table;
 use crate::table::alias::{Alias, AliasSide};
 use crate::table::pool::{Adapter, Dispatch, Endpoint, Model, Peer, Pool, Replicas};
 use crate::table::tenant::{Caller, Tenant};
+use crate::table::tier::NamedTier;
 use crate::table::waiting::WaitingRoom;
 use crate::vllm::TRANSFER_FIELD;
 use crate::wire::http::response;
@@ -97,13 +98,12 @@ fn tenant() -> Arc<Tenant> {
     Arc::new(Tenant {
         name: "tenant".into(),
         id: Default::default(),
-        tier: Some(Tier::default()),
-        tokens_per_event: None,
+        tier: Some(Arc::new(NamedTier::new("tier", Tier::default(), None))),
+        flex: Arc::new(NamedTier::new("flex", Tier::default(), None)),
         pools: None,
         salt: String::new(),
         shares_cache: true,
         is_anonymous: false,
-        tier_name: None,
         tariff: None,
         allowance: Allowance {
             is_of_key: false,

@@ -12,6 +12,9 @@ use crate::wire::sse;
 impl Relay<'_> {
     pub(super) fn handle_timeout(&mut self, now: Time) {
         self.keep_client_waiting(now);
+        if self.give_way_if_needed(now) {
+            return;
+        }
         let timeout = self.limits.silence_timeout;
         let current = match &mut self.current {
             Some(current) if now >= current.attempt.next_look(timeout) => current,

@@ -10,6 +10,7 @@ pub const REFERENCE: Tier = Tier {
     ttft: Some(Duration::from_millis(400)),
     tpot: Some(Duration::from_millis(50)),
     max_queue: None,
+    yields_to: None,
 };
 pub const REFERENCE_MEDIAN_TTFT: Duration = Duration::from_millis(180);
 

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use scheduler::background::Shortage;
 use scheduler::engine::Engine;
 use scheduler::router::Grounds;
 
@@ -113,6 +114,8 @@ pub enum AttemptEnd {
     Completed,
     /// The client hung up.
     Left,
+    /// Background work was stopped, to be run again.
+    GaveWay(Shortage),
     Failed(Code),
 }
 
@@ -123,6 +126,8 @@ impl AttemptEnd {
             Self::Open => "",
             Self::Completed => "completed",
             Self::Left => "left",
+            Self::GaveWay(Shortage::Memory) => "gave_way_memory",
+            Self::GaveWay(Shortage::Steps) => "gave_way_steps",
             Self::Failed(code) => code.name(),
         }
     }
@@ -134,7 +139,7 @@ impl AttemptEnd {
     /// What a span shows as its error.
     pub fn error(self) -> Option<&'static str> {
         match self {
-            Self::Completed | Self::Left => None,
+            Self::Completed | Self::Left | Self::GaveWay(_) => None,
             Self::Open | Self::Failed(_) => Some(self.name()),
         }
     }

@@ -63,6 +63,8 @@ pub struct PoolStats {
     pub drift_tokens: u64,
     pub retries: BTreeMap<Fault, u64>,
     pub resumes: u64,
+    /// Attempts at background work that gave way.
+    pub stops: u64,
     /// Requests that went on to another pool.
     pub moves: BTreeMap<Lack, u64>,
     /// Requests whose prefill ran on another replica.
@@ -91,6 +93,8 @@ pub struct TierStats {
     pub tallies: [TargetTally; Latency::ALL.len()],
     /// Requests that have ended.
     pub requests: u64,
+    /// What those were billed, in and out.
+    pub tokens: u64,
     /// Requests that are in the pool's `unserved`.
     pub unserved: u64,
 }
@@ -154,6 +158,7 @@ impl PoolStats {
         self.drift_tokens += other.drift_tokens;
         add_counts(&mut self.retries, &other.retries);
         self.resumes += other.resumes;
+        self.stops += other.stops;
         add_counts(&mut self.moves, &other.moves);
         self.splits += other.splits;
         self.failed_splits += other.failed_splits;
@@ -176,6 +181,7 @@ impl TierStats {
             self.tallies[index] = self.tallies[index].combine(other.tallies[index], u64::saturating_add);
         }
         self.requests += other.requests;
+        self.tokens += other.tokens;
         self.unserved += other.unserved;
     }
 }

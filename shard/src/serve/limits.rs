@@ -77,11 +77,11 @@ fn costs_money(caller: &Caller, model: &Model, route: &Route) -> bool {
         Some(Form::Audio) => Usage { audio_seconds: Some(1), ..Usage::default() },
         Some(_) => Usage { input_tokens: 1, output_tokens: route.generates().into(), ..Usage::default() },
     };
-    model.price(&caller.tenant, least, SystemTime::now()).is_some_and(|price| price > Money(0))
+    model.price(caller, least, SystemTime::now()).is_some_and(|price| price > Money(0))
 }
 
 async fn await_pledges(caller: &Caller, order: &Order) -> Result<Vec<Pledge>, ApiError> {
-    let Some(most) = order.model.price(&caller.tenant, order.most(), SystemTime::now()) else {
+    let Some(most) = order.model.price(caller, order.most(), SystemTime::now()) else {
         let pool = &order.model.pool.name;
         let message = format!("A budget applies to this key, and the operator has set no price for the pool `{pool}`.");
         return Err(ApiError::new(Code::PriceMissing, message));

@@ -19,6 +19,7 @@ use crate::api::cors;
 use crate::api::dialect::Dialect;
 use crate::api::error::{ApiError, Code};
 use crate::api::route::{self, Route, Target};
+use crate::api::service_tier;
 use crate::buffers::Share;
 use crate::clock;
 use crate::limits::allowance;
@@ -132,7 +133,11 @@ async fn accept(shard: &Shard, exchange: &mut Exchange<'_, '_>, account: &mut Ac
     }
 
     let keys = shard.gateway.keys.load();
-    let caller = &keys.authenticate(&head.keys)?.clone();
+    let mut caller = keys.authenticate(&head.keys)?.clone();
+    if account.line.is_some() {
+        caller.lower_to_flex();
+    }
+    let caller = &caller;
     let has_neighbours = keys.has_several_tenants;
     // A slow client must not keep old keys alive.
     drop(keys);
@@ -187,17 +192,23 @@ async fn accept(shard: &Shard, exchange: &mut Exchange<'_, '_>, account: &mut Ac
     account.received = clock::now();
     account.sender.body_bytes = body.len();
     let body = Received { bytes: body, coding: head.coding, multipart_type: head.multipart_type };
-    let Prepared { mut order, refusal } =
+    let Prepared { mut order, caller, refusal } =
         prepare(exchange.connection, table, caller.clone(), route, body, share, hurry).await?;
     order.headers = head.forwarded;
     order.session = head.session_name;
+    if order.is_flex() {
+        account.lower_to_flex();
+    }
+    if let Some(tier) = &caller.tier {
+        exchange.reply_headers.extend_from_slice(&tier.header);
+    }
     account.note_order(&mut order);
     if let Some(refusal) = refusal {
         return Err(refusal.into());
     }
 
     let deadline = clock::instant_of(account.received + MAX_HELPER_WAIT);
-    let reserved = exchange.connection.attend(deadline, limits::reserve(caller, &order, &mut holdings)).await?;
+    let reserved = exchange.connection.attend(deadline, limits::reserve(&caller, &order, &mut holdings)).await?;
     reserved.ok_or_else(allowance::unavailable)??;
     holdings.write_standing(&mut exchange.reply_headers);
     account.hold(holdings, clock::now());
@@ -210,7 +221,7 @@ async fn pass_door(
     caller: &Caller,
     account: &mut Account,
 ) -> Result<Option<Fallback>, Stop> {
-    let tier = caller.tenant.tier.unwrap_or_default();
+    let tier = caller.tier_rules().unwrap_or_default();
     match connection.shard.door.knock(caller.tenant.id, tier.priority, tier.max_queue.is_some()) {
         Entry::Now => Ok(None),
         Entry::Later(ticket) => Box::pin(wait_at_door(connection, ticket, tier.max_queue, account)).await,
@@ -286,6 +297,8 @@ fn identify(exchange: &mut Exchange, account: &mut Account, head: &mut RequestHe
 /// An order that its pool refuses comes back too, so that it counts there.
 struct Prepared {
     order: Box<Order>,
+    /// In the tier that the body asks for.
+    caller: Caller,
     refusal: Option<ApiError>,
 }
 
@@ -293,7 +306,7 @@ struct Prepared {
 async fn prepare(
     connection: &mut Connection<'_>,
     table: Arc<Table>,
-    caller: Caller,
+    mut caller: Caller,
     route: &'static Route,
     body: Received,
     share: Share,
@@ -310,12 +323,15 @@ async fn prepare(
         let is_late = !is_read_here && asked.elapsed() > MAX_TOKENIZING_WAIT;
         let hurry = hurry.or(is_late.then_some(Fallback::WorkersBusy));
         let call = body.read(route, &table.limits, &share).await?;
+        if service_tier::asks_for_flex(&call) {
+            caller.lower_to_flex();
+        }
         let mut order = Order::new(call, &table, &caller, share, clock::now())?;
         let bound = match limits::check_model(&caller, &order.model, route) {
             Ok(()) => order.bind(&table, hurry, clock::now()).await,
             Err(refusal) => Err(refusal),
         };
-        Ok::<_, ApiError>(Prepared { order, refusal: bound.err() })
+        Ok::<_, ApiError>(Prepared { order, caller, refusal: bound.err() })
     };
     if is_read_here {
         let prepared = prompt::finish(work);

@@ -8,6 +8,7 @@ mod key_trie;
 pub mod keys;
 pub mod pool;
 pub mod tenant;
+pub mod tier;
 pub mod waiting;
 
 use std::collections::BTreeMap;

@@ -16,7 +16,7 @@ use scheduler::candidate::Candidate;
 use scheduler::engine::EngineId;
 use scheduler::retry::{RetryCredit, RetryPolicy};
 
-use super::tenant::Tenant;
+use super::tenant::{Caller, Purchase, Tenant};
 use super::waiting::WaitingRoom;
 use crate::api::event::Usage;
 use crate::limits::money::Money;
@@ -43,10 +43,12 @@ impl Model {
         }
     }
 
-    /// `None` if the model has no price for that tenant.
-    pub fn price(&self, tenant: &Tenant, usage: Usage, time: SystemTime) -> Option<Money> {
+    /// `None` if the model has no price for that caller.
+    pub fn price(&self, caller: &Caller, usage: Usage, time: SystemTime) -> Option<Money> {
         let adapter = if self.adapter.is_some() { Some(&*self.name) } else { None };
-        tenant.tariff.as_ref()?.price(&tenant.name, &self.pool.name, adapter, usage, time)
+        let tier = caller.tier.as_ref().map(|tier| &*tier.name);
+        let purchase = Purchase { tenant: &caller.tenant.name, tier, pool: Some(&self.pool.name), adapter };
+        caller.tenant.tariff.as_ref()?.price(purchase, usage, time)
     }
 }
 

@@ -8,25 +8,34 @@ use std::time::SystemTime;
 use arc_swap::ArcSwapOption;
 use scheduler::request::{TenantId, Tier};
 
+use super::tier::NamedTier;
 use crate::api::event::Usage;
 use crate::buffers::BufferedBytes;
 use crate::limits::allowance::{Allowance, LIMITS};
 use crate::limits::money::Money;
 use crate::wire::digest::{hex, sha256};
 
+/// What a price is looked up by.
+#[derive(Clone, Copy)]
+pub struct Purchase<'a> {
+    pub tenant: &'a str,
+    pub tier: Option<&'a str>,
+    pub pool: Option<&'a str>,
+    pub adapter: Option<&'a str>,
+}
+
 /// The configured prices.
 pub trait Tariff: Send + Sync {
     /// `None` if there is no price at all. A part that a price leaves out costs nothing.
-    fn price(&self, tenant: &str, pool: &str, adapter: Option<&str>, usage: Usage, time: SystemTime) -> Option<Money>;
+    fn price(&self, purchase: Purchase, usage: Usage, time: SystemTime) -> Option<Money>;
 }
 
 pub struct Tenant {
     pub name: Arc<str>,
     pub id: TenantId,
-    pub tier: Option<Tier>,
-    pub tier_name: Option<Arc<str>>,
-    /// From the tier: the engine is asked to send a stream's tokens in groups of this many.
-    pub tokens_per_event: Option<u32>,
+    pub tier: Option<Arc<NamedTier>>,
+    /// The tier that any of its requests may ask for.
+    pub flex: Arc<NamedTier>,
     /// Every pool, if absent.
     pub pools: Option<BTreeSet<String>>,
     /// Sixty-four hexadecimal digits that follow from the name, and so are the same on every gateway.
@@ -86,13 +95,27 @@ pub struct Caller {
     /// The start of the key's digest, which tells a tenant's keys apart in its records.
     pub key_id: Option<Arc<str>>,
     pub expires: Option<SystemTime>,
+    /// Its tenant's, unless the key or the request has a lower one.
+    pub tier: Option<Arc<NamedTier>>,
     /// Limits of the key's own, which hold beside its tenant's.
     pub allowance: Option<Arc<Allowance>>,
 }
 
 impl Caller {
     pub fn new(tenant: &Arc<Tenant>, key_id: Option<Arc<str>>) -> Self {
-        Self { tenant: Arc::clone(tenant), key_id, expires: None, allowance: None }
+        Self { tenant: Arc::clone(tenant), key_id, expires: None, tier: tenant.tier.clone(), allowance: None }
+    }
+
+    pub fn lower_to_flex(&mut self) {
+        self.tier = Some(Arc::clone(&self.tenant.flex));
+    }
+
+    pub fn tier_rules(&self) -> Option<Tier> {
+        self.tier.as_ref().map(|tier| tier.rules)
+    }
+
+    pub fn tier_name(&self) -> Option<Arc<str>> {
+        self.tier.as_ref().map(|tier| Arc::clone(&tier.name))
     }
 
     pub fn allowances(&self) -> impl Iterator<Item = &Allowance> {

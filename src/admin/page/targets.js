@@ -48,6 +48,7 @@ function tiers(pool) {
     el(`span.${state}`, el("span.state", STATES[state]), ` ${count(late)} of ${count(judged)}`);
   return table(pool.tiers, [
     ["Tier", ({ name }) => name ?? "no tier", "text"],
+    ["Share of tokens", (tier) => percent(tier.share)],
     ["TTFT p99", ({ ttft }) => cell(ttft), "text"],
     ["TPOT p95", ({ tpot }) => cell(tpot), "text"],
     ["Unserved", ({ unserved }) => share(unserved), "text"],

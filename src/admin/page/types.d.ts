@@ -46,7 +46,7 @@ interface Need {
 
 interface Pool extends Need {
   prefill: Need | null;
-  tiers: { name: string | null; ttft: Verdict; tpot: Verdict; unserved: Verdict }[];
+  tiers: { name: string | null; share: Figure; ttft: Verdict; tpot: Verdict; unserved: Verdict }[];
   model: string;
   tokenizer: { state: string; cause?: string };
   waiting: number;

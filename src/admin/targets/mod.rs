@@ -52,6 +52,8 @@ pub struct Targets<T> {
 pub struct TierVerdicts {
     /// Absent for requests with no tier.
     name: Option<Arc<str>>,
+    /// Of the tokens that the pool has served lately, in and out.
+    share: Option<f64>,
     pub ttft: TargetVerdict,
     pub tpot: TargetVerdict,
     pub unserved: TargetVerdict,
@@ -155,11 +157,13 @@ fn worst(verdicts: Vec<TargetVerdict>) -> TargetVerdict {
 
 /// Each tier that has had requests lately.
 pub fn judge_tiers(facts: &Facts) -> Vec<TierVerdicts> {
+    let all_tokens: u64 = facts.traffic.tiers.values().map(|stats| stats.tokens).sum();
     let mut verdicts = Vec::new();
     for (name, stats) in &facts.traffic.tiers {
         if is_in_use(stats) {
             verdicts.push(TierVerdicts {
                 name: name.clone(),
+                share: (all_tokens > 0).then(|| stats.tokens as f64 / all_tokens as f64),
                 ttft: latency(facts, Latency::Ttft, name, stats),
                 tpot: latency(facts, Latency::Tpot, name, stats),
                 unserved: unserved_of_tier(name, stats),

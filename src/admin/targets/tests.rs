@@ -4,7 +4,8 @@ use scheduler::sizing::Need;
 use super::*;
 use crate::admin::window::PoolGauges;
 
-const INTERACTIVE: Tier = Tier { priority: 1, ttft: Some(Duration::from_secs(1)), tpot: None, max_queue: None };
+const INTERACTIVE: Tier =
+    Tier { priority: 1, ttft: Some(Duration::from_secs(1)), tpot: None, max_queue: None, yields_to: None };
 
 /// A minute of two replicas. Each tier has had 100 requests, of which some were late for a reason.
 fn facts(tiers: &[(&str, Option<Tier>, u64, Holdup)]) -> Facts {

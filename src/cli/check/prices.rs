@@ -32,6 +32,11 @@ pub fn check(config: &Config, findings: &mut Findings) {
             findings.warning(what, "add it to [usage.prices.pools]");
         }
     }
+    for name in prices.tier_names() {
+        if let Err(mistake) = config.check_tier_name(name) {
+            findings.warning(format!("[usage.prices.tiers] {mistake}"), "use the name in [tiers.NAME]");
+        }
+    }
     check_units(prices, findings);
 }
 

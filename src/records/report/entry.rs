@@ -25,6 +25,7 @@ pub struct Billable<'a> {
     pub tenant: RawText<'a>,
     pub key_id: Option<RawText<'a>>,
     pub user: Option<RawText<'a>>,
+    pub tier: Option<RawText<'a>>,
     pub pool: Option<RawText<'a>>,
     pub model: Option<RawText<'a>>,
     pub adapter: Option<RawText<'a>>,

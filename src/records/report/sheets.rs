@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result, bail};
 use serde::{Serialize, Serializer};
 use shard::limits::money::Money;
+use shard::table::tenant::Purchase;
 
 use super::period::TimeRange;
 use super::totals::{Dimension, GroupKey, Sums, Totals};
@@ -151,7 +152,11 @@ fn amount_of(
 ) -> Result<Option<Money>> {
     let pool = label(totals, group, Dimension::Pool);
     let adapter = label(totals, group, Dimension::Adapter);
-    let price = prices.find(&totals.text(group.tenant), pool.as_deref(), adapter.as_deref(), group.era);
+    let tenant = totals.text(group.tenant);
+    let tier = label(totals, group, Dimension::Tier);
+    let purchase =
+        Purchase { tenant: &tenant, tier: tier.as_deref(), pool: pool.as_deref(), adapter: adapter.as_deref() };
+    let price = prices.find(purchase, group.era);
     let cause = match price.map(|price| price.amount(sums.used())) {
         Some(Ok(amount)) => return Ok(Some(amount)),
         Some(Err(Unpriced::TooLarge)) => bail!(TOO_LARGE),
@@ -167,6 +172,7 @@ fn label(totals: &Totals, group: &GroupKey, dimension: Dimension) -> Option<Stri
         Dimension::Tenant => Some(group.tenant),
         Dimension::Key => group.key,
         Dimension::User => group.user,
+        Dimension::Tier => group.tier,
         Dimension::Pool => group.pool,
         Dimension::Model => group.model,
         Dimension::Adapter => group.adapter,

@@ -1,0 +1,47 @@
+//! Finds the engines on which [background work](crate::background) has taken too much.
+
+use crate::Time;
+use crate::background::Shortage;
+use crate::candidate::Candidate;
+use crate::router::{MAX_PREFILL_SHARE, reaches_tpot};
+use crate::scheduler::Scheduler;
+
+/// Background work may grow this far into the headroom.
+const HEADROOM_SHARE: f64 = 0.5;
+/// It may slow a higher tier's tokens to this share of their target.
+const TPOT_SHARE: f64 = 0.9;
+
+pub(super) fn limit_background(pool: &Scheduler, candidate: &Candidate, now: Time) {
+    let ledger = &candidate.engine.ledger;
+    let limit = &candidate.engine.weight_limit;
+    if ledger.background_weight() == 0 {
+        return limit.lift();
+    }
+    let load = ledger.total_load();
+    let observed = candidate.observed_at(now);
+    let foreign = observed.map(|observed| observed.foreign).unwrap_or_default();
+
+    let shared = observed.map_or(0.0, |observed| observed.sharing) * load.cached_tokens as f64;
+    let used = load.kv_tokens as f64 + foreign.kv_tokens as f64 - shared;
+    let room = |kv_tokens: u64| kv_tokens as f64 * (1.0 - (1.0 - HEADROOM_SHARE) * pool.headroom());
+    let over_memory = candidate.capacity.map_or(0.0, |capacity| used - room(capacity.kv_tokens));
+
+    let speed = candidate.speed;
+    let target = pool.strictest_tpot(None, now).map(|target| target.as_secs_f64());
+    let over_steps = match target {
+        Some(target) if reaches_tpot(speed.step_base, target) => {
+            let prefill_share = (ledger.foreground_prefill_rate(now) * speed.prefill_per_token).min(MAX_PREFILL_SHARE);
+            let longest_step = TPOT_SHARE * target * (1.0 - prefill_share);
+            (speed.step(load.weight() + foreign.weight()) - longest_step) / speed.step_per_weight.max(1e-12)
+        }
+        _ => 0.0,
+    };
+
+    let excess = over_memory.max(over_steps);
+    if excess > 0.0 {
+        let shortage = if over_memory >= over_steps { Shortage::Memory } else { Shortage::Steps };
+        limit.set((load.weight() - excess).max(0.0), shortage, now);
+    } else {
+        limit.lift();
+    }
+}
