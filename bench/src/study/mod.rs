@@ -5,6 +5,7 @@
 //! is Markdown on standard output, written as it is measured.
 
 mod agents;
+mod background;
 mod capacities;
 mod crowd;
 mod fleets;
@@ -66,6 +67,8 @@ enum Part {
     Gateways,
     /// Coding agents whose sessions outgrow the caches
     Agents,
+    /// Chat beside endless background work
+    Background,
     /// Twice the load that a pool can serve
     Overload,
     /// The first half minute of that load
@@ -113,6 +116,7 @@ pub fn run(Args { parts, traces, sessions, plots, seeds }: &Args) -> Result<()> 
             }
             Part::Gateways => report("Several gateways", gateways::measure(&works, seeds)),
             Part::Agents => report("Agents", agents::measure(&agents::read(sessions.as_deref())?, seeds)),
+            Part::Background => report("Background work", background::measure(seeds)),
             Part::Overload => report("Twice the load that a pool can serve", overload::measure(seeds)),
             Part::Rise => report("Admitted 8 to 30 s after the load rose: % in time", overload::measure_rise(seeds)),
             Part::Untiered => report("No tier: answers, % of the best cap's", untiered::measure(seeds)),

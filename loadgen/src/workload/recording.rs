@@ -107,6 +107,12 @@ impl Recording {
         Self { tool_tokens: TOOL_TOKENS, turns }
     }
 
+    /// A request that shares nothing, and has no next turn.
+    pub fn of_one_turn(prompt_tokens: u32, output_tokens: u32) -> Self {
+        let turn = Turn { pause: Duration::ZERO, prompt_tokens, kept_tokens: 0, output_tokens: output_tokens.max(1) };
+        Self { tool_tokens: 0, turns: vec![turn] }
+    }
+
     /// With every prompt this share of its size, for a model with a short context.
     pub fn shrink(&mut self, share: f64) {
         let shrunk = |tokens: u32| (f64::from(tokens) * share).ceil() as u32;
