@@ -39,7 +39,7 @@ const BACKGROUND_LIMIT: f64 = 0.7;
 const BACKGROUND_BACKLOG: f64 = 0.1;
 /// A background stream that cannot be stopped starts only in a KV cache that it leaves less full than this.
 /// Simulated: chat that arrives at such streams loses no point of its share in time, and 14 to 27 without this.
-const UNSTOPPABLE_KV_USAGE: f64 = 0.72;
+const UNSTOPPABLE_KV_USAGE: f64 = 0.78;
 /// The share of the headroom that higher tiers may use while background work gives way.
 const RECLAIMED_HEADROOM: f64 = 0.8;
 /// In empty steps. If a client's timeout asks for less than this, it is not load that makes its answers late.
