@@ -85,7 +85,8 @@ impl Observed {
         // Pending prefill is weighed by its positions, so it may count for more tokens than it has.
         let unwritten = known.prefill_tokens.min(known.kv_tokens.saturating_sub(known.cached_tokens));
         let promised = (known.kv_tokens - unwritten) as f64;
-        let sharing = ((promised - used_by_us) / known.cached_tokens.max(1) as f64).clamp(0.0, 1.0);
+        let spared = if scrape.kv_usage.is_nan() { 0.0 } else { promised - used_by_us };
+        let sharing = (spared / known.cached_tokens.max(1) as f64).clamp(0.0, 1.0);
         // Answers that outgrow what we expected of them count as foreign too.
         let kv_tokens = (used - used_by_us.min(promised)) as u64;
 

@@ -69,7 +69,7 @@ impl EngineState {
             let load = Scrape {
                 running,
                 waiting: scrape.waiting.unwrap_or(0),
-                kv_usage: scrape.kv_usage.unwrap_or(0.0),
+                kv_usage: scrape.kv_usage.unwrap_or(f64::NAN),
                 prefill_tokens_total,
                 tokens_total: scrape.tokens_total,
                 running_adapters,

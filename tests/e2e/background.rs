@@ -6,7 +6,7 @@ use crate::support::*;
 
 const TIERS: &str = "[tiers]\ngold = { priority = 9, ttft = '5s' }\nsilver = { priority = 5, ttft = '9s' }\n";
 const TIER_HEADER: &str = "x-expediter-tier";
-const GAVE_WAY: &str = "expediter_gave_way_total{pool=\"p\"}";
+const GAVE_WAY: &str = "gave_way_total{pool=\"p\"}";
 
 /// Its replica holds 10,000 tokens.
 fn start(mock: &Mock, pool_keys: &str, more: &str) -> Gateway {
@@ -98,7 +98,7 @@ fn a_stream_that_can_be_continued_gives_way_and_its_client_sees_one_answer() {
     assert_eq!(reply.events().last(), Some(&"[DONE]"));
     let record = flex_record(&gateway, 2);
     assert_eq!([&record["input_tokens"], &record["output_tokens"]], [3_000, 2]);
-    assert_eq!(gateway.metric("expediter_resumes_total{pool=\"p\"}"), 0.0);
+    assert_eq!(gateway.metric("resumes_total{pool=\"p\"}"), 0.0);
 }
 
 #[test]
@@ -148,7 +148,7 @@ fn a_request_or_a_key_may_lower_its_tier_and_pays_that_tiers_price() {
     let report: Value = serde_json::from_str(&run(usage.arg(gateway.folder.path().join("expediter.toml"))).1).unwrap();
     assert_eq!([&report["totals"][0]["tier"], &report["totals"][0]["amount"]], ["flex", "1.40"]);
     assert_eq!(report["bills"][0]["amount"], "15.40");
-    assert_eq!(gateway.metric("expediter_tier_tokens_total{pool=\"p\",tier=\"flex\"}"), 20.0);
+    assert_eq!(gateway.metric("tier_tokens_total{pool=\"p\",tier=\"flex\"}"), 20.0);
     let tiers = &gateway.status()["pools"]["p"]["tiers"];
     assert_eq!([&tiers[0]["name"], &tiers[0]["share"]], [&json!("flex"), &json!(1.0 / 3.0)]);
 }

@@ -181,7 +181,9 @@ impl<'a> Question<'a> {
             engine.ledger.foreground_prefill_rate(now)
         };
         let prefill_share = (prefill_rate * speed.prefill_per_token).min(MAX_PREFILL_SHARE);
-        let shared = observed.map_or(0.0, |observed| observed.sharing) * (load.cached_tokens + cached_tokens) as f64;
+        // What a request left in the cache when it gave way is its own, and needs its room again.
+        let shareable = load.cached_tokens + if self.request.stops == 0 { cached_tokens } else { 0 };
+        let shared = observed.map_or(0.0, |observed| observed.sharing) * shareable as f64;
         let kv_tokens = load.kv_tokens as f64 + foreign.kv_tokens as f64 + added.kv_tokens as f64 - shared;
         let step = speed.step(weight + added.weight());
         let adapter = self.request.adapter;
