@@ -1,12 +1,13 @@
 //! Who may use the admin port.
 //!
-//! With a token, whoever has it. Without one, the port is on loopback, and the danger is a web page
-//! in an operator's browser: such a page cannot add a header to a request across origins, and if it
+//! With admins, each as far as their role goes. Without any, the port is on loopback, and the danger is a web
+//! page in an operator's browser: such a page cannot add a header to a request across origins, and if it
 //! points its own name at this host, that name shows in `Host`.
 
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use axum::Json;
 use axum::extract::{Request, State};
 use axum::http::header::{AUTHORIZATION, CONNECTION, HOST, ORIGIN, WWW_AUTHENTICATE};
 use axum::http::uri::Authority;
@@ -14,9 +15,11 @@ use axum::http::{HeaderMap, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use shard::wire::digest::sha256;
+use serde_json::json;
 
 use super::Admin;
+use super::operator::Operator;
+use crate::config::Role;
 
 /// Every request that changes something must carry this.
 pub const ORDER_HEADER: &str = "x-expediter-order";
@@ -26,14 +29,19 @@ const PAGE_HEADER: &str = "x-expediter-no-prompt";
 pub async fn guard(State(admin): State<Arc<Admin>>, request: Request, next: Next) -> Response {
     let headers = request.headers();
     let config = admin.running.config();
-    if let Some(token) = &config.server.admin_token {
-        if !has_token(headers, token.expose()) {
-            return unauthorized(headers);
-        }
-    } else if !is_local_name(headers) {
+    let operator = if config.has_admins() {
+        let Some(token) = offered_token(headers) else { return unauthorized(headers) };
+        let Some(operator) = Operator::with_token(&token, &config) else { return unauthorized(headers) };
+        operator
+    } else if is_local_name(headers) {
+        Operator::anyone()
+    } else {
         return forbidden("without an admin token, the host must be localhost or an IP address");
-    }
+    };
     let is_change = !matches!(*request.method(), Method::GET | Method::HEAD);
+    if is_change && operator.role != Role::Admin {
+        return forbidden(&format!("{} is a viewer, and only an admin can change anything", operator.name));
+    }
     let may_be_from_a_page = headers.contains_key(ORIGIN) || !headers.contains_key(ORDER_HEADER);
     if is_change && may_be_from_a_page {
         return forbidden(&format!("a change needs the header {ORDER_HEADER}, and cannot come from a web page"));
@@ -46,7 +54,7 @@ pub async fn guard(State(admin): State<Arc<Admin>>, request: Request, next: Next
 }
 
 fn unauthorized(headers: &HeaderMap) -> Response {
-    let text = "this needs the admin token\n";
+    let text = "this needs the admin token, or an admin's key\n";
     if headers.contains_key(PAGE_HEADER) {
         // With a challenge, a browser would prompt again each time that the page asks.
         return (StatusCode::UNAUTHORIZED, text).into_response();
@@ -55,12 +63,8 @@ fn unauthorized(headers: &HeaderMap) -> Response {
 }
 
 fn forbidden(cause: &str) -> Response {
-    (StatusCode::FORBIDDEN, format!("{cause}\n")).into_response()
-}
-
-/// Comparing digests keeps the time taken from telling how much of a guess was right.
-fn has_token(headers: &HeaderMap, token: &str) -> bool {
-    offered_token(headers).is_some_and(|offer| sha256(&offer) == sha256(token.as_bytes()))
+    let error = json!({"error": {"message": cause, "param": null, "code": "permission_denied"}});
+    (StatusCode::FORBIDDEN, Json(error)).into_response()
 }
 
 /// A bearer token, or from a browser, the password of any user.

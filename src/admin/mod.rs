@@ -6,6 +6,7 @@ mod decisions;
 mod exposition;
 mod listener;
 mod metrics;
+mod operator;
 mod page;
 mod recent;
 mod registry;
@@ -70,7 +71,7 @@ impl Admin {
             .with_state(Arc::clone(&admin));
         Ok(Task::spawn(async move {
             tokio::select! {
-                () = listener::serve(listener, routes) => {}
+                () = listener::serve(listener, routes, &admin.running) => {}
                 () = recent::keep_up(&admin) => {}
             }
         }))

@@ -11,7 +11,8 @@ use serde_json::Value;
 
 use super::output::{print, write_rows};
 use crate::admin::ORDER_HEADER;
-use crate::config::{ReplicaUrl, ServerConfig};
+use crate::config::{ReplicaUrl, ServerConfig, scheme};
+use crate::process::tls;
 
 /// A reload or an upgrade may have to download a tokenizer.
 const ORDER_TIMEOUT: Duration = Duration::from_secs(360);
@@ -20,15 +21,18 @@ const NOT_A_GATEWAY: &str = "that is not a gateway's admin port";
 
 #[derive(clap::Args)]
 pub struct Gateways {
-    /// Each gateway's admin port [default: the file's, or 127.0.0.1:9090]
+    /// Each gateway's admin port, with https:// if it has TLS [default: the file's, or 127.0.0.1:9090]
     #[arg(long, value_name = "ADDRESS", value_delimiter = ',', env = "EXPEDITER_ADMIN")]
     pub admin: Vec<ReplicaUrl>,
     /// A gateway's file, only for its admin port and token; a gateway reloads the file that it was started with
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// The admin token
+    /// An admin's key, or the admin token
     #[arg(long, env = "EXPEDITER_ADMIN_TOKEN", hide_env_values = true)]
     token: Option<String>,
+    /// The authority that signed the admin ports' certificates [default: the system's]
+    #[arg(long, value_name = "FILE", env = "EXPEDITER_ADMIN_CA_FILE")]
+    admin_ca_file: Option<PathBuf>,
 }
 
 pub struct AdminClient {
@@ -53,21 +57,30 @@ pub struct Changed {
 }
 
 impl AdminClient {
-    pub fn new(Gateways { mut admin, config, token }: Gateways) -> Result<Self> {
+    pub fn new(Gateways { mut admin, config, token, admin_ca_file }: Gateways) -> Result<Self> {
         let server = match config {
             Some(path) => ServerConfig::load_alone(&path)?,
             None => ServerConfig::default(),
         };
         if admin.is_empty() {
-            admin.push(server.admin.0.to_string().parse().map_err(anyhow::Error::msg)?);
+            let url = format!("{}://{}", scheme(server.admin_tls.as_ref()), server.admin.0);
+            admin.push(url.parse().map_err(anyhow::Error::msg)?);
         }
-        crate::process::tls::choose_provider();
-        let http = reqwest::Client::builder()
+        tls::choose_provider();
+        let mut http = reqwest::Client::builder()
             .no_proxy()
             .connect_timeout(CONNECT_TIMEOUT)
             .timeout(ORDER_TIMEOUT)
-            .pool_max_idle_per_host(0)
-            .build()?;
+            .pool_max_idle_per_host(0);
+        if let Some(path) = &admin_ca_file {
+            // Whoever names an authority means the token to travel under TLS.
+            if let Some(plain) = admin.iter().find(|gateway| !gateway.is_https()) {
+                bail!("--admin-ca-file is for TLS, so write https://{}", plain.authority());
+            }
+            let trust = tls::toward_replicas(Some(path)).context("--admin-ca-file")?;
+            http = http.tls_backend_preconfigured(rustls::ClientConfig::clone(&trust));
+        }
+        let http = http.build()?;
         let token = token.or(server.admin_token.map(|token| token.expose().to_owned()));
         Ok(Self { http, gateways: admin, token })
     }
@@ -130,8 +143,7 @@ impl AdminClient {
             request = request.bearer_auth(token);
         }
         let response = request.body(body.map(Value::to_string).unwrap_or_default()).send().await;
-        let response =
-            response.map_err(|error| anyhow!("cannot reach it: {}", anyhow::Error::from(error).root_cause()))?;
+        let response = response.map_err(|error| unreachable(gateway, error))?;
         let status = response.status();
         let body = response.text().await?;
         if !status.is_success() {
@@ -144,6 +156,12 @@ impl AdminClient {
         }
         serde_json::from_str(&body).context(NOT_A_GATEWAY)
     }
+}
+
+fn unreachable(gateway: &ReplicaUrl, error: reqwest::Error) -> anyhow::Error {
+    let may_have_tls = !gateway.is_https() && !error.is_connect() && !error.is_timeout();
+    let hint = if may_have_tls { "; if the port has TLS, write https:// before its address" } else { "" };
+    anyhow!("cannot reach it: {}{hint}", anyhow::Error::from(error).root_cause())
 }
 
 /// For one part of a path or a query.

@@ -100,9 +100,9 @@ fn make_for_file(is_json: bool) -> Result<()> {
     if is_json {
         println!("{}", json!({"key": key, "key_sha256": digest}));
     } else {
-        println!("Give this key to the tenant. It is stored nowhere:\n\n{key}\n");
+        println!("Give this key to its holder. It is stored nowhere:\n\n{key}\n");
         println!(
-            "Put this line under its [tenants.NAME], or add the digest to the list there:\n\nkey_sha256 = [\"{digest}\"]"
+            "Put this line under its [tenants.NAME] or [admins.NAME], or add the digest to the list there:\n\nkey_sha256 = [\"{digest}\"]"
         );
     }
     Ok(())

@@ -1,5 +1,6 @@
 //! The configuration file. `configs/reference.toml` has every key.
 
+mod admins;
 mod aliases;
 mod allowance;
 mod batches;
@@ -31,6 +32,7 @@ use scheduler::scrape::TRUSTED_FOR;
 use serde::Deserialize;
 use tracing::level_filters::LevelFilter;
 
+pub use self::admins::{AdminConfig, Role};
 pub use self::aliases::AliasConfig;
 pub use self::allowance::AllowanceConfig;
 pub use self::batches::BatchesConfig;
@@ -41,7 +43,7 @@ use self::outline::Outline;
 pub use self::pools::{PoolConfig, ReplicaConfig, is_large_model};
 use self::quota::QuotaConfig;
 pub use self::secret::Secret;
-pub use self::server::{ServerConfig, TlsConfig};
+pub use self::server::{ServerConfig, TlsConfig, scheme};
 pub use self::shards::{LimitsConfig, ShardsConfig};
 pub use self::tenants::TenantConfig;
 pub use self::tiers::TierConfig;
@@ -61,6 +63,7 @@ pub struct Config {
     pub aliases: BTreeMap<String, AliasConfig>,
     pub tiers: BTreeMap<String, TierConfig>,
     pub tenants: BTreeMap<String, TenantConfig>,
+    pub admins: BTreeMap<String, AdminConfig>,
     pub quota: QuotaConfig,
     pub usage: UsageConfig,
     pub batches: Option<BatchesConfig>,
@@ -214,6 +217,7 @@ impl Config {
             self.usage.ship.is_none() || self.usage.path.is_some(),
             "[usage.ship] ships the journal, so [usage] needs a `path`"
         );
+        self.check_admins()?;
         self.server.check()
     }
 

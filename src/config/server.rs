@@ -31,6 +31,7 @@ pub struct ServerConfig {
     pub trusted_proxies: Vec<Network>,
     pub proxy_protocol: bool,
     pub tls: Option<TlsConfig>,
+    pub admin_tls: Option<TlsConfig>,
     /// The origins whose pages may call the gateway from a browser.
     pub cors_origins: Vec<CorsOrigin>,
     /// How long connections are still accepted after SIGTERM, for a balancer to notice `/readyz`.
@@ -53,6 +54,11 @@ pub struct ServerConfig {
 pub struct TlsConfig {
     pub cert_file: PathBuf,
     pub key_file: PathBuf,
+}
+
+/// Of a port that has `tls`.
+pub fn scheme(tls: Option<&TlsConfig>) -> &'static str {
+    if tls.is_some() { "https" } else { "http" }
 }
 
 /// `*`, or an origin as a browser writes it.
@@ -98,6 +104,7 @@ impl Default for ServerConfig {
             trusted_proxies: Vec::new(),
             proxy_protocol: false,
             tls: None,
+            admin_tls: None,
             cors_origins: Vec::new(),
             drain_delay: TimeSpan(Duration::ZERO),
             drain_timeout: TimeSpan(Duration::from_secs(300)),
@@ -138,7 +145,7 @@ impl ServerConfig {
         };
         self.admin_token = read("admin_token", &self.admin_token_env, &self.admin_token_file)?;
         self.cache_secret = read("cache_secret", &self.cache_secret_env, &self.cache_secret_file)?;
-        if let Some(tls) = &mut self.tls {
+        for tls in [&mut self.tls, &mut self.admin_tls].into_iter().flatten() {
             tls.cert_file = locate(folder, &tls.cert_file);
             tls.key_file = locate(folder, &tls.key_file);
         }
@@ -152,11 +159,6 @@ impl ServerConfig {
         ensure!(
             !self.proxy_protocol || !self.trusted_proxies.is_empty(),
             "proxy_protocol needs `trusted_proxies` in [server], or anyone could name any address"
-        );
-        let admin = self.admin.0;
-        ensure!(
-            admin.ip().is_loopback() || self.admin_token.is_some(),
-            "the admin port {admin} is not on loopback, so it needs `admin_token_env` or `admin_token_file` in [server]"
         );
         Ok(())
     }

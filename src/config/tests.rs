@@ -103,3 +103,21 @@ fn a_file_saved_on_windows_reads_like_a_clean_one() {
         assert_eq!(Config::load(&path).unwrap(), parse(POOL).unwrap());
     }
 }
+
+#[test]
+fn an_admins_key_is_nobody_elses_and_its_role_is_a_viewers_unless_it_says() {
+    let key = format!("key_sha256 = '{}'\n", "ab".repeat(32));
+    let one_admin = format!("[server]\nadmin = '0.0.0.0:9090'\n{POOL}[admins.a]\n{key}");
+    assert_eq!(parse(&one_admin).unwrap().admins["a"].role, Role::Viewer);
+    let empty_key = shard::wire::digest::hex(&shard::wire::digest::sha256(b""));
+    for (addition, cause) in [
+        (format!("[admins.b]\n{key}"), "[admins.b] has a key that [admins.a] has too"),
+        (format!("[tenants.b]\n{key}"), "[admins.a] has a key that [tenants.b] has too"),
+        (format!("[admins.b]\nkey_sha256 = '{empty_key}'"), "the digest of an empty key"),
+        ("[admins.b]".to_owned(), "`key_sha256` is missing"),
+        ("role = 'admn'".to_owned(), "did you mean `admin`?"),
+    ] {
+        let error = error_in(&format!("{one_admin}{addition}"));
+        assert!(error.contains(cause), "{error}");
+    }
+}

@@ -21,7 +21,7 @@ pub use self::stops::Stops;
 use self::systemd::notify;
 use self::upgrade::Predecessor;
 use crate::admin::{Action, Instruction};
-use crate::config::{Address, Config, Cpus, PoolConfig, ReplicaUrl};
+use crate::config::{Address, Config, Cpus, PoolConfig, ReplicaUrl, scheme};
 use crate::fleet::tokenizer_source;
 use crate::process::{self, Task};
 use crate::table::{EarlyHandover, Running, discover, listings};
@@ -160,7 +160,8 @@ async fn start(
         Some(path) => Config::load(&path)?,
         None => flags.config()?,
     };
-    let scheme = if config.server.tls.is_some() { "https" } else { "http" };
+    let client_scheme = scheme(config.server.tls.as_ref());
+    let admin_scheme = scheme(config.server.admin_tls.as_ref());
     let handover = match predecessor {
         Some(predecessor) => predecessor.early_handover().await.context("the old process has handed nothing over")?,
         None => EarlyHandover::default(),
@@ -184,8 +185,9 @@ async fn start(
         take_over(&server.running, predecessor).await?;
     }
     server.start()?;
+    let Server { listen, admin, .. } = &server;
     // Whoever started the first process may have stopped reading long ago.
-    let _ = writeln!(std::io::stdout(), "listening on {scheme}://{}\nadmin on http://{}", server.listen, server.admin);
+    let _ = writeln!(std::io::stdout(), "listening on {client_scheme}://{listen}\nadmin on {admin_scheme}://{admin}");
     Ok((server, tasks))
 }
 

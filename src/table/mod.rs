@@ -52,6 +52,7 @@ pub struct Running {
 struct RunningInner {
     config: Arc<Config>,
     tls: Option<Arc<rustls::ServerConfig>>,
+    admin_tls: Option<Arc<rustls::ServerConfig>>,
     /// Replicas given by `--replica` that have not said what they serve, and why.
     undiscovered: BTreeMap<String, String>,
 }
@@ -110,6 +111,10 @@ impl Running {
         Arc::clone(&self.lock().config)
     }
 
+    pub fn admin_tls(&self) -> Option<Arc<rustls::ServerConfig>> {
+        self.lock().admin_tls.clone()
+    }
+
     /// What an operator would not expect of the configuration in force.
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings: Vec<_> = self.config().notes.iter().map(|note| note.text.clone()).collect();
@@ -133,6 +138,8 @@ impl Running {
             tracing::warn!("{}", note.text);
         }
         let tls = config.server.tls.as_ref().map(tls::toward_clients).transpose().context("[server.tls]")?;
+        let admin_tls = config.server.admin_tls.as_ref().map(tls::toward_clients);
+        let admin_tls = admin_tls.transpose().context("[server.admin_tls]")?;
         self.tenants.check_config(&config)?;
         // Before taking a turn, since a download must not keep DNS from being followed.
         let tokenizers = self.fleet.new_tokenizers(FleetSettings::of(&config)).await?;
@@ -143,6 +150,7 @@ impl Running {
         // Before the table, so that nobody reaches a new pool under old rules.
         self.tenants.set_config(self.config());
         self.lock().tls = tls;
+        self.lock().admin_tls = admin_tls;
         self.publish();
         Ok(())
     }

@@ -4,6 +4,7 @@ mod support;
 
 mod access;
 mod adapters;
+mod admins;
 mod admission;
 mod aliases;
 mod background;

@@ -134,12 +134,15 @@ fn file(config: &Config) -> Findings {
         config.pools.len(),
         config.tenants.len()
     ));
-    match config.server.tls.as_ref().map(crate::process::tls::toward_clients) {
-        Some(Ok(_)) => findings.fine("the certificate and its key go together"),
-        Some(Err(error)) => {
-            findings.problem(format_args!("{error:#}"), "point [server.tls] at a PEM chain and its key")
+    for (table, tls) in [("tls", &config.server.tls), ("admin_tls", &config.server.admin_tls)] {
+        match tls.as_ref().map(crate::process::tls::toward_clients) {
+            Some(Ok(_)) => findings.fine(format_args!("[server.{table}]: the certificate and its key go together")),
+            Some(Err(error)) => {
+                let fix = format!("point [server.{table}] at a PEM chain and its key");
+                findings.problem(format_args!("{error:#}"), &fix);
+            }
+            None => {}
         }
-        None => {}
     }
     for (name, pool) in &config.pools {
         if let Err(error) = Access::to(pool) {

@@ -68,6 +68,11 @@ pub fn tenant(name: &str, settings: &str) -> String {
     format!("[tenants.{name}]\nkey_sha256 = ['{digest}']\n{settings}\n")
 }
 
+/// An admin whose key is its name.
+pub fn admin(name: &str, role: &str) -> String {
+    tenant(name, &format!("role = '{role}'")).replacen("tenants", "admins", 1)
+}
+
 /// A journal that [`Gateway::records`] can read.
 pub const JOURNAL: &str = "[usage]\npath = 'usage'\n";
 

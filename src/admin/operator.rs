@@ -1,0 +1,32 @@
+//! Whose a token of the admin port is.
+
+use shard::wire::digest::sha256;
+
+use crate::config::{Config, Digest, Role};
+
+/// Someone who has been let in to the admin port.
+#[derive(Clone)]
+pub struct Operator {
+    /// For the audit. It starts with its kind, as in `admin:alice`, so that one kind cannot pass for another.
+    pub name: String,
+    pub role: Role,
+}
+
+impl Operator {
+    /// Whoever reaches a port that has no admins.
+    pub fn anyone() -> Self {
+        Self { name: "anyone".to_owned(), role: Role::Admin }
+    }
+
+    /// Comparing digests keeps the time taken from telling how much of a guess was right.
+    pub fn with_token(token: &[u8], config: &Config) -> Option<Self> {
+        let digest = Digest(sha256(token));
+        if let Some(shared) = &config.server.admin_token
+            && sha256(shared.expose().as_bytes()) == digest.0
+        {
+            return Some(Self { name: "admin_token".to_owned(), role: Role::Admin });
+        }
+        let (name, admin) = config.admins.iter().find(|(_, admin)| admin.key_sha256.contains(&digest))?;
+        Some(Self { name: format!("admin:{name}"), role: admin.role })
+    }
+}
