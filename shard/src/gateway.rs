@@ -12,6 +12,7 @@ use crossbeam::utils::CachePadded;
 use futures_channel::oneshot;
 use futures_util::task::AtomicWaker;
 
+use crate::api::keys::KeysDesk;
 use crate::batches::desk::Desk;
 use crate::batches::line::Line;
 use crate::buffers::BufferedBytes;
@@ -33,6 +34,7 @@ pub struct Gateway {
     pub buffered: BufferedBytes,
     /// Set if the gateway keeps batches.
     pub desk: OnceLock<Desk>,
+    pub keys_desk: OnceLock<KeysDesk>,
     phase: AtomicCell<Phase>,
 }
 
@@ -45,6 +47,7 @@ impl Gateway {
             shards: shards.into_iter().map(ShardHandle::new).collect(),
             buffered: BufferedBytes::default(),
             desk: OnceLock::new(),
+            keys_desk: OnceLock::new(),
             phase: AtomicCell::new(Phase::Serving),
         }
     }

@@ -7,26 +7,34 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::{Request, State};
 use axum::http::header::{AUTHORIZATION, CONNECTION, HOST, ORIGIN, WWW_AUTHENTICATE};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
 use super::Admin;
+use super::listener::Peer;
 use super::operator::Operator;
 use crate::config::Role;
+use crate::tenants::Actor;
 
 /// Every request that changes something must carry this.
 pub const ORDER_HEADER: &str = "x-expediter-order";
 /// The page sends this with the requests that it repeats.
 const PAGE_HEADER: &str = "x-expediter-no-prompt";
 
-pub async fn guard(State(admin): State<Arc<Admin>>, request: Request, next: Next) -> Response {
+/// Gives the request its [`Actor`], for the audit.
+pub async fn guard(
+    State(admin): State<Arc<Admin>>,
+    Extension(Peer(peer)): Extension<Peer>,
+    mut request: Request,
+    next: Next,
+) -> Response {
     let headers = request.headers();
     let config = admin.running.config();
     let operator = if config.has_admins() {
@@ -46,6 +54,7 @@ pub async fn guard(State(admin): State<Arc<Admin>>, request: Request, next: Next
     if is_change && may_be_from_a_page {
         return forbidden(&format!("a change needs the header {ORDER_HEADER}, and cannot come from a web page"));
     }
+    request.extensions_mut().insert(Actor { name: operator.name, address: Some(peer) });
     if crate::process::is_handing_over() {
         // The client's next connection reaches the new process.
         return ([(CONNECTION, "close")], next.run(request).await).into_response();

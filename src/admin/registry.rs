@@ -1,4 +1,4 @@
-//! The JSON API for keys and tenants. Every error names its field, and has changed nothing.
+//! The JSON API for keys, tenants and the audit. Every error names its field, and has changed nothing.
 
 use std::sync::Arc;
 
@@ -8,15 +8,18 @@ use axum::extract::{Path, Query, State};
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, put};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use serde_json::{Value, json};
 
 use super::Admin;
 use crate::config::Mistake;
 use crate::tenants::changes::Rejection;
+use crate::tenants::secret::id_in;
+use crate::tenants::{Actor, ItsKeys};
 
 type ApiReply = Result<Json<Value>, Rejection>;
 type NameInPath = Result<Path<String>, PathRejection>;
+type InQuery<T> = Result<Query<T>, QueryRejection>;
 type Body = Result<Bytes, BytesRejection>;
 
 #[derive(serde::Deserialize)]
@@ -25,43 +28,97 @@ struct KeysQuery {
     tenant: Option<String>,
 }
 
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+struct RevocationQuery {
+    #[serde(default)]
+    keep_its_keys: bool,
+}
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+struct AuditQuery {
+    tenant: Option<String>,
+    #[serde(default)]
+    after: String,
+}
+
 pub fn routes() -> Router<Arc<Admin>> {
     Router::new()
+        .route("/audit", get(list_audit))
         .route("/keys", get(list_keys).post(add_key))
-        .route("/keys/{key_id}", delete(revoke_key))
+        .route("/keys/{key_id}", delete(revoke_key).patch(set_key))
         .route("/tenants", get(list_tenants))
         .route("/tenants/{name}", put(set_tenant).patch(set_tenant).delete(remove_tenant))
 }
 
-async fn list_keys(State(admin): State<Arc<Admin>>, query: Result<Query<KeysQuery>, QueryRejection>) -> ApiReply {
+async fn list_keys(State(admin): State<Arc<Admin>>, query: InQuery<KeysQuery>) -> ApiReply {
     let Query(KeysQuery { tenant }) = query.map_err(|error| invalid("query", error))?;
     Ok(Json(admin.running.tenants.list_keys(tenant.as_deref())))
 }
 
-async fn add_key(State(admin): State<Arc<Admin>>, body: Body) -> ApiReply {
-    let request = read(body)?;
-    run_to_end(async move { admin.running.tenants.add_key(&request).await }).await
+async fn list_audit(State(admin): State<Arc<Admin>>, query: InQuery<AuditQuery>) -> ApiReply {
+    let Query(AuditQuery { tenant, after }) = query.map_err(|error| invalid("query", error))?;
+    admin.running.tenants.list_audit(tenant.as_deref(), &after).map(Json)
 }
 
-async fn revoke_key(State(admin): State<Arc<Admin>>, id: NameInPath) -> ApiReply {
-    let Path(id) = id.map_err(|error| invalid("key_id", error))?;
-    run_to_end(async move { admin.running.tenants.revoke_key(&id).await }).await
+async fn add_key(State(admin): State<Arc<Admin>>, Extension(actor): Extension<Actor>, body: Body) -> ApiReply {
+    let request = read(body)?;
+    run_to_end(async move { admin.running.tenants.add_key(&actor, &request).await }).await
+}
+
+async fn set_key(
+    State(admin): State<Arc<Admin>>,
+    Extension(actor): Extension<Actor>,
+    key: NameInPath,
+    body: Body,
+) -> ApiReply {
+    let id = read_key_id(key)?;
+    let patch = read(body)?;
+    run_to_end(async move { admin.running.tenants.set_key(&actor, &id, &patch).await }).await
+}
+
+async fn revoke_key(
+    State(admin): State<Arc<Admin>>,
+    Extension(actor): Extension<Actor>,
+    key: NameInPath,
+    query: InQuery<RevocationQuery>,
+) -> ApiReply {
+    let id = read_key_id(key)?;
+    let Query(RevocationQuery { keep_its_keys }) = query.map_err(|error| invalid("query", error))?;
+    let its_keys = if keep_its_keys { ItsKeys::Keep } else { ItsKeys::Revoke };
+    run_to_end(async move { admin.running.tenants.revoke_key(&actor, &id, its_keys).await }).await
+}
+
+fn read_key_id(key: NameInPath) -> Result<String, Rejection> {
+    let Path(key) = key.map_err(|error| invalid("key_id", error))?;
+    Ok(id_in(&key))
 }
 
 async fn list_tenants(State(admin): State<Arc<Admin>>) -> Json<Value> {
     Json(admin.running.tenants.list_tenants())
 }
 
-async fn set_tenant(State(admin): State<Arc<Admin>>, method: Method, name: NameInPath, body: Body) -> ApiReply {
+async fn set_tenant(
+    State(admin): State<Arc<Admin>>,
+    Extension(actor): Extension<Actor>,
+    method: Method,
+    name: NameInPath,
+    body: Body,
+) -> ApiReply {
     let Path(name) = name.map_err(|error| invalid("name", error))?;
     let table = read(body)?;
     let replaces_all = method == Method::PUT;
-    run_to_end(async move { admin.running.tenants.set_tenant(&name, &table, replaces_all).await }).await
+    run_to_end(async move { admin.running.tenants.set_tenant(&actor, &name, &table, replaces_all).await }).await
 }
 
-async fn remove_tenant(State(admin): State<Arc<Admin>>, name: NameInPath) -> ApiReply {
+async fn remove_tenant(
+    State(admin): State<Arc<Admin>>,
+    Extension(actor): Extension<Actor>,
+    name: NameInPath,
+) -> ApiReply {
     let Path(name) = name.map_err(|error| invalid("name", error))?;
-    run_to_end(async move { admin.running.tenants.remove_tenant(&name).await }).await
+    run_to_end(async move { admin.running.tenants.remove_tenant(&actor, &name).await }).await
 }
 
 /// A caller that hangs up must not leave a change stored but not logged.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use futures_util::future::join_all;
-use reqwest::Method;
+use reqwest::{Method, StatusCode};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -146,6 +146,9 @@ impl AdminClient {
         let response = response.map_err(|error| unreachable(gateway, error))?;
         let status = response.status();
         let body = response.text().await?;
+        if status == StatusCode::UNAUTHORIZED && self.token.is_none() {
+            bail!("refused: {}; give it as --token, or in EXPEDITER_ADMIN_TOKEN", body.trim());
+        }
         if !status.is_success() {
             let error = serde_json::from_str::<Value>(&body).unwrap_or_default();
             let cause = error["error"]["message"].as_str().unwrap_or(body.trim());

@@ -6,9 +6,26 @@ use serde_json::json;
 use shard::wire::digest::{hex, sha256};
 
 use crate::cli::admin_client::{AdminClient, Gateways, escape};
-use crate::cli::settings::read_settings;
+use crate::cli::output::{print, write_rows};
+use crate::cli::settings::read_key_settings;
 use crate::process::block_on;
-use crate::tenants::secret::new_key;
+use crate::tenants::secret::{id_in, new_key};
+
+const COLUMNS: [&str; 13] = [
+    "key_id",
+    "tenant",
+    "state",
+    "source",
+    "label",
+    "manage",
+    "created",
+    "created_by",
+    "last_used",
+    "expires",
+    "tier",
+    "limits",
+    "problem",
+];
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -34,9 +51,22 @@ enum KeyCommand {
         #[command(flatten)]
         gateways: Gateways,
     },
+    /// Change a key, which keeps its secret
+    Set {
+        key_id: String,
+        /// Any of label, expires, tier, manage and its limits, such as expires=30d; KEY= takes one away
+        #[arg(value_name = "KEY=VALUE", required = true)]
+        settings: Vec<String>,
+        #[command(flatten)]
+        gateways: Gateways,
+    },
     /// Stop a key from working, for good
     Revoke {
+        /// Its id, or the key itself
         key_id: String,
+        /// Do not also revoke the keys that it has made
+        #[arg(long)]
+        keep_its_keys: bool,
         #[command(flatten)]
         gateways: Gateways,
     },
@@ -57,6 +87,9 @@ struct AddArgs {
     /// Take over an existing key by its digest, instead of making one
     #[arg(long, value_name = "DIGEST")]
     sha256: Option<String>,
+    /// Let it list, make and revoke its tenant's keys, and read their usage
+    #[arg(long)]
+    manage: bool,
     /// Limits of its own, which hold beside its tenant's, such as requests_per_minute=60
     #[arg(value_name = "KEY=VALUE")]
     limits: Vec<String>,
@@ -76,17 +109,33 @@ pub fn run(Args { command, json }: Args) -> Result<()> {
                 Some(name) => format!("keys?tenant={}", escape(&name)),
                 None => "keys".to_owned(),
             };
-            let columns = ["key_id", "tenant", "state", "source", "label", "expires", "tier", "limits", "problem"];
-            block_on(AdminClient::new(gateways)?.print_list(&route, "keys", &columns, json))
+            block_on(AdminClient::new(gateways)?.print_list(&route, "keys", &COLUMNS, json))
         }
-        Some(KeyCommand::Revoke { key_id, gateways }) => block_on(revoke(&key_id, gateways)),
+        Some(KeyCommand::Set { key_id, settings, gateways }) => block_on(set(&id_in(&key_id), &settings, gateways)),
+        Some(KeyCommand::Revoke { key_id, keep_its_keys, gateways }) => {
+            block_on(revoke(&id_in(&key_id), keep_its_keys, gateways))
+        }
     }
 }
 
-async fn revoke(key_id: &str, gateways: Gateways) -> Result<()> {
-    let route = format!("keys/{}", escape(&key_id.trim().to_lowercase()));
-    AdminClient::new(gateways)?.change(Method::DELETE, &route, None).await.outcome?;
+async fn set(key_id: &str, settings: &[String], gateways: Gateways) -> Result<()> {
+    let patch = read_key_settings(settings)?;
+    let changed = AdminClient::new(gateways)?.change(Method::PATCH, &format!("keys/{key_id}"), Some(&patch)).await;
+    if let Some(reply) = changed.first_reply {
+        print(|out| write_rows(&COLUMNS, &[reply], out))?;
+    }
+    changed.outcome
+}
+
+async fn revoke(key_id: &str, keeps_its_keys: bool, gateways: Gateways) -> Result<()> {
+    let query = if keeps_its_keys { "?keep_its_keys=true" } else { "" };
+    let changed = AdminClient::new(gateways)?.change(Method::DELETE, &format!("keys/{key_id}{query}"), None).await;
+    changed.outcome?;
     println!("the key {key_id} is revoked");
+    let reply = changed.first_reply.unwrap_or_default();
+    for made in reply["revoked_keys"].as_array().into_iter().flatten() {
+        println!("so is the key {}, which it made", made.as_str().unwrap_or_default());
+    }
     Ok(())
 }
 
@@ -112,15 +161,20 @@ fn make_for_file(is_json: bool) -> Result<()> {
 async fn add(args: AddArgs) -> Result<()> {
     let key = if args.sha256.is_none() { Some(new_key()?) } else { None };
     let digest = args.sha256.or(key.as_deref().map(digest_of));
-    let mut request = json!({
+    let mut request = read_key_settings(&args.limits)?;
+    let flags = json!({
         "tenant": args.tenant,
         "label": args.label,
         "expires": args.expires,
+        "tier": args.tier,
         "key_sha256": digest,
-        "limits": read_settings(&args.limits)?,
+        "manage": args.manage.then_some(true),
     });
-    if let Some(tier) = args.tier {
-        request["tier"] = tier.into();
+    // Only those that are given, since an earlier release refuses a field that it does not know.
+    for (field, value) in flags.as_object().into_iter().flatten() {
+        if !value.is_null() {
+            request[field] = value.clone();
+        }
     }
     let changed = AdminClient::new(args.gateways)?.change(Method::POST, "keys", Some(&request)).await;
     let Some(mut reply) = changed.first_reply else { return changed.outcome };

@@ -1,6 +1,7 @@
 //! The command line, with a file or a folder for each command.
 
 mod admin_client;
+mod audit;
 mod check;
 mod control;
 mod demo;
@@ -55,11 +56,13 @@ enum Command {
     Drain(control::DrainArgs),
     /// Put a drained replica back
     Restore(control::RestoreArgs),
-    /// Make, list and revoke API keys; alone, make one for a file
+    /// Make, change, list and revoke API keys; alone, make one for a file
     Key(key::Args),
     /// Make, change, list and remove the tenants of running gateways
     #[command(subcommand)]
     Tenant(tenant::TenantCommand),
+    /// List who changed keys and tenants or gave orders, and when
+    Audit(audit::Args),
     /// Say where a request's time went, or why it was refused
     Explain(explain::Args),
     /// Run simulated vLLM replicas
@@ -87,6 +90,7 @@ pub fn main() -> ExitCode {
         Command::Restore(args) => control::restore(args),
         Command::Key(args) => key::run(args),
         Command::Tenant(command) => tenant::run(command),
+        Command::Audit(args) => audit::run(args),
         Command::Explain(args) => explain::run(args),
         Command::Sim(args) => sim::run(*args),
         Command::Completions { shell } => print_completions(shell),

@@ -1,9 +1,11 @@
-//! Reads the `KEY=VALUE` arguments of `tenant set` and `key add`.
+//! Reads the `KEY=VALUE` arguments of `tenant set`, `key add` and `key set`.
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 const QUOTES: [char; 2] = ['"', '\''];
+/// What a key has beside its limits.
+const KEY_TERMS: [&str; 4] = ["label", "expires", "tier", "manage"];
 
 /// Reads each as a line of TOML, where text needs no quotes. With no value, it takes the key away.
 pub fn read_settings(settings: &[String]) -> Result<Value> {
@@ -21,6 +23,19 @@ pub fn read_settings(settings: &[String]) -> Result<Value> {
     Ok(table)
 }
 
+/// The same for a key, whose limits have a table of their own in the API.
+pub fn read_key_settings(settings: &[String]) -> Result<Value> {
+    let mut terms = json!({});
+    for (name, value) in read_settings(settings)?.as_object().into_iter().flatten() {
+        if KEY_TERMS.contains(&name.as_str()) {
+            terms[name] = value.clone();
+        } else {
+            terms["limits"][name] = value.clone();
+        }
+    }
+    Ok(terms)
+}
+
 fn read_value(key: &str, text: &str) -> Value {
     if text.is_empty() {
         return Value::Null;
@@ -30,7 +45,8 @@ fn read_value(key: &str, text: &str) -> Value {
         ("pools" | "key_sha256", _) => {
             text.trim_matches(['[', ']']).split(',').map(|name| name.trim().trim_matches(QUOTES)).collect()
         }
-        ("tier", _) => text.trim_matches(QUOTES).into(),
+        ("tier" | "expires", _) => text.trim_matches(QUOTES).into(),
+        ("label", _) => text.into(),
         ("budget", None) if let Some((amount, per)) = text.split_once('/') => json!({"amount": amount, "per": per}),
         (_, Some(literal)) => literal,
         (_, None) => text.into(),

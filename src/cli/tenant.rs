@@ -12,7 +12,7 @@ pub enum TenantCommand {
     /// Make a tenant, or change some of its settings
     Set {
         name: String,
-        /// The keys of a tenant's table, such as tier=batch or budget=500/month; KEY= takes one away
+        /// The keys of a tenant's table, such as tier=batch, budget=500/month or paused=true; KEY= takes one away
         #[arg(value_name = "KEY=VALUE")]
         settings: Vec<String>,
         #[command(flatten)]
@@ -37,7 +37,7 @@ pub fn run(command: TenantCommand) -> Result<()> {
     match command {
         TenantCommand::Set { name, settings, gateways } => block_on(set(&name, &settings, gateways)),
         TenantCommand::List { json, gateways } => {
-            let columns = ["name", "source", "tier", "pools", "limits", "budget_left", "problem"];
+            let columns = ["name", "source", "tier", "pools", "limits", "budget_left", "paused", "problem"];
             block_on(AdminClient::new(gateways)?.print_list("tenants", "tenants", &columns, json))
         }
         TenantCommand::Remove { name, gateways } => block_on(remove(&name, gateways)),
@@ -49,7 +49,11 @@ async fn set(name: &str, settings: &[String], gateways: Gateways) -> Result<()> 
     let table = read_settings(settings)?;
     let changed = client.change(Method::PATCH, &route(name), Some(&table)).await;
     if let Some(reply) = changed.first_reply {
-        println!("the tenant {name} has {}", reply["settings"]);
+        let novelty = if reply["is_new"] == true { " is new, and" } else { "" };
+        println!("the tenant {name}{novelty} has {}", reply["settings"]);
+        if let Some(similar) = reply["similar"].as_str() {
+            println!("if you meant `{similar}`, `expediter tenant remove` takes the new one away");
+        }
     }
     changed.outcome
 }

@@ -63,6 +63,22 @@ impl AllowanceConfig {
         }
     }
 
+    /// The first of these limits that allows more than `ceiling` does. A limit that is left out allows everything.
+    pub fn first_above(self, ceiling: Self) -> Option<&'static str> {
+        fn is_above<T: PartialOrd>(own: Option<T>, ceiling: Option<T>) -> bool {
+            ceiling.is_some_and(|ceiling| own.is_none_or(|own| own > ceiling))
+        }
+        let amount = |limits: Self| limits.budget.map(|budget| budget.amount);
+        let verdicts = [
+            ("tokens_per_second", is_above(self.tokens_per_second, ceiling.tokens_per_second)),
+            ("burst_tokens", is_above(self.contract().burst_tokens, ceiling.contract().burst_tokens)),
+            ("max_in_flight", is_above(self.max_in_flight, ceiling.max_in_flight)),
+            ("requests_per_minute", is_above(self.requests_per_minute, ceiling.requests_per_minute)),
+            ("budget", is_above(amount(self), amount(ceiling))),
+        ];
+        verdicts.into_iter().find(|(_, is_above)| *is_above).map(|(name, _)| name)
+    }
+
     pub fn contract(&self) -> Contract {
         let default_burst = self.tokens_per_second.map(|rate| (rate * MINUTE).min(MAX_TOKENS).ceil() as u64);
         Contract {

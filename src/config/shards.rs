@@ -100,9 +100,15 @@ pub struct LimitsConfig {
     silence_timeout: Option<Timeout>,
     keep_alive_interval: Option<Timeout>,
     begin_stream_after: Option<TimeSpan>,
+    max_keys: Option<usize>,
 }
 
 impl LimitsConfig {
+    /// A tenant with this many keys can make no more by itself.
+    pub fn max_keys(&self) -> usize {
+        self.max_keys.unwrap_or(100)
+    }
+
     pub fn limits(&self) -> Limits {
         let mut limits = Limits::default();
         // The rest is for tokenizers, connections, and what the allocator keeps.

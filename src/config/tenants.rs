@@ -17,6 +17,8 @@ with_limits! {
         pub key_sha256: Vec<Digest>,
         pub tier: Option<String>,
         pub pools: Option<Vec<String>>,
+        #[serde(default)]
+        pub paused: bool,
         isolate_cache: Option<bool>,
     }
 }

@@ -25,6 +25,7 @@ use crate::config::{Address, Config, Cpus, PoolConfig, ReplicaUrl, scheme};
 use crate::fleet::tokenizer_source;
 use crate::process::{self, Task};
 use crate::table::{EarlyHandover, Running, discover, listings};
+use crate::tenants::Actor;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -119,10 +120,10 @@ async fn serve(
     notify("READY=1");
 
     loop {
-        let Instruction { action, reply } = tokio::select! {
+        let Instruction { action, actor, reply } = tokio::select! {
             Some(instruction) = server.instructions.recv() => instruction,
-            _ = hangups.recv() => Instruction { action: Action::Reload, reply: None },
-            _ = upgrades.recv() => Instruction { action: Action::Upgrade, reply: None },
+            _ = hangups.recv() => Instruction { action: Action::Reload, actor: Actor::signal("SIGHUP"), reply: None },
+            _ = upgrades.recv() => Instruction { action: Action::Upgrade, actor: Actor::signal("SIGUSR2"), reply: None },
             () = stops.next() => break,
         };
         // Either action may wait for a download, which must not hold up a stop.
@@ -134,6 +135,7 @@ async fn serve(
             Ok(report) => tracing::info!("{report}"),
             Err(error) => tracing::error!(?action, error = format!("{error:#}"), "refused; nothing has changed"),
         }
+        server.running.tenants.record_order(&actor, action.event(&outcome)).await;
         let is_replaced = action == Action::Upgrade && outcome.is_ok();
         if let Some(reply) = reply {
             let _ = reply.send(outcome);

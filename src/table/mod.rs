@@ -70,7 +70,8 @@ impl Running {
             Some(batches) => Some(Batches::open(batches, Arc::clone(&gateway)).context("[batches]")?),
             None => None,
         };
-        let tenants = Arc::new(Tenants::open(Arc::clone(&gateway), Arc::new(config.clone()), handover.had_tenants)?);
+        let tenants =
+            Arc::new(Tenants::open(Arc::clone(&gateway), &name, Arc::new(config.clone()), handover.had_tenants)?);
         let courier = match &config.quota.redis {
             Some(redis) => Some(Courier::start(&config.quota, redis, &name)?),
             None => None,

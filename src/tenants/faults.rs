@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 
+use super::audit::Audit;
 use super::database::{self, StateContents};
 use super::fit::{ConfigFile, Misfits};
 use super::registry::Registry;
@@ -17,8 +18,10 @@ pub fn inspect(config: &Config, folder: &Path) -> Result<(usize, Vec<String>)> {
     let path = database::file_in(folder);
     let mut registry = Registry::default();
     let mut spend = Spend::new(None);
+    let mut audit = Audit::default();
     for entry in StateContents::read(&path)?.entries {
-        if let Err(error) = registry.apply(&entry).and_then(|()| spend.apply(&entry)) {
+        if let Err(error) = registry.apply(&entry).and_then(|()| spend.apply(&entry)).and_then(|()| audit.apply(&entry))
+        {
             registry.damaged.insert(entry.name, error.to_string());
         }
     }

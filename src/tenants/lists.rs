@@ -1,25 +1,19 @@
-//! The lists of keys and tenants that the admin port gives. They say what a request would find.
+//! The lists of keys and tenants that the admin port and `/v1/keys` give. They say what a request would find.
 
+use jiff::Timestamp;
 use serde_json::{Value, json};
-use shard::table::keys::key_id;
 
-use super::Tenants;
 use super::registry::{Key, Subject};
 use super::roster::Roster;
-use crate::config::Digest;
+use super::{Tenants, last_use};
 
 impl Tenants {
     pub fn list_keys(&self, tenant: Option<&str>) -> Value {
-        let roster = &self.lock().roster;
+        let roster = &mut self.lock().roster;
+        roster.note_uses();
         let mut rows = Vec::new();
-        for (name, settings) in &roster.file.config.tenants {
-            for Digest(digest) in &settings.key_sha256 {
-                let id = key_id(digest);
-                let is_in_state = roster.registry.key(&id).is_some_and(|key| key.key_sha256.0 == *digest);
-                if !is_in_state && !roster.registry.is_damaged(Subject::Key(&id)) {
-                    rows.push(json!({"key_id": id, "tenant": name, "state": "active", "source": "file"}));
-                }
-            }
+        for name in roster.file.config.tenants.keys() {
+            rows.extend(describe_file_keys(name, roster));
         }
         for subject in roster.registry.subjects() {
             let Subject::Key(id) = subject else { continue };
@@ -51,18 +45,43 @@ impl Tenants {
     }
 }
 
-pub(super) fn describe_key(key: &Key, roster: &Roster) -> Value {
-    let Key { key_id, tenant, label, created, expires, revoked, tier, limits, .. } = key;
-    let lacks_tenant = revoked.is_none() && !roster.served.contains_key(tenant);
-    let why_blocked = match roster.keys.why_blocked(key_id) {
-        None if lacks_tenant => Some("there is no such tenant"),
+/// Those that have not been revoked, with nothing that could name another tenant.
+pub(super) fn describe_keys_for_tenant(tenant: &str, roster: &Roster) -> Vec<Value> {
+    let mut rows = Vec::from_iter(describe_file_keys(tenant, roster));
+    for key in roster.registry.keys_of(tenant) {
+        let mut row = describe_key(key, roster);
+        row["problem"] = why_blocked(key, roster).into();
+        rows.push(row);
+    }
+    rows
+}
+
+fn describe_file_keys(tenant: &str, roster: &Roster) -> impl Iterator<Item = Value> {
+    roster.file_key_ids(tenant).map(move |id| {
+        let last_used = last_use::of(&id, &roster.entries);
+        json!({"key_id": id, "tenant": tenant, "state": "active", "source": "file", "last_used": last_used})
+    })
+}
+
+fn why_blocked<'a>(key: &Key, roster: &'a Roster) -> Option<&'a str> {
+    match roster.keys.why_blocked(&key.key_id) {
+        None if key.revoked.is_some() => None,
+        None if !roster.served.contains_key(&key.tenant) => Some("there is no such tenant"),
+        None if roster.registry.has_lost_parent(key) => Some("the key that made it is gone"),
         cause => cause,
-    };
+    }
+}
+
+pub(super) fn describe_key(key: &Key, roster: &Roster) -> Value {
+    let Key { key_id, tenant, label, created, revoked, limits, .. } = key;
+    let expires = roster.registry.expiry_of(key);
+    let tier = roster.lowered_tier(key).map(|tier| tier.name.to_string());
+    let why_blocked = why_blocked(key, roster);
     let state = if revoked.is_some() {
         "revoked"
     } else if why_blocked.is_some() {
         "blocked"
-    } else if key.has_expired() {
+    } else if expires.is_some_and(|time| time <= Timestamp::now()) {
         "expired"
     } else {
         "active"
@@ -75,10 +94,14 @@ pub(super) fn describe_key(key: &Key, roster: &Roster) -> Value {
         "source": "state",
         "label": label,
         "created": created,
+        "created_by": key.created_by,
+        "parent": key.parent,
+        "last_used": last_use::of(key_id, &roster.entries),
         "expires": expires,
         "revoked": revoked,
         "tier": tier,
         "limits": limits,
+        "manage": key.manage,
         "problem": misfit.map(|misfit| misfit.mistake.message.as_str()).or(why_blocked),
     })
 }
@@ -102,6 +125,7 @@ fn describe_tenant(name: &str, roster: &Roster) -> Option<Value> {
         "pools": settings.as_ref().and_then(|own| own.pools.as_ref()),
         "limits": limits,
         "budget_left": budget_left,
+        "paused": settings.as_ref().is_some_and(|own| own.paused),
         "settings": table,
         "problem": misfit.map(|misfit| &misfit.mistake.message).or(roster.shut_out.get(name)),
     }))

@@ -3,12 +3,15 @@
 //! The state is a set of [entries] in memory, which is what is in force. [`saving`] keeps the `state` folder in step
 //! with it, and [`sharing`] the other gateways. No shard ever waits for either.
 
+mod audit;
 pub mod changes;
 mod database;
 mod entries;
 mod faults;
 mod fit;
 mod freeing;
+mod key_changes;
+mod last_use;
 mod lists;
 mod mirror;
 pub mod quota;
@@ -16,8 +19,10 @@ mod registry;
 mod roster;
 mod saving;
 pub mod secret;
+mod self_service;
 mod sharing;
 mod spend;
+mod tenant_changes;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -25,18 +30,22 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use futures_channel::mpsc;
 use shard::Gateway;
+use shard::api::keys::KeysCall;
 use shard::table::keys::Keys;
 use shard::table::tenant::Tenant;
 use tokio::sync::{Notify, watch};
 
+pub use self::audit::{Actor, Event};
 pub use self::database::Disk;
 use self::database::{FileIdentity, StateContents};
 use self::entries::{Cursor, EntryOrigin, StateEntry};
 pub use self::faults::inspect;
 use self::faults::{describe_damage, describe_faults, refuse_new};
 use self::fit::ConfigFile;
+pub use self::key_changes::ItsKeys;
 use self::quota::Quotas;
 use self::registry::Subject;
 use self::roster::Roster;
@@ -62,6 +71,9 @@ pub struct Tenants {
     /// The folder's notes, as they were at the start.
     pub notes: BTreeMap<String, String>,
     gateway: Arc<Gateway>,
+    /// For the audit.
+    gateway_name: String,
+    keys_calls: tokio::sync::Mutex<mpsc::UnboundedReceiver<KeysCall>>,
     /// This process's name among the others.
     process: String,
     /// The process that had the folder before, unless that is still running.
@@ -114,7 +126,7 @@ enum Sharing {
 
 impl Tenants {
     /// Reads the state, and puts it in force with the tenants of `config`.
-    pub fn open(gateway: Arc<Gateway>, config: Arc<Config>, has_had_tenants: bool) -> Result<Self> {
+    pub fn open(gateway: Arc<Gateway>, name: &str, config: Arc<Config>, has_had_tenants: bool) -> Result<Self> {
         let folder = config.server.state.as_deref();
         let contents = match folder {
             Some(folder) => read_state(folder)?,
@@ -128,7 +140,11 @@ impl Tenants {
         let is_shared = disk.is_some() && config.quota.redis.is_some();
 
         let mut roster = Roster::new(Arc::clone(&config), spend, Arc::clone(&quotas), has_had_tenants);
-        roster.keys.are_awaited = is_shared && contents.entries.is_empty() && !config.is_open(true);
+        // An order, or a request with a key of the file, leaves these even before the others have been heard.
+        let is_mere_trace =
+            |entry: &StateEntry| [audit::PREFIX, last_use::PREFIX].iter().any(|prefix| entry.name.starts_with(prefix));
+        let is_empty = contents.entries.iter().all(is_mere_trace);
+        roster.keys.are_awaited = is_shared && is_empty && !config.is_open(true);
         let mut inner = TenantsState::new(roster);
         let earlier_process = contents.notes.get(PROCESS_NOTE).cloned();
         let mut dead_process = None;
@@ -138,11 +154,15 @@ impl Tenants {
             dead_process = earlier_process;
         }
         let disk_progress = DiskProgress { identity: None, read: contents.last_number, saved: Cursor::default() };
+        let (keys_desk, keys_calls) = mpsc::unbounded();
+        ensure!(gateway.keys_desk.set(keys_desk).is_ok(), "the tenants have been opened already");
         let tenants = Self {
             quotas,
             disk,
             notes: contents.notes,
             gateway,
+            gateway_name: name.to_owned(),
+            keys_calls: tokio::sync::Mutex::new(keys_calls),
             process: own_process,
             dead_process,
             inner: Mutex::new(inner),
@@ -161,10 +181,10 @@ impl Tenants {
         self.inner.lock().expect("a panic on the poller core ends the process")
     }
 
-    /// Keeps the state in step with its folder and with the other gateways, and frees what has gone, for as long as
-    /// the future is polled.
+    /// Keeps the state in step with its folder and with the other gateways, frees what has gone and answers
+    /// `/v1/keys`, for as long as the future is polled.
     pub async fn follow(&self) {
-        tokio::join!(self.keep_saving(), self.keep_sharing(), self.keep_freeing());
+        tokio::join!(self.keep_saving(), self.keep_sharing(), self.keep_freeing(), self.keep_serving_managers());
     }
 
     /// Waits for what the other gateways changed while this one was down, unless Redis is out of reach.
@@ -268,12 +288,13 @@ impl Tenants {
         }
     }
 
-    /// Makes entries of what has been spent and reserved since the last time.
+    /// Makes entries of the keys that have been used, and of what has been spent and reserved, since the last time.
     fn read_meters(&self, which: WhichMeters) {
         let is_cut_off = *self.sharing.borrow() == Sharing::OutOfReach;
         let roster = &mut self.lock().roster;
         let refuses = is_cut_off && roster.file.config.quota.when_down == WhenDown::Refuse;
         roster.spend.bookkeeping.refuses.store(refuses, Relaxed);
+        roster.note_uses();
         roster.spend.read_meters(spend::today(), which, is_cut_off, &mut roster.entries);
     }
 }

@@ -19,10 +19,15 @@ pub struct Registry {
     tenants: BTreeMap<String, StoredTenant>,
     keys: BTreeMap<String, Key>,
     /// The ids of each tenant's keys that have not been revoked.
-    key_ids: BTreeMap<String, BTreeSet<String>>,
+    key_ids: KeyIndex,
+    /// The same for the keys that each managing key has made.
+    child_ids: KeyIndex,
     /// By their names, the entries that cannot be read, each with the cause.
     pub damaged: BTreeMap<String, String>,
 }
+
+#[derive(Default)]
+struct KeyIndex(BTreeMap<String, BTreeSet<String>>);
 
 enum StoredTenant {
     Table(Value),
@@ -42,6 +47,12 @@ pub struct Key {
     pub tier: Option<String>,
     #[serde(default)]
     pub limits: AllowanceConfig,
+    #[serde(default)]
+    pub manage: bool,
+    /// As the audit names them.
+    pub created_by: Option<String>,
+    /// The id of the managing key that made this one, and bounds it.
+    pub parent: Option<String>,
 }
 
 /// Whom an entry is about: a tenant by its name, or a key by its id.
@@ -93,16 +104,17 @@ impl Registry {
     }
 
     fn set_key(&mut self, key: Key) {
-        if let Some(old) = self.keys.get(&key.key_id)
-            && let Some(ids) = self.key_ids.get_mut(&old.tenant)
-        {
-            ids.remove(&key.key_id);
-            if ids.is_empty() {
-                self.key_ids.remove(&old.tenant);
+        if let Some(old) = self.keys.get(&key.key_id) {
+            self.key_ids.remove(&old.tenant, &old.key_id);
+            if let Some(parent) = &old.parent {
+                self.child_ids.remove(parent, &old.key_id);
             }
         }
         if key.revoked.is_none() {
-            self.key_ids.entry(key.tenant.clone()).or_default().insert(key.key_id.clone());
+            self.key_ids.insert(&key.tenant, &key.key_id);
+            if let Some(parent) = &key.parent {
+                self.child_ids.insert(parent, &key.key_id);
+            }
         }
         self.keys.insert(key.key_id.clone(), key);
     }
@@ -142,11 +154,69 @@ impl Registry {
 
     /// The tenant's keys that have not been revoked.
     pub fn keys_of(&self, tenant: &str) -> impl Iterator<Item = &Key> {
-        self.key_ids.get(tenant).into_iter().flatten().map(|id| &self.keys[id])
+        self.key_ids.ids(tenant).map(|id| &self.keys[id])
+    }
+
+    /// The keys that a managing key has made, and that have not been revoked.
+    pub fn keys_made_by(&self, id: &str) -> impl Iterator<Item = &Key> {
+        self.child_ids.ids(id).map(|id| &self.keys[id])
+    }
+
+    /// The key that made this one, unless it has been revoked.
+    pub fn parent_of(&self, key: &Key) -> Option<&Key> {
+        self.key(key.parent.as_deref()?).filter(|parent| parent.revoked.is_none())
+    }
+
+    /// Another gateway may have made a key while its parent was being revoked.
+    pub fn has_lost_parent(&self, key: &Key) -> bool {
+        key.parent.is_some() && self.parent_of(key).is_none()
+    }
+
+    /// The key's own expiry, or its parent's if that is sooner.
+    pub fn expiry_of(&self, key: &Key) -> Option<Timestamp> {
+        let of_parent = self.parent_of(key).and_then(|parent| parent.expires);
+        key.expires.into_iter().chain(of_parent).min()
+    }
+}
+
+impl KeyIndex {
+    fn insert(&mut self, owner: &str, id: &str) {
+        self.0.entry(owner.to_owned()).or_default().insert(id.to_owned());
+    }
+
+    fn remove(&mut self, owner: &str, id: &str) {
+        let Some(ids) = self.0.get_mut(owner) else { return };
+        ids.remove(id);
+        if ids.is_empty() {
+            self.0.remove(owner);
+        }
+    }
+
+    fn ids(&self, owner: &str) -> impl Iterator<Item = &String> {
+        self.0.get(owner).into_iter().flatten()
     }
 }
 
 impl Key {
+    /// One that is made now, and has no terms.
+    pub fn new(key_sha256: Digest, tenant: &str) -> Self {
+        let now = Timestamp::now();
+        Self {
+            key_id: key_id(&key_sha256.0),
+            key_sha256,
+            tenant: tenant.to_owned(),
+            label: None,
+            created: Timestamp::from_second(now.as_second()).unwrap_or(now),
+            expires: None,
+            revoked: None,
+            tier: None,
+            limits: AllowanceConfig::default(),
+            manage: false,
+            created_by: None,
+            parent: None,
+        }
+    }
+
     pub fn has_expired(&self) -> bool {
         self.expires.is_some_and(|time| time <= Timestamp::now())
     }

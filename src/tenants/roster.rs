@@ -10,11 +10,15 @@ use scheduler::request::TenantId;
 use shard::api::service_tier::FLEX;
 use shard::limits::allowance::Allowance;
 use shard::table::keys::{Keys, key_id};
+use shard::table::last_use::{KeyUse, KeyUses, LastUse};
 use shard::table::tenant::{Caller, Tariff, Tenant, TenantState};
+use shard::table::tier::NamedTier;
 use shard::wire::digest::{hex, sha256};
 
+use super::audit::Audit;
 use super::entries::{Entries, EntryOrigin, StateEntry};
 use super::fit::{ConfigFile, Misfits};
+use super::last_use;
 use super::quota::{Quotas, Removal};
 use super::registry::{Key, Registry, Subject};
 use super::spend::Spend;
@@ -28,6 +32,8 @@ pub struct Roster {
     pub entries: Entries,
     pub registry: Registry,
     pub spend: Spend,
+    pub audit: Audit,
+    uses: Arc<KeyUses>,
     quotas: Arc<Quotas>,
     tariff: Option<Arc<dyn Tariff>>,
     pub served: BTreeMap<String, Arc<Tenant>>,
@@ -45,6 +51,8 @@ impl Roster {
             entries: Entries::default(),
             registry: Registry::default(),
             spend,
+            audit: Audit::default(),
+            uses: Arc::default(),
             quotas,
             tariff: None,
             served: BTreeMap::new(),
@@ -69,7 +77,7 @@ impl Roster {
             self.set_tenant(name);
         }
         for (digest, owner) in &self.file.owners {
-            let caller = Caller::new(&self.served[owner], Some(key_id(digest).into()));
+            let caller = self.plain_caller(&self.served[owner], &key_id(digest));
             self.keys.set(*digest, Some(caller));
         }
         // After the file's keys, since a key's entry in the state overrules its line there.
@@ -87,7 +95,8 @@ impl Roster {
         {
             self.keys.set(old.key_sha256.0, None);
         }
-        let outcome = self.registry.apply(&entry).and_then(|()| self.spend.apply(&entry));
+        let outcome =
+            self.registry.apply(&entry).and_then(|()| self.spend.apply(&entry)).and_then(|()| self.audit.apply(&entry));
         match &outcome {
             Ok(()) => self.registry.damaged.remove(&entry.name),
             Err(error) => self.registry.damaged.insert(entry.name.clone(), error.to_string()),
@@ -100,12 +109,36 @@ impl Roster {
         outcome
     }
 
+    /// Makes entries of the uses of keys that the shards have reported.
+    pub fn note_uses(&mut self) {
+        while let Some(KeyUse { key_id, unix_seconds }) = self.uses.pop() {
+            last_use::note(&key_id, unix_seconds, &mut self.entries);
+        }
+    }
+
+    /// The ids of the tenant's keys in the file, except those that an entry of the state overrules.
+    pub fn file_key_ids(&self, tenant: &str) -> impl Iterator<Item = String> {
+        let digests = self.file.config.tenants.get(tenant).into_iter().flat_map(|own| &own.key_sha256);
+        digests.filter_map(|digest| {
+            let id = key_id(&digest.0);
+            let is_in_state = self.registry.key(&id).is_some_and(|key| key.key_sha256 == *digest);
+            let is_overruled = is_in_state || self.registry.is_damaged(Subject::Key(&id));
+            (!is_overruled).then_some(id)
+        })
+    }
+
     fn refresh(&mut self, entry_name: &str) {
         match Subject::of(entry_name) {
             // The file's own tenant of that name stays as it is.
             Some(Subject::Tenant(name)) if self.file.config.tenants.contains_key(name) => {}
             Some(Subject::Tenant(name)) => self.set_tenant(name),
-            Some(Subject::Key(id)) => self.set_key(id),
+            Some(Subject::Key(id)) => {
+                self.set_key(id);
+                let child_ids = Vec::from_iter(self.registry.keys_made_by(id).map(|key| key.key_id.clone()));
+                for child_id in child_ids {
+                    self.set_key(&child_id);
+                }
+            }
             None => {}
         }
     }
@@ -141,7 +174,7 @@ impl Roster {
         let caller = self.build_caller(&key);
         if key.revoked.is_some() {
             self.release(Subject::Key(id), Removal::Final);
-        } else if caller.is_none() {
+        } else if caller.as_ref().is_none_or(|caller| caller.allowance.is_none()) {
             self.release(Subject::Key(id), Removal::Reversible);
         }
         self.keys.set(key.key_sha256.0, caller);
@@ -204,6 +237,7 @@ impl Roster {
             salt: salt(config.server.cache_secret.as_ref(), name),
             shares_cache: !config.isolate_cache(own).unwrap_or(!is_anonymous),
             is_anonymous,
+            is_paused: own.paused,
             allowance: self.build_allowance(Subject::Tenant(name), config.limits_of(own)),
             tariff: self.tariff.clone(),
             state,
@@ -211,24 +245,47 @@ impl Roster {
     }
 
     fn build_caller(&mut self, key: &Key) -> Option<Caller> {
-        if key.revoked.is_some() {
+        if key.revoked.is_some() || self.registry.has_lost_parent(key) {
             return None;
         }
-        let tenant = self.served.get(&key.tenant)?;
-        let mut caller = Caller::new(tenant, Some(key.key_id.as_str().into()));
-        caller.expires = key.expires.and_then(|time| SystemTime::try_from(time).ok());
-        if let Some(name) = &key.tier {
-            // The file may have changed since the key was made.
-            let own = self.file.tier(name);
-            if own.rules.priority < caller.tier_rules().unwrap_or_default().priority {
-                caller.tier = Some(own);
-            }
+        let mut caller = self.plain_caller(self.served.get(&key.tenant)?, &key.key_id);
+        caller.expires = self.registry.expiry_of(key).and_then(|time| SystemTime::try_from(time).ok());
+        if let Some(tier) = self.lowered_tier(key) {
+            caller.tier = Some(tier);
         }
-        if key.limits != AllowanceConfig::default() {
-            let allowance = self.build_allowance(Subject::Key(&key.key_id), key.limits);
-            caller.allowance = Some(Arc::new(allowance));
+        caller.manages = key.manage;
+        caller.allowance = self.allowance_of(key);
+        if let Some(parent) = self.registry.parent_of(key).cloned() {
+            caller.parent_allowance = self.allowance_of(&parent);
         }
         Some(caller)
+    }
+
+    /// The lower of the key's tier and its parent's, if that is below its tenant's. Any of the three may have changed
+    /// since the key was made.
+    pub fn lowered_tier(&self, key: &Key) -> Option<Arc<NamedTier>> {
+        let of_tenant = self.served.get(&key.tenant).and_then(|tenant| tenant.tier.as_ref());
+        let ceiling = of_tenant.map(|tier| tier.rules).unwrap_or_default().priority;
+        let names = self.registry.parent_of(key).into_iter().chain([key]).filter_map(|key| key.tier.as_deref());
+        let lower = names.map(|name| self.file.tier(name)).filter(|tier| tier.rules.priority < ceiling);
+        lower.min_by_key(|tier| tier.rules.priority)
+    }
+
+    /// For a key with no terms of its own.
+    fn plain_caller(&self, tenant: &Arc<Tenant>, id: &str) -> Caller {
+        let id = Arc::<str>::from(id);
+        let mut caller = Caller::new(tenant, Some(Arc::clone(&id)));
+        if self.file.config.server.state.is_some() {
+            caller.last_use = Some(Arc::new(LastUse::new(id, Arc::clone(&self.uses))));
+        }
+        caller
+    }
+
+    fn allowance_of(&mut self, key: &Key) -> Option<Arc<Allowance>> {
+        if key.limits == AllowanceConfig::default() {
+            return None;
+        }
+        Some(Arc::new(self.build_allowance(Subject::Key(&key.key_id), key.limits)))
     }
 
     fn build_allowance(&mut self, subject: Subject, limits: AllowanceConfig) -> Allowance {

@@ -7,8 +7,9 @@ use anyhow::Result;
 
 use super::database::Disk;
 use super::entries::{EntryOrigin, PAGE};
+use super::roster::Roster;
 use super::spend::{self, WhichMeters};
-use super::{GATEWAYS_NOTE, PROCESS_NOTE, Sharing, Tenants};
+use super::{GATEWAYS_NOTE, PROCESS_NOTE, Sharing, Tenants, last_use};
 use crate::process;
 
 /// How often spend that has a budget is saved, and what another process wrote is read.
@@ -64,6 +65,11 @@ impl Tenants {
     }
 
     async fn handle_tick(&self, disk: &Disk, tick: u64) -> Result<()> {
+        // First, so that the audit stays bounded in memory even if the disk fails.
+        let old_records = self.forget_oldest_records();
+        if !old_records.is_empty() {
+            disk.with(move |database| database.forget(&old_records)).await?;
+        }
         self.read_disk(disk).await?;
         self.save(disk).await?;
         self.meet_other_process(disk).await?;
@@ -107,7 +113,7 @@ impl Tenants {
             let (page, saved) = self.lock().roster.entries.page_for(EntryOrigin::Disk, progress.saved);
             let is_last = page.len() < PAGE;
             if !page.is_empty() {
-                let is_durable = page.iter().any(|entry| !entry.name.starts_with(spend::PREFIX));
+                let is_durable = page.iter().any(|entry| !is_routine(&entry.name));
                 disk.with(move |database| database.merge(&page, is_durable)).await?;
             }
             progress.saved = saved;
@@ -130,11 +136,25 @@ impl Tenants {
     }
 
     fn forget_old_months(&self) -> Vec<String> {
+        self.forget(|roster| roster.spend.forget_old_months(spend::today(), &mut roster.entries))
+    }
+
+    fn forget_oldest_records(&self) -> Vec<String> {
+        self.forget(|roster| roster.audit.forget_oldest(&mut roster.entries))
+    }
+
+    /// `remove` gives the names of the entries that it has removed, and Redis is told to delete them too.
+    fn forget(&self, remove: impl FnOnce(&mut Roster) -> Vec<String>) -> Vec<String> {
         let inner = &mut *self.lock();
-        let names = inner.roster.spend.forget_old_months(spend::today(), &mut inner.roster.entries);
+        let names = remove(&mut inner.roster);
         if *self.sharing.borrow() != Sharing::Alone {
             inner.forgotten.extend(names.iter().cloned());
         }
         names
     }
+}
+
+/// Requests make these all the time, and the loss of the last few matters little.
+fn is_routine(entry_name: &str) -> bool {
+    entry_name.starts_with(spend::PREFIX) || entry_name.starts_with(last_use::PREFIX)
 }

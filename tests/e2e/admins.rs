@@ -7,6 +7,7 @@ fn a_viewer_only_reads_and_a_reload_takes_an_admins_key_away() {
     const TOKEN: &str = "sixteen-or-more-characters";
     let rest = format!("admin_token_env = 'TOKEN'\n{}{}", pool(&[""; 0]), admin("eve", "viewer"));
     let gateway = Gateway::start_with(&format!("{rest}{}", admin("ada", "admin")), expediter().env("TOKEN", TOKEN));
+    assert!(gateway.order(&["key", "list"]).1.contains("give it as --token"));
     assert!(gateway.order(&["key", "list", "--token", "eve"]).0);
     assert!(gateway.order(&["reload", "--token", "eve"]).1.contains("admin:eve is a viewer"));
     gateway.must(&format!("reload --token {TOKEN}"));

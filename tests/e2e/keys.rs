@@ -3,16 +3,11 @@
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use crate::batches::client::{BATCHES, Client, chats};
 use crate::support::*;
 
 fn start(replicas: &[String], more: &str) -> Gateway {
     Gateway::start(&format!("{STATE}{}{}{more}", pool(replicas), tenant("filed", "")))
-}
-
-fn add(gateway: &Gateway, flags: &str) -> [String; 2] {
-    let reply: Value =
-        serde_json::from_str(gateway.must(&format!("key add --json {flags}")).lines().next().unwrap()).unwrap();
-    ["key", "key_id"].map(|field| reply[field].as_str().unwrap_or_default().to_owned())
 }
 
 fn status(gateway: &Gateway, key: &str) -> u16 {
@@ -23,7 +18,7 @@ fn status(gateway: &Gateway, key: &str) -> u16 {
 fn a_key_works_at_once_outlasts_a_crash_and_is_stored_only_as_a_digest() {
     let mut gateway = start(&[], "");
     gateway.must("tenant set acme max_in_flight=3");
-    let ([key, id], [other, _]) = (add(&gateway, "--tenant acme --label laptop"), add(&gateway, "--tenant filed"));
+    let ([key, id], [other, _]) = (gateway.add_key("--tenant acme --label laptop"), gateway.add_key("--tenant filed"));
     assert_eq!([status(&gateway, &key), status(&gateway, &other), status(&gateway, "filed")], [200; 3]);
     let listed = gateway.must("key list --tenant acme");
     assert!(
@@ -49,7 +44,7 @@ fn a_removed_tenants_keys_do_not_come_back_with_its_name_and_the_door_stays_shut
     let mut gateway = Gateway::start(&format!("{STATE}{}", pool(&[""; 0])));
     assert_eq!(status(&gateway, "anyone"), 401);
     gateway.must("tenant set acme");
-    let [key, _] = add(&gateway, "--tenant acme");
+    let [key, _] = gateway.add_key("--tenant acme");
     gateway.must("tenant remove acme");
     gateway.restart(Signal::TERM);
     assert_eq!([status(&gateway, &key), status(&gateway, "anyone")], [401, 401]);
@@ -63,13 +58,13 @@ fn a_key_expires_and_has_its_own_limits_within_its_tiers() {
     let gateway = start(&fleet.urls(), "[tiers.small]\nrequests_per_minute = 3\n");
     gateway.must("tenant set acme tier=small");
     let ([tight, _], [plain, _]) =
-        (add(&gateway, "--tenant acme requests_per_minute=1"), add(&gateway, "--tenant acme"));
+        (gateway.add_key("--tenant acme requests_per_minute=1"), gateway.add_key("--tenant acme"));
     let send = |key: &str| gateway.post_as(key, CHAT, &chat(json!({"max_tokens": 1})));
     assert_eq!(send(&tight).header("x-ratelimit-remaining-requests"), Some("0"));
     assert!(send(&tight).text().contains("this key's own"));
     assert_eq!([(); 3].map(|()| send(&plain).status()), [200, 200, 429]);
 
-    let [brief, _] = add(&gateway, "--tenant acme --expires 2s");
+    let [brief, _] = gateway.add_key("--tenant acme --expires 2s");
     eventually("the key expires", || gateway.get_as(&brief, "/v1/models").text().contains("has expired").then_some(()));
     assert!(gateway.must("key list").contains("expired"));
 }
@@ -78,7 +73,8 @@ fn a_key_expires_and_has_its_own_limits_within_its_tiers() {
 fn bad_input_names_its_field_and_changes_nothing() {
     let gateway = start(&[], "[tiers.batch]\n");
     gateway.must("tenant set acme tier=batch");
-    let everything = || [gateway.admin_page("/keys").json(), gateway.admin_page("/tenants").json()];
+    let key = format!("/keys/{}", gateway.add_key("--tenant acme")[1]);
+    let everything = || ["/keys", "/tenants", "/audit"].map(|path| gateway.admin_page(path).json());
     let before = everything();
     for (method, path, body, status, field) in [
         ("POST", "/keys", json!({}), 400, "tenant"),
@@ -90,6 +86,14 @@ fn bad_input_names_its_field_and_changes_nothing() {
         ("POST", "/keys", json!({"tenant": "acme", "key_sha256": "sk-secret"}), 400, "key_sha256"),
         ("POST", "/keys", json!({"tenant": "acme", "limits": {"max_in_flight": 0}}), 400, "limits.max_in_flight"),
         ("DELETE", "/keys/nope", json!({}), 404, "key_id"),
+        ("DELETE", &format!("{key}?keep_its_keys=maybe"), json!({}), 400, "query"),
+        ("PATCH", "/keys/nope", json!({}), 404, "key_id"),
+        ("PATCH", &key, json!({"tenant": "filed"}), 400, "tenant"),
+        ("PATCH", &key, json!({"label": "a", "expires": "soon"}), 400, "expires"),
+        ("PATCH", &key, json!({"manage": "yes"}), 400, "manage"),
+        ("PATCH", &key, json!({"limits": {"budget": {"amount": 5, "per": "day"}}}), 400, "limits.budget"),
+        ("GET", "/audit?tenat=acme", json!({}), 400, "query"),
+        ("PATCH", "/tenants/acne", json!({"paused": true}), 404, "name"),
         ("PATCH", "/tenants/acme", json!({"tier": "batc"}), 400, "tier"),
         ("PATCH", "/tenants/acme", json!({"tokens_per_second": -1}), 400, "tokens_per_second"),
         ("PATCH", "/tenants/acme", json!({"budget": {"amount": 5}}), 400, "budget.per"),
@@ -158,4 +162,92 @@ fn no_key_escapes_revocation_or_its_budget() {
 
     gateway.reload(&priced);
     assert!(gateway.must("tenant remove acme").contains("keys revoked: 1"));
+}
+
+#[test]
+fn a_key_is_changed_without_a_new_secret_and_only_as_far_as_is_said() {
+    let fleet = quick(1);
+    let gateway = start(&fleet.urls(), "");
+    let [key, id] = gateway.add_key("--tenant filed --label old --expires 90d max_in_flight=2");
+    let listed = || gateway.admin_page("/keys").json()["keys"][1].clone();
+    let before = listed();
+    gateway.must(&format!("key set {id} label=2027 requests_per_minute=1"));
+    let after = listed();
+    assert_eq!(after["label"], "2027");
+    assert_eq!(after["limits"], json!({"max_in_flight": 2, "requests_per_minute": 1}));
+    assert_eq!([&after["created"], &after["expires"]], [&before["created"], &before["expires"]]);
+    let send = || gateway.post_as(&key, CHAT, &chat(json!({"max_tokens": 1}))).status();
+    assert_eq!([send(), send()], [200, 429]);
+
+    gateway.must(&format!("key set {id} requests_per_minute= expires="));
+    assert_eq!((send(), &listed()["expires"]), (200, &Value::Null));
+    gateway.must(&format!("key revoke {id}"));
+    assert!(gateway.order(&["key", "set", &id, "expires=1d"]).1.contains("revoked, which is final"));
+}
+
+#[test]
+fn a_keys_last_use_reaches_the_other_gateways_and_outlasts_a_restart() {
+    let redis = Redis::start();
+    let [mut one, other] = [(); 2].map(|()| start(&[], &format!("[quota]\nredis = '{}'\n", redis.url())));
+    let [key, _] = one.add_key("--tenant filed");
+    let last_uses = |gateway: &Gateway| {
+        let keys = gateway.admin_page("/keys").json();
+        [0, 1].map(|row| keys["keys"][row]["last_used"].as_str().map(|time| time.parse::<jiff::Timestamp>().unwrap()))
+    };
+    assert_eq!(last_uses(&one), [None, None]);
+    let started = jiff::Timestamp::now().as_second();
+    assert_eq!([status(&other, "filed"), status(&other, &key)], [200, 200]);
+    let uses = eventually("both uses are known", || Some(last_uses(&one)).filter(|uses| !uses.contains(&None)));
+    assert!(
+        uses.iter().flatten().all(|time| (started..=jiff::Timestamp::now().as_second()).contains(&time.as_second()))
+    );
+    drop((other, redis));
+    one.restart(Signal::TERM);
+    assert_eq!(last_uses(&one), uses);
+}
+
+#[test]
+fn a_leaked_key_is_revoked_by_its_secret_which_is_not_repeated() {
+    let gateway = start(&[], "");
+    let [key, id] = gateway.add_key("--tenant filed");
+    assert_eq!(gateway.must(&format!("key revoke {key}")), format!("the key {id} is revoked\n"));
+    assert_eq!(status(&gateway, &key), 401);
+    let (is_done, output) = gateway.order(&["key", "revoke", "sk-of-elsewhere"]);
+    assert!(!is_done && !output.contains("elsewhere"), "{output}");
+
+    let [key, id] = gateway.add_key("--tenant filed");
+    assert_eq!(gateway.call("DELETE", &format!("/keys/{key}"), "").json()["key_id"], id);
+    assert_eq!(status(&gateway, &key), 401);
+}
+
+#[test]
+fn setting_a_tenant_says_when_it_is_new() {
+    let gateway = start(&[], "");
+    assert_eq!(gateway.must("tenant set acme"), "the tenant acme is new, and has {}\n");
+    assert_eq!(gateway.must("tenant set acme"), "the tenant acme has {}\n");
+    let output = gateway.must("tenant set acne max_in_flight=1");
+    assert!(output.contains("acne is new") && output.contains("if you meant `acme`"), "{output}");
+}
+
+#[test]
+fn a_paused_tenant_can_only_look_and_revoke_and_its_batch_waits() {
+    let fleet = quick(1);
+    let gateway = start(&fleet.urls(), &format!("{JOURNAL}{BATCHES}"));
+    gateway.must("tenant set acme max_in_flight=4");
+    let [key, _] = gateway.add_key("--tenant acme --manage");
+    let [_, spare] = gateway.add_key("--tenant acme");
+    gateway.must("tenant set acme paused=true");
+    let send = |key: &str| gateway.post_as(key, CHAT, &chat(json!({"max_tokens": 1})));
+    send(&key).expect_error(403, "tenant_paused");
+    assert_eq!(gateway.records(1)[0]["tenant"], "acme");
+    gateway.post_as(&key, "/v1/keys", "{}").expect_error(403, "tenant_paused");
+    assert_eq!([send("filed").status(), gateway.get_as(&key, "/v1/usage").status()], [200, 200]);
+    assert_eq!(gateway.call_as(&key, "DELETE", &format!("/v1/keys/{spare}"), "").status(), 200);
+
+    let client = Client { gateway: &gateway, key: &key };
+    let batch = client.start(chats(1), json!({}));
+    eventually("the batch waits", || gateway.status()["batches"].to_string().contains("tenant_paused").then_some(()));
+    assert_eq!(gateway.must("tenant set acme paused=false"), "the tenant acme has {\"max_in_flight\":4}\n");
+    assert_eq!(send(&key).status(), 200);
+    eventually("the batch ends", || (client.batch(&batch)["request_counts"]["completed"] == 1).then_some(()));
 }

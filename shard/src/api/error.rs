@@ -49,12 +49,16 @@ codes! {
     ExceedsQuota = "exceeds_quota", 400, Never;
     PromptTooLarge = "context_length_exceeded", 400, Never;
     StorageLimitExceeded = "storage_limit_exceeded", 400, Never;
+    TooManyKeys = "too_many_keys", 400, Never;
     InvalidApiKey = "invalid_api_key", 401, Never;
     OriginNotAllowed = "origin_not_allowed", 403, Never;
+    PermissionDenied = "permission_denied", 403, Never;
+    TenantPaused = "tenant_paused", 403, Never;
     RouteNotFound = "route_not_found", 404, Never;
     ModelNotFound = "model_not_found", 404, Never;
     FileNotFound = "file_not_found", 404, Never;
     BatchNotFound = "batch_not_found", 404, Never;
+    KeyNotFound = "key_not_found", 404, Never;
     MethodNotAllowed = "method_not_allowed", 405, Never;
     RequestTimeout = "request_timeout", 408, Helps;
     BatchHasEnded = "batch_has_ended", 409, Never;
@@ -85,6 +89,7 @@ codes! {
     QuotaUnavailable = "quota_unavailable", 503, Helps;
     JournalUnavailable = "journal_unavailable", 503, Helps;
     BatchesUnavailable = "batches_unavailable", 503, Helps;
+    KeysUnavailable = "keys_unavailable", 503, Helps;
     KeyBlocked = "key_blocked", 503, Never;
     PriceMissing = "price_missing", 503, Never;
     ShuttingDown = "shutting_down", 503, Helps;

@@ -110,6 +110,8 @@ pub enum Target {
     Models(Option<String>),
     /// The caller's own figures.
     Usage,
+    /// The tenant's keys, or the one that is named.
+    Keys(Option<String>),
     /// Anything under `/v1/files` or `/v1/batches`. The thread that keeps those reads the rest.
     Batches,
     Relayed(&'static Route),
@@ -122,6 +124,11 @@ pub fn find(head: &RequestHead) -> Result<Target, ApiError> {
             return Ok(target);
         }
         (Target::Batches, _) => return Ok(target),
+        (Target::Keys(None), Method::Get | Method::Head | Method::Post) | (Target::Keys(Some(_)), Method::Delete) => {
+            return Ok(target);
+        }
+        (Target::Keys(None), _) => "GET, HEAD, POST",
+        (Target::Keys(Some(_)), _) => "DELETE",
         // On this status Codex goes on without one at once. On any other, it tries again five times.
         (Target::Relayed(_), Method::Get) if head.wants_websocket => {
             return Err(ApiError::new(Code::WebsocketNotSupported, "There are no WebSockets here. Use POST."));
@@ -140,7 +147,11 @@ fn target_at(path: &str) -> Result<Target, ApiError> {
     if let Some(name) = path.strip_prefix("/v1/models/") {
         return Ok(Target::Models(Some(percent_decode_str(name).decode_utf8_lossy().into_owned())));
     }
+    if let Some(key) = path.strip_prefix("/v1/keys/") {
+        return Ok(Target::Keys(Some(percent_decode_str(key).decode_utf8_lossy().into_owned())));
+    }
     match path {
+        "/v1/keys" => Ok(Target::Keys(None)),
         "/v1/models" => Ok(Target::Models(None)),
         "/v1/usage" => Ok(Target::Usage),
         _ if is_under(path, "/v1/files") || is_under(path, "/v1/batches") => Ok(Target::Batches),

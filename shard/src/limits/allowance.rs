@@ -112,7 +112,7 @@ impl Allowance {
 
     pub fn refusal(&self, limit: Limit, code: Code, mut message: String) -> ApiError {
         if self.is_of_key {
-            message.push_str(" That limit is this key's own.");
+            message.push_str(" That limit is this key's own, or that of the key that made it.");
         }
         ApiError::new(code, message).with_check(limit.name(self.is_of_key))
     }

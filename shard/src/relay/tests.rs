@@ -103,6 +103,7 @@ fn tenant() -> Arc<Tenant> {
         pools: None,
         salt: String::new(),
         shares_cache: true,
+        is_paused: false,
         is_anonymous: false,
         tariff: None,
         allowance: Allowance {

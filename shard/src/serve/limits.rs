@@ -22,6 +22,7 @@ const BUDGET_INTERVAL: Duration = Duration::from_millis(50);
 
 /// What can be judged before the body is read.
 pub async fn check_head(caller: &Caller, table: &Table, route: &Route) -> Result<Holdings, ApiError> {
+    caller.tenant.check_not_paused()?;
     let mut holdings = Holdings::default();
     for allowance in caller.allowances() {
         if allowance.is_spent() && every_model_costs_money(caller, table, route) {

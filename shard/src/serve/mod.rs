@@ -6,6 +6,7 @@ mod door;
 mod driver;
 mod exchange;
 mod inquiry;
+mod keys;
 mod limits;
 mod reading_time;
 mod received;

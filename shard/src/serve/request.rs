@@ -3,7 +3,7 @@
 use std::net::TcpStream;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
 
@@ -112,7 +112,7 @@ enum Accepted {
     Order(Box<Order>),
     /// An answer that needs no replica.
     Reply(u16, Bytes),
-    /// A call about files or batches, which has had its reply.
+    /// A call about keys, files or batches, which has had its reply.
     Served,
 }
 
@@ -141,6 +141,9 @@ async fn accept(shard: &Shard, exchange: &mut Exchange<'_, '_>, account: &mut Ac
     let has_neighbours = keys.has_several_tenants;
     // A slow client must not keep old keys alive.
     drop(keys);
+    if let Some(last_use) = &caller.last_use {
+        last_use.note(SystemTime::now());
+    }
     let deadline = clock::instant_of(account.started + MAX_HELPER_WAIT);
     // A tenant that only asks about itself uses nothing, and so gets no record.
     let route = match route::find(&head) {
@@ -154,6 +157,10 @@ async fn accept(shard: &Shard, exchange: &mut Exchange<'_, '_>, account: &mut Ac
             Ok(models) => return Ok(Accepted::Reply(200, models.to_string().into())),
             Err(error) => Err(error),
         },
+        Ok(Target::Keys(named_key)) => {
+            Box::pin(super::keys::serve(exchange, &head, caller, account.sender.address, named_key)).await?;
+            return Ok(Accepted::Served);
+        }
         Ok(Target::Batches) => match shard.gateway.desk.get() {
             Some(desk) => {
                 Box::pin(inquiry::serve(exchange, desk, &head, caller)).await?;
@@ -260,6 +267,9 @@ async fn report_usage(caller: &Caller, table: &Table) -> serde_json::Value {
     report["key_id"] = caller.key_id.as_deref().into();
     if let Some(own) = &caller.allowance {
         report["key"] = own.report(table.started()).await;
+    }
+    if let Some(parents) = &caller.parent_allowance {
+        report["parent_key"] = parents.report(table.started()).await;
     }
     report
 }

@@ -6,6 +6,7 @@
 pub mod alias;
 mod key_trie;
 pub mod keys;
+pub mod last_use;
 pub mod pool;
 pub mod tenant;
 pub mod tier;

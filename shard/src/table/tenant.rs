@@ -8,7 +8,9 @@ use std::time::SystemTime;
 use arc_swap::ArcSwapOption;
 use scheduler::request::{TenantId, Tier};
 
+use super::last_use::LastUse;
 use super::tier::NamedTier;
+use crate::api::error::{ApiError, Code};
 use crate::api::event::Usage;
 use crate::buffers::BufferedBytes;
 use crate::limits::allowance::{Allowance, LIMITS};
@@ -44,6 +46,7 @@ pub struct Tenant {
     pub shares_cache: bool,
     /// The anonymous tenant stands for everyone, on a gateway that has no tenants.
     pub is_anonymous: bool,
+    pub is_paused: bool,
     pub allowance: Allowance,
     pub tariff: Option<Arc<dyn Tariff>>,
     pub state: Arc<TenantState>,
@@ -72,6 +75,13 @@ impl TenantState {
 }
 
 impl Tenant {
+    pub fn check_not_paused(&self) -> Result<(), ApiError> {
+        if self.is_paused {
+            return Err(ApiError::new(Code::TenantPaused, "The gateway's operator has paused this tenant."));
+        }
+        Ok(())
+    }
+
     /// The `cache_salt` to send in place of the client's. The client's salt still divides the cache, but never reaches a
     /// replica as it is, so nobody can name another tenant's salt.
     pub fn cache_salt(&self, chosen: Option<&str>) -> Option<String> {
@@ -99,11 +109,33 @@ pub struct Caller {
     pub tier: Option<Arc<NamedTier>>,
     /// Limits of the key's own, which hold beside its tenant's.
     pub allowance: Option<Arc<Allowance>>,
+    /// Those of the managing key that made this one, which all of its keys share with it.
+    pub parent_allowance: Option<Arc<Allowance>>,
+    /// Absent on a gateway that keeps no state.
+    pub last_use: Option<Arc<LastUse>>,
+    /// Whether the caller may manage its tenant's keys, and see what all of them have used.
+    pub manages: bool,
 }
 
 impl Caller {
     pub fn new(tenant: &Arc<Tenant>, key_id: Option<Arc<str>>) -> Self {
-        Self { tenant: Arc::clone(tenant), key_id, expires: None, tier: tenant.tier.clone(), allowance: None }
+        Self {
+            tenant: Arc::clone(tenant),
+            key_id,
+            expires: None,
+            tier: tenant.tier.clone(),
+            allowance: None,
+            parent_allowance: None,
+            last_use: None,
+            manages: false,
+        }
+    }
+
+    pub fn check_manages(&self) -> Result<(), ApiError> {
+        if self.manages {
+            return Ok(());
+        }
+        Err(ApiError::new(Code::PermissionDenied, "This needs a key that has `manage = true`."))
     }
 
     pub fn lower_to_flex(&mut self) {
@@ -119,6 +151,8 @@ impl Caller {
     }
 
     pub fn allowances(&self) -> impl Iterator<Item = &Allowance> {
-        self.allowance.as_deref().into_iter().chain([&self.tenant.allowance])
+        [self.allowance.as_deref(), self.parent_allowance.as_deref(), Some(&self.tenant.allowance)]
+            .into_iter()
+            .flatten()
     }
 }

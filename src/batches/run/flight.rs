@@ -176,7 +176,7 @@ fn judge(subject: &Subject, Reply { head, body, room }: Reply) -> Landing {
     if head.status != 200 {
         let error: Value = serde_json::from_slice(&body).unwrap_or_default();
         let code = clip(error["error"]["code"].as_str().unwrap_or(Code::EngineError.name())).to_owned();
-        if Line::waits_after(head.status) {
+        if Line::waits_after(head.status) || code == Code::TenantPaused.name() {
             return Landing::Refused { code, retry_after: head.retry_after.map(|wait| wait.min(MAX_RETRY_AFTER)) };
         }
         // The batch checks the key itself, and then ends all of its lines alike.

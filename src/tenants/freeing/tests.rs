@@ -12,8 +12,13 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::config::Config;
+use crate::tenants::Actor;
 
 const COST: Cost = Cost { tokens: 100, certain_tokens: 100, sequences: 1 };
+
+fn operator() -> Actor {
+    Actor { name: "anyone".to_owned(), address: None }
+}
 
 struct StatefulGateway {
     tenants: Tenants,
@@ -26,22 +31,22 @@ impl StatefulGateway {
         let mut config = Config::default();
         config.server.state = Some(folder.path().to_owned());
         let gateway = Gateway::new(Vec::new(), Workers::start(1, || ()).unwrap());
-        let tenants = Tenants::open(Arc::new(gateway), Arc::new(config), false).unwrap();
+        let tenants = Tenants::open(Arc::new(gateway), "test", Arc::new(config), false).unwrap();
         Self { tenants, _folder: folder }
     }
 
     /// Makes a tenant and a key of the same name, both with limits that no test lasts long enough to refill.
     async fn add(&self, name: &str) -> Caller {
         let limits = json!({"tokens_per_second": 0.001, "burst_tokens": 1000, "requests_per_minute": 10});
-        assert!(self.tenants.set_tenant(name, &limits, true).await.is_ok());
+        assert!(self.tenants.set_tenant(&operator(), name, &limits, true).await.is_ok());
         let digest = sha256(name.as_bytes());
         let key = json!({"tenant": name, "key_sha256": hex(&digest), "limits": limits});
-        assert!(self.tenants.add_key(&key).await.is_ok());
+        assert!(self.tenants.add_key(&operator(), &key).await.is_ok());
         self.tenants.gateway.keys.load().get(&digest).unwrap().clone()
     }
 
     async fn remove(&self, name: &str) {
-        assert!(self.tenants.remove_tenant(name).await.is_ok());
+        assert!(self.tenants.remove_tenant(&operator(), name).await.is_ok());
     }
 
     /// Frees what can be freed, and counts the quotas and the meters that are left.
@@ -93,7 +98,7 @@ async fn a_tenant_that_comes_back_has_its_spend_and_its_debt_while_its_revoked_k
     assert_eq!(gateway.held().await, (1, 0));
 
     let limits = json!({"tokens_per_second": 0.001, "burst_tokens": 1000});
-    assert!(gateway.tenants.set_tenant("acme", &limits, true).await.is_ok());
+    assert!(gateway.tenants.set_tenant(&operator(), "acme", &limits, true).await.is_ok());
     let report = gateway.tenants.served()[0].allowance.report(jiff::Timestamp::now()).await;
     assert_eq!(report["requests"], 1);
     assert_eq!(report["remaining"]["tokens"], 900);

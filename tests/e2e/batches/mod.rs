@@ -1,6 +1,6 @@
 //! OpenAI's Batch API.
 
-mod client;
+pub mod client;
 mod endings;
 mod files;
 mod lines;

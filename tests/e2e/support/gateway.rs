@@ -241,6 +241,19 @@ impl Gateway {
         Connection::open(&self.admin).send(request.replacen("Host: test", "Host: localhost", 1)).reply()
     }
 
+    /// Any request to the clients' port.
+    pub fn call_as(&self, key: &str, method: &str, path: &str, body: &(impl ToString + ?Sized)) -> Message {
+        self.connect().send(post_bytes(path, &bearer(key), body).replacen("POST", method, 1)).reply()
+    }
+
+    /// Gives the key and its id.
+    #[track_caller]
+    pub fn add_key(&self, flags: &str) -> [String; 2] {
+        let output = self.must(&format!("key add --json {flags}"));
+        let reply: Value = serde_json::from_str(output.lines().next().unwrap()).unwrap();
+        ["key", "key_id"].map(|field| reply[field].as_str().unwrap_or_default().to_owned())
+    }
+
     /// Runs a command that must succeed, and gives what it printed.
     #[track_caller]
     pub fn must(&self, arguments: &str) -> String {
