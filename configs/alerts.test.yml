@@ -59,6 +59,7 @@ tests:
       - { series: 'expediter_requests_total{pool="b",outcome="cancelled"}', values: 0+10x20 }
       - { series: 'expediter_left_early_total{pool="b"}', values: 0+3x20 }
       - { series: 'expediter_state_healthy{instance="g"}', values: 1x5 0x15 }
+      - { series: 'expediter_sign_in_healthy{instance="g"}', values: 1x2 0x18 }
     alert_rule_test:
       - alertname: ExpediterLatencyTargetMissed
         eval_time: 15m
@@ -75,6 +76,11 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, instance: g }
             exp_annotations: { summary: "g cannot store or share its keys and spend." }
+      - alertname: ExpediterSignInKeysStale
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: g }
+            exp_annotations: { summary: "g cannot fetch the signing keys of the sign-in provider." }
 
   - name: A replica may restart in peace
     interval: 1m

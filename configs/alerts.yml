@@ -125,6 +125,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot store or share its keys and spend."
 
+      - alert: ExpediterSignInKeysStale
+        expr: expediter_sign_in_healthy == 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} cannot fetch the signing keys of the sign-in provider."
+
       # A prompt with media is always estimated.
       - alert: ExpediterPromptsEstimated
         expr: |

@@ -9,6 +9,7 @@ pub mod process;
 mod records;
 pub mod redis;
 mod serve;
+mod sign_in;
 mod table;
 pub mod tenants;
 

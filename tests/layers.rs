@@ -7,8 +7,9 @@ use syn::visit::{self, Visit};
 use syn::{ItemMod, ItemUse, UseTree};
 
 /// The folders of `src`, from the top down. Each uses only those below it.
-const PROGRAM_LAYERS: &[&str] =
-    &["cli", "serve", "admin", "table", "batches", "fleet", "tenants", "records", "redis", "process", "config"];
+const PROGRAM_LAYERS: &[&str] = &[
+    "cli", "serve", "admin", "table", "sign_in", "batches", "fleet", "tenants", "records", "redis", "process", "config",
+];
 
 /// A path from a crate's root.
 type Module = Vec<String>;

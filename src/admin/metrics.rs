@@ -422,6 +422,12 @@ fn services(page: &mut Exposition, running: &Running) {
         page.begin_gauge("state_healthy", "Whether keys, tenants and spend are being stored and shared.");
         page.sample(&[], u8::from(running.tenants.problems().is_empty()));
     }
+    if let Some(sign_in) = running.sign_in() {
+        page.begin_gauge("sign_in_healthy", "Whether the provider's signing keys can be fetched.");
+        page.sample(&[], u8::from(sign_in.problem().is_none()));
+        page.begin_counter("sign_in_checks_total", "Checks of tokens that no shard remembered.");
+        page.sample(&[], crate::sign_in::checks_so_far());
+    }
     page.begin_gauge("buffered_bytes", "Request bodies and unstreamed answers in memory.");
     page.sample(&[], running.gateway.buffered.used());
     page.begin_gauge("remembered_bytes", "What is kept of conversations, so that they are not tokenized again.");

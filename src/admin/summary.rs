@@ -111,6 +111,9 @@ fn troubles(admin: &Admin, window: &Window) -> Vec<Trouble> {
     for problem in running.tenants.problems() {
         add("State", format!("State: {problem}"));
     }
+    if let Some(problem) = running.sign_in().and_then(|sign_in| sign_in.problem()) {
+        add("Sign-in", format!("Sign-in: {problem}"));
+    }
     if let Some(journal) = &running.journal
         && let Some(problem) = journal.status().problem
     {

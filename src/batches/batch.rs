@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use shard::table::sign_in::Person;
 use shard::wire::digest::KeyDigest;
 
 #[derive(Clone, Default, PartialEq, Deserialize, Serialize)]
@@ -12,6 +13,8 @@ pub struct Batch {
     pub tenant: String,
     /// The digest of the key that made the batch, until the batch ends.
     pub key: Option<KeyDigest>,
+    /// Or else who had signed in to make it. A token lasts minutes and a batch a day, so the token is not kept.
+    pub user: Option<String>,
     pub endpoint: String,
     pub input_file_id: String,
     pub completion_window: String,
@@ -114,6 +117,10 @@ impl Tally {
 }
 
 impl Batch {
+    pub fn person(&self) -> Option<Person> {
+        Some(Person::new(self.user.as_deref()?, &self.tenant))
+    }
+
     /// False if it is too late for that.
     pub fn cancel(&mut self, now: u64) -> bool {
         if matches!(self.status, Status::Validating | Status::InProgress) {

@@ -16,6 +16,7 @@ pub mod redis;
 mod secret;
 mod server;
 mod shards;
+mod sign_in;
 mod tenants;
 mod tiers;
 pub mod usage;
@@ -45,6 +46,7 @@ use self::quota::QuotaConfig;
 pub use self::secret::Secret;
 pub use self::server::{ServerConfig, TlsConfig, scheme};
 pub use self::shards::{LimitsConfig, ShardsConfig};
+pub use self::sign_in::{SignInConfig, is_on_loopback};
 pub use self::tenants::TenantConfig;
 pub use self::tiers::TierConfig;
 use self::usage::UsageConfig;
@@ -64,6 +66,7 @@ pub struct Config {
     pub tiers: BTreeMap<String, TierConfig>,
     pub tenants: BTreeMap<String, TenantConfig>,
     pub admins: BTreeMap<String, AdminConfig>,
+    pub sign_in: Option<SignInConfig>,
     pub quota: QuotaConfig,
     pub usage: UsageConfig,
     pub batches: Option<BatchesConfig>,
@@ -186,12 +189,16 @@ impl Config {
         if let Some(batches) = &mut config.batches {
             batches.anchor_path(folder);
         }
+        if let Some(sign_in) = &mut config.sign_in {
+            sign_in.anchor_path(folder);
+        }
         let file: toml::Table = text.parse()?;
         // An empty list is a choice, but no list at all is a mistake.
         if let Some(name) = first_lacking(&file, "pools", &["replicas", "replicas_file"]) {
             bail!("[pools.{name}]: the key `replicas` is missing; or give it a `replicas_file`");
         }
         if config.server.state.is_none()
+            && config.sign_in.is_none()
             && let Some(name) = first_lacking(&file, "tenants", &["key_sha256"])
         {
             bail!(
@@ -213,6 +220,9 @@ impl Config {
         ensure!(sample.is_none_or(|share| (0.0..=1.0).contains(&share)), "[tracing] sample must be from 0 to 1");
         pools::check(&self.pools)?;
         self.check_tenants()?;
+        if let Some(sign_in) = &self.sign_in {
+            sign_in.check().map_err(|error| anyhow!("[sign_in] {error}"))?;
+        }
         ensure!(
             self.usage.ship.is_none() || self.usage.path.is_some(),
             "[usage.ship] ships the journal, so [usage] needs a `path`"
@@ -225,14 +235,19 @@ impl Config {
     /// A gateway that `had_tenants` is not opened by losing the last, nor one with a state by losing that.
     pub fn is_open(&self, had_tenants: bool) -> bool {
         let had_tenants = had_tenants || self.server.state.is_some();
-        let is_open_by_default = self.server.listen.0.ip().is_loopback() && !had_tenants;
+        let is_open_by_default = self.server.listen.0.ip().is_loopback() && !had_tenants && self.sign_in.is_none();
         self.tenants.is_empty() && (self.server.allow_anonymous || is_open_by_default)
     }
 
     /// A gateway that would let nobody in is not worth starting.
     pub fn check_door(&self) -> Result<()> {
+        let has_callers = !self.tenants.is_empty() || self.server.state.is_some() || self.is_open(false);
         ensure!(
-            !self.tenants.is_empty() || self.server.state.is_some() || self.is_open(false),
+            has_callers || self.sign_in.is_none(),
+            "[sign_in] has no tenant that a token could name; add [tenants.NAME], or set `state` in [server]"
+        );
+        ensure!(
+            has_callers,
             "anyone who can reach {} could use the fleet; add a tenant, or to allow that, set \
              `allow_anonymous = true` in [server] or pass --allow-anonymous",
             self.server.listen.0

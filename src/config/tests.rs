@@ -77,6 +77,9 @@ fn each_mistake_names_its_cause() {
         ("[pools.llama-3.1-8b]", "needs quotes, as in [pools.\"llama-3.1-8b\"]"),
         ("[tenants.acme.com]", "needs quotes, as in [tenants.\"acme.com\"]"),
         ("[usage.ship]\nredis = 'cache'", "[usage] needs a `path`"),
+        ("[sign_in]\nissuer = 'http://login'\naudience = 'a'\ntenant_claim = 't'", "http:// is only for loopback"),
+        ("[sign_in]\nissuer = 'https://login'\naudience = ''\ntenant_claim = 't'", "`audience` is empty"),
+        ("[sign_in]\nissuer = 'https://login'\naudience = 'a'\ntenant_claim = 't'", "no tenant that a token"),
         ("chat_template = 'missing.jinja'", "missing.jinja"),
     ] {
         let error = error_in(&format!("{POOL}{addition}"));

@@ -5,7 +5,7 @@ use shard::reporting::record::Part;
 use super::line::{Count, Line, LineAttempt};
 
 /// What each value of `refused_by` means.
-const CHECKS: [(&str, &str); 23] = [
+const CHECKS: [(&str, &str); 33] = [
     ("tokens_per_second", "its token quota was used up (tokens_per_second)"),
     ("burst_tokens", "it needs more tokens than its quota ever holds (burst_tokens)"),
     ("max_in_flight", "it would have had too many sequences in flight (max_in_flight)"),
@@ -14,6 +14,16 @@ const CHECKS: [(&str, &str); 23] = [
     ("no_key", "it had no API key"),
     ("unknown_key", "its API key is unknown or revoked"),
     ("expired_key", "its API key had expired"),
+    ("malformed_token", "its token was not a well-formed JWT"),
+    ("bad_algorithm", "its token was signed with an algorithm that is not accepted"),
+    ("wrong_issuer", "its token was from another issuer"),
+    ("unknown_signing_key", "its token was not signed with a present key of the provider's"),
+    ("bad_signature", "its token's signature was not valid"),
+    ("wrong_audience", "its token was for another audience"),
+    ("expired_token", "its token had expired"),
+    ("early_token", "its token was not valid yet"),
+    ("bad_claim", "a claim of its token was missing or not valid"),
+    ("unknown_tenant", "its token named a tenant that does not exist"),
     ("kv_room", "no replica had KV memory for it"),
     ("adapter_slot", "no replica had a slot for its adapter"),
     ("ttft", "no replica could have started it within the TTFT target"),

@@ -97,7 +97,7 @@ impl Predecessor {
 fn early_handover_of_0d61b80() -> Option<EarlyHandover> {
     let drained = serde_json::from_str(&std::env::var(UPGRADE_VARIABLE).ok()?).ok()?;
     let had_tenants = std::env::var("EXPEDITER_HAD_TENANTS").is_ok_and(|value| value == "true");
-    Some(EarlyHandover { drained, had_tenants })
+    Some(EarlyHandover { drained, had_tenants, ..EarlyHandover::default() })
 }
 
 /// Starts `program` with this process's arguments, and gives its process id once it is serving.

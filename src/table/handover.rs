@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Running;
 use crate::config::ReplicaConfig;
+use crate::sign_in::KeptKeys;
 
 /// The first byte of the late part. A release that reads another starts afresh, as after a restart.
 const VERSION: u8 = 1;
@@ -18,6 +19,8 @@ pub struct EarlyHandover {
     pub drained: BTreeSet<String>,
     /// Such a gateway stays closed, although its file may have no tenant.
     pub had_tenants: bool,
+    #[serde(default)]
+    pub sign_in_keys: Option<KeptKeys>,
 }
 
 /// Balances, prefix maps and what the router has learned. They age quickly, so the new process asks for them last.
@@ -35,7 +38,8 @@ struct LateHandover {
 
 impl Running {
     pub fn early_handover(&self) -> EarlyHandover {
-        EarlyHandover { drained: self.fleet.drained(), had_tenants: self.tenants.has_had_tenants() }
+        let sign_in_keys = self.sign_in().map(|sign_in| sign_in.kept_keys());
+        EarlyHandover { drained: self.fleet.drained(), had_tenants: self.tenants.has_had_tenants(), sign_in_keys }
     }
 
     pub fn pack_late_handover(&self) -> Result<Vec<u8>> {

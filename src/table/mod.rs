@@ -6,6 +6,7 @@ mod handover;
 pub mod listings;
 mod models;
 mod settling;
+mod sign_in;
 mod watcher;
 
 use std::collections::BTreeMap;
@@ -25,6 +26,7 @@ use crate::fleet::{Fleet, FleetSettings, PoolState, TokenizerState};
 use crate::process::{Task, tls};
 use crate::records::JournalWriter;
 use crate::records::spans::Exporter;
+use crate::sign_in::{KeptKeys, SignIn};
 use crate::tenants::Tenants;
 
 pub struct Running {
@@ -53,6 +55,9 @@ struct RunningInner {
     config: Arc<Config>,
     tls: Option<Arc<rustls::ServerConfig>>,
     admin_tls: Option<Arc<rustls::ServerConfig>>,
+    sign_in: Option<Arc<SignIn>>,
+    /// From the process that this one replaces, until sign-in has started.
+    sign_in_keys: Option<KeptKeys>,
     /// Replicas given by `--replica` that have not said what they serve, and why.
     undiscovered: BTreeMap<String, String>,
 }
@@ -99,7 +104,7 @@ impl Running {
                 changing_fleet: Default::default(),
                 saving_drains: Default::default(),
                 created: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
-                inner: Mutex::default(),
+                inner: Mutex::new(RunningInner { sign_in_keys: handover.sign_in_keys, ..RunningInner::default() }),
             }
         }))
     }
@@ -124,6 +129,7 @@ impl Running {
                 .push("no tenant is left, so nobody is let in; `allow_anonymous = true` would let anyone in".into());
         }
         warnings.extend(self.tenants.problems());
+        warnings.extend(self.sign_in().and_then(|sign_in| sign_in.problem()).map(|cause| format!("sign-in: {cause}")));
         warnings.extend(self.fleet.pools().iter().filter_map(|pool| empty_rotation_warning(pool)));
         warnings
     }
@@ -142,6 +148,7 @@ impl Running {
         let admin_tls = config.server.admin_tls.as_ref().map(tls::toward_clients);
         let admin_tls = admin_tls.transpose().context("[server.admin_tls]")?;
         self.tenants.check_config(&config)?;
+        let sign_in = self.sign_in_for(&config).await.context("[sign_in]")?;
         // Before taking a turn, since a download must not keep DNS from being followed.
         let tokenizers = self.fleet.new_tokenizers(FleetSettings::of(&config)).await?;
 
@@ -152,6 +159,7 @@ impl Running {
         self.tenants.set_config(self.config());
         self.lock().tls = tls;
         self.lock().admin_tls = admin_tls;
+        self.lock().sign_in = sign_in;
         self.publish();
         Ok(())
     }
@@ -185,12 +193,14 @@ impl Running {
         }
         let (models, aliases) = models::by_name(&config, &pools);
         let trusted = config.server.trusted_proxies.iter().map(|network| network.0).collect();
+        let sign_in = self.sign_in().map(|sign_in| sign_in as _);
         let table = Table {
             models,
             aliases,
             proxies: Proxies { trusted, send_header: config.server.proxy_protocol },
             tracer: self.exporter.as_ref().map(|exporter| Arc::clone(&exporter.tracer)),
             journal: self.journal.as_ref().map(JournalWriter::journal),
+            sign_in,
             limits: config.limits.limits(),
             tls: self.lock().tls.clone(),
             cors_origins: config.server.cors_origins.iter().map(|origin| origin.0.clone()).collect(),

@@ -149,12 +149,14 @@ impl Roster {
         match self.file.settings(name, &self.registry) {
             Some(Ok(settings)) => {
                 let tenant = self.build_tenant(name, &settings, state, false);
+                self.keys.set_tenant(name, Some(Ok(Arc::clone(&tenant))));
                 self.served.insert(name.to_owned(), tenant);
             }
             Some(Err(mistake)) => {
+                self.keys.set_tenant(name, Some(Err(mistake.message.as_str().into())));
                 self.shut_out.insert(name.to_owned(), mistake.message);
             }
-            None => {}
+            None => self.keys.set_tenant(name, None),
         }
         self.release_unless_served(name);
         self.has_had_tenants = true;

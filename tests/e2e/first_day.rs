@@ -49,6 +49,7 @@ fn the_reference_has_every_key_with_its_true_default() {
         "usage",
         "usage.ship",
         "batches",
+        "sign_in",
     ];
     for table in tables {
         let error = toml::from_str::<Config>(&format!("[{table}]\nunknown = 1")).unwrap_err();

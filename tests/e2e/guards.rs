@@ -11,7 +11,7 @@ use crate::fleet::DEAD;
 use crate::support::*;
 
 /// Writes a new self-signed certificate, and gives the `[server.tls]` table for it.
-fn certify(folder: &Path) -> String {
+pub fn certify(folder: &Path) -> String {
     let made = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
     std::fs::write(folder.join("cert.pem"), made.cert.pem()).unwrap();
     std::fs::write(folder.join("key.pem"), made.signing_key.serialize_pem()).unwrap();
@@ -48,7 +48,7 @@ fn clients_are_served_over_tls_and_a_reload_changes_the_certificate() {
 }
 
 /// Puts TLS in front of a plain replica, and gives the new URL.
-fn behind_tls(plain_url: &str, folder: &Path) -> String {
+pub fn behind_tls(plain_url: &str, folder: &Path) -> String {
     let files = expediter::config::TlsConfig { cert_file: folder.join("cert.pem"), key_file: folder.join("key.pem") };
     let acceptor = tokio_rustls::TlsAcceptor::from(expediter::process::tls::toward_clients(&files).unwrap());
     let (listener, plain) = (TcpListener::bind("127.0.0.1:0").unwrap(), plain_url["http://".len()..].to_owned());

@@ -51,6 +51,7 @@ mod scaling;
 mod self_service;
 mod sessions;
 mod sick;
+mod sign_in;
 mod silence;
 mod split;
 mod start_up;

@@ -12,6 +12,7 @@ const read = (path) => readFileSync(new URL(`../../${path}`, import.meta.url), "
 const rig = new Rig();
 after(() => rig.stop());
 await rig.start(["redis-server", "--port", "0", "--unixsocket", "redis", "--save", ""], /(ready) to accept/i, 1);
+const [noProvider] = /http:[^"]+/.exec(await rig.simulate("none", 1)) ?? [];
 const gateway = await rig.serve(`
 state = 'state'
 [pools.'a "pool"']
@@ -22,6 +23,10 @@ ttft = '5m'
 key_sha256 = '${digest("key")}'
 [quota]
 redis = 'unix://${rig.folder}/redis'
+[sign_in]
+issuer = '${noProvider}'
+audience = 'a'
+tenant_claim = 't'
 [batches]
 path = 'batches'
 [usage]

@@ -90,6 +90,7 @@ codes! {
     JournalUnavailable = "journal_unavailable", 503, Helps;
     BatchesUnavailable = "batches_unavailable", 503, Helps;
     KeysUnavailable = "keys_unavailable", 503, Helps;
+    SignInUnavailable = "sign_in_unavailable", 503, Helps;
     KeyBlocked = "key_blocked", 503, Never;
     PriceMissing = "price_missing", 503, Never;
     ShuttingDown = "shutting_down", 503, Helps;

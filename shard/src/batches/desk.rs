@@ -18,6 +18,8 @@ pub struct Inquiry {
     pub tenant: Arc<Tenant>,
     /// The key that let the caller in. The anonymous tenant may have none.
     pub key: Option<KeyDigest>,
+    /// Set in its place if the caller has signed in.
+    pub user: Option<Arc<str>>,
     pub method: Method,
     pub path: String,
     pub query: String,

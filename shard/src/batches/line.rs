@@ -1,16 +1,20 @@
 //! One attempt at a line of a batch, as its shard and its batch both see it.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use crossbeam::atomic::AtomicCell;
 use futures_channel::oneshot;
 
+use crate::table::sign_in::Person;
 use crate::wire::digest::KeyDigest;
 
 pub struct Line {
     /// The key that made the batch. It is checked anew for each line.
     pub key: Option<KeyDigest>,
+    /// Or else who had signed in to make it.
+    pub person: Option<Arc<Person>>,
     /// Every billed attempt at this line has this id in the journal, which counts an id once.
     pub record_id: u128,
     is_waived: AtomicBool,
@@ -19,10 +23,16 @@ pub struct Line {
 
 impl Line {
     /// The receiver hears when the line has been counted and has its quota.
-    pub fn new(key: Option<KeyDigest>, record_id: u128) -> (Self, oneshot::Receiver<()>) {
+    pub fn new(key: Option<KeyDigest>, person: Option<Person>, record_id: u128) -> (Self, oneshot::Receiver<()>) {
         let (accepted, receiver) = oneshot::channel();
-        let line =
-            Self { key, record_id, is_waived: AtomicBool::new(false), accepted: AtomicCell::new(Some(accepted)) };
+        let person = person.map(Arc::new);
+        let line = Self {
+            key,
+            person,
+            record_id,
+            is_waived: AtomicBool::new(false),
+            accepted: AtomicCell::new(Some(accepted)),
+        };
         (line, receiver)
     }
 

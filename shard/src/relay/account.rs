@@ -87,6 +87,9 @@ impl Account {
     /// A request goes on only if there is room for its record.
     pub fn assign(&mut self, caller: &Caller, journal: Option<&Arc<Journal>>) -> Result<(), ApiError> {
         self.caller = Some(caller.clone());
+        if let Some(user) = &caller.user {
+            self.sender.user = Some(clip(user).into());
+        }
         let Some(journal) = journal else { return Ok(()) };
         let Ok(room) = journal.reserve() else {
             let error = ApiError::new(Code::JournalUnavailable, "Usage cannot be recorded right now.");
@@ -134,7 +137,10 @@ impl Account {
         let key_id = self.caller.as_ref().map(|caller| &caller.key_id);
         let program = (key_id, &self.sender.agent, order.call.is_streamed);
         story.client = ClientId(CLIENT_HASH.hash_one((&order.tenant.name, program)));
-        self.sender.user = order.call.user().map(|user| clip(&user).into());
+        // Someone who has signed in cannot put a request in another's name.
+        if self.sender.user.is_none() {
+            self.sender.user = order.call.user().map(|user| clip(&user).into());
+        }
     }
 
     pub fn hold(&mut self, holdings: Holdings, now: Time) {

@@ -34,6 +34,7 @@ pub async fn serve(
     let inquiry = Inquiry {
         tenant: Arc::clone(&caller.tenant),
         key: head.keys.into_iter().flatten().find(|key| keys.authenticate(&[Some(*key)]).is_ok()),
+        user: caller.user.clone(),
         method: head.method,
         path: head.path.clone(),
         query: head.query.clone(),

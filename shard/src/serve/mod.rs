@@ -12,6 +12,7 @@ mod reading_time;
 mod received;
 mod request;
 mod shard;
+mod sign_in;
 mod upstream;
 
 pub use self::accept::{Started, run};

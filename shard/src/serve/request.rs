@@ -15,6 +15,7 @@ use super::inquiry;
 use super::limits;
 use super::received::Received;
 use super::shard::Shard;
+use super::sign_in::find_person;
 use crate::api::cors;
 use crate::api::dialect::Dialect;
 use crate::api::error::{ApiError, Code};
@@ -132,8 +133,15 @@ async fn accept(shard: &Shard, exchange: &mut Exchange<'_, '_>, account: &mut Ac
         return Ok(Accepted::Reply(status, format!(r#"{{"ready":{is_ready}}}"#).into()));
     }
 
+    let person = match &table.sign_in {
+        Some(checker) => find_person(exchange.connection, &**checker, &mut head, account.sender.address).await?,
+        None => None,
+    };
     let keys = shard.gateway.keys.load();
-    let mut caller = keys.authenticate(&head.keys)?.clone();
+    let mut caller = match person {
+        Some(person) => keys.admit(&person)?,
+        None => keys.authenticate(&head.keys)?.clone(),
+    };
     if account.line.is_some() {
         caller.lower_to_flex();
     }

@@ -15,6 +15,7 @@ use super::upstream::Upstreams;
 use crate::gateway::{Gateway, Phase, ShardHandle};
 use crate::reporting::record::{self, Record};
 use crate::reporting::stats::Stats;
+use crate::table::sign_in::Passes;
 
 pub struct Shard {
     pub gateway: Arc<Gateway>,
@@ -29,6 +30,7 @@ pub struct Shard {
     pub refusing: Cell<usize>,
     pub door: Door,
     pub reading_time: RefCell<ReadingTime>,
+    pub passes: RefCell<Passes>,
     /// Connections that would make room, the longest idle first.
     spare: RefCell<BTreeMap<u128, oneshot::Sender<()>>>,
     next_id: Cell<u128>,
@@ -48,6 +50,7 @@ impl Shard {
             refusing: Cell::new(0),
             door: Door::default(),
             reading_time: RefCell::default(),
+            passes: RefCell::default(),
             spare: RefCell::default(),
             next_id: Cell::new(u128::from_le_bytes(random)),
         }))

@@ -1,13 +1,14 @@
-//! Whose each API key is.
+//! Whose each API key is, and which tenants people can sign in to.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::key_trie::KeyTrie;
-use super::tenant::Caller;
-use crate::api::error::{ApiError, Code};
-use crate::wire::digest::{KeyDigest, hex};
+use super::sign_in::{self, Person};
+use super::tenant::{Caller, Tenant};
+use crate::api::error::{ApiError, Code, quote};
+use crate::wire::digest::{KeyDigest, hex, sha256};
 
 /// Enough of a digest to tell keys apart.
 const KEY_ID_BYTES: usize = 6;
@@ -19,6 +20,8 @@ pub fn key_id(digest: &KeyDigest) -> String {
 #[derive(Clone, Default)]
 pub struct Keys {
     callers: KeyTrie<Caller>,
+    /// By the digests of their names. A tenant that is shut out has the cause.
+    tenants: KeyTrie<Result<Arc<Tenant>, Arc<str>>>,
     /// By their ids, the keys that are shut out through no fault of their holders, each with the cause.
     blocked: Arc<BTreeMap<String, String>>,
     /// Stands for everyone where there is no tenant.
@@ -39,6 +42,11 @@ impl Keys {
 
     pub fn get(&self, digest: &KeyDigest) -> Option<&Caller> {
         self.callers.get(digest)
+    }
+
+    /// With no `standing`, there is no longer such a tenant.
+    pub fn set_tenant(&mut self, name: &str, standing: Option<Result<Arc<Tenant>, Arc<str>>>) {
+        self.tenants.set(sha256(name.as_bytes()), standing);
     }
 
     /// With no `cause`, the key is no longer blocked.
@@ -70,6 +78,24 @@ impl Keys {
             }
         }
         Err(flaw.into())
+    }
+
+    /// Whether [`Self::authenticate`] would succeed, without the cost of its error.
+    pub fn lets_in(&self, offered: &[Option<KeyDigest>]) -> bool {
+        self.anonymous.is_some() || offered.iter().flatten().any(|digest| self.check(digest).is_ok())
+    }
+
+    /// The tenant is looked up for each request, so that a change to it holds for tokens at once.
+    pub fn admit(&self, person: &Person) -> Result<Caller, ApiError> {
+        match self.tenants.get(&person.tenant_digest) {
+            Some(Ok(tenant)) => Ok(Caller { user: Some(Arc::clone(&person.user)), ..Caller::new(tenant, None) }),
+            Some(Err(cause)) => Err(KeyFlaw::Blocked(cause).into()),
+            None if self.are_awaited => Err(KeyFlaw::Blocked(AWAITED).into()),
+            None => {
+                let message = format!("The token names the tenant {}, which does not exist.", quote(&person.tenant));
+                Err(sign_in::refusal("unknown_tenant", message))
+            }
+        }
     }
 
     fn check(&self, digest: &KeyDigest) -> Result<&Caller, KeyFlaw<'_>> {

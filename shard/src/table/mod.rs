@@ -8,6 +8,7 @@ mod key_trie;
 pub mod keys;
 pub mod last_use;
 pub mod pool;
+pub mod sign_in;
 pub mod tenant;
 pub mod tier;
 pub mod waiting;
@@ -19,6 +20,7 @@ use serde_json::{Value, json};
 
 use self::alias::Alias;
 use self::pool::Model;
+use self::sign_in::TokenChecker;
 use self::tenant::Tenant;
 use crate::api::error::{ApiError, Code, quote};
 use crate::reporting::journal::Journal;
@@ -33,6 +35,8 @@ pub struct Table {
     pub aliases: BTreeMap<String, Alias>,
     pub journal: Option<Arc<Journal>>,
     pub tracer: Option<Arc<Tracer>>,
+    /// Set if people may sign in.
+    pub sign_in: Option<Arc<dyn TokenChecker>>,
     pub limits: Limits,
     pub proxies: Proxies,
     /// Toward clients.

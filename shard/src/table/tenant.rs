@@ -104,6 +104,8 @@ pub struct Caller {
     pub tenant: Arc<Tenant>,
     /// The start of the key's digest, which tells a tenant's keys apart in its records.
     pub key_id: Option<Arc<str>>,
+    /// Set if the caller has signed in, and so has no key.
+    pub user: Option<Arc<str>>,
     pub expires: Option<SystemTime>,
     /// Its tenant's, unless the key or the request has a lower one.
     pub tier: Option<Arc<NamedTier>>,
@@ -122,6 +124,7 @@ impl Caller {
         Self {
             tenant: Arc::clone(tenant),
             key_id,
+            user: None,
             expires: None,
             tier: tenant.tier.clone(),
             allowance: None,

@@ -5,3 +5,4 @@ pub mod http;
 pub mod json;
 pub mod proxy;
 pub mod sse;
+pub mod token;

@@ -28,7 +28,8 @@ const MAX_METADATA_VALUE_CHARS: usize = 512;
 
 pub async fn create(call: &mut Call) -> Result<Value, Failure> {
     let asked = parse(&read_body(call).await?)?;
-    let batch = Batch { tenant: call.inquiry.tenant.name.to_string(), key: call.inquiry.key, ..asked };
+    let user = call.inquiry.user.as_deref().map(str::to_owned);
+    let batch = Batch { tenant: call.inquiry.tenant.name.to_string(), key: call.inquiry.key, user, ..asked };
     let max_per_tenant = call.context.max_per_tenant();
     let add = move |shelf: &Shelf| {
         let shelf = shelf.lock()?;

@@ -127,7 +127,7 @@ async fn send(work: &Arc<Work>, position: Position) -> io::Result<Option<Sent>> 
     let subject = work.subject(position, custom_id);
 
     let Ok((mut stream, shards_end)) = socket_pair() else { return Ok(None) };
-    let (line, accepted) = Line::new(work.batch.key, subject.record_id);
+    let (line, accepted) = Line::new(work.batch.key, work.batch.person(), subject.record_id);
     let line = Arc::new(line);
     if !work.context.gateway.send_line(shards_end, Arc::clone(&line)) {
         return Ok(None);

@@ -284,7 +284,7 @@ impl Pump {
         if let Err(error) = authenticate(&self.work.context.gateway, &self.work.batch)
             && error.code == Code::InvalidApiKey
         {
-            let message = format!("The key that made the batch was refused. {}", error.message());
+            let message = format!("The key or token that made the batch was refused. {}", error.message());
             self.stop(Status::Failed, Flaw::new(error.code.name(), message));
         }
     }

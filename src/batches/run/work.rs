@@ -30,8 +30,14 @@ impl Work {
     }
 }
 
-/// The caller that the batch's key stands for now.
+/// The caller that the batch's key or person stands for now.
 pub fn authenticate(gateway: &Gateway, batch: &Batch) -> Result<Caller, ApiError> {
+    if let Some(person) = batch.person() {
+        if gateway.table.load().sign_in.is_none() {
+            return Err(ApiError::new(Code::InvalidApiKey, "The gateway no longer takes tokens."));
+        }
+        return gateway.keys.load().admit(&person);
+    }
     let caller = gateway.keys.load().authenticate(&[batch.key])?.clone();
     if *caller.tenant.name != batch.tenant {
         return Err(ApiError::new(Code::InvalidApiKey, "The API key is no longer this tenant's."));

@@ -6,6 +6,7 @@ mod host;
 mod prices;
 mod replica;
 mod schema;
+mod sign_in;
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
@@ -118,6 +119,9 @@ pub fn run(args: &Args) -> Result<()> {
             if let Some(ship) = &config.usage.ship {
                 report.print("Redis, for shipping usage", redis(&ship.redis).await);
             }
+            if let Some(settings) = &config.sign_in {
+                report.print("The provider, for sign-in", sign_in::check_provider(settings).await);
+            }
             Ok(())
         })?;
     }
@@ -172,6 +176,7 @@ fn file(config: &Config) -> Findings {
         }
     }
     prices::check(config, &mut findings);
+    sign_in::check_file(config, &mut findings);
     if let Some(warning) = config.poller.warning() {
         findings.warning(warning, "shorten `interval` in [poller]");
     }

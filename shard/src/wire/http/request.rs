@@ -10,6 +10,7 @@ use super::coding::Coding;
 use super::fields::{FramingError, HeaderFields, MAX_HEADERS, has_blank_line};
 use crate::vllm;
 use crate::wire::digest::{KeyDigest, sha256};
+use crate::wire::token::{Token, is_jwt};
 
 const MAX_TARGET_BYTES: usize = 8192;
 const MAX_REQUEST_ID_BYTES: usize = 128;
@@ -72,6 +73,8 @@ pub struct RequestHead {
     pub requested_headers: Vec<u8>,
     /// All that is kept of the API keys that the client offers.
     pub keys: [Option<KeyDigest>; 2],
+    /// The first of them that is a JWT, which may have to be read.
+    pub token: Option<Box<Token>>,
     /// The header lines that go on to the replica.
     pub forwarded: Vec<u8>,
 }
@@ -129,6 +132,8 @@ fn check(request: &httparse::Request) -> Result<RequestHead, HeadError> {
     if expectation.is_some_and(|value| !value.eq_ignore_ascii_case(b"100-continue")) {
         return Err(HeadError::UnknownExpectation);
     }
+    let mut token = None;
+    let keys = api_keys(fields, &mut token);
     Ok(RequestHead {
         method: match request.method {
             Some("GET") => Method::Get,
@@ -155,7 +160,8 @@ fn check(request: &httparse::Request) -> Result<RequestHead, HeadError> {
         session_name: session_name(fields),
         origin: fields.first("origin").map(<[u8]>::to_vec),
         requested_headers: fields.first("access-control-request-headers").unwrap_or_default().to_vec(),
-        keys: api_keys(fields),
+        keys,
+        token,
         forwarded: fields.end_to_end(&[&WITHHELD, &vllm::WITHHELD_HEADERS]),
     })
 }
@@ -200,10 +206,10 @@ fn agent(fields: HeaderFields) -> Option<Box<str>> {
 }
 
 /// A bearer token, and the header of Anthropic's SDKs or Azure's. An SDK sends both if both variables are set.
-fn api_keys(fields: HeaderFields) -> [Option<KeyDigest>; 2] {
+fn api_keys(fields: HeaderFields, token: &mut Option<Box<Token>>) -> [Option<KeyDigest>; 2] {
     let bearer = fields.first("authorization").and_then(bearer_token);
     let in_own_header = fields.first("x-api-key").or(fields.first("api-key"));
-    [bearer.and_then(key_digest), in_own_header.and_then(key_digest)]
+    [key_digest(bearer, token), key_digest(in_own_header, token)]
 }
 
 fn bearer_token(authorization: &[u8]) -> Option<&[u8]> {
@@ -211,9 +217,16 @@ fn bearer_token(authorization: &[u8]) -> Option<&[u8]> {
     scheme.eq_ignore_ascii_case(b"bearer ").then_some(token)
 }
 
-fn key_digest(key: &[u8]) -> Option<KeyDigest> {
-    let key = key.trim_ascii();
-    if key.is_empty() { None } else { Some(sha256(key)) }
+fn key_digest(key: Option<&[u8]>, token: &mut Option<Box<Token>>) -> Option<KeyDigest> {
+    let key = key?.trim_ascii();
+    if key.is_empty() {
+        return None;
+    }
+    let digest = sha256(key);
+    if is_jwt(key) && token.is_none() {
+        *token = Some(Box::new(Token { digest, text: key.into() }));
+    }
+    Some(digest)
 }
 
 /// 9112 §3.2. An absolute-form target is accepted, but its authority chooses nothing.
