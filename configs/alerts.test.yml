@@ -223,3 +223,21 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, instance: g1 }
             exp_annotations: { summary: "g1 estimates over 5% of prompts from their bytes." }
+
+  - name: A budget warns once for all gateways before it is spent, and a budget of nothing never does
+    interval: 1m
+    input_series:
+      - { series: 'expediter_tenant_budget{instance="g1",tenant="low"}', values: 100x5 }
+      - { series: 'expediter_tenant_budget_left{instance="g1",tenant="low"}', values: 30 25 19 17 15 }
+      - { series: 'expediter_tenant_budget{instance="g2",tenant="low"}', values: 100x5 }
+      - { series: 'expediter_tenant_budget_left{instance="g2",tenant="low"}', values: 30 25 19 17 16 }
+      - { series: 'expediter_tenant_budget{instance="g1",tenant="ample"}', values: 100x5 }
+      - { series: 'expediter_tenant_budget_left{instance="g1",tenant="ample"}', values: 21x5 }
+      - { series: 'expediter_tenant_budget{instance="g1",tenant="paused"}', values: 0x5 }
+      - { series: 'expediter_tenant_budget_left{instance="g1",tenant="paused"}', values: 0x5 }
+    alert_rule_test:
+      - alertname: ExpediterBudgetLow
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: { severity: warning, tenant: low }
+            exp_annotations: { summary: "low has 15% of its budget left." }

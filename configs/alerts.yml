@@ -69,6 +69,16 @@ groups:
         annotations:
           summary: '{{ $labels.pool }} costs {{ $value | printf "%.2f" }} for a million output tokens.'
 
+  - name: expediter-tenants
+    rules:
+      # Each gateway reports the whole budget, and what all of them have left of it.
+      - alert: ExpediterBudgetLow
+        expr: min by (tenant) (expediter_tenant_budget_left) / max by (tenant) (expediter_tenant_budget) < 0.2
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.tenant }} has {{ $value | humanizePercentage }} of its budget left."
+
   - name: expediter-gateways
     rules:
       - alert: ExpediterGatewayDown

@@ -292,12 +292,11 @@ impl Roster {
 
     fn build_allowance(&mut self, subject: Subject, limits: AllowanceConfig) -> Allowance {
         let name = subject.name();
-        let budget_period = limits.budget.map(|budget| budget.per);
         Allowance {
             is_of_key: matches!(subject, Subject::Key(_)),
             quota: self.quotas.named(&name, limits.contract()),
             budget: limits.budget,
-            meter: self.spend.meter(&name, budget_period, &self.entries),
+            meter: self.spend.meter(&name, limits.budget, &self.entries),
         }
     }
 

@@ -244,3 +244,20 @@ fn a_price_changes_on_its_date_and_a_tenants_own_comes_first() {
     let bills = &serde_json::from_str::<Value>(&output).expect(&output)["bills"];
     assert_eq!([&bills[0]["amount"], &bills[1]["amount"]], ["5.00", "1.00"]);
 }
+
+#[test]
+fn the_log_warns_once_before_a_budget_runs_out_and_once_when_it_has() {
+    let fleet = quick(1);
+    let gateway = Gateway::start(&config(&fleet.urls(), ""));
+    for _ in 0..12 {
+        assert!(!gateway.log().contains("a budget is"));
+        assert_eq!(spend(&gateway, "ann").status(), 200);
+    }
+    gateway.await_log("a budget is nearly spent");
+    assert!(gateway.log().contains("tenant:acme") && gateway.log().contains("0.16"), "{}", gateway.log());
+    for _ in 0..3 {
+        assert_eq!(spend(&gateway, "ann").status(), 200);
+    }
+    gateway.await_log("a budget is spent");
+    assert_eq!(gateway.log().matches("a budget is").count(), 2);
+}

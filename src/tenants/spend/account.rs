@@ -6,10 +6,11 @@ use std::sync::Arc;
 use jiff::civil::Date;
 use jiff::tz::Offset;
 use jiff::{Span, ToSpan};
-use shard::limits::meter::{Meter, MeterPeriod, Per, UsageSnapshot, Used};
+use shard::limits::meter::{Meter, MeterPeriod, Per, SpendingLimit, UsageSnapshot, Used};
 use shard::limits::money::Money;
 
 use super::part::{PartId, SpendPart};
+use super::warning::BudgetWarning;
 
 /// What decides which parts count.
 pub struct SpendScope {
@@ -23,7 +24,8 @@ pub struct SpendScope {
 
 pub struct MeterAccount {
     pub meter: Arc<Meter>,
-    pub budget_period: Option<Per>,
+    pub budget: Option<SpendingLimit>,
+    pub warning: Option<BudgetWarning>,
     /// What the meter showed when this process's part was brought up to date.
     pub reading: Used,
     pub parts: BTreeMap<PartId, SpendPart>,
@@ -49,7 +51,8 @@ impl MeterAccount {
     pub fn new(meter: Meter) -> Self {
         Self {
             meter: Arc::new(meter),
-            budget_period: None,
+            budget: None,
+            warning: None,
             reading: Used::default(),
             parts: BTreeMap::new(),
             delivery: SpendDelivery::default(),
@@ -57,7 +60,7 @@ impl MeterAccount {
     }
 
     pub fn starts_new_period(&self, yesterday: Date, today: Date) -> bool {
-        self.budget_period == Some(Per::Day) || yesterday.first_of_month() != today.first_of_month()
+        self.budget.is_some_and(|budget| budget.per == Per::Day) || yesterday.first_of_month() != today.first_of_month()
     }
 
     /// Gives the meter the sum of the parts that count.

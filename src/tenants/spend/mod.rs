@@ -8,6 +8,7 @@
 
 mod account;
 mod part;
+mod warning;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -15,7 +16,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use jiff::civil::Date;
 use jiff::tz::Offset;
-use shard::limits::meter::{Bookkeeping, Meter, Per, Used};
+use shard::limits::meter::{Bookkeeping, Meter, SpendingLimit, Used};
 
 use self::account::{MeterAccount, SpendScope};
 pub use self::part::PREFIX;
@@ -79,13 +80,13 @@ impl Spend {
     }
 
     /// The same meter for a name until it is released and freed.
-    pub fn meter(&mut self, name: &str, budget_period: Option<Per>, entries: &Entries) -> Arc<Meter> {
+    pub fn meter(&mut self, name: &str, budget: Option<SpendingLimit>, entries: &Entries) -> Arc<Meter> {
         self.released.remove(name);
         if !self.accounts.contains_key(name) {
             self.open_account(name.into(), entries);
         }
         let account = self.accounts.get_mut(name).expect("the account has just been opened");
-        account.budget_period = budget_period;
+        account.budget = budget;
         Arc::clone(&account.meter)
     }
 
@@ -169,7 +170,7 @@ impl Spend {
         for _ in 0..self.bookkeeping.changed.len() {
             let Some(name) = self.bookkeeping.changed.pop() else { break };
             let Some(account) = self.accounts.get(&name) else { continue };
-            if account.budget_period.is_some() {
+            if account.budget.is_some() {
                 due.push(name);
             } else {
                 self.unhurried.insert(name);
@@ -228,6 +229,9 @@ impl Spend {
             EntryOrigin::Here,
             false,
         );
+        if let Some(budget) = account.budget {
+            warning::warn_if_low(name, &account.meter, budget, &mut account.warning);
+        }
         account.reading = sample.used;
         account.delivery.note_sent(entries.last_number(), sample.used.spend + reserved);
         self.set_part(name, id, part);

@@ -2,7 +2,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use jiff::civil::date;
 use shard::api::event::Usage;
-use shard::limits::meter::{Pledge, Shortage, SpendingLimit};
+use shard::limits::meter::{Per, Pledge, Shortage};
 use shard::limits::money::Money;
 
 use super::*;
@@ -11,6 +11,7 @@ use crate::tenants::entries::Cursor;
 const DAY: Date = date(2026, 11, 29);
 const METER: &str = "tenant:a:b";
 const CENT: u128 = 10_000_000_000_000;
+const LIMIT: SpendingLimit = SpendingLimit { amount: Money(100 * CENT), per: Per::Day };
 
 struct Process {
     spend: Spend,
@@ -23,7 +24,7 @@ impl Process {
         let mut spend = Spend::new(Some(today));
         spend.bookkeeping.others.store(others, Relaxed);
         let entries = Entries::default();
-        let meter = spend.meter(METER, Some(Per::Day), &entries);
+        let meter = spend.meter(METER, Some(LIMIT), &entries);
         Self { spend, entries, meter }
     }
 
@@ -153,7 +154,7 @@ fn a_freed_meter_keeps_its_last_spend_in_the_entries_and_opens_with_what_came_me
     }
     assert_eq!(spend.account_count(), 0);
 
-    let meter = spend.meter(METER, Some(Per::Day), &entries);
+    let meter = spend.meter(METER, Some(LIMIT), &entries);
     let mut reopened = Process { spend, entries, meter };
     reopened.pay(1);
     reopened.tick(DAY, false);
