@@ -2,6 +2,7 @@
 
 mod admin;
 mod batches;
+mod bills;
 pub mod cli;
 pub mod config;
 pub mod fleet;

@@ -8,7 +8,8 @@ use syn::{ItemMod, ItemUse, UseTree};
 
 /// The folders of `src`, from the top down. Each uses only those below it.
 const PROGRAM_LAYERS: &[&str] = &[
-    "cli", "serve", "admin", "table", "sign_in", "batches", "fleet", "tenants", "records", "redis", "process", "config",
+    "cli", "serve", "admin", "table", "sign_in", "batches", "bills", "fleet", "tenants", "records", "redis", "process",
+    "config",
 ];
 
 /// A path from a crate's root.

@@ -12,6 +12,7 @@ use crossbeam::utils::CachePadded;
 use futures_channel::oneshot;
 use futures_util::task::AtomicWaker;
 
+use crate::api::history::HistoryDesk;
 use crate::api::keys::KeysDesk;
 use crate::batches::desk::Desk;
 use crate::batches::line::Line;
@@ -32,6 +33,8 @@ pub struct Gateway {
     pub workers: Workers,
     pub shards: Vec<ShardHandle>,
     pub buffered: BufferedBytes,
+    /// Where questions about past usage go.
+    pub history_desk: OnceLock<HistoryDesk>,
     /// Set if the gateway keeps batches.
     pub desk: OnceLock<Desk>,
     pub keys_desk: OnceLock<KeysDesk>,
@@ -44,6 +47,7 @@ impl Gateway {
             table: ArcSwap::default(),
             keys: ArcSwap::default(),
             workers,
+            history_desk: OnceLock::new(),
             shards: shards.into_iter().map(ShardHandle::new).collect(),
             buffered: BufferedBytes::default(),
             desk: OnceLock::new(),

@@ -82,7 +82,7 @@ struct Sources {
 
 impl Sources {
     fn new(journals: Vec<PathBuf>, gateways: Gateways) -> Result<Self> {
-        let own_journal = gateways.config.as_deref().and_then(|path| load_config(path).ok()?.path);
+        let own_journal = gateways.config.as_deref().and_then(|path| load_config(path).ok()?.usage.path);
         let asks_gateways = journals.is_empty() || !gateways.admin.is_empty();
         let gateways = if asks_gateways { Some(AdminClient::new(gateways)?) } else { None };
         Ok(Self { gateways, journals, own_journal })

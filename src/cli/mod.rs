@@ -46,7 +46,7 @@ enum Command {
     Verify(Box<verify::Args>),
     /// Send load to any OpenAI-compatible server
     Loadgen(Box<loadgen::Args>),
-    /// Total usage journals into bills and costs
+    /// Total all gateways' usage into bills and costs
     Usage(Box<usage::Args>),
     /// Make running gateways read their files again
     Reload(Gateways),

@@ -51,6 +51,15 @@ pub fn spawn_vital(name: String, work: impl FnOnce() + Send + 'static) -> std::i
     Ok(())
 }
 
+/// For work that can wait, on a CPU that the poller or a shard may need.
+pub fn spawn_modest(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    const NICENESS: i32 = 10;
+    spawn_vital(name.to_owned(), move || {
+        let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), NICENESS);
+        work();
+    })
+}
+
 /// A background task, which stops when dropped. If it panics the process ends, rather than serve on from a table that
 /// nobody keeps up.
 pub struct Task(tokio::task::AbortHandle);

@@ -19,7 +19,12 @@ pub fn find(journals: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let mut paths = Vec::new();
     for journal in journals {
         if journal.is_dir() {
-            paths.append(&mut segments_in(journal)?);
+            let warn = |path: &Path| eprintln!("warning: {} is skipped: it is not a *.jsonl file", path.display());
+            let mut segments = segments_in(journal, warn)?;
+            if segments.is_empty() {
+                eprintln!("warning: {} holds no segment", journal.display());
+            }
+            paths.append(&mut segments);
         } else {
             paths.push(journal.clone());
         }
@@ -27,7 +32,7 @@ pub fn find(journals: &[PathBuf]) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-fn segments_in(folder: &Path) -> Result<Vec<PathBuf>> {
+pub fn segments_in(folder: &Path, on_skipped: impl Fn(&Path)) -> Result<Vec<PathBuf>> {
     let is_hidden = |entry: &walkdir::DirEntry| entry.file_name().as_encoded_bytes().starts_with(b".");
     let walk = WalkDir::new(folder).follow_links(true).sort_by_file_name().min_depth(1).into_iter();
     let mut paths = Vec::new();
@@ -38,19 +43,16 @@ fn segments_in(folder: &Path) -> Result<Vec<PathBuf>> {
         if entry.file_type().is_file() && is_named_as_segment {
             paths.push(entry.into_path());
         } else if !entry.file_type().is_dir() {
-            eprintln!("warning: {} is skipped: it is not a *.jsonl file", entry.path().display());
+            on_skipped(entry.path());
         }
-    }
-    if paths.is_empty() {
-        eprintln!("warning: {} holds no segment", folder.display());
     }
     Ok(paths)
 }
 
 /// Gives each line with its number. One that is too long is given once, cut just over the limit.
-pub fn for_each_line(path: &Path, mut each: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
-    let context = || format!("cannot read {}", path.display());
-    let mut reader = BufReader::with_capacity(256 << 10, open(path).with_context(context)?);
+pub fn for_each_line_in(name: &str, content: impl Read, mut each: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
+    let context = || format!("cannot read {name}");
+    let mut reader = BufReader::with_capacity(256 << 10, decode(content).with_context(context)?);
     let mut line = Vec::new();
     for number in 1.. {
         line.clear();
@@ -67,16 +69,22 @@ pub fn for_each_line(path: &Path, mut each: impl FnMut(u64, &[u8]) -> Result<()>
     Ok(())
 }
 
-/// The content says how a file is compressed. Its name may be wrong, and a pipe has none.
 pub fn open(path: &Path) -> Result<impl Read> {
-    let mut source: Box<dyn Read> =
-        if path == STDIN { Box::new(io::stdin()) } else { Box::new(segment::open(path)?.file) };
+    decode(open_undecoded(path)?)
+}
+
+pub fn open_undecoded(path: &Path) -> io::Result<Box<dyn Read>> {
+    Ok(if path == STDIN { Box::new(io::stdin()) } else { Box::new(segment::open(path)?.file) })
+}
+
+/// The content says how a file is compressed. Its name may be wrong, and a pipe has none.
+fn decode<'a>(mut source: impl Read + 'a) -> Result<impl Read + 'a> {
     let mut magic = Vec::new();
     source.by_ref().take(4).read_to_end(&mut magic)?;
     ensure!(!UNSUPPORTED.iter().any(|start| magic.starts_with(start)), "only gzip and zstd are read; unpack it first");
 
     let source = Cursor::new(magic.clone()).chain(source);
-    let bytes: Box<dyn Read> = match magic[..] {
+    let bytes: Box<dyn Read + 'a> = match magic[..] {
         [0x1f, 0x8b, ..] => Box::new(flate2::read::MultiGzDecoder::new(source)),
         // The second is a skippable frame, which `pzstd` starts with.
         [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => Box::new(zstd::Decoder::new(source)?),

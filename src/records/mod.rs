@@ -1,11 +1,11 @@
 //! The usage journal: writing it, shipping it and totalling it. `docs/billing.md` is its manual.
 
 mod archive;
-mod files;
+pub mod files;
 pub mod find;
 pub mod line;
 pub mod report;
-mod segment;
+pub mod segment;
 mod ship;
 pub mod spans;
 pub mod story;

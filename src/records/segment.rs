@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 const MAX_BYTES: u64 = 256 << 20;
 const COMPRESSED: &str = ".zst";
@@ -86,9 +86,22 @@ pub fn opened_at(name: &str) -> Option<Timestamp> {
     jiff::tz::Offset::UTC.to_timestamp(time).ok()
 }
 
+/// Whether a segment that was `opened` then can hold no record of `time` or later. The second hour is a margin.
+pub fn had_ended(opened: Timestamp, time: Timestamp) -> bool {
+    time.duration_since(opened) > SignedDuration::from_hours(2)
+}
+
+/// What stands for a gateway in its segments' names.
+pub fn label_for(gateway: &str) -> String {
+    let plain = |character: char| if character.is_ascii_alphanumeric() { character } else { '-' };
+    gateway.chars().take(64).map(plain).collect()
+}
+
+pub fn label_in(name: &str) -> Option<&str> {
+    Some(name.split_once('-')?.1.rsplit_once('-')?.0)
+}
+
 /// Sorts by time. The random part keeps apart two processes of one gateway, as during an upgrade.
 fn name(gateway: &str, now: Timestamp) -> String {
-    let plain = |character: char| if character.is_ascii_alphanumeric() { character } else { '-' };
-    let gateway: String = gateway.chars().take(64).map(plain).collect();
-    format!("{}-{gateway}-{:08x}.jsonl", now.strftime(TIME_FORMAT), fastrand::u32(..))
+    format!("{}-{}-{:08x}.jsonl", now.strftime(TIME_FORMAT), label_for(gateway), fastrand::u32(..))
 }

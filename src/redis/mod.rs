@@ -1,5 +1,6 @@
 //! Connections to Redis: a single server, the primary that Sentinel names, or a Cluster.
 
+mod blocking;
 mod script;
 mod supervisor;
 
@@ -16,6 +17,7 @@ use redis::{
     TlsCertificates, TlsMode, Value,
 };
 
+pub use self::blocking::BlockingConnection;
 pub use self::script::Script;
 pub use self::supervisor::SupervisedConnection;
 use crate::config::redis::{RedisConfig, Topology};

@@ -142,6 +142,9 @@ impl Server {
         let gateway = &running.gateway;
         let started = Instant::now();
         gateway.enter(phase);
+        if phase == Phase::Replaced {
+            running.bills.hand_over();
+        }
         drop(sockets);
         drop(instructions);
 
@@ -173,6 +176,7 @@ impl Server {
         if let Some(journal) = &running.journal {
             journal.close()?;
         }
+        running.bills.close();
         if let Some(exporter) = &running.exporter {
             exporter.close();
         }

@@ -20,6 +20,7 @@ use shard::wire::proxy::Proxies;
 
 pub use self::handover::EarlyHandover;
 use crate::batches::Batches;
+use crate::bills::Bills;
 use crate::config::Config;
 use crate::fleet::gossip::Courier;
 use crate::fleet::{Fleet, FleetSettings, PoolState, TokenizerState};
@@ -38,9 +39,11 @@ pub struct Running {
     pub journal: Option<JournalWriter>,
     pub exporter: Option<Exporter>,
     pub batches: Option<Batches>,
+    pub bills: Arc<Bills>,
     /// In records and spans.
     pub name: String,
     _following_tenants: Task,
+    _answering_tenants: Task,
     /// Held through a whole change of the fleet, so that a reload, a `replicas_file` and DNS take turns.
     changing_fleet: tokio::sync::Mutex<()>,
     saving_drains: tokio::sync::Mutex<()>,
@@ -81,6 +84,8 @@ impl Running {
             Some(redis) => Some(Courier::start(&config.quota, redis, &name)?),
             None => None,
         };
+        let bills = Arc::new(Bills::start(config, &name, tenants.quotas.lease()).context("[usage]")?);
+        let answering = Task::spawn(Arc::clone(&bills).answer_tenants(&gateway)?);
         let followed = Arc::clone(&tenants);
         let mut drained = handover.drained;
         drained.extend(drains::saved_in(&tenants));
@@ -99,8 +104,10 @@ impl Running {
                 journal,
                 exporter,
                 batches,
+                bills,
                 name,
                 _following_tenants: Task::spawn(async move { followed.follow().await }),
+                _answering_tenants: answering,
                 changing_fleet: Default::default(),
                 saving_drains: Default::default(),
                 created: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
@@ -157,6 +164,7 @@ impl Running {
         self.set_config(config, tokenizers).await?;
         // Before the table, so that nobody reaches a new pool under old rules.
         self.tenants.set_config(self.config());
+        self.bills.set_config(self.config());
         self.lock().tls = tls;
         self.lock().admin_tls = admin_tls;
         self.lock().sign_in = sign_in;

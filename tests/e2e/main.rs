@@ -34,6 +34,7 @@ mod loadgen;
 mod lost;
 mod memory;
 mod nginx;
+mod one_bill;
 mod operator;
 mod other_routes;
 mod permissions;

@@ -125,15 +125,9 @@ fn the_production_page_leads_to_a_bill_and_its_backup_restores() {
     }
 
     // The bill needs both journals. Records and spend reach the disk a moment after their requests end.
-    let billing_disk = gateways[0].folder.path().display().to_string();
     let month = jiff::Timestamp::now().strftime("%Y-%m").to_string();
     let amount = (input_tokens * 15 + 3 * 20 * 60) as f64 / 1e8;
-    eventually("the backups hold the whole bill", || {
-        for (index, gateway) in gateways.iter().enumerate() {
-            shell(gateway, blocks("Back up")[0], &[]);
-            let copy = format!("{billing_disk}/mnt/gateway-{}", index + 1);
-            shell(gateway, r#"mkdir -p "$COPY"; cp -a /var/backups/expediter/. "$COPY""#, &[("COPY", &copy)]);
-        }
+    eventually("the bill is whole", || {
         let bills = shell(&gateways[0], blocks("Send the bills")[0], &[("MONTH", &month)]);
         let row = bills.lines().find(|line| line.contains("acme"))?;
         row.split(',').any(|cell| cell.parse() == Ok(amount)).then_some(())

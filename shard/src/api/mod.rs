@@ -8,6 +8,7 @@ pub mod dialect;
 pub mod error;
 pub mod event;
 pub mod fan_out;
+pub mod history;
 pub mod keys;
 mod messages;
 pub mod opening;

@@ -5,6 +5,7 @@ mod connection;
 mod door;
 mod driver;
 mod exchange;
+mod history;
 mod inquiry;
 mod keys;
 mod limits;

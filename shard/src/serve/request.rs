@@ -11,6 +11,7 @@ use super::connection::Connection;
 use super::door::{Entry, Ticket};
 use super::driver::drive;
 use super::exchange::Exchange;
+use super::history;
 use super::inquiry;
 use super::limits;
 use super::received::Received;
@@ -156,6 +157,10 @@ async fn accept(shard: &Shard, exchange: &mut Exchange<'_, '_>, account: &mut Ac
     // A tenant that only asks about itself uses nothing, and so gets no record.
     let route = match route::find(&head) {
         Ok(Target::Relayed(route)) => Ok(route),
+        Ok(Target::Usage) if !head.query.is_empty() => {
+            let report = Box::pin(history::ask(exchange.connection, caller, head.query)).await?;
+            return Ok(Accepted::Reply(200, report));
+        }
         Ok(Target::Usage) => {
             let report = exchange.connection.attend(deadline, Box::pin(report_usage(caller, &table))).await?;
             let report = report.ok_or_else(allowance::unavailable)?;

@@ -1,6 +1,7 @@
-//! `expediter usage`: totals, bills and costs from any number of journals.
+//! `expediter usage`: totals, bills and costs from every gateway's journal.
 
 mod render;
+mod sources;
 
 use std::path::{Path, PathBuf};
 
@@ -9,22 +10,30 @@ use bytesize::ByteSize;
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use self::render::Format;
+use self::render::{Format, Report};
 use super::output::print;
+use crate::bills;
 use crate::config;
+use crate::config::quota::QuotaConfig;
 use crate::config::usage::UsageConfig;
 use crate::records::report::period::{TimeRange, instant, month};
 use crate::records::report::sheets::{self, Section};
-use crate::records::report::{self, Dimension, Query};
+use crate::records::report::{Dimension, Query, Totalling};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Folders or files, plain, gzip or zstd; `-` is standard input [default: the configuration's `path`]
     #[arg(value_name = "JOURNAL")]
     journals: Vec<PathBuf>,
-    /// The gateway's configuration, for prices and costs; only [usage] is read
+    /// The gateway's configuration, for prices, costs and the Redis through which all gateways are asked
     #[arg(long, short, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Read only files, and neither ask the gateways nor check that each is there
+    #[arg(long)]
+    offline: bool,
+    /// Give up the journal of a gateway that is gone, so that bills pass without it
+    #[arg(long, value_name = "ID", requires = "config", conflicts_with_all = ["journals", "offline"])]
+    retire: Option<String>,
     #[command(flatten)]
     period: PeriodArgs,
     /// What to total by
@@ -70,15 +79,16 @@ impl PeriodArgs {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let config = match &args.config {
+    let BillingConfig { usage: config, quota } = match &args.config {
         Some(path) => load_config(path)?,
-        None => UsageConfig::default(),
+        None => BillingConfig::default(),
     };
+    if let Some(id) = &args.retire {
+        let name = bills::retire(&quota, id)?;
+        return print(|out| writeln!(out, "The gateway {name:?} is retired, and bills will pass without its part."));
+    }
     let period = args.period.resolve()?;
     let sections = args.sections(&config)?;
-    let journals = if args.journals.is_empty() { config.path.as_slice() } else { &args.journals };
-    ensure!(!journals.is_empty(), "name a journal's folder, or pass --config with a `path` in [usage]");
-
     let query = Query {
         period,
         tenant: args.tenant.as_deref(),
@@ -86,10 +96,31 @@ pub fn run(args: Args) -> Result<()> {
         skip_damaged: args.skip_damaged,
         memory_bytes: args.memory.as_u64(),
     };
-    let (totals, counts) = report::read(journals, &query, &config.prices)?;
+
+    let mut totalling = Totalling::new(&query, &config.prices);
+    let mut parts = None;
+    if quota.redis.is_some() && !args.offline {
+        parts = Some(sources::read_gateways(&mut totalling, &quota, period, &args.journals, config.path.as_deref())?);
+    } else {
+        let journals = if args.journals.is_empty() { config.path.as_slice() } else { &args.journals };
+        ensure!(!journals.is_empty(), "name a journal's folder, or pass --config with a `path` in [usage]");
+        if args.journals.is_empty() && period.starts_before_keeping(&config) {
+            eprintln!(
+                "warning: the period starts longer ago than `keep`, so some of its records may have been deleted"
+            );
+        }
+        sources::read_files(&mut totalling, journals)?;
+    }
+    let (totals, counts) = totalling.finish()?;
+
     let covered = period.narrow(totals.span(), Timestamp::now());
     let sheets = sheets::build(&sections, &totals, &config, period, covered)?;
-    print(|out| render::write(args.format, &sheets, covered, &counts, out))
+    let report = Report { sheets, period: covered, counts, parts };
+    print(|out| report.write(args.format, out))?;
+    match report.parts.as_deref().and_then(sources::complaint) {
+        Some(complaint) => bail!(complaint),
+        None => Ok(()),
+    }
 }
 
 impl Args {
@@ -123,15 +154,22 @@ impl Args {
     }
 }
 
-/// Reads `[usage]` alone, so that whoever bills needs none of the keys and files that the rest names.
-pub fn load_config(path: &Path) -> Result<UsageConfig> {
-    #[derive(Deserialize)]
-    struct UsageOnly {
-        usage: UsageConfig,
-    }
+#[derive(Default, Deserialize)]
+pub struct BillingConfig {
+    pub usage: UsageConfig,
+    #[serde(default)]
+    quota: QuotaConfig,
+}
+
+/// Reads `[usage]` and `[quota]` alone, so that whoever bills needs none of the keys and files that the rest names.
+pub fn load_config(path: &Path) -> Result<BillingConfig> {
     let text = config::read_text(path)?;
     let file = toml::from_str(&text).map_err(|error| config::explain(&error, &text));
-    let UsageOnly { mut usage } = file.with_context(|| path.display().to_string())?;
-    usage.anchor_paths(&path.with_file_name(""));
-    Ok(usage)
+    let mut config: BillingConfig = file.with_context(|| path.display().to_string())?;
+    let folder = path.with_file_name("");
+    config.usage.anchor_paths(&folder);
+    if let Some(redis) = &mut config.quota.redis {
+        redis.anchor_paths(&folder);
+    }
+    Ok(config)
 }

@@ -13,6 +13,7 @@ use serde::Deserialize;
 use serde::de::{self, Deserializer, Visitor};
 use shard::reporting::record::Outcome;
 
+use super::person::person_in;
 use crate::records::line::{Count, LINE_START, MAX_LINE_BYTES, VERSION};
 
 #[derive(Deserialize)]
@@ -39,6 +40,22 @@ pub struct Billable<'a> {
     pub audio_seconds: Option<Count>,
     #[serde(default)]
     pub estimated: bool,
+    pub agent: Option<RawText<'a>>,
+}
+
+impl Billable<'_> {
+    pub fn requests(&self) -> u32 {
+        self.count.map_or(1, |Count(count)| count.clamp(1, u32::MAX.into()) as u32)
+    }
+
+    /// A request that reached no pool may name any model at all, and must not get a row for each.
+    pub fn is_served(&self) -> bool {
+        self.pool.is_some() || self.input_tokens.0 > 0 || self.output_tokens.0 > 0
+    }
+
+    pub fn person(&self) -> Option<&[u8]> {
+        self.user.as_ref().map(|user| person_in(user.bytes()))
+    }
 }
 
 #[derive(Deserialize)]

@@ -3,22 +3,23 @@
 //! [`entry`] reads their lines, [`distinct`] lets each id through once, [`totals`] adds them up and [`sheets`] applies the prices.
 
 mod distinct;
-mod entry;
+pub mod entry;
 pub mod period;
+mod person;
 pub mod sheets;
 mod totals;
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::io::Read;
+use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use serde::Serialize;
 
 use self::distinct::Distinct;
 use self::entry::{Billable, LineFlaw};
 use self::period::TimeRange;
-pub use self::totals::Dimension;
-use self::totals::Totals;
+pub use self::totals::{Dimension, Totals};
 use super::files;
 use crate::config;
 use crate::config::usage::Prices;
@@ -57,29 +58,7 @@ impl Query<'_> {
     }
 }
 
-pub fn read(journals: &[PathBuf], query: &Query, prices: &Prices) -> Result<(Totals, RecordCounts)> {
-    let paths = files::find(journals)?;
-    let mut totalling = Totalling {
-        query,
-        prices,
-        counts: RecordCounts { files: paths.len(), ..RecordCounts::default() },
-        totals: Totals::new(query.by),
-        distinct: Distinct::new(query.memory_bytes),
-        wanted: 0,
-        excluded_tenants: BTreeSet::new(),
-    };
-    for path in &paths {
-        files::for_each_line(path, |number, line| {
-            entry::read_line(line, |record| match record {
-                Ok(record) => totalling.handle_record(&record),
-                Err(flaw) => totalling.counts.skip(flaw, path, number, query.skip_damaged),
-            })
-        })?;
-    }
-    totalling.finish()
-}
-
-struct Totalling<'a> {
+pub struct Totalling<'a> {
     query: &'a Query<'a>,
     prices: &'a Prices,
     counts: RecordCounts,
@@ -91,7 +70,39 @@ struct Totalling<'a> {
     excluded_tenants: BTreeSet<Vec<u8>>,
 }
 
-impl Totalling<'_> {
+impl<'a> Totalling<'a> {
+    pub fn new(query: &'a Query<'a>, prices: &'a Prices) -> Self {
+        Self {
+            query,
+            prices,
+            counts: RecordCounts::default(),
+            totals: Totals::new(query.by),
+            distinct: Distinct::new(query.memory_bytes),
+            wanted: 0,
+            excluded_tenants: BTreeSet::new(),
+        }
+    }
+
+    pub fn read_path(&mut self, path: &Path) -> Result<()> {
+        let name = path.to_string_lossy();
+        self.read(&name, files::open_undecoded(path).with_context(|| format!("cannot read {name}"))?)
+    }
+
+    /// Takes one file, plain or compressed.
+    pub fn read(&mut self, name: &str, content: impl Read) -> Result<()> {
+        self.counts.files += 1;
+        files::for_each_line_in(name, content, |number, line| {
+            entry::read_line(line, |record| match record {
+                Ok(record) => self.handle_record(&record),
+                Err(flaw) => self.counts.skip(flaw, name, number, self.query.skip_damaged),
+            })
+        })
+    }
+
+    pub fn group_count(&self) -> usize {
+        self.totals.group_count()
+    }
+
     fn handle_record(&mut self, record: &Billable) -> Result<()> {
         if !self.query.wants(record) {
             self.exclude(record.tenant.bytes());
@@ -110,7 +121,7 @@ impl Totalling<'_> {
         }
     }
 
-    fn finish(self) -> Result<(Totals, RecordCounts)> {
+    pub fn finish(self) -> Result<(Totals, RecordCounts)> {
         let Self { query, mut counts, mut totals, distinct, wanted, excluded_tenants, .. } = self;
         if let Some(name) = query.tenant
             && wanted == 0
@@ -130,16 +141,16 @@ impl Totalling<'_> {
 }
 
 impl RecordCounts {
-    fn skip(&mut self, flaw: LineFlaw, path: &Path, line: u64, skip_damaged: bool) -> Result<()> {
+    fn skip(&mut self, flaw: LineFlaw, file: &str, line: u64, skip_damaged: bool) -> Result<()> {
         match flaw {
             LineFlaw::Torn => self.torn += 1,
             LineFlaw::Damaged(_) if skip_damaged => self.damaged += 1,
             LineFlaw::Damaged(_) => {
-                bail!("{}: line {line}: {flaw}; --skip-damaged leaves out such lines", path.display())
+                bail!("{file}: line {line}: {flaw}; --skip-damaged leaves out such lines")
             }
         }
         if self.torn + self.damaged <= MAX_LINE_WARNINGS {
-            eprintln!("warning: {}: line {line} is skipped: {flaw}", path.display());
+            eprintln!("warning: {file}: line {line} is skipped: {flaw}");
         }
         Ok(())
     }

@@ -6,10 +6,12 @@ use std::time::Duration;
 use jiff::civil::{Date, DateTime};
 use jiff::tz::Offset;
 use jiff::{Timestamp, ToSpan};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
+
+use crate::config::usage::UsageConfig;
 
 /// `to` is not part of the period, so that periods which meet share no record.
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
 pub struct TimeRange {
     pub from: Option<Timestamp>,
     pub to: Option<Timestamp>,
@@ -18,6 +20,17 @@ pub struct TimeRange {
 impl TimeRange {
     pub fn contains(self, time: Timestamp) -> bool {
         self.from.is_none_or(|from| from <= time) && self.to.is_none_or(|to| time < to)
+    }
+
+    pub fn overlaps(self, other: Self) -> bool {
+        let starts_before_end = |one: Self, other: Self| one.from.zip(other.to).is_none_or(|(from, to)| from < to);
+        starts_before_end(self, other) && starts_before_end(other, self)
+    }
+
+    /// Whether `keep` may have deleted some of the period's records.
+    pub fn starts_before_keeping(self, config: &UsageConfig) -> bool {
+        let Some((from, keep)) = self.from.zip(config.keep) else { return false };
+        Self { from: Some(from), to: Some(Timestamp::now()) }.length() > keep.0
     }
 
     /// The part that hourly costs are counted for. An open end stops at the first or last record, and

@@ -73,6 +73,11 @@ pub fn build(
     sheets
 }
 
+/// For a tenant, who is not told why an amount is blank.
+pub fn totals_by(by: &[Dimension], totals: &Totals, prices: &Prices) -> Result<Sheet> {
+    usage("totals", by, totals, prices, &mut Gaps::new())
+}
+
 fn bills(totals: &Totals, prices: &Prices, period: TimeRange, gaps: &mut Gaps) -> Result<Sheet> {
     let mut bills = usage("bills", &[Dimension::Tenant], totals, prices, gaps)?;
     // On every row, so that a bill still names its period once it is taken out of the report.

@@ -170,13 +170,12 @@ impl Totals {
     pub fn classify(&mut self, entry: &Billable, prices: &Prices) -> Result<Item> {
         let Count(input_tokens) = entry.input_tokens;
         let Count(output_tokens) = entry.output_tokens;
-        // A request that reached no pool may name any model at all, and must not get a row for each.
-        let is_served = entry.pool.is_some() || input_tokens > 0 || output_tokens > 0;
+        let is_served = entry.is_served();
         let day = Offset::UTC.to_datetime(entry.time).date();
         let group = GroupKey {
             tenant: self.intern(&entry.tenant),
             key: self.intern_if_totalled_by(Dimension::Key, entry.key_id.as_ref()),
-            user: self.intern_if_totalled_by(Dimension::User, entry.user.as_ref()),
+            user: self.intern_person(entry),
             era: prices.era(day),
             tier: entry.tier.as_ref().map(|name| self.intern(name)),
             pool: entry.pool.as_ref().map(|name| self.intern(name)),
@@ -197,7 +196,7 @@ impl Totals {
         Ok(Item {
             group: position as u32,
             outcome: entry.outcome,
-            requests: entry.count.map_or(1, |Count(count)| count.clamp(1, u32::MAX.into()) as u32),
+            requests: entry.requests(),
             estimated: entry.estimated,
             input_tokens,
             cached_tokens: entry.cached_tokens.map(|Count(tokens)| tokens.min(input_tokens)),
@@ -211,7 +210,7 @@ impl Totals {
         outcomes[item.outcome as usize] = item.requests.into();
         self.groups[item.group as usize].add(&Sums {
             outcomes,
-            estimated: item.estimated.into(),
+            estimated: if item.estimated { item.requests.into() } else { 0 },
             input_tokens: item.input_tokens.into(),
             cached_tokens: item.cached_tokens.map(u128::from),
             output_tokens: item.output_tokens.into(),
@@ -221,6 +220,10 @@ impl Totals {
 
     pub fn dimensions(&self) -> &[Dimension] {
         &self.by
+    }
+
+    pub fn group_count(&self) -> usize {
+        self.groups.len()
     }
 
     pub fn groups(&self) -> impl Iterator<Item = (&GroupKey, &Sums)> {
@@ -249,12 +252,23 @@ impl Totals {
         Some(self.intern(name?))
     }
 
+    fn intern_person(&mut self, entry: &Billable) -> Option<NameId> {
+        if !self.by.contains(&Dimension::User) {
+            return None;
+        }
+        Some(self.intern_bytes(entry.person()?))
+    }
+
     fn intern(&mut self, name: &RawText) -> NameId {
+        self.intern_bytes(name.bytes())
+    }
+
+    fn intern_bytes(&mut self, name: &[u8]) -> NameId {
         // Looking first spares a known name its copy.
-        if let Some(position) = self.names.get_index_of(name.bytes()) {
+        if let Some(position) = self.names.get_index_of(name) {
             return NameId(position as u32);
         }
-        let (position, _) = self.names.insert_full(name.bytes().into());
+        let (position, _) = self.names.insert_full(name.into());
         NameId(position as u32)
     }
 }

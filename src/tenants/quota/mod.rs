@@ -149,6 +149,11 @@ impl Quotas {
         self.redis.as_ref().map(|redis| redis.link.status())
     }
 
+    /// The name of this process's lease in Redis.
+    pub fn lease(&self) -> Option<&str> {
+        self.redis.as_ref().map(|redis| redis.link.gateway.as_str())
+    }
+
     /// For shutdown: lets pending settles reach Redis, then leaves the count of gateways.
     pub async fn flush(&self) {
         let Some(redis) = &self.redis else { return };
