@@ -1,13 +1,16 @@
 //! `expediter loadgen` through the binary, against simulated replicas.
 
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use loadgen::sim::{Fleet, Settings};
 use loadgen::workload::{Prose, Role, Segment};
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use shard::prompt::Tokenizer;
 use tempfile::NamedTempFile;
+
+use crate::support::{Connection, Mock, expediter, post_bytes};
 
 const FIVE_REQUESTS: &str = "--rate 10 --even --duration 500ms --output-tokens 3";
 
@@ -48,7 +51,7 @@ fn file(text: &str) -> NamedTempFile {
 fn the_table_shows_what_was_served() {
     let fleet = fleet(Settings { replicas: 2, model: "tiny".into(), ..instant() });
     let table = String::from_utf8(loadgen(&fleet, FIVE_REQUESTS).output().unwrap().stdout).unwrap();
-    for fact in ["tiny", "5 offered, 5 completed", "3 out", "Errors      0", "\nTTFT ", "\nTPOT ", "load generator"] {
+    for fact in ["tiny", "5 offered, 5 completed", "3 out", "Errors      0", "\nTTFT ", "\nTPOT ", "\nGenerator "] {
         assert!(table.contains(fact), "no `{fact}` in {table}");
     }
 }
@@ -77,6 +80,7 @@ fn the_key_comes_from_the_environment_and_a_wrong_one_is_named() {
     assert!(refusal(&mut loadgen(&fleet, FIVE_REQUESTS)).contains("GET /v1/models failed: HTTP 401"));
     let refused = refusal(loadgen(&fleet, FIVE_REQUESTS).args(["--model", "tiny", "--api-key", "sk-wrong"]));
     assert!(refused.contains("5  HTTP 401") && refused.contains("no request completed"), "{refused}");
+    assert!(refused.contains("MISSED: ") && !refused.contains("bottleneck"), "{refused}");
 }
 
 #[test]
@@ -115,6 +119,46 @@ fn the_html_report_has_plots_and_keeps_the_models_name_as_text() {
 }
 
 #[test]
+fn a_report_says_what_was_run_and_gives_large_prompts_their_own_target() {
+    let fleet = fleet(instant());
+    let report = report(loadgen(&fleet, FIVE_REQUESTS).args(["--workload", "fixed", "--prompt-tokens", "9000"]));
+    assert_eq!(report["ttft_allowed_ms"], json!([900.0, 900.0]));
+    assert_eq!(report["urls"], json!([format!("{}/v1", fleet.urls()[0])]));
+    assert_eq!(report["workload"], "fixed, prompts of 9000 tokens, answers of 3 tokens");
+    report["started"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
+}
+
+#[test]
+fn ctrl_c_is_told_of_in_a_run_and_in_a_sweep() {
+    for flags in [&[][..], &["--sweep"]] {
+        let mock = Mock::start();
+        let mut command = expediter();
+        command.args(["loadgen", &mock.url, "--duration", "1h", "--ttft", "0s"]).args(flags);
+        let child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        let _hanging = mock.next().begin_stream();
+        kill_process(Pid::from_child(&child), Signal::INT).unwrap();
+        let text = String::from_utf8(child.wait_with_output().unwrap().stdout).unwrap();
+        assert!(
+            text.contains("STOPPED: ") && text.contains("0.0% of") && text.contains("hung until the end"),
+            "{text}"
+        );
+    }
+}
+
+#[test]
+fn the_documented_curl_line_makes_a_replica_sick() {
+    let line = include_str!("../../docs/measuring.md").lines().find(|line| line.starts_with("curl ")).unwrap();
+    let fleet = fleet(Settings::default());
+    let order = post_bytes(
+        "/sim/sickness",
+        "Content-Type: application/x-www-form-urlencoded\r\n",
+        line.split('\'').nth(1).unwrap(),
+    );
+    assert_eq!(Connection::open(&fleet.urls()[0]["http://".len()..]).send(order).reply().status(), 200);
+    assert!(refusal(&mut loadgen(&fleet, FIVE_REQUESTS)).contains("connection broke"));
+}
+
+#[test]
 fn a_sweep_finds_the_rate_that_there_is_room_for() {
     // Two answers at a time, of half a second each, are four requests a second.
     let fleet = fleet(Settings { fixed_pace: Some(Duration::from_millis(250)), ..Settings::default() });
@@ -124,7 +168,7 @@ fn a_sweep_finds_the_rate_that_there_is_room_for() {
     let sweep = report(loadgen(&fleet, flags).arg(page.path()).args(["--cpus", &cpu]));
     let [passing, failing] = ["highest_passing_rate", "lowest_failing_rate"].map(|key| sweep[key].as_f64().unwrap());
     assert!((2.0..=4.0).contains(&passing) && failing <= passing * 1.1, "{passing} and {failing}");
-    assert!(std::fs::read_to_string(page).unwrap().contains("the load generator was a bottleneck"));
+    assert!(std::fs::read_to_string(page).unwrap().contains("The load generator was the bottleneck"));
 }
 
 #[test]
@@ -140,7 +184,6 @@ fn bad_input_is_refused_with_its_cause() {
         ("--workload adapters", "lists no adapters"),
         ("--html no/such/folder.html", "cannot write no/such/folder.html"),
         ("--sweep --in-time 0.99", "from 1 to 100"),
-        ("--in-time 95", "--sweep"),
         ("--trace no-such.csv", "cannot read no-such.csv"),
         ("--trace Cargo.toml", "neither Mooncake's"),
     ] {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use clap::value_parser;
+use clap::{ValueEnum, value_parser};
 
 use super::{ApiKey, Goals, Plan, Target};
 use crate::workload::{
@@ -27,7 +27,7 @@ const DEFAULT_RATE: f64 = 10.0;
 const DEFAULT_TENANTS: u32 = 50;
 const DEFAULT_WORKERS: usize = 4;
 
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 enum Kind {
     /// 600 system prompts, some popular, with unique questions; one in 200 is very long
     Shared,
@@ -126,9 +126,9 @@ pub struct Args {
     /// Run again and again, starting from --rate, to find the highest rate that meets --in-time
     #[arg(long)]
     pub(super) sweep: bool,
-    /// With --sweep: the share of requests that must be within --ttft and --tpot
-    #[arg(long, default_value = "99", value_parser = parse_percent, value_name = "PERCENT", requires = "sweep")]
-    pub(super) in_time: f64,
+    /// The share of requests that must be within --ttft and --tpot
+    #[arg(long, default_value = "99", value_parser = parse_percent, value_name = "PERCENT")]
+    in_time: f64,
     /// Give up on a request after this long [default: 2m, or 10m with --agents]
     #[arg(long, value_parser = parse_duration, value_name = "DURATION")]
     timeout: Option<Duration>,
@@ -183,9 +183,29 @@ impl Args {
                 .unwrap_or_else(|| allowed[allowed.len().saturating_sub(DEFAULT_WORKERS)..].to_vec()),
             max_connections: self.max_connections as usize,
             goals: Goals { ttft: self.ttft, tpot: self.tpot },
+            in_time_percent: self.in_time,
+            workload_name: self.workload_name(),
             keeps_plots: self.html.is_some(),
             ..Plan::new(targets, model, workload, Arc::new(Prose::new(counter)), self.duration)
         })
+    }
+
+    fn workload_name(&self) -> String {
+        let mut name = match (self.agents, &self.trace) {
+            (Some(count), _) => format!("{count} agents"),
+            (None, Some(path)) => format!("the trace {}", path.file_name().unwrap_or_default().display()),
+            (None, None) => self.workload.to_possible_value().unwrap_or_default().get_name().to_owned(),
+        };
+        if let Some(tokens) = self.prompt_tokens {
+            name += &format!(", prompts of {tokens} tokens");
+        }
+        if let Some(tokens) = self.output_tokens {
+            name += &format!(", answers of {tokens} tokens");
+        }
+        if self.unstreamed {
+            name += ", unstreamed";
+        }
+        name
     }
 
     fn agents(&self, seed: u64) -> anyhow::Result<Option<Agents>> {

@@ -26,12 +26,11 @@ impl Args {
         self.html.as_deref().map(Page::check_writable).transpose()?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         if self.sweep {
-            let sweep = Sweep::run(&plan, self.in_time, |plan| {
-                let progress = Arc::default();
-                let report = runtime.block_on(watch(plan, &progress))?;
+            let sweep = Sweep::run(&plan, |plan| {
+                let report = runtime.block_on(watch(plan, &Arc::default()))?;
                 // Progress is not worth failing for.
                 let _ = writeln!(io::stderr(), "{:.1} requests/s: {}", report.offered_per_second, report.requests);
-                Ok((!progress.is_stopped()).then_some(report))
+                Ok(report)
             })?;
             self.publish(&sweep, html::of_sweep)?;
             ensure!(sweep.highest_passing_rate.is_some(), "no rate met the target");

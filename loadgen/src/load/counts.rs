@@ -13,6 +13,17 @@ pub struct Counts {
     pub in_time: u64,
 }
 
+impl Counts {
+    pub fn in_time_percent(&self) -> f64 {
+        self.in_time as f64 * 100.0 / self.offered.max(1) as f64
+    }
+
+    /// Rounded down to a tenth, so that 100% means all.
+    pub fn shown_percent(&self) -> f64 {
+        (self.in_time * 1_000 / self.offered.max(1)) as f64 / 10.0
+    }
+}
+
 impl AddAssign for Counts {
     fn add_assign(&mut self, other: Self) {
         self.offered += other.offered;

@@ -19,13 +19,14 @@ mod sweep;
 mod tally;
 mod target;
 mod timeline;
+mod verdict;
 mod worker;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, ensure};
 
@@ -35,8 +36,9 @@ pub use failure::Failure;
 pub use plots::{Curves, Plots};
 pub use report::{Errors, Percentiles, Report};
 pub use stream::Stream;
-pub use tally::Tokens;
+pub use tally::{Open, Tokens};
 pub use target::{ApiKey, Model, Target};
+pub use verdict::{State, Verdict};
 
 use self::timeline::Timeline;
 use crate::workload::{Agents, LARGE_PROMPT_TOKENS, Prose, Request, Workload};
@@ -56,10 +58,6 @@ pub struct Goals {
 impl Goals {
     pub const DEFAULT: Self = Self { ttft: Duration::from_millis(400), tpot: Duration::from_millis(50) };
 
-    pub fn are_met(&self, prompt_tokens: u32, ttft: Duration, tpot: Option<Duration>) -> bool {
-        ttft <= self.ttft_for(prompt_tokens) && tpot.is_none_or(|tpot| tpot <= self.tpot)
-    }
-
     pub fn ttft_for(&self, prompt_tokens: u32) -> Duration {
         self.ttft.saturating_mul(prompt_tokens.max(LARGE_PROMPT_TOKENS)) / LARGE_PROMPT_TOKENS
     }
@@ -76,6 +74,8 @@ pub struct Plan {
     /// Tenants take these in turn.
     pub keys: Vec<ApiKey>,
     pub workload: Workload,
+    /// What the report calls it.
+    pub workload_name: String,
     /// These take the place of the workload, each with one of the keys in turn.
     pub agents: Option<Agents>,
     pub prose: Arc<Prose>,
@@ -93,6 +93,8 @@ pub struct Plan {
     /// Requests in flight, of all workers together. One that finds no room fails unsent.
     pub max_connections: usize,
     pub goals: Goals,
+    /// The share of offered requests that must meet them.
+    pub in_time_percent: f64,
     /// For a target known to send a token at this interval: times how far behind it each token arrives,
     /// and how long after the one before.
     pub token_pace: Option<Duration>,
@@ -109,6 +111,7 @@ impl Plan {
             adapters: Vec::new(),
             keys: Vec::new(),
             workload,
+            workload_name: "custom".to_owned(),
             agents: None,
             prose,
             ignore_eos: true,
@@ -119,6 +122,7 @@ impl Plan {
             cpus: cpus::allowed().pop().into_iter().collect(),
             max_connections: 10_000,
             goals: Goals::DEFAULT,
+            in_time_percent: 99.0,
             token_pace: None,
             keeps_plots: false,
         }
@@ -131,6 +135,7 @@ impl Plan {
         host::process::raise_descriptor_limit();
 
         let timelines: Vec<_> = self.cpus.iter().map(|_| Timeline::new(self)).collect();
+        let started = SystemTime::now();
         let start = Instant::now() + HEAD_START;
         let work = |index: usize, timeline| {
             let cpu = self.cpus[index];
@@ -149,12 +154,18 @@ impl Plan {
             }
             anyhow::Ok(())
         })?;
-        Ok(Report::new(self, total))
+        Ok(Report::new(self, started, total))
     }
 
     /// The JSON that is sent for `request`.
     pub fn body(&self, request: &Request) -> bytes::Bytes {
         body::chat(request, self)
+    }
+
+    /// How long a request may take to its first output, which if it is not streamed is all of its output.
+    fn ttft_allowed(&self, request: &Request) -> Duration {
+        let hidden_tokens = if self.is_streamed { 0 } else { request.output.tokens };
+        self.goals.ttft_for(request.prompt_tokens()).saturating_add(self.goals.tpot.saturating_mul(hidden_tokens))
     }
 
     /// When the last request may be due, from the start of the run.
@@ -181,7 +192,7 @@ impl Progress {
         self.failed.load(Relaxed)
     }
 
-    /// Ends the run. Requests in flight are dropped, and left out of the report.
+    /// Ends the run. Requests in flight are dropped, and the report says how many.
     pub fn stop(&self) {
         self.stopped.store(true, Relaxed);
     }

@@ -2,18 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 
 use super::counts::Counts;
-use super::tally::{Tally, Timings, Tokens};
+use super::tally::{Open, Tally, Timings, Tokens};
+use super::verdict::{MAX_CPU_SHARE, Verdict};
 use super::{Plan, Plots};
 use crate::workload::LARGE_PROMPT_TOKENS;
 
-/// Past either of these, the generator's own delays show in the figures.
+/// Past this, the generator's own delays show in the figures.
 const MAX_SEND_LAG_MS: f64 = 10.0;
-const MAX_CPU_SHARE: f64 = 0.9;
+pub(super) const TIME_COLUMNS: [&str; 7] = ["ms", "mean", "p50", "p95", "p99", "p99.9", "max"];
+
+/// A label and its text. A label that starts with a space belongs to the one above it.
+pub(super) type Fact = (&'static str, String);
 
 /// A distribution of times, in milliseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -46,6 +50,11 @@ pub struct Errors {
 /// Only `warm_up` and `errors` include the warm-up's requests. What was never seen is `None`.
 #[derive(Clone, Debug, Serialize)]
 pub struct Report {
+    pub verdict: Verdict,
+    /// In UTC.
+    pub started: String,
+    pub urls: Vec<String>,
+    pub workload: String,
     pub model: String,
     pub seed: u64,
     /// How long requests were offered for.
@@ -60,9 +69,12 @@ pub struct Report {
     pub tenants: BTreeMap<u32, Counts>,
     pub warm_up: Counts,
     pub errors: Vec<Errors>,
+    pub open: Open,
     pub tokens: Tokens,
     pub cache_hit_share: Option<f64>,
     pub ttft_target_ms: f64,
+    /// The least and the most that a request was allowed for its first token, which depends on its size.
+    pub ttft_allowed_ms: [f64; 2],
     pub tpot_target_ms: f64,
     pub ttft_ms: Option<Percentiles>,
     pub tpot_ms: Option<Percentiles>,
@@ -76,7 +88,7 @@ pub struct Report {
     pub send_lag_ms: Option<Percentiles>,
     /// The share of its core that the generator's busiest thread used.
     pub generator_cpu_share: f64,
-    /// Why the generator, and not the target, limited the run, if it did.
+    /// How the generator fell behind, if it did. The `verdict` says whether that mattered.
     pub generator_bottleneck: Option<String>,
     /// See [`Plan::keeps_plots`].
     #[serde(skip)]
@@ -84,7 +96,7 @@ pub struct Report {
 }
 
 impl Report {
-    pub(super) fn new(plan: &Plan, tally: Tally) -> Self {
+    pub(super) fn new(plan: &Plan, started: SystemTime, tally: Tally) -> Self {
         let offered_until = if tally.ended_early { tally.last_due } else { plan.end() };
         let seconds = |until: Duration| until.saturating_sub(plan.warm_up).as_secs_f64();
         let offered_seconds = seconds(offered_until);
@@ -95,7 +107,12 @@ impl Report {
             count: *count,
             example: example.clone(),
         });
+        let (least_ttft, most_ttft) = tally.ttft_allowed.0.unwrap_or((plan.goals.ttft, plan.goals.ttft));
         Self {
+            verdict: Verdict::new(&tally, plan.in_time_percent),
+            started: humantime::format_rfc3339_seconds(started).to_string(),
+            urls: plan.targets.iter().map(|target| target.url.clone()).collect(),
+            workload: plan.workload_name.clone(),
             model: plan.model.clone(),
             seed: plan.workload.seed,
             offered_seconds,
@@ -107,9 +124,11 @@ impl Report {
             large_prompts: tally.large_prompts,
             warm_up: tally.warm_up,
             errors: errors.collect(),
+            open: tally.open,
             tokens: tally.tokens,
             cache_hit_share: per(tally.tokens.cached, tally.tokens.cache_reported as f64),
             ttft_target_ms: plan.goals.ttft.as_secs_f64() * 1e3,
+            ttft_allowed_ms: [least_ttft, most_ttft].map(|time| time.as_micros() as f64 / 1e3),
             tpot_target_ms: plan.goals.tpot.as_secs_f64() * 1e3,
             ttft_ms: Percentiles::of(&tally.ttft),
             tpot_ms: Percentiles::of(&tally.tpot),
@@ -146,61 +165,121 @@ fn bottleneck(tally: &Tally) -> Option<String> {
 
 impl fmt::Display for Counts {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        // Rounded down, so that 100% means all.
-        let in_time = (self.in_time * 1_000 / self.offered.max(1)) as f64 / 10.0;
-        write!(f, "{} offered, {} completed, {in_time:.1}% in time", self.offered, self.completed)
+        write!(f, "{} offered, {} completed, {:.1}% in time", self.offered, self.completed, self.shown_percent())
     }
 }
 
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        writeln!(f, "Model       {}, seed {}", self.model.escape_debug(), self.seed)?;
-        writeln!(f, "Offered     {:.1} requests/s for {:.1} s", self.offered_per_second, self.offered_seconds)?;
-        let ttft = self.ttft_target_ms;
-        let tpot = self.tpot_target_ms;
-        writeln!(f, "Requests    {} (TTFT {ttft} ms, TPOT {tpot} ms)", self.requests)?;
+impl Report {
+    /// What was run, when, and against what.
+    pub(super) fn setting(&self) -> Vec<Fact> {
+        vec![
+            ("Started", self.started.clone()),
+            ("URL", self.urls.join(", ")),
+            ("Model", self.model.escape_debug().to_string()),
+            ("Workload", format!("{}; seed {}", self.workload.escape_debug(), self.seed)),
+        ]
+    }
+
+    pub(super) fn facts(&self) -> Vec<Fact> {
+        let mut facts = self.setting();
+        facts.push(("Offered", format!("{:.1} requests/s for {:.1} s", self.offered_per_second, self.offered_seconds)));
+        facts.push(("Targets", describe_targets(self.ttft_allowed_ms, self.tpot_target_ms)));
+        facts.push(("Requests", self.requests.to_string()));
         if self.large_prompts.offered > 0 {
-            writeln!(f, "  large     {} (prompts over {LARGE_PROMPT_TOKENS} tokens)", self.large_prompts)?;
+            facts.push(("  large", format!("{} (prompts over {LARGE_PROMPT_TOKENS} tokens)", self.large_prompts)));
         }
         if self.tenants.len() > 1 {
             let mut others = Counts::default();
             for (_, counts) in self.tenants.range(1..) {
                 others += *counts;
             }
-            writeln!(f, "  tenant 0  {}\n  others    {others}", self.tenants.get(&0).copied().unwrap_or_default())?;
+            facts.push(("  tenant 0", self.tenants.get(&0).copied().unwrap_or_default().to_string()));
+            facts.push(("  others", others.to_string()));
+        }
+        if self.open.requests > 0 {
+            let Open { requests, overdue, longest_silence_seconds: silence } = self.open;
+            let overdue = format!("{overdue} overdue, which count as not in time");
+            facts.push(("Still open", format!("{requests}, silent for up to {silence:.1} s; {overdue}")));
         }
         let requests = self.completed_per_second;
         let tokens = self.output_tokens_per_second;
         let seconds = self.elapsed_seconds;
-        writeln!(f, "Throughput  {requests:.1} requests/s, {tokens:.0} output tokens/s over {seconds:.1} s")?;
-        let mean = |total: u64| total / self.requests.completed.max(1);
-        writeln!(f, "Mean size   {} tokens in, {} out", mean(self.tokens.prompt), mean(self.tokens.output))?;
-        match self.cache_hit_share {
-            Some(share) => writeln!(f, "Cache hits  {:.1}% of prompt tokens", share * 100.0)?,
-            None => writeln!(f, "Cache hits  not reported (vLLM needs --enable-prompt-tokens-details)")?,
+        facts
+            .push(("Throughput", format!("{requests:.1} requests/s, {tokens:.0} output tokens/s over {seconds:.1} s")));
+        if self.requests.completed > 0 {
+            let mean = |total: u64| total / self.requests.completed;
+            facts.push((
+                "Mean size",
+                format!("{} tokens in, {} out", mean(self.tokens.prompt), mean(self.tokens.output)),
+            ));
+            let hits = match self.cache_hit_share {
+                Some(share) => format!("{:.1}% of prompt tokens", share * 100.0),
+                None => "not reported (vLLM needs --enable-prompt-tokens-details)".to_owned(),
+            };
+            facts.push(("Cache hits", hits));
         }
-        writeln!(f, "Errors      {}", self.failed())?;
+        facts.push(("Errors", self.failed().to_string()));
         for Errors { cause, count, example } in &self.errors {
-            writeln!(f, "  {count:>8}  {cause}: {example}")?;
+            facts.push((" ", format!("{count}  {cause}: {example}")));
         }
+        let generator = match &self.generator_bottleneck {
+            Some(why) => format!("fell behind: {why}"),
+            None => format!("kept up, using {:.0}% of a core", self.generator_cpu_share * 100.0),
+        };
+        facts.push(("Generator", generator));
+        facts
+    }
 
-        writeln!(f, "\nms                mean       p50       p95       p99     p99.9       max")?;
-        let rows = [
+    /// Under [`TIME_COLUMNS`].
+    pub(super) fn time_rows(&self) -> Vec<Vec<String>> {
+        let mut rows = Vec::new();
+        for (name, times) in [
             ("TTFT", self.ttft_ms),
             ("TPOT", self.tpot_ms),
             ("End to end", self.end_to_end_ms),
             ("Send lag", self.send_lag_ms),
-        ];
-        for (name, times) in rows {
+        ] {
             let Some(Percentiles { mean, p50, p95, p99, p99_9, max, .. }) = times else { continue };
-            writeln!(f, "{name:<12}{mean:>10.2}{p50:>10.2}{p95:>10.2}{p99:>10.2}{p99_9:>10.2}{max:>10.2}")?;
+            let mut row = vec![name.to_owned()];
+            row.extend([mean, p50, p95, p99, p99_9, max].map(|ms| format!("{ms:.2}")));
+            rows.push(row);
         }
-        match &self.generator_bottleneck {
-            Some(why) => write!(f, "\nThe load generator, not the target, was the bottleneck: {why}."),
-            None => {
-                write!(f, "\nThe load generator kept up, using {:.0}% of a core.", self.generator_cpu_share * 100.0)
-            }
+        rows
+    }
+}
+
+pub(super) fn describe_targets([least, most]: [f64; 2], tpot: f64) -> String {
+    if least == most {
+        format!("TTFT {least} ms, TPOT {tpot} ms")
+    } else {
+        format!("TTFT {least} to {most:.0} ms by each request's size, TPOT {tpot} ms")
+    }
+}
+
+/// A result as a terminal shows it. The verdict comes last, where it stays in sight.
+pub(super) fn write_result(
+    f: &mut fmt::Formatter,
+    facts: &[Fact],
+    columns: &[&str],
+    rows: &[Vec<String>],
+    verdict: &Verdict,
+) -> fmt::Result {
+    for (label, text) in facts {
+        writeln!(f, "{label:<12}{text}")?;
+    }
+    let headings = Vec::from_iter(columns.iter().map(|column| column.to_string()));
+    for row in [&headings].into_iter().chain(rows) {
+        write!(f, "\n{:<10}", row[0])?;
+        for (cell, heading) in row.iter().zip(columns).skip(1) {
+            write!(f, "  {cell:>width$}", width = heading.len().max(8))?;
         }
+    }
+    write!(f, "\n\n{verdict}")
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write_result(f, &self.facts(), &TIME_COLUMNS, &self.time_rows(), &self.verdict)
     }
 }
 

@@ -6,7 +6,8 @@ use std::fmt;
 use serde::Serialize;
 
 use super::args::MAX_RATE;
-use super::{Plan, Report};
+use super::report::{Fact, describe_targets, write_result};
+use super::{Plan, Report, State, Verdict};
 use crate::workload::Arrivals;
 
 const MAX_STEPS: usize = 14;
@@ -14,18 +15,14 @@ const MAX_STEPS: usize = 14;
 const PRECISION: f64 = 1.1;
 /// A step with fewer requests than this is not worth taking.
 const MIN_REQUESTS: f64 = 5.0;
+pub(super) const STEP_COLUMNS: [&str; 8] =
+    ["Requests/s", "offered", "in time", "errors", "TTFT p99 ms", "TPOT p99 ms", "tokens/s", "verdict"];
 
 #[derive(Serialize)]
 pub struct Step {
     pub rate: f64,
     pub passed: bool,
     pub report: Report,
-}
-
-impl Step {
-    pub fn in_time_percent(&self) -> f64 {
-        self.report.requests.in_time as f64 * 100.0 / self.report.requests.offered.max(1) as f64
-    }
 }
 
 #[derive(Serialize)]
@@ -36,22 +33,25 @@ pub struct Sweep {
     pub lowest_failing_rate: Option<f64>,
     /// In the order in which they ran.
     pub steps: Vec<Step>,
+    /// The step that Ctrl-C cut short.
+    pub stopped: Option<Step>,
 }
 
 impl Sweep {
-    /// Starts at the plan's rate. `run` gives no report if it was interrupted, which ends the sweep.
-    pub fn run(
-        plan: &Plan,
-        in_time_percent: f64,
-        mut run: impl FnMut(Plan) -> anyhow::Result<Option<Report>>,
-    ) -> anyhow::Result<Self> {
+    /// Starts at the plan's rate. A run that is stopped ends the sweep.
+    pub fn run(plan: &Plan, mut run: impl FnMut(Plan) -> anyhow::Result<Report>) -> anyhow::Result<Self> {
         let (arrivals, first): (fn(f64) -> Arrivals, f64) = match plan.workload.arrivals {
             Some(Arrivals::Even(rate)) => (Arrivals::Even, rate),
             Some(Arrivals::Poisson(rate)) => (Arrivals::Poisson, rate),
             None => anyhow::bail!("--sweep needs a --rate to start from"),
         };
-        let mut sweep =
-            Self { in_time_percent, highest_passing_rate: None, lowest_failing_rate: None, steps: Vec::new() };
+        let mut sweep = Self {
+            in_time_percent: plan.in_time_percent,
+            highest_passing_rate: None,
+            lowest_failing_rate: None,
+            steps: Vec::new(),
+            stopped: None,
+        };
         let mut next = Some(first);
         while let Some(rate) = next
             && sweep.steps.len() < MAX_STEPS
@@ -61,11 +61,14 @@ impl Sweep {
             plan.workload.arrivals = Some(arrivals(rate));
             // With one seed, a step would find the last one's questions in the cache.
             plan.workload.seed = plan.workload.seed.wrapping_add(sweep.steps.len() as u64);
-            let Some(report) = run(plan)? else { break };
+            let report = run(plan)?;
+            if report.verdict.state == State::Stopped {
+                sweep.stopped = Some(Step { rate, passed: false, report });
+                break;
+            }
             // A lower rate will not mend a wrong key or model.
             let is_hopeless = sweep.steps.is_empty() && report.requests.completed == 0;
-            let mut step = Step { rate, passed: false, report };
-            step.passed = step.in_time_percent() >= in_time_percent;
+            let step = Step { rate, passed: report.verdict.state == State::Met, report };
             if step.passed {
                 sweep.highest_passing_rate = Some(rate);
             } else {
@@ -95,50 +98,70 @@ fn next_rate(passing: Option<f64>, failing: Option<f64>, least: f64) -> Option<f
     }
 }
 
+impl Sweep {
+    /// The least and the most that any request was allowed for its first token.
+    pub fn ttft_allowed_ms(&self) -> Option<[f64; 2]> {
+        let ranges = self.steps.iter().chain(&self.stopped).map(|step| step.report.ttft_allowed_ms);
+        ranges.reduce(|[least, most], [low, high]| [least.min(low), most.max(high)])
+    }
+
+    pub fn facts(&self) -> Vec<Fact> {
+        let first = self.steps.first().or(self.stopped.as_ref());
+        let (Some(Step { report, .. }), Some(ttft)) = (first, self.ttft_allowed_ms()) else { return Vec::new() };
+        let mut facts = report.setting();
+        let targets = describe_targets(ttft, report.tpot_target_ms);
+        facts.push(("Targets", format!("{targets}, for {}% of requests", self.in_time_percent)));
+        facts
+    }
+
+    /// Under [`STEP_COLUMNS`].
+    pub fn step_rows(&self) -> Vec<Vec<String>> {
+        let time = |ms: Option<f64>| ms.map_or("-".to_owned(), |ms| format!("{ms:.1}"));
+        let row = |Step { rate, report, .. }: &Step| {
+            vec![
+                format!("{rate:.2}"),
+                report.requests.offered.to_string(),
+                format!("{:.1}%", report.requests.shown_percent()),
+                report.failed().to_string(),
+                time(report.ttft_ms.map(|ms| ms.p99)),
+                time(report.tpot_ms.map(|ms| ms.p99)),
+                format!("{:.0}", report.output_tokens_per_second),
+                report.verdict.state.name().to_owned(),
+            ]
+        };
+        self.by_rate().into_iter().chain(&self.stopped).map(row).collect()
+    }
+
+    pub fn verdict(&self) -> Verdict {
+        let (mut state, mut text) = match (self.highest_passing_rate, self.lowest_failing_rate) {
+            (Some(low), Some(high)) => {
+                (State::Met, format!("The most that met the target was {low:.2} requests/s, and {high:.2} did not."))
+            }
+            (Some(low), None) => (State::Met, format!("Every rate met the target, up to {low:.2} requests/s.")),
+            (None, Some(_)) => (State::Missed, "No rate met the target.".to_owned()),
+            (None, None) => (State::Unknown, "No step was finished.".to_owned()),
+        };
+        let first_to_fail = self.by_rate().into_iter().find(|step| !step.passed);
+        for Step { rate, report, .. } in first_to_fail.into_iter().chain(&self.stopped) {
+            text += &format!(" At {rate:.2} requests/s: {}", report.verdict.text);
+            if state == State::Missed || report.verdict.state == State::Stopped {
+                state = report.verdict.state;
+            }
+        }
+        Verdict { state, text }
+    }
+}
+
 impl fmt::Display for Sweep {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        writeln!(f, "Requests/s   offered   in time    errors  TTFT p99 ms  TPOT p99 ms  tokens/s")?;
-        let steps = self.by_rate();
-        for step @ Step { rate, passed, report } in &steps {
-            let time = |ms: Option<f64>| ms.map_or("-".to_owned(), |ms| format!("{ms:.1}"));
-            let ttft = time(report.ttft_ms.map(|ms| ms.p99));
-            let tpot = time(report.tpot_ms.map(|ms| ms.p99));
-            // Rounded down, so that 100% means all.
-            let in_time = (step.in_time_percent() * 10.0).floor() / 10.0;
-            let offered = report.requests.offered;
-            let errors = report.failed();
-            let tokens = report.output_tokens_per_second;
-            let verdict = if *passed { "met" } else { "missed" };
-            writeln!(
-                f,
-                "{rate:>10.2}{offered:>10}{in_time:>9.1}%{errors:>10}{ttft:>13}{tpot:>13}{tokens:>10.0}  {verdict}"
-            )?;
-        }
-        let Some(Step { report, .. }) = steps.first() else { return write!(f, "\nNo step was finished.") };
-        let percent = self.in_time_percent;
-        let ttft = report.ttft_target_ms;
-        let tpot = report.tpot_target_ms;
-        write!(f, "\nTarget: {percent}% of requests within TTFT {ttft} ms and TPOT {tpot} ms.\n")?;
-        match (self.highest_passing_rate, self.lowest_failing_rate) {
-            (Some(low), Some(high)) => write!(f, "The most that met it: {low:.2} requests/s. {high:.2} did not.")?,
-            (Some(low), None) => write!(f, "Every rate met it, up to {low:.2} requests/s.")?,
-            (None, _) => write!(f, "No rate met it.")?,
-        }
-        let Some(Step { rate, report, .. }) = steps.iter().find(|step| !step.passed) else { return Ok(()) };
-        for errors in &report.errors {
-            write!(f, "\nAt {rate:.2}, {} failed: {}: {}", errors.count, errors.cause, errors.example)?;
-        }
-        if let Some(why) = &report.generator_bottleneck {
-            write!(f, "\nAt {rate:.2} the load generator was a bottleneck, so the server may take more: {why}.")?;
-        }
-        Ok(())
+        write_result(f, &self.facts(), &STEP_COLUMNS, &self.step_rows(), &self.verdict())
     }
 }
 
 #[cfg(test)]
 mod tests {
     use std::sync::Arc;
-    use std::time::Duration;
+    use std::time::{Duration, SystemTime};
 
     use super::super::counts::Counts;
     use super::super::tally::Tally;
@@ -152,9 +175,9 @@ mod tests {
         let serve = |plan: Plan| {
             let is_in_time = matches!(plan.workload.arrivals, Some(Arrivals::Poisson(rate)) if rate <= capacity);
             let requests = Counts { offered: 100, completed, in_time: completed.min(if is_in_time { 99 } else { 98 }) };
-            Ok(Some(Report::new(&plan, Tally { requests, ..Tally::default() })))
+            Ok(Report::new(&plan, SystemTime::now(), Tally { requests, ..Tally::default() }))
         };
-        Sweep::run(&plan, 99.0, serve).unwrap()
+        Sweep::run(&plan, serve).unwrap()
     }
 
     #[test]
@@ -168,9 +191,9 @@ mod tests {
     #[test]
     fn a_search_without_an_answer_ends_and_says_so() {
         for (sweep, steps, ending) in [
-            (sweep(f64::INFINITY, 100), MAX_STEPS, "Every rate met it"),
-            (sweep(0.0, 100), 5, "No rate met it"),
-            (sweep(50.0, 0), 1, "No rate met it"),
+            (sweep(f64::INFINITY, 100), MAX_STEPS, "Every rate met the target"),
+            (sweep(0.0, 100), 5, "No rate met the target"),
+            (sweep(50.0, 0), 1, "No rate met the target"),
         ] {
             assert_eq!(sweep.steps.len(), steps);
             assert!(sweep.to_string().contains(ending), "{sweep}");

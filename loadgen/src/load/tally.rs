@@ -18,11 +18,54 @@ const LONGEST_MICROS: u64 = 24 * 3_600 * 1_000_000;
 
 /// A completed request. Times count from when it was due.
 pub struct Reply {
+    /// When the generator began on it.
+    pub sent: Duration,
     pub first_output: Duration,
     pub last_output: Duration,
     pub end: Duration,
     pub output_events: u32,
     pub usage: Option<Usage>,
+}
+
+/// Why a request was not in time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Miss {
+    Failed(Cause),
+    Ttft,
+    Tpot,
+    /// Its first token was late by no more than the generator was in sending it.
+    SendLag,
+    /// See [`Open::overdue`].
+    Overdue,
+}
+
+/// The requests that were still open when a run ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Open {
+    pub requests: u64,
+    /// Those that had been silent for longer than a first token may take. They count as offered and not in time,
+    /// and the others are left out of the figures.
+    pub overdue: u64,
+    pub longest_silence_seconds: f64,
+}
+
+impl AddAssign for Open {
+    fn add_assign(&mut self, other: Self) {
+        self.requests += other.requests;
+        self.overdue += other.overdue;
+        self.longest_silence_seconds = self.longest_silence_seconds.max(other.longest_silence_seconds);
+    }
+}
+
+/// The least and the most of some times.
+#[derive(Clone, Copy, Default)]
+pub struct Extremes(pub Option<(Duration, Duration)>);
+
+impl Extremes {
+    fn record(&mut self, time: Duration) {
+        let (least, most) = self.0.unwrap_or((time, time));
+        self.0 = Some((least.min(time), most.max(time)));
+    }
 }
 
 /// Totals over completed requests: the server's counts, or ours where it sent no usage.
@@ -69,6 +112,11 @@ pub struct Tally {
     pub tenants: BTreeMap<u32, Counts>,
     /// How many failed for each cause, warm-up included, and the detail of one of them.
     pub failures: BTreeMap<Cause, (u64, String)>,
+    /// Of the timed requests.
+    pub misses: BTreeMap<Miss, u64>,
+    pub open: Open,
+    /// What the timed requests were allowed for a first token.
+    pub ttft_allowed: Extremes,
     pub tokens: Tokens,
     pub ttft: Timings,
     pub tpot: Timings,
@@ -82,31 +130,49 @@ pub struct Tally {
     pub last_end: Duration,
     /// Whether a stop, or the end of a trace, came before the planned end.
     pub ended_early: bool,
+    pub is_stopped: bool,
     /// The share of its core that the busiest worker used while it was sending.
     pub busiest_cpu: f64,
 }
 
 impl Tally {
     pub fn record(&mut self, plan: &Plan, request: &Request, outcome: Result<Reply, Failure>) {
-        let reply = match outcome {
-            Ok(reply) => Some(reply),
+        let is_completed = outcome.is_ok();
+        let miss = match outcome {
+            Ok(_) if request.at < plan.warm_up => None,
+            Ok(reply) => {
+                let tpot = self.record_reply(request, &reply);
+                lateness(plan, request, &reply, tpot)
+            }
             Err(Failure { cause, detail, .. }) => {
                 let (count, _) = self.failures.entry(cause).or_insert((0, detail));
                 *count += 1;
-                None
+                Some(Miss::Failed(cause))
             }
         };
-        let mut counts = Counts { offered: 1, completed: reply.is_some().into(), in_time: 0 };
+        self.count(plan, request, is_completed, miss);
+    }
+
+    /// For a request that the end of the run has cut off.
+    pub fn record_open(&mut self, plan: &Plan, request: &Request, silence: Duration) {
+        let is_overdue = silence > plan.ttft_allowed(request);
+        self.open += Open { requests: 1, overdue: is_overdue.into(), longest_silence_seconds: silence.as_secs_f64() };
+        if is_overdue {
+            self.count(plan, request, false, Some(Miss::Overdue));
+        }
+    }
+
+    fn count(&mut self, plan: &Plan, request: &Request, is_completed: bool, miss: Option<Miss>) {
+        let mut counts = Counts { offered: 1, completed: is_completed.into(), in_time: 0 };
         if request.at < plan.warm_up {
             self.warm_up += counts;
             return;
         }
         self.last_due = self.last_due.max(request.at);
-        if let Some(reply) = reply {
-            let tpot = self.record_reply(request, &reply);
-            let hidden_tokens = if plan.is_streamed { 0 } else { request.output.tokens };
-            let ttft = reply.first_output.saturating_sub(plan.goals.tpot.saturating_mul(hidden_tokens));
-            counts.in_time = plan.goals.are_met(request.prompt_tokens(), ttft, tpot).into();
+        self.ttft_allowed.record(plan.ttft_allowed(request));
+        match miss {
+            Some(miss) => *self.misses.entry(miss).or_default() += 1,
+            None => counts.in_time = 1,
         }
         self.requests += counts;
         if let Some(slice) = self.timeline.slice(request.at) {
@@ -157,6 +223,14 @@ impl Tally {
         for (cause, (count, detail)) in other.failures {
             self.failures.entry(cause).or_insert((0, detail)).0 += count;
         }
+        for (miss, count) in other.misses {
+            *self.misses.entry(miss).or_default() += count;
+        }
+        self.open += other.open;
+        if let Some((least, most)) = other.ttft_allowed.0 {
+            self.ttft_allowed.record(least);
+            self.ttft_allowed.record(most);
+        }
         self.tokens += other.tokens;
         self.ttft.0 += other.ttft.0;
         self.tpot.0 += other.tpot.0;
@@ -168,6 +242,20 @@ impl Tally {
         self.last_due = self.last_due.max(other.last_due);
         self.last_end = self.last_end.max(other.last_end);
         self.ended_early |= other.ended_early;
+        self.is_stopped |= other.is_stopped;
         self.busiest_cpu = self.busiest_cpu.max(other.busiest_cpu);
+    }
+}
+
+fn lateness(plan: &Plan, request: &Request, reply: &Reply, tpot: Option<Duration>) -> Option<Miss> {
+    let allowed = plan.ttft_allowed(request);
+    if reply.first_output.saturating_sub(reply.sent) > allowed {
+        Some(Miss::Ttft)
+    } else if tpot.is_some_and(|tpot| tpot > plan.goals.tpot) {
+        Some(Miss::Tpot)
+    } else if reply.first_output > allowed {
+        Some(Miss::SendLag)
+    } else {
+        None
     }
 }

@@ -50,6 +50,8 @@ pub struct Model {
 
 #[derive(Clone)]
 pub struct Target {
+    /// Without the query, which may hold a secret.
+    pub(super) url: String,
     address: SocketAddr,
     host: HeaderValue,
     chat: Uri,
@@ -68,6 +70,7 @@ impl Target {
         }
         let route = |name| format!("{}/{name}{}", api.path(), &api[Position::AfterPath..Position::AfterQuery]);
         Ok(Self {
+            url: api[..Position::AfterPath].to_owned(),
             address: reached.with_context(|| format!("cannot connect to {url}"))?,
             host: api[Position::BeforeHost..Position::AfterPort].parse()?,
             chat: route("chat/completions").parse()?,

@@ -172,6 +172,52 @@ fn a_stop_ends_a_long_run() {
 fn a_large_prompt_is_allowed_a_later_first_token() {
     let ms = Duration::from_millis;
     let goals = Goals { ttft: ms(400), tpot: ms(50) };
-    assert!(goals.are_met(10, ms(400), None) && goals.are_met(8_000, ms(800), Some(ms(50))));
-    assert!(!goals.are_met(4_000, ms(401), None) && !goals.are_met(10, ms(1), Some(ms(51))));
+    assert_eq!([10, 4_000, 8_000].map(|tokens| goals.ttft_for(tokens)), [ms(400), ms(400), ms(800)]);
+}
+
+#[test]
+fn a_stopped_run_says_what_was_open_and_counts_the_streams_that_hung() {
+    for flags in ["", "--unstreamed --tpot 0s"] {
+        let progress = Arc::new(Progress::default());
+        let stopper = Arc::clone(&progress);
+        let server = Server::start(move |serial| {
+            if serial == 9 {
+                stopper.stop();
+            }
+            format!("HTTP/1.1 200 OK\r\ncontent-length: 9999\r\n\r\n{TOKEN}")
+        });
+        let plan = Plan { cpus: vec![cpus::allowed()[0]], ..server.plan(&format!("--ttft 0s {flags}")) };
+        let report = plan.run(&progress).unwrap();
+        assert_eq!((report.open.requests, report.open.overdue), (10, 10));
+        assert_eq!(report.requests, Counts { offered: 10, completed: 0, in_time: 0 });
+        let text = report.to_string();
+        assert!(
+            text.contains("STOPPED: The run was stopped with 10 requests open, of which 10 were overdue"),
+            "{text}"
+        );
+    }
+}
+
+#[test]
+fn agents_whose_turns_hang_to_the_end_are_not_left_out() {
+    let server = Server::start(|_| "HTTP/1.1 200 OK\r\n".to_owned());
+    let recordings = crate::workload::Agents::synthetic_recordings().into();
+    let agents = Some(Agents { recordings, count: 2, max_pause: Duration::ZERO, seed: 1 });
+    let plan = Plan { agents, duration: Duration::from_secs(1), ..server.plan("--ttft 0s") };
+    let report = plan.run(&Arc::default()).unwrap();
+    assert_eq!((report.requests.offered, report.verdict.state), (2, State::Missed), "{report}");
+}
+
+#[test]
+fn a_verdict_names_what_kept_requests_from_being_in_time() {
+    let refusing = Server::start(|_| reply(429, r#"{"error":{"message":"slow down"}}"#));
+    let serving = Server::start(|_| success());
+    for (server, flags, words) in [
+        (&refusing, "", "MISSED: 0.0% of 10 requests were in time, and 99% must be. 10 failed (HTTP 429: slow down)."),
+        (&serving, "--ttft 0s", "10 had a late first token."),
+        (&serving, "--ttft 1h --tpot 1h --in-time 100", "MET: 100.0% of 10 requests were in time, and 100% must be."),
+    ] {
+        let text = server.run(flags).to_string();
+        assert!(text.ends_with(words), "{text}");
+    }
 }

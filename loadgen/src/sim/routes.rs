@@ -56,7 +56,8 @@ async fn route(replica: &Rc<Replica>, request: Request<Incoming>) -> Outcome {
         ("/v1/chat/completions" | "/v1/completions" | "/v1/responses" | "/v1/messages" | "/v1/embeddings", "POST") => {
             return infer(replica, path, headers, json()?).await;
         }
-        ("/sim/sickness", "POST") => return set_sickness(replica, json()?),
+        // Whatever the `Content-Type`, since `curl -d` sends another.
+        ("/sim/sickness", "POST") => return set_sickness(replica, &String::from_utf8_lossy(&body)),
         (transfer::READ_PATH, "POST") if replica.end_lease(&String::from_utf8_lossy(&body)) => return Ok(untyped("")),
         ("/v1/messages/count_tokens", "POST") => return count_tokens(replica, json()?),
         ("/v1/load_lora_adapter", "POST") => return load_adapter(replica, json()?).await,

@@ -14,6 +14,7 @@ pub enum Colour {
     Blue = 0x4a7de8,
     Orange = 0xdd8019,
     Green = 0x27a06a,
+    /// For targets.
     Grey = 0x8892a0,
 }
 
@@ -29,12 +30,12 @@ pub struct Chart {
     title: &'static str,
     axis: Axis,
     lines: Vec<(&'static str, Colour, Points)>,
-    target: Option<f64>,
+    targets: Vec<f64>,
 }
 
 impl Chart {
     pub fn new(title: &'static str, axis: Axis) -> Self {
-        Self { title, axis, lines: Vec::new(), target: None }
+        Self { title, axis, lines: Vec::new(), targets: Vec::new() }
     }
 
     /// Neighbouring lines with one name share an entry in the legend.
@@ -43,22 +44,31 @@ impl Chart {
         self
     }
 
-    /// Drawn only where it would not flatten the lines.
-    pub fn target(self, target: Option<f64>) -> Self {
-        Self { target, ..self }
+    /// One, or the least and the most. Each is drawn only where it would not flatten the lines.
+    pub fn targets(self, targets: &[f64]) -> Self {
+        let mut targets = targets.to_vec();
+        targets.dedup();
+        Self { targets, ..self }
     }
 
     pub(super) fn figure(mut self) -> anyhow::Result<String> {
         let points = || self.lines.iter().flat_map(|(_, _, points)| points);
         let (right, top) = points().fold((1e-3, 1e-3), |(right, top): (f64, f64), (x, y)| (right.max(*x), top.max(*y)));
         let right = if self.axis == Axis::Percentile { right.ceil() } else { right * 1.02 };
-        let target = self.target.filter(|target| *target < top * 5.0);
-        self.lines.extend(target.map(|target| ("target", Colour::Grey, vec![(0.0, target), (right, target)])));
+        let names: &[_] =
+            if self.targets.len() == 1 { &["target"] } else { &["smallest request's target", "largest request's"] };
+        let mut highest = top;
+        for (name, &target) in names.iter().zip(&self.targets) {
+            if target < top * 5.0 {
+                self.lines.push((name, Colour::Grey, vec![(0.0, target), (right, target)]));
+                highest = highest.max(target);
+            }
+        }
 
-        let svg = self.draw(right, top.max(target.unwrap_or(0.0)) * 1.08)?;
+        let svg = self.draw(right, highest * 1.08)?;
         self.lines.dedup_by_key(|(name, ..)| *name);
         let key = |(name, colour, _): &(&str, Colour, _)| {
-            format!("<span style=\"color:#{:06x}\">━ {name}</span>", *colour as u32)
+            format!(" <span style=\"color:#{:06x}\">━ {name}</span>", *colour as u32)
         };
         let legend: String = self.lines.iter().map(key).collect();
         Ok(format!("<figure><figcaption><b>{}</b>{legend}</figcaption>{svg}</figure>\n", self.title))
@@ -71,13 +81,13 @@ impl Chart {
             let mut chart = ChartBuilder::on(&area)
                 .margin(10)
                 .margin_right(28)
-                .x_label_area_size(24)
-                .y_label_area_size(46)
+                .x_label_area_size(30)
+                .y_label_area_size(62)
                 .build_cartesian_2d(0.0..right, 0.0..top)?;
             chart
                 .configure_mesh()
                 .max_light_lines(0)
-                .x_labels(if self.axis == Axis::Percentile { right as usize + 1 } else { 8 })
+                .x_labels(if self.axis == Axis::Percentile { right as usize + 1 } else { 6 })
                 .y_labels(6)
                 .x_label_formatter(&|x| match self.axis {
                     Axis::Percentile => format!("p{}", tidy(100.0 - 100.0 * 0.1f64.powf(*x))),
@@ -86,10 +96,10 @@ impl Chart {
                 })
                 .y_label_formatter(&|y| tidy(*y).to_string())
                 .draw()?;
-            for (name, colour, points) in &self.lines {
+            for (_, colour, points) in &self.lines {
+                let is_target = *colour == Colour::Grey;
                 let [_, red, green, blue] = (*colour as u32).to_be_bytes();
                 let colour = RGBColor(red, green, blue);
-                let is_target = *name == "target";
                 chart.draw_series([PathElement::new(
                     points.clone(),
                     colour.stroke_width(if is_target { 1 } else { 2 }),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::task::JoinSet;
 
-use super::{CHECK_INTERVAL, Worker};
+use super::{CHECK_INTERVAL, Flight, Worker};
 use crate::load::failure::{Cause, Failure};
 use crate::load::tally::Reply;
 use crate::workload::{Agent, AgentTurn, Agents, Request};
@@ -13,7 +13,7 @@ use crate::workload::{Agent, AgentTurn, Agents, Request};
 /// The SDKs take no notice of a longer `Retry-After`.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 
-/// The `index`th worker's share of the agents. Turns that are under way at the end are dropped.
+/// The `index`th worker's share of the agents. Turns that are under way at the end are cut off.
 pub(super) async fn run_all(worker: &Rc<Worker>, agents: &Agents, index: usize) {
     let mut tasks = JoinSet::new();
     for (number, agent) in (0..).zip(agents.start()).skip(index).step_by(worker.plan.cpus.len()) {
@@ -28,27 +28,24 @@ pub(super) async fn run_all(worker: &Rc<Worker>, agents: &Agents, index: usize) 
     tally.last_end = tally.last_end.min(worker.start.elapsed());
 }
 
-/// Runs until it is dropped. A turn is timed from its first try, and counts if it ends after the warm-up.
+/// Runs until it is dropped. A turn is timed from its first try.
 async fn run(worker: Rc<Worker>, mut agent: Agent, number: u32) {
     let plan = &worker.plan;
     loop {
         let AgentTurn { pause, session, request } = agent.next_turn();
         tokio::time::sleep(pause).await;
         let tenant = number % plan.keys.len().max(1) as u32;
-        let mut request = Request { at: worker.start.elapsed(), tenant, ..request };
-        let outcome = send(&worker, &request, session).await;
-        if worker.start.elapsed() >= plan.warm_up {
-            request.at = request.at.max(plan.warm_up);
-        }
-        worker.settle(&request, outcome);
+        let flight = worker.open(number as usize, Request { at: worker.start.elapsed(), tenant, ..request });
+        let outcome = send(&worker, &flight, session).await;
+        worker.flights.borrow_mut().remove(&(number as usize));
+        worker.settle(&worker.as_counted(&flight.request), outcome);
     }
 }
 
-async fn send(worker: &Worker, request: &Request, session: u64) -> Result<Reply, Failure> {
+async fn send(worker: &Worker, flight: &Flight, session: u64) -> Result<Reply, Failure> {
     let mut retries = 0;
     loop {
-        let failure = match worker.try_once(request, Some(session), fastrand::usize(..worker.plan.targets.len())).await
-        {
+        let failure = match worker.try_once(flight, Some(session), fastrand::usize(..worker.plan.targets.len())).await {
             Ok(reply) => return Ok(reply),
             Err(failure) => failure,
         };

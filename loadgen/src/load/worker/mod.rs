@@ -6,6 +6,7 @@
 mod agent;
 
 use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -39,8 +40,18 @@ struct Worker {
     progress: Arc<Progress>,
     start: Instant,
     pools: Vec<Pool>,
-    in_flight: Cell<usize>,
+    /// By a number that no other request of this worker has meanwhile.
+    flights: RefCell<HashMap<usize, Rc<Flight>>>,
     tally: RefCell<Tally>,
+}
+
+/// A request that has not ended. Times count from when it was due.
+struct Flight {
+    request: Request,
+    /// When the generator began on it.
+    sent: Cell<Duration>,
+    /// When its last output came.
+    heard: Cell<Duration>,
 }
 
 /// Runs the `index`th worker of the plan on the calling thread.
@@ -48,10 +59,10 @@ pub fn run(plan: Plan, index: usize, start: Instant, timeline: Timeline, progres
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build_local(Default::default())?;
     let pools = plan.targets.iter().cloned().map(Pool::new).collect();
     let tally = RefCell::new(Tally { timeline, ..Tally::default() });
-    let worker = Rc::new(Worker { plan, progress, start, pools, in_flight: Cell::new(0), tally });
+    let worker = Rc::new(Worker { plan, progress, start, pools, flights: RefCell::default(), tally });
     // A task is woken without a system call, and the future that `block_on` polls is not.
     runtime.block_on(runtime.spawn_local(Rc::clone(&worker).send_all(index)))??;
-    Ok(worker.tally.take())
+    Ok(worker.finish())
 }
 
 impl Worker {
@@ -81,8 +92,8 @@ impl Worker {
             } else if !self.progress.take_connection(self.plan.max_connections) {
                 self.settle(&request, Err(Cause::NoConnection.with("every allowed connection is busy")));
             } else {
-                self.in_flight.update(|count| count + 1);
-                task::spawn_local(Rc::clone(&self).send(request, (index + serial) % self.pools.len()));
+                let flight = self.open(serial, request);
+                task::spawn_local(Rc::clone(&self).send(serial, flight, (index + serial) % self.pools.len()));
             }
             if serial % MAX_BURST == MAX_BURST - 1 {
                 task::yield_now().await;
@@ -91,29 +102,57 @@ impl Worker {
         let cpu = Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
         self.tally.borrow_mut().busiest_cpu = cpu.div_duration_f64(began.elapsed().max(CHECK_INTERVAL));
         self.tally.borrow_mut().ended_early = ended_early;
-        while self.in_flight.get() > 0 && !self.progress.is_stopped() {
+        while !self.flights.borrow().is_empty() && !self.progress.is_stopped() {
             tokio::time::sleep(CHECK_INTERVAL).await;
         }
         Ok(())
     }
 
-    async fn send(self: Rc<Self>, request: Request, pool: usize) {
-        if request.at >= self.plan.warm_up {
-            self.tally.borrow_mut().send_lag.record(self.since_due(&request));
+    fn open(&self, number: usize, request: Request) -> Rc<Flight> {
+        let flight = Rc::new(Flight { request, sent: Cell::default(), heard: Cell::default() });
+        self.flights.borrow_mut().insert(number, Rc::clone(&flight));
+        flight
+    }
+
+    /// Gives the tally, with the requests that are still open.
+    fn finish(&self) -> Tally {
+        let mut tally = self.tally.take();
+        tally.is_stopped = self.progress.is_stopped();
+        for flight in self.flights.borrow().values() {
+            let silence = self.since_due(&flight.request).saturating_sub(flight.heard.get());
+            tally.record_open(&self.plan, &self.as_counted(&flight.request), silence);
         }
-        let outcome = self.try_once(&request, None, pool).await;
-        self.settle(&request, outcome);
-        self.in_flight.update(|count| count - 1);
+        tally
+    }
+
+    /// An agent's turn counts if it ends after the warm-up, whenever it began.
+    fn as_counted(&self, request: &Request) -> Request {
+        let is_late_turn = self.plan.agents.is_some() && self.start.elapsed() >= self.plan.warm_up;
+        let at = if is_late_turn { request.at.max(self.plan.warm_up) } else { request.at };
+        Request { at, ..request.clone() }
+    }
+
+    async fn send(self: Rc<Self>, serial: usize, flight: Rc<Flight>, pool: usize) {
+        let request = &flight.request;
+        flight.sent.set(self.since_due(request));
+        if request.at >= self.plan.warm_up {
+            self.tally.borrow_mut().send_lag.record(flight.sent.get());
+        }
+        let outcome = self.try_once(&flight, None, pool).await;
+        self.flights.borrow_mut().remove(&serial);
+        self.settle(request, outcome);
         self.progress.return_connection();
     }
 
-    async fn try_once(&self, request: &Request, session: Option<u64>, pool: usize) -> Result<Reply, Failure> {
+    async fn try_once(&self, flight: &Flight, session: Option<u64>, pool: usize) -> Result<Reply, Failure> {
         let timeout = self.plan.timeout;
-        let outcome = tokio::time::timeout(timeout, self.exchange(request, session, &self.pools[pool])).await;
+        let outcome = tokio::time::timeout(timeout, self.exchange(flight, session, &self.pools[pool])).await;
         outcome.unwrap_or_else(|_| Err(Cause::Timeout.with(format_args!("not over after {timeout:?}"))))
     }
 
-    async fn exchange(&self, request: &Request, session: Option<u64>, pool: &Pool) -> Result<Reply, Failure> {
+    async fn exchange(&self, flight: &Flight, session: Option<u64>, pool: &Pool) -> Result<Reply, Failure> {
+        let request = &flight.request;
+        let sent = flight.sent.get();
         let mut sender = pool.take().await?;
         let keys = &self.plan.keys;
         let key = keys.get(request.tenant as usize % keys.len().max(1));
@@ -136,7 +175,8 @@ impl Worker {
             pool.put_back(sender);
             let usage = stream::read_whole(&body.to_bytes())?;
             let end = self.since_due(request);
-            return Ok(Reply { first_output: end, last_output: end, end, output_events: request.output.tokens, usage });
+            let output_events = request.output.tokens;
+            return Ok(Reply { sent, first_output: end, last_output: end, end, output_events, usage });
         }
 
         let mut stream = Stream::default();
@@ -146,6 +186,7 @@ impl Worker {
             stream.handle_bytes(&frame.map_err(broken)?.into_data().unwrap_or_default())?;
             if stream.output_events > before {
                 let now = self.since_due(request);
+                flight.heard.set(now);
                 if let Some((_, previous)) = outputs {
                     self.time_gap(request, previous, now);
                 }
@@ -159,7 +200,7 @@ impl Worker {
         stream.handle_end()?;
         let end = self.since_due(request);
         let (first_output, last_output) = outputs.unwrap_or((end, end));
-        Ok(Reply { first_output, last_output, end, output_events: stream.output_events, usage: stream.usage })
+        Ok(Reply { sent, first_output, last_output, end, output_events: stream.output_events, usage: stream.usage })
     }
 
     /// Tokens count by when they arrive, since streams begun in the warm-up make up the steady load.
