@@ -2,6 +2,7 @@
 
 mod access;
 mod control;
+mod crowd;
 mod decisions;
 mod exposition;
 mod listener;
@@ -57,6 +58,7 @@ impl Admin {
         let routes = page::routes()
             .merge(registry::routes())
             .route("/requests", get(requests::page))
+            .route("/crowd", get(crowd::page))
             .route("/status", get(status::page))
             .route("/decisions", get(decisions::page))
             .route("/history", get(recent::history))

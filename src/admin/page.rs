@@ -20,6 +20,7 @@ const FILES: &[(&str, &str, &str)] = &[
     ("/page/format.js", SCRIPT, include_str!("page/format.js")),
     ("/page/targets.js", SCRIPT, include_str!("page/targets.js")),
     ("/page/pools.js", SCRIPT, include_str!("page/pools.js")),
+    ("/page/tenants.js", SCRIPT, include_str!("page/tenants.js")),
     ("/page/gateway.js", SCRIPT, include_str!("page/gateway.js")),
     ("/page/batches.js", SCRIPT, include_str!("page/batches.js")),
     ("/page/requests.js", SCRIPT, include_str!("page/requests.js")),

@@ -27,13 +27,22 @@ pub async fn page(State(admin): State<Arc<Admin>>, Query(filter): Query<Filter>)
     let latest = recall(&admin, count).await;
     let journal = if is_search { admin.running.config().usage.path.clone() } else { None };
     let deadline = Instant::now() + SEARCH_TIMEOUT;
+    let search = move || answer(&filter, &latest, &admin.running.name, journal, deadline);
+    off_the_poller(is_search, search).await
+}
+
+/// Runs `work` on another thread. If it `is_search`, it first waits for its turn.
+pub(super) async fn off_the_poller(
+    is_search: bool,
+    work: impl FnOnce() -> anyhow::Result<Response> + Send + 'static,
+) -> Result<Response, Failure> {
     let turn = if is_search { SEARCHES.acquire().await.ok() } else { None };
-    let search = tokio::task::spawn_blocking(move || {
+    let task = tokio::task::spawn_blocking(move || {
         // The search keeps its turn, even if its client has left.
         let _turn = turn;
-        answer(&filter, &latest, &admin.running.name, journal, deadline)
+        work()
     });
-    match search.await {
+    match task.await {
         Ok(Ok(response)) => Ok(response),
         Ok(Err(error)) => Err(unavailable(format!("{error:#}"))),
         Err(error) => Err(unavailable(error.to_string())),
@@ -41,7 +50,7 @@ pub async fn page(State(admin): State<Arc<Admin>>, Query(filter): Query<Filter>)
 }
 
 /// The latest records of each shard that answers.
-async fn recall(admin: &Admin, count: usize) -> Vec<Arc<Record>> {
+pub(super) async fn recall(admin: &Admin, count: usize) -> Vec<Arc<Record>> {
     let shards = admin.running.gateway.shards.iter();
     let replies = join_all(shards.map(|shard| tokio::time::timeout(REPORT_TIMEOUT, shard.recall(count)))).await;
     let mut latest = Vec::new();
@@ -70,6 +79,7 @@ fn answer(
     filter.keep_best(&mut lines);
     for line in &mut lines {
         line.story = Some(story::tell(line));
+        line.held_up = story::held_up(line);
     }
     Ok(Json(lines).into_response())
 }

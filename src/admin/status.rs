@@ -10,6 +10,8 @@ use scheduler::failings::Failing;
 use serde_json::{Map, Value, json};
 use shard::clock;
 use shard::limits::allowance::LIMITS;
+use shard::limits::meter::Per;
+use shard::limits::money::Money;
 use shard::reporting::punctuality::Latency;
 use shard::reporting::record::Outcome;
 use shard::reporting::stats::{Durations, PoolStats, Stats};
@@ -175,6 +177,7 @@ fn engine(replica: &ReplicaState, engine: &EngineState, window: &Window) -> Valu
         "role": engine.candidate.role,
         "version": replica.identity.version,
         "healthy": replica.problem_of(engine).is_none(),
+        "withdrawn": replica.is_drained || replica.is_removed,
         "rotation": engine.candidate.rotation,
         "failures": engine.candidate.failures,
         "slowness": engine.candidate.slowness,
@@ -210,13 +213,24 @@ fn tenant(tenant: &Tenant, window: &Window) -> Value {
             refusals.insert(limit.to_owned(), count.into());
         }
     }
+    let mut other_refusals = Vec::new();
+    for (kind, count) in window.other_refusals(&tenant.name) {
+        other_refusals.push(json!({"cause": kind.cause, "key_id": kind.key_id.as_deref(), "count": count}));
+    }
+    // The period is that of `/v1/usage`. A gateway that keeps no state has none, and counts from its start.
+    let per = allowance.budget.map_or(Per::Month, |budget| budget.per);
+    let period = allowance.meter.period(per);
+    let spend = Money(period.map_or(used.spend, |period| period.used.spend));
     let budget = allowance
         .budget
         .map(|budget| json!({"amount": budget.amount, "per": budget.per, "left": allowance.meter.left_of(budget)}));
     json!({
         "tier": tenant.tier.as_ref().map(|tier| &tier.name),
         "tokens_per_second": contract.tokens_per_second,
+        "burst_tokens": contract.burst_tokens,
         "max_in_flight": contract.max_in_flight,
+        "requests_per_minute": contract.requests_per_minute,
+        "spend": {"amount": spend, "per": period.and(Some(per))},
         "budget": budget,
         "in_flight": allowance.quota.in_flight(),
         "requests": by_outcome(|outcome| state.requests[outcome as usize].load(Relaxed)),
@@ -225,6 +239,7 @@ fn tenant(tenant: &Tenant, window: &Window) -> Value {
         "recent": {
             "requests": by_outcome(|outcome| recent.requests[outcome as usize]),
             "refusals": refusals,
+            "other_refusals": other_refusals,
             "tokens_per_second": recent.tokens as f64 / window.seconds,
             "charged_tokens_per_second": recent.charged_tokens as f64 / window.seconds,
         },

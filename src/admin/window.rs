@@ -11,7 +11,7 @@ use shard::api::error::Code;
 use shard::clock;
 use shard::limits::allowance::LIMITS;
 use shard::reporting::punctuality::Holdup;
-use shard::reporting::stats::{Durations, PoolStats, Stats, TierStats};
+use shard::reporting::stats::{Durations, PoolStats, Refusal, Stats, TierStats};
 use shard::table::tenant::Tenant;
 
 use crate::fleet::scrape::EngineScrape;
@@ -226,6 +226,14 @@ impl Window {
             tokens: now.tokens.saturating_sub(then.tokens),
             charged_tokens: now.charged_tokens.saturating_sub(then.charged_tokens),
         }
+    }
+
+    /// A tenant's refusals that no limit made.
+    pub fn other_refusals(&self, tenant: &Arc<str>) -> Vec<(&Refusal, u64)> {
+        let first_kind = Refusal { tenant: Arc::clone(tenant), cause: "", key_id: None };
+        let own = self.last.total.refusals.range(first_kind..).take_while(|(kind, _)| kind.tenant == *tenant);
+        let before = |kind| self.first().total.refusals.get(kind).copied().unwrap_or(0);
+        own.map(|(kind, now)| (kind, now.saturating_sub(before(kind)))).filter(|(_, count)| *count > 0).collect()
     }
 
     pub fn traffic(&self, pool: &str) -> RecentTraffic {

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use jiff::{SignedDuration, Timestamp};
 use reqwest::Method;
 
@@ -11,9 +11,13 @@ use crate::cli::admin_client::{AdminClient, Gateways, Replies, escape};
 use crate::cli::output::{print, spell_out};
 use crate::cli::usage::load_config;
 use crate::process::block_on;
+use crate::records::crowd::{self, Crowd};
 use crate::records::find::{self, Filter};
-use crate::records::line::Line;
+use crate::records::line::{HeldUp, Line};
 use crate::records::{instant, story};
+
+/// Finding who filled a pool reads ten minutes of records, so it is done only for the first requests.
+const MAX_CROWDS: usize = 3;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -52,11 +56,13 @@ pub fn run(args: Args) -> Result<()> {
         limit: Some(args.limit.into()),
     };
     let sources = Sources::new(args.journals, args.gateways)?;
-    let mut lines = sources.search(&filter)?;
-    if lines.is_empty()
-        && let Some(wider) = filter.widened()
-    {
-        lines = sources.search(&wider)?;
+    let mut lines = Vec::new();
+    for round in filter.rounds() {
+        lines = sources.search(&round)?;
+        lines.retain(|line| filter.matches(line));
+        if !lines.is_empty() {
+            break;
+        }
     }
     filter.keep_best(&mut lines);
     ensure!(
@@ -64,8 +70,23 @@ pub fn run(args: Args) -> Result<()> {
         "no such request was found. A request is recorded when it ends, and a gateway with no journal keeps only its latest. \
          Name every gateway with --admin, or their journals with --journal"
     );
+    let mut crowds = 0;
+    for line in &mut lines {
+        let mut story = story::tell(line);
+        line.held_up = story::held_up(line);
+        if let Some(moment) = &line.held_up
+            && crowds < MAX_CROWDS
+        {
+            crowds += 1;
+            match sources.find_crowd(moment) {
+                Ok(crowd) => story.append(&mut crowd.tell(moment)),
+                Err(error) => eprintln!("warning: cannot tell who filled the pool: {error:#}"),
+            }
+        }
+        line.story = Some(story);
+    }
     print(|out| {
-        for line in lines {
+        for line in &lines {
             write_story(line, args.json, out)?;
         }
         Ok(())
@@ -110,17 +131,39 @@ impl Sources {
         }
         Ok(lines)
     }
+
+    /// From journals or from gateways but not both, since they may hold the same records.
+    fn find_crowd(&self, moment: &HeldUp) -> Result<Crowd> {
+        let gateways = match &self.gateways {
+            Some(gateways) if self.journals.is_empty() => gateways,
+            _ => return crowd::find(moment, [], &self.journals, None),
+        };
+        let except = escape(moment.except.as_deref().unwrap_or_default());
+        let route = format!("crowd?pool={}&at={}&except={except}", escape(&moment.pool), moment.at);
+        let Replies { received, outcome } =
+            block_on(async { Ok(gateways.ask_all::<Crowd>(Method::GET, &route, None).await) })?;
+        if received.is_empty() {
+            let journal = self.own_journal.clone().context("no gateway could say")?;
+            return crowd::find(moment, [], &[journal], None);
+        }
+        if outcome.is_err() {
+            eprintln!("warning: the requests of those gateways are left out of who filled the pool");
+        }
+        let mut total = Crowd::default();
+        for (_, crowd) in received {
+            total.add(crowd);
+        }
+        Ok(total)
+    }
 }
 
-fn write_story(mut line: Line, is_json: bool, out: &mut dyn Write) -> io::Result<()> {
-    let story = story::tell(&line);
+fn write_story(line: &Line, is_json: bool, out: &mut dyn Write) -> io::Result<()> {
     if is_json {
-        line.story = Some(story);
-        return writeln!(out, "{}", serde_json::to_string(&line)?);
+        return writeln!(out, "{}", serde_json::to_string(line)?);
     }
     writeln!(out, "Request {}", spell_out(&line.request_id))?;
-    for sentence in story {
-        writeln!(out, "  {}", spell_out(&sentence))?;
+    for sentence in line.story.iter().flatten() {
+        writeln!(out, "  {}", spell_out(sentence))?;
     }
     writeln!(out)
 }

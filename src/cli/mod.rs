@@ -116,3 +116,30 @@ fn write_man_pages(folder: &Path) -> anyhow::Result<()> {
     std::fs::create_dir_all(folder).with_context(context)?;
     clap_mangen::generate_to(Cli::command(), folder).with_context(context)
 }
+
+#[cfg(test)]
+mod tests {
+    use clap::error::ErrorKind;
+
+    use super::*;
+
+    /// Values are not checked, since the docs have names in place of some.
+    #[test]
+    fn every_command_and_flag_in_the_docs_exists() {
+        let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+        let pages = std::fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
+        let mut commands = 0;
+        for page in pages.filter(|path| path.is_file()).chain([root.join("README.md")]) {
+            let text = std::fs::read_to_string(&page).unwrap();
+            for line in text.lines().filter(|line| line.starts_with("expediter ")) {
+                let words = line.split_whitespace().take_while(|word| !word.starts_with(['#', '|', '>', '<', '\\']));
+                if let Err(error) = Cli::try_parse_from(words) {
+                    let is_unknown = matches!(error.kind(), ErrorKind::UnknownArgument | ErrorKind::InvalidSubcommand);
+                    assert!(!is_unknown, "{}: {line}: {error}", page.display());
+                }
+                commands += 1;
+            }
+        }
+        assert!(commands > 10);
+    }
+}

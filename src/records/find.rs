@@ -25,6 +25,10 @@ const HOUR: SignedDuration = SignedDuration::from_hours(1);
 const WRITING: SignedDuration = SignedDuration::from_secs(5);
 /// A record is written when its request ends, which is nearly always within this of its start.
 const USUAL_LENGTH: SignedDuration = SignedDuration::from_mins(10);
+/// Hardly any request takes longer.
+const LONGEST: SignedDuration = SignedDuration::from_hours(7);
+/// What vLLM puts before a request's id, in its answer and in its log.
+const ID_PREFIXES: [&str; 3] = ["chatcmpl-", "cmpl-", "embd-"];
 const CHUNK_BYTES: usize = 1 << 20;
 const DEFAULT_LIMIT: usize = 20;
 const MAX_LIMIT: usize = 1000;
@@ -44,12 +48,20 @@ pub struct Filter {
 }
 
 impl Filter {
-    /// Clients also see our id as part of an answer's `id`, after vLLM's prefix.
-    fn bare_id(&self) -> Option<String> {
-        let id = self.id.as_deref()?.trim().trim_matches(['"', '\'']);
-        let unprefixed = id.strip_prefix("chatcmpl-").or(id.strip_prefix("cmpl-")).unwrap_or(id);
-        let is_ours = began(unprefixed).is_some();
-        Some(if is_ours { unprefixed.to_lowercase() } else { id.to_owned() })
+    /// What a record may have for the id: the text itself, that without vLLM's prefix, or an id of ours within it.
+    fn ids(&self) -> Vec<String> {
+        let Some(id) = self.id.as_deref() else { return Vec::new() };
+        let id = id.trim().trim_matches(['"', '\'']);
+        let mut ids = vec![id.to_owned()];
+        let unprefixed = ID_PREFIXES.iter().find_map(|prefix| id.strip_prefix(prefix));
+        ids.extend(unprefixed.map(str::to_owned));
+        // vLLM's log has a suffix too.
+        let bare = unprefixed.and_then(|rest| rest.split('-').next()).unwrap_or(id);
+        if began(bare).is_some() {
+            ids.push(bare.to_lowercase());
+        }
+        ids.dedup();
+        ids
     }
 
     /// Whether the filter asks for anything but the latest requests.
@@ -62,9 +74,10 @@ impl Filter {
     }
 
     pub fn matches(&self, line: &Line) -> bool {
-        let has_id = |id: String| line.id == id || line.request_id == id || line.trace_id.as_deref() == Some(&*id);
+        let has_id = |id: &String| line.id == *id || line.request_id == *id || line.trace_id.as_deref() == Some(id);
         let has_tenant = |tenant: &str| line.tenant.as_deref() == Some(tenant);
-        self.bare_id().is_none_or(has_id) && self.tenant.as_deref().is_none_or(has_tenant) && self.has_time_of(line)
+        let is_id_right = self.id.is_none() || self.ids().iter().any(has_id);
+        is_id_right && self.tenant.as_deref().is_none_or(has_tenant) && self.has_time_of(line)
     }
 
     fn has_time_of(&self, line: &Line) -> bool {
@@ -86,39 +99,45 @@ impl Filter {
         lines.truncate(self.limit());
     }
 
-    /// For a request of ours that a first search has missed, since it ran for unusually long.
-    pub fn widened(&self) -> Option<Self> {
-        let began = self.start_by_id()?;
-        Some(Self { from: Some(began), to: began.checked_add(7 * HOUR).ok(), ..self.clone() })
+    /// Searches to try in turn, of which the first is quick even for a gateway that does not have the request.
+    /// The second may find more than this filter matches.
+    pub fn rounds(&self) -> Vec<Self> {
+        if let Some(start) = self.start_by_id() {
+            let around = Self { from: Some(start - WRITING), to: Some(start + WRITING), ..self.clone() };
+            return vec![around, self.clone()];
+        }
+        match (&self.id, self.to) {
+            (Some(_), Some(to)) => vec![self.clone(), Self { to: to.checked_add(LONGEST).ok(), ..self.clone() }],
+            _ => vec![self.clone()],
+        }
     }
 
     /// Whether nothing else could match.
     pub fn is_answered_by(&self, lines: &[Line]) -> bool {
-        self.bare_id().is_some_and(|id| lines.iter().any(|line| line.id == id))
+        self.ids().iter().any(|id| lines.iter().any(|line| line.id == *id))
     }
 
-    /// When the request began, if only its id tells.
+    /// When the request began, if only its id tells. This is a guess, since a UUIDv7 has the form of our ids.
     fn start_by_id(&self) -> Option<Timestamp> {
-        if self.from.is_some() {
+        if self.from.is_some() || self.to.is_some() {
             return None;
         }
-        began(&self.bare_id()?)
+        began(self.ids().last()?)
     }
 
-    /// When the requests that match are likely to have ended.
-    fn likely_ends(&self) -> TimeRange {
-        let usual_end = |start: Timestamp| start.checked_add(USUAL_LENGTH).ok();
-        match self.start_by_id() {
-            Some(start) => TimeRange { from: Some(start), to: usual_end(start) },
-            None => TimeRange { from: self.from, to: self.to.and_then(usual_end) },
+    /// JSON strings, of which every matching line holds one.
+    fn needles(&self) -> Vec<String> {
+        let mut texts = self.ids();
+        if texts.is_empty() {
+            texts.push(self.tenant.clone().unwrap_or("time".to_owned()));
         }
+        texts.into_iter().map(|text| Value::from(text).to_string()).collect()
     }
+}
 
-    /// A JSON string that every matching line holds.
-    fn needle(&self) -> String {
-        let text = self.bare_id().or(self.tenant.clone());
-        Value::from(text.as_deref().unwrap_or("time")).to_string()
-    }
+/// When requests that began within this time are likely to have ended.
+pub(super) fn likely_ends(from: Option<Timestamp>, to: Option<Timestamp>) -> TimeRange {
+    TimeRange { from, to: to.and_then(|to| to.checked_add(USUAL_LENGTH).ok()) }
 }
 
 /// When the request began, if the id could be one of ours. The first release's are random, and seldom pass.
@@ -134,14 +153,28 @@ fn began(id: &str) -> Option<Timestamp> {
 
 /// Gives up at the `deadline`, if there is one.
 pub fn search(journals: &[PathBuf], filter: &Filter, deadline: Option<Instant>) -> Result<Vec<Line<'static>>> {
-    let ends = filter.likely_ends();
-    let needle = filter.needle();
+    let segments = files::find(journals)?;
+    if let Some(start) = filter.start_by_id() {
+        let found = search_within(likely_ends(Some(start), Some(start)), segments.clone(), filter, deadline)?;
+        if !found.is_empty() {
+            return Ok(found);
+        }
+    }
+    search_within(likely_ends(filter.from, filter.to), segments, filter, deadline)
+}
+
+fn search_within(
+    ends: TimeRange,
+    segments: Vec<PathBuf>,
+    filter: &Filter,
+    deadline: Option<Instant>,
+) -> Result<Vec<Line<'static>>> {
+    let needles = filter.needles();
     let enough = if filter.id.is_some() { 1 } else { filter.limit() };
     let mut found = Vec::new();
-    for path in likely_segments(files::find(journals)?, ends) {
-        let consider = |text: &[u8]| {
-            if is_near(text, ends)
-                && let Ok(line) = serde_json::from_slice(text)
+    for path in likely_segments(segments, ends, ends.from.or(filter.start_by_id())) {
+        scan(&path, &needles, ends, deadline, |text| {
+            if let Ok(line) = serde_json::from_slice(text)
                 && filter.matches(&line)
             {
                 found.push(line);
@@ -149,8 +182,7 @@ pub fn search(journals: &[PathBuf], filter: &Filter, deadline: Option<Instant>) 
             if found.len() > 2 * filter.limit() + 100 {
                 filter.keep_best(&mut found);
             }
-        };
-        scan(&path, &Finder::new(&needle), deadline, consider)?;
+        })?;
         let has_the_latest = ends.from.is_none() && found.len() >= enough;
         if filter.is_answered_by(&found) || has_the_latest {
             break;
@@ -161,9 +193,9 @@ pub fn search(journals: &[PathBuf], filter: &Filter, deadline: Option<Instant>) 
 }
 
 /// With a start, those that were opened nearest to it come first, and otherwise the latest.
-fn likely_segments(mut paths: Vec<PathBuf>, ends: TimeRange) -> Vec<PathBuf> {
+pub(super) fn likely_segments(mut paths: Vec<PathBuf>, ends: TimeRange, start: Option<Timestamp>) -> Vec<PathBuf> {
     paths.retain(|path| may_hold(path, ends));
-    let start = ends.from.unwrap_or(Timestamp::MAX);
+    let start = start.unwrap_or(Timestamp::MAX);
     paths.sort_by_cached_key(|path| match opened(path) {
         Some(opened) => start.duration_since(opened).abs(),
         None => SignedDuration::MAX,
@@ -185,15 +217,15 @@ fn may_hold(segment: &Path, ends: TimeRange) -> bool {
     let Some(opened) = opened(segment) else { return true };
     let hour_end = Timestamp::from_second((opened.as_second() / 3600 + 1) * 3600).unwrap_or(Timestamp::MAX);
     let closed = changed(segment).map_or(hour_end, |time| time.min(hour_end));
-    let closed_too_early = ends.from.is_some_and(|from| closed < from - WRITING);
-    let opened_too_late = ends.to.is_some_and(|to| to < opened - WRITING);
+    let closed_too_early = ends.from.is_some_and(|from| from.duration_since(closed) > WRITING);
+    let opened_too_late = ends.to.is_some_and(|to| opened.duration_since(to) > WRITING);
     !closed_too_early && !opened_too_late
 }
 
 /// Spares most lines their parsing.
 fn is_near(line: &[u8], ends: TimeRange) -> bool {
     let Some(time) = time_of(line) else { return true };
-    ends.from.is_none_or(|from| from <= time + WRITING) && ends.to.is_none_or(|to| time < to)
+    ends.from.is_none_or(|from| from.duration_since(time) <= WRITING) && ends.to.is_none_or(|to| time < to)
 }
 
 fn time_of(line: &[u8]) -> Option<Timestamp> {
@@ -203,8 +235,19 @@ fn time_of(line: &[u8]) -> Option<Timestamp> {
     str::from_utf8(time).ok()?.parse().ok()
 }
 
-/// Gives each line that holds the needle.
-fn scan(path: &Path, needle: &Finder, deadline: Option<Instant>, mut each: impl FnMut(&[u8])) -> Result<()> {
+/// Gives each line that may have ended in that time, once for each of the needles that it holds.
+pub(super) fn scan(
+    path: &Path,
+    needles: &[String],
+    ends: TimeRange,
+    deadline: Option<Instant>,
+    mut each: impl FnMut(&[u8]),
+) -> Result<()> {
+    let mut each_near = |line: &[u8]| {
+        if is_near(line, ends) {
+            each(line);
+        }
+    };
     let context = || format!("cannot read {}", path.display());
     let mut source = files::open(path).with_context(context)?;
     let mut text = Vec::new();
@@ -215,7 +258,9 @@ fn scan(path: &Path, needle: &Finder, deadline: Option<Instant>, mut each: impl 
         let has_ended = length == 0;
         let is_overlong = text.len() > CHUNK_BYTES + MAX_LINE_BYTES;
         let whole_lines = if has_ended || is_overlong { text.len() } else { memrchr(b'\n', &text).unwrap_or(0) };
-        scan_lines(&text[..whole_lines], needle, &mut each);
+        for needle in needles {
+            scan_lines(&text[..whole_lines], &Finder::new(needle), &mut each_near);
+        }
         text.drain(..whole_lines);
         if has_ended {
             return Ok(());

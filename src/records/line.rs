@@ -85,6 +85,19 @@ pub struct Line<'a> {
     /// In what the admin port and `explain` give, and never in a journal.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub story: Option<Vec<String>>,
+    /// Likewise: where and when other requests held this one up.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub held_up: Option<HeldUp>,
+}
+
+/// A moment in a pool, which is all that is needed to find who filled it.
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct HeldUp {
+    pub pool: String,
+    pub at: jiff::Timestamp,
+    /// The id of the request that was held up, which is no part of the crowd.
+    pub except: Option<String>,
 }
 
 /// A pool that the request left.
@@ -213,6 +226,7 @@ impl<'a> Line<'a> {
             tries: Some(record.attempt_log.iter().map(LineAttempt::new).collect()),
             unknown: Map::new(),
             story: None,
+            held_up: None,
         }
     }
 

@@ -1,6 +1,7 @@
 //! The usage journal: writing it, shipping it and totalling it. `docs/billing.md` is its manual.
 
 mod archive;
+pub mod crowd;
 pub mod files;
 pub mod find;
 pub mod line;

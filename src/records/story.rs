@@ -1,18 +1,23 @@
 //! Tells a record in plain words. The record may be of another release, so any name in it may be unknown.
 
+use jiff::{SignedDuration, Timestamp};
 use shard::reporting::record::Part;
 
-use super::line::{Count, Line, LineAttempt};
+use super::line::{Count, HeldUp, Line, LineAttempt};
+
+/// A shorter wait, or a shorter time for each token, is not put down to anybody. It is the default TPOT target.
+const NOTICEABLE_MS: f64 = 50.0;
 
 /// What each value of `refused_by` means.
-const CHECKS: [(&str, &str); 33] = [
+const CHECKS: &[(&str, &str)] = &[
     ("tokens_per_second", "its token quota was used up (tokens_per_second)"),
     ("burst_tokens", "it needs more tokens than its quota ever holds (burst_tokens)"),
     ("max_in_flight", "it would have had too many sequences in flight (max_in_flight)"),
     ("requests_per_minute", "there had been too many requests in the last minute (requests_per_minute)"),
     ("budget", "its budget was used up"),
     ("no_key", "it had no API key"),
-    ("unknown_key", "its API key is unknown or revoked"),
+    ("unknown_key", "its API key is unknown"),
+    ("revoked_key", "its API key had been revoked"),
     ("expired_key", "its API key had expired"),
     ("malformed_token", "its token was not a well-formed JWT"),
     ("bad_algorithm", "its token was signed with an algorithm that is not accepted"),
@@ -99,6 +104,33 @@ pub fn tell(line: &Line) -> Vec<String> {
     story
 }
 
+/// The moment at which other requests were most in this one's way, if they were.
+pub fn held_up(line: &Line) -> Option<HeldUp> {
+    let attempts = line.tries.as_deref().unwrap_or_default();
+    let prepared_ms = line.prepared_ms?;
+    let was_full = line.moves.iter().flatten().find(|moved| moved.cause == "full");
+    let is_engines_wait =
+        largest_part(line, attempts).is_some_and(|part| part.is_for_others && part.ms >= NOTICEABLE_MS);
+    let gave_way = attempts.iter().find(|attempt| attempt.end.starts_with("gave_way"));
+    let after_ms = if was_full.is_some() {
+        prepared_ms
+    } else if let Some(attempt) = gave_way {
+        attempt.start_ms + attempt.duration_ms
+    } else if line.error_code.as_deref() == Some("overloaded") || line.queue_ms >= NOTICEABLE_MS {
+        prepared_ms + line.queue_ms / 2.0
+    } else if is_engines_wait {
+        attempts.last()?.start_ms
+    } else if tpot_ms(line)? > NOTICEABLE_MS {
+        line.ttft_ms?.midpoint(line.duration_ms)
+    } else {
+        return None;
+    };
+    let end: Timestamp = line.time.parse().ok()?;
+    let before_end = SignedDuration::from_millis((line.duration_ms - after_ms) as i64);
+    let pool = was_full.map(|moved| &moved.pool).or(line.pool.as_ref())?;
+    Some(HeldUp { pool: pool.to_string(), at: end.checked_sub(before_end).ok()?, except: Some(line.id.to_string()) })
+}
+
 fn outcome(line: &Line) -> String {
     let whole = time(line.duration_ms);
     let code = line.error_code.as_deref().unwrap_or_default();
@@ -108,7 +140,7 @@ fn outcome(line: &Line) -> String {
     };
     let refused_by = line.refused_by.as_deref().unwrap_or_default();
     let keys_check = refused_by.strip_prefix("key.");
-    let because = match words(&CHECKS, keys_check.unwrap_or(refused_by)) {
+    let because = match words(CHECKS, keys_check.unwrap_or(refused_by)) {
         Some(words) => format!(": {words}"),
         None => String::new(),
     };
@@ -135,11 +167,13 @@ fn outcome(line: &Line) -> String {
 struct WaitPart {
     ms: f64,
     words: String,
+    /// Whether the time may have gone to other requests.
+    is_for_others: bool,
 }
 
 impl WaitPart {
     fn new(ms: f64, words: impl Into<String>) -> Self {
-        Self { ms, words: words.into() }
+        Self { ms, words: words.into(), is_for_others: false }
     }
 }
 
@@ -164,7 +198,7 @@ fn largest_part(line: &Line, attempts: &[LineAttempt]) -> Option<WaitPart> {
         } else if has_failed && attempt.first_token_ms.is_none() {
             failed_ms += attempt.duration_ms;
         } else {
-            parts.append(&mut parts_of(attempt));
+            parts.append(&mut parts_of(attempt, line.output_tokens.0));
         }
     }
     parts.push(WaitPart::new(failed_ms, "on attempts that failed"));
@@ -175,7 +209,7 @@ fn largest_part(line: &Line, attempts: &[LineAttempt]) -> Option<WaitPart> {
 }
 
 /// Shares an attempt's wait out among the parts of its forecast, in their order. The last part gets what is left.
-fn parts_of(attempt: &LineAttempt) -> Vec<WaitPart> {
+fn parts_of(attempt: &LineAttempt, output_tokens: u64) -> Vec<WaitPart> {
     let backlog_ms = attempt.forecast.backlog_ms.0 as f64;
     let prefill_ms = attempt.forecast.prefill_ms.0 as f64;
     let step_ms = (attempt.forecast.ttft_ms.0 as f64 - backlog_ms - prefill_ms).max(0.0);
@@ -193,14 +227,15 @@ fn parts_of(attempt: &LineAttempt) -> Vec<WaitPart> {
 
     let mut left_ms = attempt.first_token_ms.unwrap_or(attempt.duration_ms);
     let mut parts = Vec::new();
-    for (most_ms, words) in [
-        (backlog_ms, "behind others' prefill on"),
-        (prefill_ms, own_prefill),
-        (step_ms, "for the usual start of an answer on"),
-        (f64::INFINITY, rest),
+    let unstreamed_ms = NOTICEABLE_MS * output_tokens as f64;
+    for (most_ms, words, is_for_others) in [
+        (backlog_ms, "behind others' prefill on", true),
+        (prefill_ms, own_prefill, false),
+        (step_ms, "for the usual start of an answer on", false),
+        (f64::INFINITY, rest, !is_unstreamed_answer || attempt.duration_ms > unstreamed_ms),
     ] {
         let ms = left_ms.min(most_ms);
-        parts.push(WaitPart::new(ms, format!("{words} {}", attempt.replica)));
+        parts.push(WaitPart { ms, words: format!("{words} {}", attempt.replica), is_for_others });
         left_ms -= ms;
     }
     parts
@@ -288,13 +323,15 @@ fn bill(line: &Line) -> String {
     };
     let estimated = if line.estimated { ", by our own estimate" } else { "" };
     let mut text = format!("It was billed for {input} tokens in{cached} and {output} out{estimated}.");
-    if let Some(ttft_ms) = line.ttft_ms
-        && output > 1
-    {
-        let tpot_ms = (line.duration_ms - ttft_ms) / (output - 1) as f64;
+    if let Some(tpot_ms) = tpot_ms(line) {
         text += &format!(" Each token after the first took {}.", time(tpot_ms));
     }
     text
+}
+
+fn tpot_ms(line: &Line) -> Option<f64> {
+    let later_tokens = line.output_tokens.0.checked_sub(1).filter(|tokens| *tokens > 0)?;
+    Some((line.duration_ms - line.ttft_ms?) / later_tokens as f64)
 }
 
 fn words<'a>(table: &[(&str, &'a str)], name: &str) -> Option<&'a str> {

@@ -175,6 +175,7 @@ impl Roster {
         let Some(key) = self.registry.key(id).cloned() else { return };
         let caller = self.build_caller(&key);
         if key.revoked.is_some() {
+            self.keys.note_revoked(key.key_sha256.0, &key.tenant);
             self.release(Subject::Key(id), Removal::Final);
         } else if caller.as_ref().is_none_or(|caller| caller.allowance.is_none()) {
             self.release(Subject::Key(id), Removal::Reversible);

@@ -2,9 +2,10 @@
 
 import assert from "node:assert/strict";
 import { once } from "node:events";
+import { createServer as createHttpServer } from "node:http";
 import { createServer } from "node:net";
 import { after, test } from "node:test";
-import { launch } from "./browser.js";
+import { launch, see } from "./browser.js";
 import { chat, digest, eventually, PATIENCE_MS, Rig } from "./rig.js";
 
 const TOKEN = "the-admin-token-of-this-test";
@@ -29,20 +30,6 @@ async function open({ admin }) {
   page.setDefaultTimeout(PATIENCE_MS);
   await page.goto(admin);
   return page;
-}
-
-/**
- * Waits for something, and checks that it needs no scrolling sideways at either width.
- * @param {import("playwright-core").Locator} locator
- */
-async function see(locator) {
-  for (const width of [1280, 390]) {
-    await locator.page().setViewportSize({ width, height: 800 });
-    const box = await locator.boundingBox();
-    assert.ok(box && box.x >= 0 && box.x + box.width <= width, `${locator} at ${width} px: ${JSON.stringify(box)}`);
-    assert.ok(await locator.evaluate((element) => element.scrollWidth <= element.clientWidth + 1));
-  }
-  return locator.innerText();
 }
 
 test("clients that all time out turn the page red", async () => {
@@ -127,6 +114,27 @@ test("a dead replica and a Redis out of reach show in the header and the tab", a
   await see(page.locator("#summary .missed", { hasText: /1 replica out.*Redis out of reach/ }));
   assert.match(await page.title(), /1 replica out.*Redis out of reach/);
   await page.close();
+});
+
+test("in a pool of 40, sleeping replicas are named before those that were drained", async () => {
+  const pages = new Map([
+    ["/v1/models", JSON.stringify({ data: [{ id: "m" }] })],
+    ["/metrics", 'vllm:num_requests_running 0\nvllm:engine_sleep_state{sleep_state="awake"} 0\n'],
+  ]);
+  const sleeper = createHttpServer((request, reply) => reply.end(pages.get(request.url ?? ""))).listen(0, "127.0.0.1");
+  await once(sleeper, "listening");
+  const { port } = /** @type {import("node:net").AddressInfo} */ (sleeper.unref().address());
+  const pool = await rig.simulate("m", 39, ...QUICK);
+  const gateway = await rig.serve(`[pools.p]\n${pool.replace("]", `, "http://127.0.0.1:${port}"]`)}`);
+  for (const replica of pool.match(/http:[^"]+/g)?.slice(0, 6) ?? []) {
+    await fetch(`${gateway.admin}/drain?replica=${replica}`, { method: "POST", headers: { "x-expediter-order": "1" } });
+  }
+  const page = await open(gateway);
+  assert.equal(await see(page.locator(".why", { hasText: "asleep" })), `127.0.0.1:${port}: asleep`);
+  assert.match((await page.locator(".why").allInnerTexts()).join("|"), /asleep\|.* and 3 more: drained$/);
+  assert.equal(await page.locator("#pools td").first().textContent(), `127.0.0.1:${port}`);
+  await page.close();
+  sleeper.closeAllConnections();
 });
 
 test("a new admin token brings one prompt", async () => {

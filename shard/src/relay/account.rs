@@ -27,8 +27,8 @@ use crate::limits::allowance::{Holdings, LIMITS};
 use crate::prompt::Fallback;
 use crate::reporting::journal::{Journal, Room};
 use crate::reporting::punctuality::Holdup;
-use crate::reporting::record::{Record, Sender};
-use crate::reporting::stats::Stats;
+use crate::reporting::record::{Outcome, Record, RefusedKey, Sender};
+use crate::reporting::stats::{Refusal, Stats};
 use crate::reporting::trace::Tracer;
 use crate::table::tenant::Caller;
 
@@ -56,6 +56,8 @@ pub struct Account {
     /// Only if the request is a line of a batch.
     pub line: Option<Arc<Line>>,
     pub(super) caller: Option<Caller>,
+    /// In place of a caller. Boxed, since few requests have one.
+    pub refused_key: Option<Box<RefusedKey>>,
     room: Option<Room>,
     pub(super) holdings: Option<Holdings>,
     ended: Option<SystemTime>,
@@ -77,6 +79,7 @@ impl Account {
             tracer: None,
             line: None,
             caller: None,
+            refused_key: None,
             room: None,
             holdings: None,
             ended: None,
@@ -206,16 +209,20 @@ impl Account {
         let limit = story.refused_by().and_then(|check| LIMITS.iter().position(|name| *name == check));
         if let Some(limit) = limit {
             tenant.state.refusals[limit].fetch_add(1, Relaxed);
+        } else if outcome == Outcome::Rejected
+            && let Some(code) = story.error()
+        {
+            stats.count_refusal(Refusal { tenant: Arc::clone(&tenant.name), cause: code.name(), key_id: None });
         }
 
         let is_shed = story.error() == Some(Code::GatewayBusy);
-        let last_pool = tenant.state.last_pool.load();
-        let pool_name = match (&story.model, last_pool.as_deref()) {
-            (Some(model), _) => &model.pool.name,
-            (None, Some(last_pool)) if limit.is_some() || is_shed => last_pool,
-            (None, _) => return,
+        let pool = match &story.model {
+            Some(model) => stats.pool(&model.pool.name),
+            None => match tenant.state.last_pool.load().as_deref() {
+                Some(last_pool) if limit.is_some() || is_shed => stats.pool(last_pool),
+                _ => return,
+            },
         };
-        let pool = stats.pool(pool_name);
         *pool.requests.entry(outcome).or_default() += 1;
         pool.limited += u64::from(limit.is_some());
         if is_shed {
@@ -235,9 +242,15 @@ impl Account {
         }
     }
 
+    fn count_refused_key(&self) {
+        let (Some(key), Some(cause)) = (&self.refused_key, self.story.refused_by()) else { return };
+        let refusal = Refusal { tenant: Arc::clone(&key.tenant), cause, key_id: Some(Arc::clone(&key.key_id)) };
+        self.stats.borrow_mut().count_refusal(refusal);
+    }
+
     /// Logs a request that was refused for its key, unless there have been too many. Says whether it did.
     fn log_stranger(&self, now: Time) -> bool {
-        if self.story.error() != Some(Code::InvalidApiKey) {
+        if self.story.error() != Some(Code::InvalidApiKey) && self.refused_key.is_none() {
             return false;
         }
         let Some(unlogged) = self.stats.borrow_mut().may_log_stranger(now) else { return false };
@@ -246,6 +259,8 @@ impl Account {
             client = self.sender.address.map(tracing::field::display),
             agent = self.sender.agent.as_deref(),
             check = self.story.refused_by(),
+            tenant = self.refused_key.as_ref().map(|key| &*key.tenant),
+            key_id = self.refused_key.as_ref().map(|key| &*key.key_id),
             unlogged,
             "a request had no valid key"
         );
@@ -256,14 +271,19 @@ impl Account {
         let id = self.record_id(&bill);
         let story = &mut self.story;
         let caller = self.caller.as_ref();
+        let (tenant, key_id) = match (caller, &self.refused_key) {
+            (Some(caller), _) => (Some(Arc::clone(&caller.tenant.name)), caller.key_id.clone()),
+            (None, Some(key)) => (Some(Arc::clone(&key.tenant)), Some(Arc::clone(&key.key_id))),
+            (None, None) => (None, None),
+        };
         let model = story.model.as_deref();
         let since_start = |time: Time| time.saturating_sub(self.started);
         Record {
             id,
             request_id: std::mem::take(&mut self.request_id),
             time,
-            tenant: caller.map(|caller| Arc::clone(&caller.tenant.name)),
-            key_id: caller.and_then(|caller| caller.key_id.clone()),
+            tenant,
+            key_id,
             tier: caller.and_then(Caller::tier_name),
             sender: std::mem::take(&mut self.sender),
             route: self.route.map(|route| route.path),
@@ -312,6 +332,7 @@ impl Drop for Account {
         let bill = self.story.bill();
         self.count(bill.usage);
         if self.caller.is_none() {
+            self.count_refused_key();
             // A request with no valid key has a record, in memory, only if it has a line in the log.
             let is_logged = self.log_stranger(now);
             if !is_logged {

@@ -10,6 +10,7 @@ use scheduler::router::Grounds;
 
 use crate::api::error::Code;
 use crate::api::event::Usage;
+use crate::wire::http::request::Method;
 
 /// Below an id's time are bits that count from a random start on each shard.
 const COUNT_BITS: u32 = 80;
@@ -20,7 +21,7 @@ pub struct Record {
     pub request_id: String,
     /// When the request ended.
     pub time: SystemTime,
-    /// Absent for a request with no valid key, which no journal holds.
+    /// Absent if the key was never a tenant's. No journal holds a request that had no valid key.
     pub tenant: Option<Arc<str>>,
     pub key_id: Option<Arc<str>>,
     pub tier: Option<Arc<str>>,
@@ -67,6 +68,23 @@ pub struct Sender {
     pub asked: Option<Box<str>>,
     pub body_bytes: usize,
     pub trace: Option<Trace>,
+    /// Only if the request gets spans.
+    pub head: Option<Box<TracedHead>>,
+}
+
+/// What spans tell of a request's head, and nothing else needs.
+pub struct TracedHead {
+    pub method: Method,
+    pub path: String,
+    pub is_secure: bool,
+    /// The caller's, if the request joins its trace.
+    pub tracestate: Option<String>,
+}
+
+/// A tenant's key that did not let its request in, as when it has expired or been revoked.
+pub struct RefusedKey {
+    pub tenant: Arc<str>,
+    pub key_id: Arc<str>,
 }
 
 #[derive(Clone, Copy)]

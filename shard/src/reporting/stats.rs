@@ -22,11 +22,14 @@ pub(crate) const EXPLAINING: Duration = Duration::from_secs(600);
 /// Callers with no valid key get a line this often on each shard, after a burst.
 const STRANGER_INTERVAL: Duration = Duration::from_secs(1);
 const STRANGER_BURST: u32 = 10;
+/// At this many kinds of refusal, their counts start again, and the page's are too low for a minute.
+const MAX_REFUSAL_KINDS: usize = 4096;
 
 #[derive(Clone, Default)]
 pub struct Stats {
     pub pools: BTreeMap<Arc<str>, PoolStats>,
     pub errors: BTreeMap<Code, u64>,
+    pub refusals: BTreeMap<Refusal, u64>,
     /// By the cause's name.
     pub tokenizer_fallbacks: BTreeMap<&'static str, u64>,
     pub events: u64,
@@ -41,6 +44,15 @@ pub struct Stats {
     pub(crate) next_decision: Time,
     pub(crate) next_stranger: Time,
     pub(crate) unlogged_strangers: u64,
+}
+
+/// A kind of refusal that no limit made. Those that a limit made are counted with their tenant.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Refusal {
+    pub tenant: Arc<str>,
+    pub cause: &'static str,
+    /// Only if it was the key that was refused.
+    pub key_id: Option<Arc<str>>,
 }
 
 /// Why a request went where it did.
@@ -119,6 +131,13 @@ impl Stats {
         }
     }
 
+    pub(crate) fn count_refusal(&mut self, refusal: Refusal) {
+        if self.refusals.len() == MAX_REFUSAL_KINDS && !self.refusals.contains_key(&refusal) {
+            self.refusals.clear();
+        }
+        *self.refusals.entry(refusal).or_default() += 1;
+    }
+
     pub(crate) fn add_decision(&mut self, decision: Decision) {
         if self.decisions.len() == MAX_DECISIONS {
             self.decisions.pop_front();
@@ -132,6 +151,7 @@ impl Stats {
             self.pool(name).add(other);
         }
         add_counts(&mut self.errors, &other.errors);
+        add_counts(&mut self.refusals, &other.refusals);
         add_counts(&mut self.tokenizer_fallbacks, &other.tokenizer_fallbacks);
         self.events += other.events;
         self.overhead.add(&other.overhead);
@@ -242,5 +262,22 @@ impl Durations {
     fn add(&mut self, other: &Self) {
         self.microseconds.add(&other.microseconds).expect("equal bounds");
         self.sum += other.sum;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn refusals_of_any_number_of_tenants_take_bounded_room() {
+        let refusal = |tenant: usize| Refusal { tenant: tenant.to_string().into(), cause: "overloaded", key_id: None };
+        let mut stats = Stats::default();
+        for tenant in (0..MAX_REFUSAL_KINDS).chain([0]) {
+            stats.count_refusal(refusal(tenant));
+        }
+        assert_eq!((stats.refusals.len(), stats.refusals[&refusal(0)]), (MAX_REFUSAL_KINDS, 2));
+        stats.count_refusal(refusal(MAX_REFUSAL_KINDS));
+        assert_eq!(stats.refusals.len(), 1);
     }
 }

@@ -141,7 +141,13 @@ async fn accept(shard: &Shard, exchange: &mut Exchange<'_, '_>, account: &mut Ac
     let keys = shard.gateway.keys.load();
     let mut caller = match person {
         Some(person) => keys.admit(&person)?,
-        None => keys.authenticate(&head.keys)?.clone(),
+        None => match keys.authenticate(&head.keys) {
+            Ok(caller) => caller.clone(),
+            Err(error) => {
+                account.refused_key = keys.recognize(&head.keys).map(Box::new);
+                return Err(error.into());
+            }
+        },
     };
     if account.line.is_some() {
         caller.lower_to_flex();

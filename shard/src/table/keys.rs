@@ -8,6 +8,7 @@ use super::key_trie::KeyTrie;
 use super::sign_in::{self, Person};
 use super::tenant::{Caller, Tenant};
 use crate::api::error::{ApiError, Code, quote};
+use crate::reporting::record::RefusedKey;
 use crate::wire::digest::{KeyDigest, hex, sha256};
 
 /// Enough of a digest to tell keys apart.
@@ -22,6 +23,8 @@ pub struct Keys {
     callers: KeyTrie<Caller>,
     /// By the digests of their names. A tenant that is shut out has the cause.
     tenants: KeyTrie<Result<Arc<Tenant>, Arc<str>>>,
+    /// The tenant of each revoked key, only so that an operator can see who still sends it.
+    revoked: KeyTrie<Arc<str>>,
     /// By their ids, the keys that are shut out through no fault of their holders, each with the cause.
     blocked: Arc<BTreeMap<String, String>>,
     /// Stands for everyone where there is no tenant.
@@ -47,6 +50,21 @@ impl Keys {
     /// With no `standing`, there is no longer such a tenant.
     pub fn set_tenant(&mut self, name: &str, standing: Option<Result<Arc<Tenant>, Arc<str>>>) {
         self.tenants.set(sha256(name.as_bytes()), standing);
+    }
+
+    pub fn note_revoked(&mut self, digest: KeyDigest, tenant: &str) {
+        self.revoked.set(digest, Some(tenant.into()));
+    }
+
+    /// Of keys that have all been refused, one that is or was a tenant's.
+    pub fn recognize(&self, offered: &[Option<KeyDigest>]) -> Option<RefusedKey> {
+        offered.iter().flatten().find_map(|digest| {
+            let tenant = match self.get(digest) {
+                Some(caller) => &caller.tenant.name,
+                None => self.revoked.get(digest)?,
+            };
+            Some(RefusedKey { tenant: Arc::clone(tenant), key_id: key_id(digest).into() })
+        })
     }
 
     /// With no `cause`, the key is no longer blocked.
@@ -105,6 +123,9 @@ impl Keys {
             return Err(KeyFlaw::Blocked(cause));
         }
         let Some(caller) = self.get(digest) else {
+            if self.revoked.get(digest).is_some() {
+                return Err(KeyFlaw::Revoked);
+            }
             return Err(if self.are_awaited { KeyFlaw::Blocked(AWAITED) } else { KeyFlaw::Unknown });
         };
         if caller.expires.is_some_and(|time| time <= SystemTime::now()) {
@@ -119,6 +140,7 @@ impl Keys {
 enum KeyFlaw<'a> {
     Missing,
     Unknown,
+    Revoked,
     Expired,
     Blocked(&'a str),
 }
@@ -128,6 +150,7 @@ impl From<KeyFlaw<'_>> for ApiError {
         let (check, message) = match flaw {
             KeyFlaw::Missing => ("no_key", "There is no API key. Send it as `Authorization: Bearer KEY`."),
             KeyFlaw::Unknown => ("unknown_key", "The API key is not valid."),
+            KeyFlaw::Revoked => ("revoked_key", "The API key is not valid."),
             KeyFlaw::Expired => ("expired_key", "The API key has expired."),
             KeyFlaw::Blocked(cause) => {
                 let message = format!("This key cannot be used until the gateway's operator mends a fault: {cause}.");

@@ -18,6 +18,11 @@ export const millis = known((ms) =>
 export const seconds = known((value) => millis(value * 1000));
 /** The configuration names no currency. */
 export const money = known((value) => (value < 100 ? value.toFixed(2) : count(value)));
+/**
+ * An exact amount, cut to its cents, or below 1 to three digits. It is never rounded up to a budget that is not spent.
+ * @param {Amount} exact
+ */
+export const amount = (exact) => /^0\.0*[1-9]\d{0,2}|^\d+\.\d\d/.exec(exact)?.[0] ?? exact;
 
 /**
  * @param {number} number

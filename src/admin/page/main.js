@@ -2,9 +2,10 @@
 
 import { batches } from "./batches.js";
 import { el, patch } from "./dom.js";
-import { cores, otherGateways, tenants } from "./gateway.js";
+import { cores, otherGateways } from "./gateway.js";
 import { pools } from "./pools.js";
 import { found, requests } from "./requests.js";
+import { tenants } from "./tenants.js";
 
 const INTERVAL_MS = 2000;
 /** Longer than the gateway waits for a stuck shard, so that its own account of that gets through. */
@@ -13,6 +14,12 @@ const SEARCH_TIMEOUT_MS = 70_000;
 
 let isPaused = false;
 let hasPrompted = false;
+/** @type {Status | null} What is on show, which a pause keeps. */
+let shown = null;
+/** Only the latest search may show its result. */
+let searches = 0;
+/** @type {Element | null} A row of the latest requests that has the focus only because it was just closed. */
+let closedRow = null;
 
 /** @param {string} selector */
 function find(selector) {
@@ -54,24 +61,53 @@ async function refresh() {
   const notices = status.summary.troubles.map((line) => el("p.notice", line));
   patch(find("#notices"), notices);
   patch(find("#pools"), pools(status, trends));
-  patch(find("#tenants"), tenants(status));
+  shown = status;
+  drawTenants();
   patch(find("#batches"), batches(status));
   find("#batches").toggleAttribute("hidden", !status.batches?.open);
   patch(find("#gateways"), otherGateways(status));
   find("#gateways").toggleAttribute("hidden", status.other_gateways.length === 0);
   patch(find("#cores"), cores(status));
-  if (!document.querySelector("#latest:focus-within, #latest [open]")) patch(find("#latest"), requests(latest));
+  if (!isListInUse()) patch(find("#latest"), requests(latest));
+}
+
+function drawTenants() {
+  if (!shown) return;
+  const { caption, list } = tenants(shown, /** @type {HTMLInputElement} */ (find("#tenant")).value);
+  find("#listed").textContent = caption;
+  patch(find("#tenants"), list);
+}
+
+function isListInUse() {
+  const focused = document.querySelector("#latest :focus-visible")?.parentElement;
+  return document.querySelector("#latest [open]") !== null || (focused !== undefined && focused !== closedRow);
+}
+
+/**
+ * Adds who filled the pool to a row that has been opened. That takes a search, so it is not asked for every row.
+ * @param {HTMLDetailsElement} row
+ */
+async function addCrowd(row) {
+  const route = row.dataset.crowd;
+  if (!route || row.querySelector(".crowd")) return;
+  const note = el("p.crowd", "Finding who filled the pool…");
+  row.lastElementChild?.append(note);
+  note.textContent = await get(route, SEARCH_TIMEOUT_MS).then(
+    ({ story }) => story.join(" "),
+    (error) => `Cannot tell who filled the pool (${error.message}).`,
+  );
 }
 
 /** @param {HTMLInputElement} field */
 async function search(field) {
   const id = field.value.trim();
+  const number = ++searches;
   find("#found").replaceChildren(id && el("p.faint", "Searching…"));
   if (!id) return;
   const result = await get(`requests?${new URLSearchParams({ id })}`, SEARCH_TIMEOUT_MS).then(found, (error) => [
     el("p.trouble", `The search failed (${error.message}).`),
   ]);
-  if (field.value.trim() === id) find("#found").replaceChildren(...result);
+  if (number === searches) find("#found").replaceChildren(...result);
 }
 
 /** @param {string | null} cause Why what is shown is old, if it is. */
@@ -89,7 +125,24 @@ find("#pause").addEventListener("click", () => {
   find("#pause").textContent = isPaused ? "Resume" : "Pause";
 });
 
-find("#id").addEventListener("change", ({ target }) => target instanceof HTMLInputElement && search(target));
+const idField = /** @type {HTMLInputElement} */ (find("#id"));
+idField.addEventListener("keydown", ({ key }) => key === "Enter" && search(idField));
+idField.addEventListener("input", () => idField.value === "" && search(idField));
+find("#tenant").addEventListener("input", drawTenants);
+
+find("#latest").addEventListener("focusin", ({ target }) => {
+  if (target instanceof Element && target.parentElement !== closedRow) closedRow = null;
+});
+// This event does not bubble, so it is caught on its way down.
+find("main").addEventListener(
+  "toggle",
+  ({ target }) => {
+    if (!(target instanceof HTMLDetailsElement)) return;
+    if (target.open) addCrowd(target);
+    else closedRow = target;
+  },
+  { capture: true },
+);
 
 for (;;) {
   await refresh().then(

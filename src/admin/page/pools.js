@@ -8,7 +8,9 @@ import { targets } from "./targets.js";
 const MAX_UNFOLDED_REPLICAS = 8;
 /** The pending prefill that fills a replica's bar. */
 const FULL_PREFILL_MS = 1000;
-const MAX_NAMED_PROBLEMS = 3;
+const MAX_NAMED_PROBLEMS = 4;
+/** Of those that have one problem. */
+const MAX_NAMED_REPLICAS = 3;
 
 /**
  * @param {Status} status
@@ -18,13 +20,13 @@ export function pools(status, trends) {
   const isSmall = Object.values(status.pools).flatMap((pool) => pool.replicas).length <= MAX_UNFOLDED_REPLICAS;
   return Object.entries(status.pools).map(([name, pool]) => {
     const history = trends.points.map((point) => point[name]);
-    const details = el("details", legend(pool), replicaTable(pool.replicas));
+    const details = el("details", legend(pool), replicaTable(worstFirst(pool.replicas)));
     details.toggleAttribute("open", isSmall);
     return el(
       "section.pool",
       el("div.heading", el("h2", name), el("span.faint", pool.model), traffic(pool)),
       targets(pool, history),
-      el("div", ...problems(pool).map(([subject, cause]) => el("p.why.missed", el("b", `${subject}: `), cause))),
+      el("div", ...problems(pool)),
       el("div.strip", ...pool.replicas.map((replica) => bar(replica, pool.headroom))),
       details,
     );
@@ -57,16 +59,42 @@ function load({ load_ratio: ratio, replicas_wanted: wanted }, label) {
 }
 
 /**
+ * Replicas with the same problem share a line, so that many of one kind hide no other.
  * @param {Pool} pool
- * @returns {[subject: string, cause: string][]}
  */
 function problems({ replicas, tokenizer }) {
-  const troubled = replicas.filter(isTroubled);
-  /** @type {[string, string][]} */
-  const lines = troubled.slice(0, MAX_NAMED_PROBLEMS).map((replica) => [short(replica.name), condition(replica)]);
-  if (troubled.length > lines.length) lines.push([`${troubled.length - lines.length} more`, "see the table below"]);
-  if (tokenizer.cause) lines.push(["No tokenizer", `prompts are estimated from their bytes (${tokenizer.cause})`]);
+  /** @type {Map<string, Replica[]>} */
+  const groups = new Map();
+  for (const replica of worstFirst(replicas).filter(isTroubled)) {
+    groups.set(condition(replica), [...(groups.get(condition(replica)) ?? []), replica]);
+  }
+  /** @type {(state: string, subject: string, cause: string) => HTMLElement} */
+  const line = (state, subject, cause) => el(`p.why.${state}`, el("b", `${subject}: `), cause);
+  const lines = [...groups].slice(0, MAX_NAMED_PROBLEMS).map(([cause, group]) => {
+    const names = group.slice(0, MAX_NAMED_REPLICAS).map((replica) => short(replica.name));
+    const more = group.length > names.length ? ` and ${group.length - names.length} more` : "";
+    return line(group[0]?.withdrawn ? "unknown" : "missed", names.join(", ") + more, cause);
+  });
+  const others = [...groups.values()].slice(MAX_NAMED_PROBLEMS).flat();
+  if (others.length > 0) lines.push(line("unknown", `${others.length} more`, "see the table below"));
+  if (tokenizer.cause) {
+    lines.push(line("missed", "No tokenizer", `prompts are estimated from their bytes (${tokenizer.cause})`));
+  }
   return lines;
+}
+
+/**
+ * What an operator took out is the least of a pool's troubles.
+ * @param {Replica[]} replicas
+ */
+function worstFirst(replicas) {
+  const severity = (/** @type {Replica} */ replica) => {
+    if (replica.withdrawn) return 1;
+    if (!replica.healthy) return 4;
+    if (replica.rotation === "trial") return 3;
+    return isTroubled(replica) || Object.keys(replica.recent.failures).length > 0 ? 2 : 0;
+  };
+  return [...replicas].sort((a, b) => severity(b) - severity(a));
 }
 
 /** @param {Replica} replica */
@@ -130,7 +158,11 @@ function replicaTable(replicas) {
   return table(replicas, [
     ["Replica", ({ name }) => short(name), "text"],
     ["Zone", ({ zone }) => zone ?? "–", "text"],
-    ["State", (replica) => el(isTroubled(replica) ? "span.trouble" : "span", condition(replica)), "text"],
+    [
+      "State",
+      (replica) => el(isTroubled(replica) && !replica.withdrawn ? "span.trouble" : "span", condition(replica)),
+      "text",
+    ],
     ["Failures lately", failures, "text"],
     ["Against peers", ({ slowness }) => `${slowness.toFixed(1)} × as slow`],
     ["KV in use", ({ reported }) => meter(percent(reported?.kv_usage), reported?.kv_usage ?? null)],

@@ -1,6 +1,8 @@
 // The parts of /status, /history and /requests that the page reads.
 
 type Figure = number | null;
+/** Money, as decimal digits with at least two after the point. */
+type Amount = string;
 type Quantiles = Record<"p50" | "p95" | "p99", Figure>;
 type TargetName = "ttft" | "tpot" | "occupancy" | "cost" | "unserved" | "limited";
 type Outcomes = Record<"completed" | "cancelled" | "failed" | "rejected", number>;
@@ -22,6 +24,7 @@ interface Replica {
   name: string;
   zone: string | null;
   healthy: boolean;
+  withdrawn: boolean;
   rotation: "in" | "ejected" | "trial";
   role: string;
   failures: number;
@@ -65,12 +68,16 @@ interface Pool extends Need {
 interface Tenant {
   tier: string | null;
   tokens_per_second: Figure;
+  burst_tokens: Figure;
   max_in_flight: Figure;
+  requests_per_minute: Figure;
   in_flight: number;
-  budget: { amount: number; per: string; left: number } | null;
+  spend: { amount: Amount; per: "day" | "month" | null };
+  budget: { amount: Amount; per: "day" | "month"; left: Amount } | null;
   recent: {
     requests: Outcomes;
     refusals: Record<string, number>;
+    other_refusals: { cause: string; key_id: string | null; count: number }[];
     tokens_per_second: number;
     charged_tokens_per_second: number;
   };
@@ -126,6 +133,10 @@ interface Ended {
   time: string;
   request_id: string;
   tenant: string | null;
+  key_id: string | null;
+  refused_by?: string;
+  asked?: string;
+  held_up?: Record<"pool" | "at" | "except", string>;
   model: string | null;
   outcome: keyof Outcomes;
   error_code: string | null;
