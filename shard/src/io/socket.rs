@@ -134,6 +134,10 @@ impl Input {
         self.turn_bytes >= TURN_BYTES
     }
 
+    pub fn is_secure(&self) -> bool {
+        self.tls.is_some()
+    }
+
     /// Whether the next bytes can go from the kernel straight to where they are wanted.
     pub fn can_read_in_place(&self) -> bool {
         self.tls.is_none() && self.reader.is_idle() && self.received().is_empty()

@@ -5,10 +5,15 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crossbeam::queue::ArrayQueue;
 
-use super::record::{Record, Trace};
+use super::record::{Record, Trace, TracedHead};
+use crate::api::error::clip;
+use crate::wire::http::request::RequestHead;
 
 /// Records that wait for the exporter. Any more are dropped and counted.
 const MAX_WAITING: usize = 8192;
+/// As much as must be passed on (W3C Trace Context §3.3.1.5). Our spans go without a longer one.
+const MAX_TRACESTATE_BYTES: usize = 512;
+const TRACESTATE: &[u8] = b"tracestate: ";
 
 pub struct Tracer {
     /// The share that is sampled, of the requests whose caller has not decided.
@@ -38,6 +43,24 @@ pub fn join(traceparent: Option<&[u8]>, tracer: Option<&Tracer>) -> Option<Trace
     }
     let is_sampled = fastrand::f64() < tracer?.sample;
     is_sampled.then(|| Trace { id: fastrand::u128(1..), parent: None, span: Some(new_span()) })
+}
+
+/// For a request that gets spans. A new trace does not pass on the state of another (W3C Trace Context §4.3).
+#[cold]
+pub fn note_head(head: &mut RequestHead, trace: Trace, is_secure: bool) -> Box<TracedHead> {
+    let is_state =
+        |line: &&[u8]| line.get(..TRACESTATE.len()).is_some_and(|name| name.eq_ignore_ascii_case(TRACESTATE));
+    let (states, others): (Vec<_>, Vec<_>) = head.forwarded.split_inclusive(|byte| *byte == b'\n').partition(is_state);
+    let mut tracestate = None;
+    if trace.parent.is_none() {
+        head.forwarded = others.concat();
+    } else {
+        let list = Vec::from_iter(states.iter().map(|line| line[TRACESTATE.len()..].trim_ascii())).join(&b',');
+        if (1..=MAX_TRACESTATE_BYTES).contains(&list.len()) {
+            tracestate = String::from_utf8(list).ok();
+        }
+    }
+    Box::new(TracedHead { method: head.method, path: clip(&head.path).to_owned(), is_secure, tracestate })
 }
 
 /// Leaves room for the ids of the span's children, which follow it.

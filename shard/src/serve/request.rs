@@ -300,8 +300,8 @@ fn identify(exchange: &mut Exchange, account: &mut Account, head: &mut RequestHe
     sender.address = Some(table.proxies.client(exchange.connection.peer, &head.forwarded_for));
     sender.agent = head.agent.take();
     sender.trace = trace::join(head.traceparent.as_deref(), table.tracer.as_deref());
-    let is_sampled = sender.trace.is_some_and(|trace| trace.span.is_some());
-    if is_sampled {
+    if let Some(sampled) = sender.trace.filter(|trace| trace.span.is_some()) {
+        sender.head = Some(trace::note_head(head, sampled, exchange.connection.input.is_secure()));
         account.tracer.clone_from(&table.tracer);
     } else if let Some(traceparent) = &head.traceparent {
         write_field(&mut head.forwarded, "traceparent", traceparent);

@@ -5,15 +5,17 @@ use std::time::{Duration, SystemTime};
 use opentelemetry::trace::{SpanContext, SpanId, SpanKind, Status, TraceFlags, TraceState};
 use opentelemetry::{InstrumentationScope, KeyValue};
 use opentelemetry_sdk::trace::SpanData;
-use shard::reporting::record::{AttemptRecord, Outcome, Record, Trace};
+use shard::reporting::record::{AttemptRecord, Outcome, Record, Trace, TracedHead};
+use shard::wire::http::request::Method;
 
 use crate::records::line::name_of;
 
 /// One for the request, and under it one for each wait and each attempt. vLLM's own goes under its attempt's.
 pub fn spans_of(record: &Record) -> Option<Vec<SpanData>> {
     let trace = record.sender.trace?;
-    let request =
-        TracedRequest { record, trace, span_id: trace.span?, start: record.time.checked_sub(record.duration)? };
+    let head = record.sender.head.as_deref()?;
+    let start = record.time.checked_sub(record.duration)?;
+    let request = TracedRequest { record, head, trace, span_id: trace.span?, start };
     let mut spans = vec![request.own_span()];
     for attempt in &record.attempt_log {
         if attempt.number == 1 || !attempt.queue.is_zero() {
@@ -30,6 +32,7 @@ pub fn spans_of(record: &Record) -> Option<Vec<SpanData>> {
 
 struct TracedRequest<'a> {
     record: &'a Record,
+    head: &'a TracedHead,
     trace: Trace,
     span_id: u64,
     start: SystemTime,
@@ -38,20 +41,16 @@ struct TracedRequest<'a> {
 impl TracedRequest<'_> {
     fn own_span(&self) -> SpanData {
         let record = self.record;
+        let method = method_name(self.head.method).unwrap_or("HTTP");
         let name = match record.route {
-            Some(route) => format!("POST {route}"),
-            None => "HTTP".to_owned(),
-        };
-        let has_failed = record.outcome == Outcome::Failed || record.status >= Some(500);
-        let status = match record.error_code {
-            Some(code) if has_failed => Status::error(code),
-            _ => Status::Unset,
+            Some(route) => format!("{method} {route}"),
+            None => method.to_owned(),
         };
         SpanData {
             parent_span_id: self.trace.parent.map_or(SpanId::INVALID, Into::into),
             parent_span_is_remote: self.trace.parent.is_some(),
-            attributes: request_attributes(record),
-            status,
+            attributes: request_attributes(record, self.head),
+            status: server_error(record).map_or(Status::Unset, Status::error),
             ..self.span(self.span_id, name, SpanKind::Server, Duration::ZERO, record.duration)
         }
     }
@@ -75,14 +74,9 @@ impl TracedRequest<'_> {
     /// A child of the request's span. `from` counts from the request's start.
     fn span(&self, id: u64, name: String, span_kind: SpanKind, from: Duration, length: Duration) -> SpanData {
         let scope = InstrumentationScope::builder("expediter").with_version(env!("CARGO_PKG_VERSION"));
+        let state = self.head.tracestate.as_deref().and_then(|list| list.parse().ok()).unwrap_or(TraceState::NONE);
         SpanData {
-            span_context: SpanContext::new(
-                self.trace.id.into(),
-                id.into(),
-                TraceFlags::SAMPLED,
-                false,
-                TraceState::NONE,
-            ),
+            span_context: SpanContext::new(self.trace.id.into(), id.into(), TraceFlags::SAMPLED, false, state),
             parent_span_id: self.span_id.into(),
             parent_span_is_remote: false,
             span_kind,
@@ -97,6 +91,27 @@ impl TracedRequest<'_> {
             instrumentation_scope: scope.build(),
         }
     }
+}
+
+fn method_name(method: Method) -> Option<&'static str> {
+    match method {
+        Method::Get => Some("GET"),
+        Method::Head => Some("HEAD"),
+        Method::Post => Some("POST"),
+        Method::Delete => Some("DELETE"),
+        Method::Options => Some("OPTIONS"),
+        _ => None,
+    }
+}
+
+/// By the HTTP conventions, a 4xx is no error of a server's span.
+fn server_error(record: &Record) -> Option<&'static str> {
+    let has_failed = match record.status {
+        Some(400..500) => false,
+        Some(500..) => true,
+        _ => record.outcome == Outcome::Failed,
+    };
+    record.error_code.filter(|_| has_failed)
 }
 
 /// As the GenAI conventions name it.
@@ -146,23 +161,26 @@ impl Attributes {
     }
 }
 
-fn request_attributes(record: &Record) -> Vec<KeyValue> {
+/// None is of the GenAI conventions, or a backend would count each call and its tokens twice.
+fn request_attributes(record: &Record, head: &TracedHead) -> Vec<KeyValue> {
     let sender = &record.sender;
     let address = sender.address.map(|address| address.to_string());
     let mut attributes = Attributes::default();
+    attributes.add_text("http.request.method", Some(method_name(head.method).unwrap_or("_OTHER")));
+    attributes.add_text("url.path", Some(&head.path));
+    attributes.add_text("url.scheme", Some(if head.is_secure { "https" } else { "http" }));
     attributes.add_text("http.route", record.route);
     attributes.add_text("client.address", address.as_deref());
     attributes.add_text("user_agent.original", sender.agent.as_deref());
     attributes.add_text("user.id", sender.user.as_deref());
-    attributes.add_text("error.type", record.error_code);
+    attributes.add_text("error.type", server_error(record));
     attributes.add_text("expediter.request_id", Some(&record.request_id));
     attributes.add_text("expediter.tenant", record.tenant.as_deref());
     attributes.add_text("expediter.pool", record.pool.as_deref());
+    attributes.add_text("expediter.model", record.model.as_deref());
     attributes.add_text("expediter.outcome", Some(record.outcome.name()));
     attributes.add_text("expediter.refused_by", record.refused_by);
     attributes.add_count("http.response.status_code", record.status);
-    attributes.add_model(record);
-    attributes.add_usage(record);
     attributes.0
 }
 
