@@ -10,12 +10,12 @@ use std::sync::Arc;
 use axum::extract::{Request, State};
 use axum::http::header::{AUTHORIZATION, CONNECTION, HOST, ORIGIN, WWW_AUTHENTICATE};
 use axum::http::uri::Authority;
-use axum::http::{HeaderMap, Method, StatusCode};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde_json::json;
+use shard::api::error::{ApiError, Code};
 
 use super::Admin;
 use super::listener::Peer;
@@ -35,13 +35,13 @@ pub async fn guard(
     mut request: Request,
     next: Next,
 ) -> Response {
-    let headers = request.headers();
-    let config = admin.running.config();
-    let operator = if config.has_admins() {
-        let Some(token) = offered_token(headers) else { return unauthorized(headers) };
-        let Some(operator) = Operator::with_token(&token, &config) else { return unauthorized(headers) };
-        operator
-    } else if is_local_name(headers) {
+    let operator = if admin.running.config().has_admins() {
+        let token = offered_token(request.headers());
+        match Operator::find(token.as_deref(), peer, &admin.running).await {
+            Ok(operator) => operator,
+            Err(error) => return refuse(&error, request.headers()),
+        }
+    } else if is_local_name(request.headers()) {
         Operator::anyone()
     } else {
         return forbidden("without an admin token, the host must be localhost or an IP address");
@@ -50,6 +50,7 @@ pub async fn guard(
     if is_change && operator.role != Role::Admin {
         return forbidden(&format!("{} is a viewer, and only an admin can change anything", operator.name));
     }
+    let headers = request.headers();
     let may_be_from_a_page = headers.contains_key(ORIGIN) || !headers.contains_key(ORDER_HEADER);
     if is_change && may_be_from_a_page {
         return forbidden(&format!("a change needs the header {ORDER_HEADER}, and cannot come from a web page"));
@@ -62,18 +63,22 @@ pub async fn guard(
     next.run(request).await
 }
 
-fn unauthorized(headers: &HeaderMap) -> Response {
-    let text = "this needs the admin token, or an admin's key\n";
-    if headers.contains_key(PAGE_HEADER) {
-        // With a challenge, a browser would prompt again each time that the page asks.
-        return (StatusCode::UNAUTHORIZED, text).into_response();
+fn refuse(error: &ApiError, headers: &HeaderMap) -> Response {
+    let mut response = error_reply(error);
+    // With a challenge, a browser would prompt again each time that the page asks.
+    if error.code == Code::InvalidApiKey && !headers.contains_key(PAGE_HEADER) {
+        response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Basic realm=\"expediter\""));
     }
-    (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Basic realm=\"expediter\"")], text).into_response()
+    response
 }
 
 fn forbidden(cause: &str) -> Response {
-    let error = json!({"error": {"message": cause, "param": null, "code": "permission_denied"}});
-    (StatusCode::FORBIDDEN, Json(error)).into_response()
+    error_reply(&ApiError::new(Code::PermissionDenied, cause))
+}
+
+fn error_reply(error: &ApiError) -> Response {
+    let status = StatusCode::from_u16(error.status).unwrap_or(StatusCode::FORBIDDEN);
+    (status, Json(error.body())).into_response()
 }
 
 /// A bearer token, or from a browser, the password of any user.

@@ -27,7 +27,7 @@ pub struct Gateways {
     /// A gateway's file, only for its admin port and token; a gateway reloads the file that it was started with
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// An admin's key, or the admin token
+    /// An admin's key, a token from sign-in, or the admin token
     #[arg(long, env = "EXPEDITER_ADMIN_TOKEN", hide_env_values = true)]
     token: Option<String>,
     /// The authority that signed the admin ports' certificates [default: the system's]
@@ -146,12 +146,12 @@ impl AdminClient {
         let response = response.map_err(|error| unreachable(gateway, error))?;
         let status = response.status();
         let body = response.text().await?;
-        if status == StatusCode::UNAUTHORIZED && self.token.is_none() {
-            bail!("refused: {}; give it as --token, or in EXPEDITER_ADMIN_TOKEN", body.trim());
-        }
         if !status.is_success() {
             let error = serde_json::from_str::<Value>(&body).unwrap_or_default();
             let cause = error["error"]["message"].as_str().unwrap_or(body.trim());
+            if status == StatusCode::UNAUTHORIZED && self.token.is_none() {
+                bail!("refused: {cause}; give it as --token, or in EXPEDITER_ADMIN_TOKEN");
+            }
             if cause.is_empty() {
                 bail!("refused: {status}");
             }

@@ -31,7 +31,8 @@ pub enum Role {
 impl Config {
     /// Without any, the admin port is open to whoever reaches it.
     pub fn has_admins(&self) -> bool {
-        self.server.admin_token.is_some() || !self.admins.is_empty()
+        let has_admin_groups = self.sign_in.as_ref().is_some_and(|sign_in| !sign_in.admin_groups.is_empty());
+        self.server.admin_token.is_some() || !self.admins.is_empty() || has_admin_groups
     }
 
     pub(super) fn check_admins(&self) -> Result<()> {

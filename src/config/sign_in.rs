@@ -16,6 +16,11 @@ pub struct SignInConfig {
     pub issuer: String,
     pub audience: String,
     pub tenant_claim: String,
+    /// Their members are admins on the admin port.
+    #[serde(default)]
+    pub admin_groups: Vec<String>,
+    #[serde(default = "default_groups_claim")]
+    pub groups_claim: String,
     /// Between fetches of the provider's keys.
     #[serde(default = "default_refresh")]
     pub refresh: Timeout,
@@ -37,9 +42,14 @@ impl SignInConfig {
             issuer.is_some_and(|url| url.scheme() == "https" || is_on_loopback(&url)),
             "`issuer` must be a URL such as \"https://login.example.com\"; http:// is only for loopback"
         );
-        for (key, value) in
-            [("issuer", &self.issuer), ("audience", &self.audience), ("tenant_claim", &self.tenant_claim)]
-        {
+        let names = [
+            ("issuer", &self.issuer),
+            ("audience", &self.audience),
+            ("tenant_claim", &self.tenant_claim),
+            ("groups_claim", &self.groups_claim),
+        ];
+        let groups = self.admin_groups.iter().map(|group| ("admin_groups", group));
+        for (key, value) in names.into_iter().chain(groups) {
             ensure!(!value.is_empty() && value.trim() == value, "`{key}` is empty, or has spaces round it");
         }
         Ok(())
@@ -55,6 +65,10 @@ pub fn is_on_loopback(url: &Url) -> bool {
         None => false,
     };
     is_local && url.scheme() == "http"
+}
+
+fn default_groups_claim() -> String {
+    "groups".to_owned()
 }
 
 fn default_refresh() -> Timeout {

@@ -8,7 +8,7 @@ use std::time::Instant;
 use arc_swap::ArcSwap;
 use crossbeam::channel::Receiver;
 use futures_channel::oneshot;
-use shard::api::error::ApiError;
+use shard::api::error::{ApiError, Code};
 use shard::table::sign_in::{Pass, Person, refusal, unavailable};
 use tokio::sync::mpsc;
 
@@ -35,7 +35,22 @@ pub struct Check {
     pub token: Box<[u8]>,
     pub client: IpAddr,
     pub asked: Instant,
-    pub reply: oneshot::Sender<Result<Pass, ApiError>>,
+    pub asker: Asker,
+}
+
+pub enum Asker {
+    Shard(oneshot::Sender<Result<Pass, ApiError>>),
+    /// It gets the subject of an admin's token. An admin needs no tenant.
+    AdminPort(oneshot::Sender<Result<String, ApiError>>),
+}
+
+impl Asker {
+    fn has_left(&self) -> bool {
+        match self {
+            Self::Shard(reply) => reply.is_canceled(),
+            Self::AdminPort(reply) => reply.is_canceled(),
+        }
+    }
 }
 
 pub struct Checker {
@@ -59,7 +74,7 @@ impl Checker {
                 turns.push(check.client, check);
             }
             if let Some(check) = turns.pop()
-                && !check.reply.is_canceled()
+                && !check.asker.has_left()
             {
                 self.answer(check);
             }
@@ -79,7 +94,18 @@ impl Checker {
                 return;
             }
         };
-        let _ = check.reply.send(verdict.and_then(|claims| self.pass(&claims, trust.epoch)));
+        match check.asker {
+            Asker::Shard(reply) => drop(reply.send(verdict.and_then(|claims| self.pass(&claims, trust.epoch)))),
+            Asker::AdminPort(reply) => drop(reply.send(verdict.and_then(|claims| self.admin(claims)))),
+        }
+    }
+
+    fn admin(&self, claims: Claims) -> Result<String, ApiError> {
+        if !claims.is_admin(&self.config) {
+            let message = format!("The token's `{}` has none of the `admin_groups`.", self.config.groups_claim);
+            return Err(ApiError::new(Code::PermissionDenied, message));
+        }
+        Ok(claims.subject)
     }
 
     fn pass(&self, claims: &Claims, epoch: u64) -> Result<Pass, ApiError> {

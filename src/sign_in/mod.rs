@@ -22,10 +22,10 @@ use arc_swap::ArcSwap;
 use crossbeam::channel::Sender;
 use futures_channel::oneshot;
 use shard::api::error::ApiError;
-use shard::table::sign_in::{Pass, TokenChecker, refusal};
+use shard::table::sign_in::{MAX_CHECK_WAIT, Pass, TokenChecker, unchecked};
 
 pub use self::checker::checks_so_far;
-use self::checker::{Check, Checker, MAX_WAITING};
+use self::checker::{Asker, Check, Checker, MAX_WAITING};
 use self::follower::Follower;
 pub use self::kept::KeptKeys;
 pub use self::keys::SigningKeys;
@@ -80,6 +80,22 @@ impl SignIn {
     pub fn problem(&self) -> Option<String> {
         self.trust.load().problem()
     }
+
+    /// The token's subject, if that is in one of the `admin_groups`.
+    pub async fn find_admin(&self, token: &[u8], client: IpAddr) -> Result<String, ApiError> {
+        let (reply, verdict) = oneshot::channel();
+        self.submit(token.into(), client, Asker::AdminPort(reply));
+        match tokio::time::timeout(MAX_CHECK_WAIT, verdict).await {
+            Ok(Ok(verdict)) => verdict,
+            _ => Err(unchecked()),
+        }
+    }
+
+    fn submit(&self, mut token: Vec<u8>, client: IpAddr, asker: Asker) {
+        // That is enough for the checker to refuse a longer one, and bounds what waits.
+        token.truncate(MAX_TOKEN_BYTES + 1);
+        let _ = self.inbox.try_send(Check { token: token.into(), client, asked: Instant::now(), asker });
+    }
 }
 
 impl TokenChecker for SignIn {
@@ -89,11 +105,7 @@ impl TokenChecker for SignIn {
 
     fn check(&self, token: Box<[u8]>, client: IpAddr) -> oneshot::Receiver<Result<Pass, ApiError>> {
         let (reply, verdict) = oneshot::channel();
-        if token.len() > MAX_TOKEN_BYTES {
-            let _ = reply.send(Err(refusal("malformed_token", format!("The token is over {MAX_TOKEN_BYTES} bytes."))));
-        } else {
-            let _ = self.inbox.try_send(Check { token, client, asked: Instant::now(), reply });
-        }
+        self.submit(token.into(), client, Asker::Shard(reply));
         verdict
     }
 }

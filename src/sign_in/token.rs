@@ -48,6 +48,9 @@ struct Header {
 }
 
 pub fn verify(token: &[u8], config: &SignInConfig, keys: &SigningKeys) -> Result<Claims, Rejection> {
+    if token.len() > MAX_TOKEN_BYTES {
+        return Err(refusal("malformed_token", format!("The token is over {MAX_TOKEN_BYTES} bytes.")).into());
+    }
     let Header { alg, kid } = read_part(token, 0)?;
     let Some(algorithm) = alg.parse().ok().filter(|own: &Algorithm| own.family() != AlgorithmFamily::Hmac) else {
         return Err(refusal("bad_algorithm", format!("The token's algorithm {} is not accepted.", quote(&alg))).into());
@@ -130,6 +133,10 @@ impl Claims {
             [] => Err(refusal("bad_claim", format!("The token has no `{claim}` to name its tenant."))),
             _ => Err(refusal("bad_claim", format!("The token's `{claim}` names more than one tenant."))),
         }
+    }
+
+    pub fn is_admin(&self, config: &SignInConfig) -> bool {
+        self.values(&config.groups_claim).iter().any(|group| config.admin_groups.iter().any(|admins| group == admins))
     }
 
     /// A name with dots is a path into the claims, unless it is a claim itself, as a URL may be.

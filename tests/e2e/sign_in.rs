@@ -110,6 +110,32 @@ fn a_token_works_as_a_key_does_and_its_subject_is_the_user() {
 }
 
 #[test]
+fn a_group_makes_an_admin_whom_the_audit_names() {
+    let (provider, replica) = (Provider::start(), Mock::start());
+    let with = |groups: &str| [STATE, &config(&[&replica.url], &provider.config()), groups].concat();
+    let gateway = Gateway::start(&with("admin_groups = ['platform', 'on-call']\n"));
+    let admin = provider.token(json!({"team": null, "groups": ["staff", "on-call"]}));
+    gateway.must(&format!("tenant set b --token {admin}"));
+    assert!(gateway.must(&format!("audit --token {admin}")).contains("user:ada"));
+    assert_refused(&gateway, &admin, "has no `team`");
+
+    let assert_is_no_admin = |token: &str, cause: &str| {
+        let (is_done, report) = gateway.order(&["tenant", "list", "--token", token]);
+        assert!(!is_done && report.contains(cause), "{report}");
+    };
+    assert_is_no_admin("", "needs the admin token");
+    assert_is_no_admin(&provider.token(json!({"groups": ["staff"]})), "none of the `admin_groups`");
+    assert_is_no_admin(&provider.token(json!({"groups": "platform", "aud": "wiki"})), "audience");
+    assert_is_no_admin(&provider.token(json!({"groups": "platform", "exp": now() - 1})), "has expired");
+    let forged = provider.sign(json!({"alg": "EdDSA", "kid": "1"}), 2, json!({"groups": "platform"}));
+    assert_is_no_admin(&forged, "signature is not valid");
+
+    gateway.rewrite(&with("admin_groups = ['platform']\n"));
+    gateway.must(&format!("reload --token {admin}"));
+    assert_is_no_admin(&admin, "none of the `admin_groups`");
+}
+
+#[test]
 fn a_good_token_is_checked_once_and_still_expires() {
     let (provider, replica) = (Provider::start(), Mock::start());
     let gateway = Gateway::start(&config(&[&replica.url], &provider.config()));
