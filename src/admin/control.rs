@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 
-use axum::extract::{Query, State};
+use axum::extract::State;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
-use super::{Admin, Failure, unavailable};
-use crate::config::ReplicaUrl;
+use super::query::InQuery;
+use super::{Admin, unavailable};
+use crate::config::{Mistake, ReplicaUrl};
 use crate::fleet::DrainError;
 use crate::process;
+use crate::tenants::changes::Rejection;
 use crate::tenants::{Actor, Event};
 
 /// What only the process's main loop can do.
@@ -47,7 +49,7 @@ pub struct ReplicaQuery {
     replica: ReplicaUrl,
 }
 
-type Reply = Result<Json<Value>, Failure>;
+type Reply = axum::response::Result<Json<Value>>;
 
 pub async fn reload(State(admin): State<Arc<Admin>>, Extension(actor): Extension<Actor>) -> Reply {
     instruct(&admin, actor, Action::Reload).await
@@ -63,7 +65,7 @@ async fn instruct(admin: &Admin, actor: Actor, action: Action) -> Reply {
     admin.orders.try_send(Instruction { action, actor, reply: Some(reply) }).map_err(|_| busy())?;
     match outcome.await.map_err(|_| busy())? {
         Ok(report) => Ok(Json(json!({"report": report}))),
-        Err(error) => Err((StatusCode::UNPROCESSABLE_ENTITY, format!("{error:#}\n"))),
+        Err(error) => Err((StatusCode::UNPROCESSABLE_ENTITY, format!("{error:#}\n")).into()),
     }
 }
 
@@ -71,7 +73,7 @@ async fn instruct(admin: &Admin, actor: Actor, action: Action) -> Reply {
 pub async fn drain(
     State(admin): State<Arc<Admin>>,
     Extension(actor): Extension<Actor>,
-    Query(query): Query<ReplicaQuery>,
+    InQuery(query): InQuery<ReplicaQuery>,
 ) -> Reply {
     set_drained(&admin, &actor, &query.replica, true).await
 }
@@ -79,19 +81,22 @@ pub async fn drain(
 pub async fn restore(
     State(admin): State<Arc<Admin>>,
     Extension(actor): Extension<Actor>,
-    Query(query): Query<ReplicaQuery>,
+    InQuery(query): InQuery<ReplicaQuery>,
 ) -> Reply {
     set_drained(&admin, &actor, &query.replica, false).await
 }
 
 async fn set_drained(admin: &Admin, actor: &Actor, replica: &ReplicaUrl, is_drained: bool) -> Reply {
     if process::is_handing_over() {
-        return Err(unavailable("an upgrade is under way; ask again when it is over".to_owned()));
+        return Err(unavailable("an upgrade is under way; ask again when it is over".to_owned()).into());
     }
+    let mistake = |message: String| Mistake::new("replica", message);
     let drained_before = admin.running.fleet.drained();
     let sequences = admin.running.fleet.set_drained(&replica.to_string(), is_drained).map_err(|error| match error {
-        DrainError::Unknown => (StatusCode::NOT_FOUND, format!("there is no replica {replica}\n")),
-        DrainError::HeldBy(set) => (StatusCode::CONFLICT, format!("{replica} stays drained until {set} is restored\n")),
+        DrainError::Unknown => Rejection::Unknown(mistake(format!("there is no replica {replica}"))),
+        DrainError::HeldBy(set) => {
+            Rejection::Conflict(mistake(format!("{replica} stays drained until {set} is restored")))
+        }
     })?;
     // `drain --wait` repeats its order five times a second.
     if admin.running.fleet.drained() != drained_before {

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::Json;
-use axum::extract::{Query, State};
+use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
+use super::query::InQuery;
 use super::requests::{off_the_poller, recall};
 use super::{Admin, Failure};
 use crate::records::crowd;
@@ -19,7 +20,7 @@ const SEARCH_TIMEOUT: Duration = Duration::from_secs(20);
 /// After this long, what is in flight says nothing of what was.
 const RECENT: SignedDuration = SignedDuration::from_mins(10);
 
-pub async fn page(State(admin): State<Arc<Admin>>, Query(moment): Query<HeldUp>) -> Result<Response, Failure> {
+pub async fn page(State(admin): State<Arc<Admin>>, InQuery(moment): InQuery<HeldUp>) -> Result<Response, Failure> {
     let is_recent = Timestamp::now().duration_since(moment.at) < RECENT;
     // Read first, so that a request that ends meanwhile is not missed.
     let in_flight = if is_recent { in_flight(&admin, &moment.pool) } else { BTreeMap::new() };

@@ -4,11 +4,12 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::{Query, State};
+use axum::extract::State;
 use scheduler::router::Considered;
 use serde_json::{Value, json};
 use shard::reporting::stats::Decision;
 
+use super::query::InQuery;
 use super::{Admin, Failure};
 use crate::millis;
 
@@ -24,7 +25,7 @@ pub struct Shortlist {
 
 pub async fn page(
     State(admin): State<Arc<Admin>>,
-    Query(shortlist): Query<Shortlist>,
+    InQuery(shortlist): InQuery<Shortlist>,
 ) -> Result<Json<Vec<Value>>, Failure> {
     for shard in &admin.running.gateway.shards {
         shard.explain();

@@ -9,6 +9,7 @@ mod listener;
 mod metrics;
 mod operator;
 mod page;
+mod query;
 mod recent;
 mod registry;
 mod requests;

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use axum::body::Bytes;
-use axum::extract::rejection::{BytesRejection, PathRejection, QueryRejection};
-use axum::extract::{Path, Query, State};
+use axum::extract::rejection::{BytesRejection, PathRejection};
+use axum::extract::{Path, State};
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, put};
@@ -12,6 +12,7 @@ use axum::{Extension, Json, Router};
 use serde_json::{Value, json};
 
 use super::Admin;
+use super::query::InQuery;
 use crate::config::Mistake;
 use crate::tenants::changes::Rejection;
 use crate::tenants::secret::id_in;
@@ -19,7 +20,6 @@ use crate::tenants::{Actor, ItsKeys};
 
 type ApiReply = Result<Json<Value>, Rejection>;
 type NameInPath = Result<Path<String>, PathRejection>;
-type InQuery<T> = Result<Query<T>, QueryRejection>;
 type Body = Result<Bytes, BytesRejection>;
 
 #[derive(serde::Deserialize)]
@@ -52,14 +52,12 @@ pub fn routes() -> Router<Arc<Admin>> {
         .route("/tenants/{name}", put(set_tenant).patch(set_tenant).delete(remove_tenant))
 }
 
-async fn list_keys(State(admin): State<Arc<Admin>>, query: InQuery<KeysQuery>) -> ApiReply {
-    let Query(KeysQuery { tenant }) = query.map_err(|error| invalid("query", error))?;
-    Ok(Json(admin.running.tenants.list_keys(tenant.as_deref())))
+async fn list_keys(State(admin): State<Arc<Admin>>, InQuery(query): InQuery<KeysQuery>) -> ApiReply {
+    Ok(Json(admin.running.tenants.list_keys(query.tenant.as_deref())))
 }
 
-async fn list_audit(State(admin): State<Arc<Admin>>, query: InQuery<AuditQuery>) -> ApiReply {
-    let Query(AuditQuery { tenant, after }) = query.map_err(|error| invalid("query", error))?;
-    admin.running.tenants.list_audit(tenant.as_deref(), &after).map(Json)
+async fn list_audit(State(admin): State<Arc<Admin>>, InQuery(query): InQuery<AuditQuery>) -> ApiReply {
+    admin.running.tenants.list_audit(query.tenant.as_deref(), &query.after).map(Json)
 }
 
 async fn add_key(State(admin): State<Arc<Admin>>, Extension(actor): Extension<Actor>, body: Body) -> ApiReply {
@@ -82,11 +80,10 @@ async fn revoke_key(
     State(admin): State<Arc<Admin>>,
     Extension(actor): Extension<Actor>,
     key: NameInPath,
-    query: InQuery<RevocationQuery>,
+    InQuery(query): InQuery<RevocationQuery>,
 ) -> ApiReply {
     let id = read_key_id(key)?;
-    let Query(RevocationQuery { keep_its_keys }) = query.map_err(|error| invalid("query", error))?;
-    let its_keys = if keep_its_keys { ItsKeys::Keep } else { ItsKeys::Revoke };
+    let its_keys = if query.keep_its_keys { ItsKeys::Keep } else { ItsKeys::Revoke };
     run_to_end(async move { admin.running.tenants.revoke_key(&actor, &id, its_keys).await }).await
 }
 

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::Json;
-use axum::extract::{Query, State};
+use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use futures_util::future::join_all;
 use shard::reporting::record::Record;
 use tokio::sync::Semaphore;
 
+use super::query::InQuery;
 use super::{Admin, Failure, REPORT_TIMEOUT, unavailable};
 use crate::records::find::{self, Filter};
 use crate::records::line::Line;
@@ -21,7 +22,7 @@ const SEARCH_TIMEOUT: Duration = Duration::from_secs(60);
 /// Searches share the poller's core, so they take turns.
 static SEARCHES: Semaphore = Semaphore::const_new(1);
 
-pub async fn page(State(admin): State<Arc<Admin>>, Query(filter): Query<Filter>) -> Result<Response, Failure> {
+pub async fn page(State(admin): State<Arc<Admin>>, InQuery(filter): InQuery<Filter>) -> Result<Response, Failure> {
     let is_search = filter.is_search();
     let count = if is_search { usize::MAX } else { filter.limit() };
     let latest = recall(&admin, count).await;

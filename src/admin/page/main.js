@@ -39,8 +39,14 @@ async function get(route, timeoutMs = TIMEOUT_MS) {
     // Without that header, the browser asks for the new token and remembers it. The next poll tells how that went.
     fetch(url, { cache: "no-store" }).catch(() => {});
   }
-  if (!response.ok) throw new Error(`HTTP ${response.status}: ${(await response.text()).trim()}`);
+  if (!response.ok) throw new Error(`HTTP ${response.status}: ${await causeIn(response)}`);
   return response.json();
+}
+
+/** @param {Response} response */
+async function causeIn(response) {
+  const isJson = response.headers.get("content-type") === "application/json";
+  return isJson ? (await response.json()).error.message : (await response.text()).trim();
 }
 
 /** @param {{state: Verdict["state"], text: string}} headline */
