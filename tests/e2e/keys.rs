@@ -237,21 +237,30 @@ fn setting_a_tenant_says_when_it_is_new() {
 fn a_paused_tenant_can_only_look_and_revoke_and_its_batch_waits() {
     let fleet = quick(1);
     let gateway = start(&fleet.urls(), &format!("{JOURNAL}{BATCHES}"));
-    gateway.must("tenant set acme max_in_flight=4");
+    gateway.must("tenant set acme max_in_flight=2");
     let [key, _] = gateway.add_key("--tenant acme --manage");
     let [_, spare] = gateway.add_key("--tenant acme");
+    // One line at a time, of which the first waits for the replica.
+    gateway.must(&format!("drain {}", fleet.urls()[0]));
+    let client = Client { gateway: &gateway, key: &key };
+    let batch = client.start(chats(3), json!({}));
+    gateway.await_status("/pools/p/waiting", 1);
+
     gateway.must("tenant set acme paused=true");
+    eventually("the batch waits", || gateway.status()["batches"].to_string().contains("tenant_paused").then_some(()));
+    gateway.must(&format!("restore {}", fleet.urls()[0]));
+    eventually("its first line ends", || (client.batch(&batch)["request_counts"]["completed"] == 1).then_some(()));
     let send = |key: &str| gateway.post_as(key, CHAT, &chat(json!({"max_tokens": 1})));
     send(&key).expect_error(403, "tenant_paused");
-    assert_eq!(gateway.records(1)[0]["tenant"], "acme");
-    gateway.post_as(&key, "/v1/keys", "{}").expect_error(403, "tenant_paused");
+    assert_eq!(gateway.records(2)[1]["tenant"], "acme");
+    for path in ["/v1/keys", "/v1/files", "/v1/batches"] {
+        gateway.post_as(&key, path, "{}").expect_error(403, "tenant_paused");
+    }
     assert_eq!([send("filed").status(), gateway.get_as(&key, "/v1/usage").status()], [200, 200]);
     assert_eq!(gateway.call_as(&key, "DELETE", &format!("/v1/keys/{spare}"), "").status(), 200);
 
-    let client = Client { gateway: &gateway, key: &key };
-    let batch = client.start(chats(1), json!({}));
-    eventually("the batch waits", || gateway.status()["batches"].to_string().contains("tenant_paused").then_some(()));
-    assert_eq!(gateway.must("tenant set acme paused=false"), "the tenant acme has {\"max_in_flight\":4}\n");
+    assert_eq!(gateway.must("tenant set acme paused=false"), "the tenant acme has {\"max_in_flight\":2}\n");
     assert_eq!(send(&key).status(), 200);
-    eventually("the batch ends", || (client.batch(&batch)["request_counts"]["completed"] == 1).then_some(()));
+    eventually("the batch ends", || (client.batch(&batch)["request_counts"]["completed"] == 3).then_some(()));
+    assert_eq!(gateway.metric("errors_total{code=\"tenant_paused\"}"), 4.0);
 }

@@ -30,6 +30,9 @@ pub async fn serve(
     if head.coding.is_some() {
         return Err(ApiError::new(Code::UnsupportedContentEncoding, "This route takes no Content-Encoding.").into());
     }
+    if head.method == Method::Post && !head.path.ends_with("/cancel") {
+        caller.tenant.check_not_paused()?;
+    }
     let keys = exchange.connection.shard.gateway.keys.load_full();
     let inquiry = Inquiry {
         tenant: Arc::clone(&caller.tenant),

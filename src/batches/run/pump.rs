@@ -57,6 +57,8 @@ pub struct Pump {
     next_measure: Instant,
     recall: watch::Sender<Option<Recall>>,
     halt: Option<Halt>,
+    /// As of the last review.
+    is_tenant_paused: bool,
     leaving_since: Option<Instant>,
 }
 
@@ -91,6 +93,7 @@ impl Pump {
             next_measure: Instant::now(),
             recall: watch::Sender::new(None),
             halt: work.batch.halt.clone(),
+            is_tenant_paused: false,
             leaving_since: None,
             work,
         }
@@ -136,13 +139,21 @@ impl Pump {
     }
 
     fn may_start(&self) -> bool {
-        if self.waiting.is_empty() || self.halt.is_some() || self.free_bytes == 0 {
+        if self.waiting.is_empty() || self.halt.is_some() || self.hindrance().is_some() {
             return false;
         }
         if self.places >= self.max_places || self.flights.len() >= self.max_flights {
             return false;
         }
         !self.work.context.is_leaving() && self.work.context.gateway.unready().is_none()
+    }
+
+    /// What would refuse every line, so that none is sent.
+    fn hindrance(&self) -> Option<Code> {
+        if self.is_tenant_paused {
+            return Some(Code::TenantPaused);
+        }
+        (self.free_bytes == 0).then_some(Code::StorageLimitExceeded)
     }
 
     fn start(&mut self, turn: OwnedSemaphorePermit) {
@@ -245,9 +256,7 @@ impl Pump {
         }
         self.take_shares();
 
-        let is_full = self.free_bytes == 0;
-        let held_by =
-            if is_full { Some(Code::StorageLimitExceeded.name().to_owned()) } else { self.pause.cause.clone() };
+        let held_by = self.hindrance().map(|code| code.name().to_owned()).or(self.pause.cause.clone());
         let in_flight = self.flights.len() + self.unsaved.len();
         self.work.context.board.show(Progress {
             waiting: self.waiting.len(),
@@ -274,6 +283,7 @@ impl Pump {
         let Work { context, batch, .. } = &*self.work;
         self.max_places = context.max_places.div_ceil(context.board.running().max(1));
         let Ok(caller) = authenticate(&context.gateway, batch) else { return };
+        self.is_tenant_paused = caller.tenant.is_paused;
         let slots = caller.allowances().filter_map(|allowance| allowance.quota.contract().max_in_flight).min();
         let batches = context.board.running_for(&batch.tenant).max(1);
         self.max_flights = slots.map_or(usize::MAX, |slots| (slots as usize / 2 / batches).max(1));
