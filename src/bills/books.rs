@@ -8,6 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
+use shard::reporting::journal::Journal;
 
 use super::index::Index;
 use super::inventory::{self, Inventory, SegmentCopies};
@@ -20,16 +21,19 @@ use crate::records::{files, segment};
 
 /// Records are written in nearly the order of their times, even if a full disk has held them back for days.
 const DISORDER: SignedDuration = SignedDuration::from_hours(1);
+/// No copy of its journal can make up for this.
+pub const UNWRITTEN: &str = "it has records that it cannot write to its journal";
 
 pub struct Books {
     folder: PathBuf,
     name: String,
+    journal: Arc<Journal>,
     index: Arc<Index>,
 }
 
 impl Books {
-    pub fn new(folder: &Path, name: &str) -> Self {
-        Self { folder: folder.to_owned(), name: name.to_owned(), index: Arc::new(Index::new(folder)) }
+    pub fn new(folder: &Path, name: &str, journal: Arc<Journal>) -> Self {
+        Self { folder: folder.to_owned(), name: name.to_owned(), journal, index: Arc::new(Index::new(folder)) }
     }
 
     pub fn name(&self) -> &str {
@@ -43,14 +47,23 @@ impl Books {
 
     pub fn answer(&self, period: TimeRange, wanted: &Wanted, roll: &Roll, each: EachFile) -> Result<Receipt> {
         let inventory = Inventory::of_folder(&self.folder)?;
-        let receipt =
-            Receipt { held: roll.held_by(&inventory, period), has_gaps: self.has_gaps(&inventory, period, roll) };
+        let receipt = self.receipt(&inventory, period, roll);
         match wanted {
             Wanted::Nothing => {}
             Wanted::Records => self.send_records(&inventory, period, each)?,
             Wanted::Summaries { tenant, by_user } => self.index.send(&inventory, period, tenant, *by_user, each)?,
         }
         Ok(receipt)
+    }
+
+    fn receipt(&self, inventory: &Inventory, period: TimeRange, roll: &Roll) -> Receipt {
+        let mut flaw = None;
+        if !self.journal.is_writable() && self.journal.held() > 0 {
+            flaw = Some(UNWRITTEN.to_owned());
+        } else if self.has_gaps(inventory, period, roll) {
+            flaw = Some("segments of this period are gone from its journal".to_owned());
+        }
+        Receipt { held: roll.held_by(inventory, period), flaw }
     }
 
     /// A period without a start is about what is still kept.
@@ -98,6 +111,18 @@ mod tests {
     use crate::records::report::period::month;
 
     #[test]
+    fn a_part_is_not_whole_while_records_cannot_be_written() {
+        let folder = tempfile::tempdir().unwrap();
+        let journal = Journal::new(1, Default::default());
+        let books = Books::new(folder.path(), "g", Arc::clone(&journal));
+        let flaw = || books.receipt(&Inventory::default(), TimeRange::default(), &Roll::default()).flaw;
+        let _room = journal.reserve().unwrap();
+        assert_eq!(flaw(), None);
+        journal.set_writable(false);
+        assert_eq!(flaw().as_deref(), Some(UNWRITTEN));
+    }
+
+    #[test]
     fn a_month_takes_the_segments_that_may_hold_its_records() {
         let folder = tempfile::tempdir().unwrap();
         let files = [
@@ -116,7 +141,7 @@ mod tests {
             sent += name;
             Ok(())
         };
-        let books = Books::new(folder.path(), "g");
+        let books = Books::new(folder.path(), "g", Journal::new(1, Default::default()));
         books.answer(month("2026-11").unwrap(), &Wanted::Records, &Roll::default(), &mut note).unwrap();
         for (name, _, is_sent) in files {
             assert_eq!(sent.contains(name), is_sent, "{name}");

@@ -36,6 +36,7 @@ impl Extents {
             if *name > extent.last_segment {
                 *count = count.saturating_add(1);
                 extent.last_segment.clone_from(name);
+                extent.last_bytes = 0;
             }
             // A clock that has been set back gives a new segment an earlier name.
             let found_on_day = found.entry(day_start(copies.opened)).or_default();
@@ -44,7 +45,7 @@ impl Extents {
         }
         for extent in self.0.values_mut() {
             if let Some(last) = inventory.segments.get(&extent.last_segment) {
-                extent.last_bytes = last.plain_bytes();
+                extent.last_bytes = extent.last_bytes.max(last.plain_bytes());
             }
         }
     }
@@ -150,6 +151,13 @@ pub mod tests {
         assert!(!holds(&[(FIRST, "1\n"), (LAST, "2\n")]));
         assert!(!holds(&[(LAST, "2\n3\n"), (&FIRST.replace("gw-1", "gw-2"), "4\n")]));
         assert!(!holds(&[(FIRST, "1\n")]));
+    }
+
+    #[test]
+    fn a_stale_copy_does_not_pass_once_the_original_is_compressed() {
+        let mut extents = in_november();
+        update(&mut extents, &[(FIRST, "1\n"), (&format!("{LAST}.zst"), "z")]);
+        assert!(!are_held(&extents, period::month("2026-11").unwrap(), &[(FIRST, "1\n"), (LAST, "2\n")]));
     }
 
     #[test]

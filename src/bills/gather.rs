@@ -6,7 +6,7 @@ use std::io::Read;
 use anyhow::{Error, Result, anyhow, bail, ensure};
 use serde::Serialize;
 
-use super::books::Books;
+use super::books::{Books, UNWRITTEN};
 use super::inventory::Inventory;
 use super::link::Link;
 use super::parcel::{AnswerFailure, EachFile, Receipt};
@@ -72,11 +72,7 @@ pub fn gather(quota: &QuotaConfig, asking: &Asking, own: Option<&Books>, each: E
         let outcome = match outcome {
             Ok(mut receipt) => {
                 gathering.copied.append(&mut receipt.held);
-                if receipt.has_gaps {
-                    Err(anyhow!("segments of this period are gone from its journal"))
-                } else {
-                    Ok(())
-                }
+                receipt.flaw.map_or(Ok(()), |flaw| Err(anyhow!(flaw)))
             }
             Err(AnswerFailure::Missing(cause)) => Err(cause),
             Err(AnswerFailure::Refused(error)) => return Err(error),
@@ -151,7 +147,7 @@ impl Gathering {
             };
             let source = if cause.is_none() {
                 Source::Gateway
-            } else if self.copied.contains(id) {
+            } else if self.copied.contains(id) && cause.as_deref() != Some(UNWRITTEN) {
                 Source::Copy
             } else if listing.state == GatewayState::Retired {
                 Source::Retired

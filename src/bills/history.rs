@@ -1,6 +1,5 @@
 //! `GET /v1/usage?month=2026-11&by=key`: one tenant's month, over all gateways.
 
-use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -11,6 +10,7 @@ use shard::api::error::{ApiError, Code, clip, quote};
 use shard::limits::money::Money;
 
 use super::books::Books;
+use super::copies::Copies;
 use super::gather::{Part, gather};
 use super::inventory::month_of;
 use super::question::{Asking, Wanted};
@@ -19,7 +19,6 @@ use crate::config::usage::Prices;
 use crate::records::report::period::{self, TimeRange};
 use crate::records::report::sheets::{self, Cell};
 use crate::records::report::{Dimension, Query, Totalling, Totals};
-use crate::records::segment;
 
 const DIMENSIONS: [Dimension; 5] = [Dimension::Key, Dimension::User, Dimension::Model, Dimension::Tier, Dimension::Day];
 /// An answer of this many rows has about 20 MB.
@@ -87,17 +86,18 @@ impl HistoryQuery {
         let asking = Asking { period: self.month, wanted: &wanted, deadline: Some(deadline) };
 
         let mut totalling = Totalling::new(&query, prices);
-        let mut segments = HashSet::new();
-        let gathering = gather(&config.quota, &asking, own, &mut |_, file, lines| {
-            // Summaries have lost their records' ids, so a segment that two gateways hold is known by its name.
-            let is_repeat = segment::opened_at(file).is_some() && !segments.insert(file.to_owned());
-            if !is_repeat {
+        let mut copies = Copies::default();
+        let gathering = gather(&config.quota, &asking, own, &mut |gateway, file, lines| {
+            if copies.sort_out(gateway, file, lines)? {
                 totalling.read(file, lines)?;
             }
             ensure!(totalling.group_count() <= MAX_ROWS, TooManyRows);
             ensure!(Instant::now() < deadline + MAX_TIME, "it takes too long");
             Ok(())
         })?;
+        for (file, lines) in copies.without_originals() {
+            totalling.read(&file, &mut &lines[..])?;
+        }
         let (totals, _) = totalling.finish()?;
 
         let lacking = Vec::from_iter(gathering.parts().into_iter().filter(Part::is_lacking));

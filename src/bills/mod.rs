@@ -6,6 +6,7 @@
 
 mod attendant;
 mod books;
+mod copies;
 mod extent;
 mod gather;
 mod history;
@@ -31,6 +32,7 @@ use futures_util::StreamExt;
 use shard::Gateway;
 use shard::api::error::{ApiError, Code};
 use shard::api::history::HistoryCall;
+use shard::reporting::journal::Journal;
 
 use self::attendant::Attendant;
 use self::books::Books;
@@ -57,15 +59,15 @@ pub struct Bills {
 
 impl Bills {
     /// `lease` is the name under which this process holds its quotas in Redis.
-    pub fn start(config: &Config, name: &str, lease: Option<&str>) -> Result<Self> {
+    pub fn start(config: &Config, name: &str, journal: Option<Arc<Journal>>, lease: Option<&str>) -> Result<Self> {
         let mut bills = Self {
             books: None,
             attendant: None,
             turns: Turns::default(),
             config: ArcSwap::from_pointee(config.clone()),
         };
-        let Some(folder) = &config.usage.path else { return Ok(bills) };
-        let books = Arc::new(Books::new(folder, name));
+        let (Some(folder), Some(journal)) = (&config.usage.path, journal) else { return Ok(bills) };
+        let books = Arc::new(Books::new(folder, name, journal));
         if let Some(lease) = lease {
             let presence = Presence::new(folder, name, lease);
             bills.attendant = Some(Attendant::start(&config.quota, Arc::clone(&books), presence)?);

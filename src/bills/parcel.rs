@@ -23,8 +23,8 @@ pub type EachFile<'a> = &'a mut dyn FnMut(&str, &mut dyn Read) -> Result<()>;
 pub struct Receipt {
     /// The gateways whose whole parts the answer has held.
     pub held: BTreeSet<String>,
-    /// Whether the sender has lost segments of its own.
-    pub has_gaps: bool,
+    /// Why the sender's own part is not whole, if it is not.
+    pub flaw: Option<String>,
 }
 
 pub enum AnswerFailure {
@@ -156,7 +156,7 @@ mod tests {
 
     #[test]
     fn an_answer_that_is_cut_at_any_byte_is_missing() {
-        let receipt = Receipt { held: ["other".to_owned()].into(), has_gaps: true };
+        let receipt = Receipt { held: ["other".to_owned()].into(), flaw: Some("gaps".to_owned()) };
         let whole = parcel(Ok(receipt.clone()));
         assert_eq!(unpack(&whole), Ok(("unreademptyfullone\ntwo\n".to_owned(), receipt)));
         for cut in 0..whole.len() {

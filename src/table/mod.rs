@@ -84,7 +84,8 @@ impl Running {
             Some(redis) => Some(Courier::start(&config.quota, redis, &name)?),
             None => None,
         };
-        let bills = Arc::new(Bills::start(config, &name, tenants.quotas.lease()).context("[usage]")?);
+        let channel = journal.as_ref().map(JournalWriter::journal);
+        let bills = Arc::new(Bills::start(config, &name, channel, tenants.quotas.lease()).context("[usage]")?);
         let answering = Task::spawn(Arc::clone(&bills).answer_tenants(&gateway)?);
         let followed = Arc::clone(&tenants);
         let mut drained = handover.drained;

@@ -224,6 +224,28 @@ fn a_gateway_that_has_stopped_is_named_until_it_is_back_or_supplied_or_retired()
 }
 
 #[test]
+fn a_stale_copy_on_another_gateway_hides_nothing_from_a_tenant() {
+    let site = Site::start(&["a", "b"]);
+    let key = manager_of(&site.gateways[0], "acme");
+    let spend_on_both = |count| {
+        for gateway in &site.gateways {
+            spend(gateway, "acme", 50);
+            gateway.records(count);
+        }
+    };
+    spend_on_both(1);
+    for (from, to) in [(0, 1), (1, 0)] {
+        copy_folder(&journal_of(&site.gateways[from]), &site.office.path().join(to.to_string()));
+    }
+    spend_on_both(2);
+    for (index, gateway) in site.gateways.iter().enumerate() {
+        copy_folder(&site.office.path().join(index.to_string()), &journal_of(gateway).join("other"));
+    }
+    let own = history(&site.gateways[0], &key, "by=day");
+    assert_eq!((&own["total"]["requests"], &own["complete"]), (&json!(4), &json!(true)));
+}
+
+#[test]
 fn a_gateway_keeps_its_place_through_an_upgrade_but_not_with_an_empty_disk() {
     let mut site = Site::start(&["a"]);
     spend(&site.gateways[0], "acme", 50);

@@ -73,6 +73,10 @@ impl Journal {
         self.on_failure == OnFailure::Refuse && !self.writable.load(Relaxed)
     }
 
+    pub fn is_writable(&self) -> bool {
+        self.writable.load(Relaxed)
+    }
+
     fn take_room(&self) -> bool {
         let fits = self.held.fetch_add(1, Relaxed) < self.capacity;
         if !fits {
