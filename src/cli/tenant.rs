@@ -51,6 +51,9 @@ async fn set(name: &str, settings: &[String], gateways: Gateways) -> Result<()> 
     if let Some(reply) = changed.first_reply {
         let novelty = if reply["is_new"] == true { " is new, and" } else { "" };
         println!("the tenant {name}{novelty} has {}", reply["settings"]);
+        if reply["was_removed"] == true {
+            println!("a tenant of that name was removed, and this one has its spend, its past usage and its files");
+        }
         if let Some(similar) = reply["similar"].as_str() {
             println!("if you meant `{similar}`, `expediter tenant remove` takes the new one away");
         }

@@ -43,6 +43,7 @@ impl Tenants {
             reply["settings"] = settings;
             reply["is_new"] = is_new.into();
             if is_new {
+                reply["was_removed"] = roster.registry.was_removed(name).into();
                 reply["similar"] = nearest(name, roster.served.keys().map(String::as_str)).into();
             }
             Ok(Change { entries, event: Some(event) })
