@@ -192,6 +192,8 @@ fn a_gateway_that_has_stopped_is_named_until_it_is_back_or_supplied_or_retired()
     assert!(usage_in(site.gateways[2].folder.path(), "").0);
 
     // Redis forgets it, but the others do not.
+    let kept_roll = || fs::read_to_string(journal_of(&site.gateways[0]).join(".gateways-1.json")).unwrap_or_default();
+    eventually("another gateway has heard of the stop", || kept_roll().contains("stopped").then_some(()));
     site.redis.run::<()>("FLUSHALL");
     site.redis.run::<()>("CLIENT KILL USER expediter");
     eventually("both are back", || (site.redis.run::<usize>("ZCARD expediter:v1:bills:processes") == 2).then_some(()));

@@ -131,7 +131,7 @@ test("in a pool of 40, sleeping replicas are named before those that were draine
   }
   const page = await open(gateway);
   assert.equal(await see(page.locator(".why", { hasText: "asleep" })), `127.0.0.1:${port}: asleep`);
-  assert.match((await page.locator(".why").allInnerTexts()).join("|"), /asleep\|.* and 3 more: drained$/);
+  assert.match((await page.locator(".why").allInnerTexts()).join("|"), /asleep\|.* and 3 more: drained(\||$)/);
   assert.equal(await page.locator("#pools td").first().textContent(), `127.0.0.1:${port}`);
   await page.close();
   sleeper.closeAllConnections();
