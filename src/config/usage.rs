@@ -61,9 +61,9 @@ pub struct Prices {
     pub pools: BTreeMap<String, Price>,
     pub adapters: BTreeMap<String, Price>,
     /// Each in place of the same price above, for requests in that tier.
-    pub tiers: BTreeMap<String, SpecialPrices>,
+    pub tiers: BTreeMap<String, TierPrices>,
     /// Each in place of the same price above, for that tenant.
-    pub tenants: BTreeMap<String, SpecialPrices>,
+    pub tenants: BTreeMap<String, TenantPrices>,
     /// Each in place of the same price before, from the start of that day in UTC.
     pub from: BTreeMap<Date, PriceChange>,
 }
@@ -73,15 +73,23 @@ pub struct Prices {
 pub struct PriceChange {
     pools: BTreeMap<String, Price>,
     adapters: BTreeMap<String, Price>,
-    tiers: BTreeMap<String, SpecialPrices>,
-    tenants: BTreeMap<String, SpecialPrices>,
+    tiers: BTreeMap<String, TierPrices>,
+    tenants: BTreeMap<String, TenantPrices>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct SpecialPrices {
+pub struct TierPrices {
     pools: BTreeMap<String, Price>,
     adapters: BTreeMap<String, Price>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TenantPrices {
+    pools: BTreeMap<String, Price>,
+    adapters: BTreeMap<String, Price>,
+    tiers: BTreeMap<String, TierPrices>,
 }
 
 /// The prices that one table gives: for everyone, a tier or a tenant, from one day on.
@@ -94,13 +102,26 @@ pub struct PriceList<'a> {
 #[derive(Clone, Copy)]
 struct DatedLists<'a> {
     everyones: PriceList<'a>,
-    tiers: &'a BTreeMap<String, SpecialPrices>,
-    tenants: &'a BTreeMap<String, SpecialPrices>,
+    tiers: &'a BTreeMap<String, TierPrices>,
+    tenants: &'a BTreeMap<String, TenantPrices>,
 }
 
-impl SpecialPrices {
+impl TierPrices {
     fn list(&self) -> PriceList<'_> {
         PriceList { pools: &self.pools, adapters: &self.adapters }
+    }
+}
+
+impl TenantPrices {
+    fn list(&self) -> PriceList<'_> {
+        PriceList { pools: &self.pools, adapters: &self.adapters }
+    }
+}
+
+impl<'a> DatedLists<'a> {
+    /// Everyone's and the tenants' own.
+    fn all_tiers(self) -> impl Iterator<Item = (&'a String, &'a TierPrices)> {
+        self.tiers.iter().chain(self.tenants.values().flat_map(|own| &own.tiers))
     }
 }
 
@@ -112,9 +133,10 @@ impl Prices {
     /// A tenant's own price comes before a tier's, and that before everyone's. An adapter with none has its pool's.
     pub fn find(&self, Purchase { tenant, tier, pool, adapter }: Purchase, day: Date) -> Option<&Price> {
         let own = self.until(day).filter_map(|lists| lists.tenants.get(tenant));
-        let of_tier = self.until(day).filter_map(|lists| lists.tiers.get(tier?));
+        let own_of_tier = own.clone().filter_map(|own| own.tiers.get(tier?)).map(TierPrices::list);
+        let of_tier = self.until(day).filter_map(|lists| lists.tiers.get(tier?)).map(TierPrices::list);
         let everyones = self.until(day).map(|lists| lists.everyones);
-        let mut lists = own.chain(of_tier).map(SpecialPrices::list).chain(everyones);
+        let mut lists = own_of_tier.chain(own.map(TenantPrices::list)).chain(of_tier).chain(everyones);
         if let Some(adapter) = adapter
             && let Some(price) = lists.clone().find_map(|list| list.adapters.get(adapter))
         {
@@ -131,14 +153,15 @@ impl Prices {
 
     /// Of every date, tier and tenant.
     pub fn all(&self) -> impl Iterator<Item = PriceList<'_>> {
-        self.until(Date::MAX).flat_map(|DatedLists { everyones, tiers, tenants }| {
-            tenants.values().chain(tiers.values()).map(SpecialPrices::list).chain([everyones])
+        self.until(Date::MAX).flat_map(|lists| {
+            let of_tiers = lists.all_tiers().map(|(_, prices)| prices.list());
+            lists.tenants.values().map(TenantPrices::list).chain(of_tiers).chain([lists.everyones])
         })
     }
 
     /// The tiers that have prices of their own, at any date.
     pub fn tier_names(&self) -> impl Iterator<Item = &String> {
-        self.until(Date::MAX).flat_map(|lists| lists.tiers.keys())
+        self.until(Date::MAX).flat_map(DatedLists::all_tiers).map(|(name, _)| name)
     }
 
     /// What each date up to `day` sets. The latest come first.
