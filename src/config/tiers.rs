@@ -60,11 +60,13 @@ impl Config {
         self.tiers.get(name).or((name == FLEX).then_some(&*EMPTY_TIER))
     }
 
-    /// A tier that can wait is background work if any other is above it.
+    /// A tier that can wait is background work if any other is above it. Ordinary traffic may have `default` only for
+    /// its limits, so that tier can wait only if it says so.
     pub fn tier_rules(&self, name: &str) -> Option<Tier> {
         let mut rules = self.tier_table(name)?.rules(name);
-        let can_wait = rules.max_queue.is_some() || (rules.ttft.is_none() && rules.tpot.is_none());
-        if can_wait {
+        let has_targets = rules.ttft.is_some() || rules.tpot.is_some();
+        let can_wait = !has_targets && (name != DEFAULT_TIER || rules.max_queue.is_some());
+        if can_wait || name == FLEX {
             rules.yields_to = self.strictest_above(rules.priority);
         }
         Some(rules)
@@ -132,12 +134,14 @@ mod tests {
         let config = config(
             "[tiers]
             gold = { priority = 9, ttft = '1s', tpot = '80ms' }
-            silver = { priority = 5, ttft = '2s', tpot = '60ms' }
+            silver = { priority = 5, ttft = '2s', tpot = '60ms', max_queue = '1m' }
+            default = { max_in_flight = 8 }
             bulk = { max_queue = '1h' }",
         );
         let strictest = Targets { ttft: Some(Duration::from_secs(1)), tpot: Some(Duration::from_millis(60)) };
         assert_eq!(yields_to(&config, "gold"), None);
         assert_eq!(yields_to(&config, "silver"), None);
+        assert_eq!(yields_to(&config, "default"), None);
         assert_eq!(yields_to(&config, "bulk"), Some(strictest));
         assert_eq!(yields_to(&config, FLEX), Some(strictest));
     }
