@@ -2,14 +2,21 @@
 //!
 //! Fewer than we sent means that the engine has lost some. A queue of its own means that it needs no more.
 
+use std::time::Duration;
+
 use crate::Time;
-use crate::ledger::Ledger;
+use crate::ledger::{LONG_PREFILL_TOKENS, Ledger};
 
 /// A gauge lags by a step, and a busy API process holds requests up, so only a shortfall that stays the same is telling.
 /// A large one is more likely a jam, so it must be seen again once for each attempt, up to this, and once more.
 const MAX_DOUBT: u64 = 10;
 /// An engine's own queue may hold this many, and twice what it finishes between two scrapes, so that it never idles.
 const LEAST_QUEUE: u64 = 16;
+/// An engine that keeps others waiting while it runs the same number for this many scrapes can run no more.
+const FULL_SCRAPES: u32 = 2;
+/// That number is then forgotten after this long, in case it was wrong.
+const MAX_RUNNING_HOLDS_FOR: Duration = Duration::from_secs(600);
+const FULL_KV_USAGE: f64 = 0.9;
 pub(crate) const RISES: usize = 4;
 
 #[derive(Clone, Copy)]
@@ -17,6 +24,8 @@ pub(crate) struct Gauges {
     pub running: u64,
     pub waiting: u64,
     pub has_counters: bool,
+    /// The share of the KV cache that is in use.
+    pub kv_usage: f64,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -42,6 +51,12 @@ pub(crate) struct Census {
     ended_attempts: u64,
     /// The open attempts beyond which more would only wait in the engine.
     pub max_attempts: Option<u64>,
+    /// The engine's `max_num_seqs`, which it does not report.
+    pub max_running: Option<u64>,
+    /// How many it ran when it last kept others waiting, and for how many scrapes on end.
+    running_when_full: u64,
+    full_scrapes: u32,
+    full_at: Time,
 }
 
 impl Census {
@@ -55,6 +70,7 @@ impl Census {
             self.matched_at = now;
         }
         self.limit_attempts(open, gauges.waiting, ledger.ended_attempts());
+        self.find_max_running(gauges, ledger, now);
         self
     }
 
@@ -88,6 +104,26 @@ impl Census {
         } else {
             self.max_attempts.filter(|most| *most <= 2 * open).map(|most| 2 * most)
         };
+    }
+
+    fn find_max_running(&mut self, gauges: Gauges, ledger: &Ledger, now: Time) {
+        // A long prefill and a lack of memory keep requests waiting too.
+        let has_other_cause =
+            ledger.total_load().prefill_tokens > LONG_PREFILL_TOKENS || gauges.kv_usage > FULL_KV_USAGE;
+        if gauges.waiting == 0 || gauges.running == 0 || has_other_cause {
+            self.full_scrapes = 0;
+        } else if gauges.running == self.running_when_full {
+            self.full_scrapes = self.full_scrapes.saturating_add(1);
+        } else {
+            self.running_when_full = gauges.running;
+            self.full_scrapes = 1;
+        }
+        if self.full_scrapes >= FULL_SCRAPES {
+            self.max_running = Some(gauges.running);
+            self.full_at = now;
+        }
+        self.max_running =
+            self.max_running.filter(|most| gauges.running <= *most && now < self.full_at + MAX_RUNNING_HOLDS_FOR);
     }
 
     /// How many of our attempts the engine surely lacks.

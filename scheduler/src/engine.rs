@@ -9,7 +9,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::Time;
 use crate::adapters::Slots;
-use crate::background::WeightLimit;
+use crate::background::WeightLimits;
 use crate::failings::Failings;
 use crate::ledger::Ledger;
 use crate::speed::Speed;
@@ -44,7 +44,7 @@ pub struct Engine {
     pub(crate) name_hash: u64,
     pub(crate) slots: Slots,
     pub(crate) hearsay: Hearsay,
-    pub(crate) weight_limit: WeightLimit,
+    pub(crate) weight_limits: WeightLimits,
 }
 
 impl Engine {
@@ -59,7 +59,7 @@ impl Engine {
             failings: Failings::default(),
             slots: Slots::default(),
             hearsay: Hearsay::default(),
-            weight_limit: WeightLimit::default(),
+            weight_limits: WeightLimits::default(),
         })
     }
 

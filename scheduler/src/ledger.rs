@@ -8,6 +8,7 @@ use std::ops::Add;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::Time;
+use crate::background::BackgroundWeight;
 use crate::estimate::Rate;
 
 /// What a sequence adds to a step besides its context, in tokens of context: 300 to 1,000 on A100s.
@@ -53,10 +54,16 @@ pub struct Ledger {
     recent_prefill: Rate<4_000>,
     recent_long_prefill: Rate<30_000>,
     /// These four are the parts of the above that are background work.
-    own_background_weight: AtomicU64,
-    others_background_weight: AtomicU64,
+    own_background: AtomicBackground,
+    others_background: AtomicBackground,
     sent_background_tokens: AtomicU64,
     recent_background_prefill: Rate<4_000>,
+}
+
+#[derive(Default)]
+struct AtomicBackground {
+    all: AtomicU64,
+    fixed: AtomicU64,
 }
 
 #[derive(Default)]
@@ -260,29 +267,37 @@ impl Ledger {
 
     /// On all gateways.
     pub(crate) fn background_weight(&self) -> u64 {
-        self.own_background_weight() + self.others_background_weight.load(Relaxed)
+        self.own_background.all.load(Relaxed) + self.others_background.all.load(Relaxed)
     }
 
-    pub(crate) fn own_background_weight(&self) -> u64 {
-        self.own_background_weight.load(Relaxed)
+    /// On all gateways.
+    pub(crate) fn fixed_weight(&self) -> u64 {
+        self.own_background.fixed.load(Relaxed) + self.others_background.fixed.load(Relaxed)
+    }
+
+    pub(crate) fn own_background(&self) -> BackgroundWeight {
+        BackgroundWeight { all: self.own_background.all.load(Relaxed), fixed: self.own_background.fixed.load(Relaxed) }
     }
 
     pub(crate) fn sent_background_tokens(&self) -> u64 {
         self.sent_background_tokens.load(Relaxed)
     }
 
-    pub(crate) fn add_background(&self, load: Load, now: Time) {
-        self.own_background_weight.fetch_add(load.weight() as u64, Relaxed);
-        self.sent_background_tokens.fetch_add(load.prefill_tokens, Relaxed);
-        self.note_background_prefill(load.prefill_tokens, now);
+    pub(crate) fn add_background(&self, weight: BackgroundWeight, prefill_tokens: u64, now: Time) {
+        self.own_background.all.fetch_add(weight.all, Relaxed);
+        self.own_background.fixed.fetch_add(weight.fixed, Relaxed);
+        self.sent_background_tokens.fetch_add(prefill_tokens, Relaxed);
+        self.note_background_prefill(prefill_tokens, now);
     }
 
-    pub(crate) fn subtract_background(&self, load: Load) {
-        self.own_background_weight.fetch_sub(load.weight() as u64, Relaxed);
+    pub(crate) fn subtract_background(&self, weight: BackgroundWeight) {
+        self.own_background.all.fetch_sub(weight.all, Relaxed);
+        self.own_background.fixed.fetch_sub(weight.fixed, Relaxed);
     }
 
-    pub(crate) fn set_others_background(&self, weight: u64) {
-        self.others_background_weight.store(weight, Relaxed);
+    pub(crate) fn set_others_background(&self, weight: BackgroundWeight) {
+        self.others_background.all.store(weight.all, Relaxed);
+        self.others_background.fixed.store(weight.fixed, Relaxed);
     }
 
     pub(crate) fn note_background_prefill(&self, tokens: u64, now: Time) {

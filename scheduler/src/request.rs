@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use crate::Time;
 use crate::adapters::AdapterId;
+use crate::background::MAX_STOPS;
 use crate::demand::Demand;
 use crate::engine::{EngineId, EngineKey};
 
@@ -167,10 +168,14 @@ impl Request {
         self.tier.yields_to.is_some()
     }
 
-    /// The request has given way, and waits anew.
-    pub fn note_stop(&mut self, now: Time) {
+    pub(crate) fn has_used_its_stops(&self) -> bool {
+        self.stops >= MAX_STOPS
+    }
+
+    /// The request has given way after it `ran` for that long, which is no part of its wait.
+    pub fn note_stop(&mut self, ran: Duration) {
         self.stops = self.stops.saturating_add(1);
-        self.since = now;
+        self.since += ran;
         self.splitting = Splitting::Never;
     }
 

@@ -93,8 +93,12 @@ impl Observed {
         let (prefill_tokens, prefill_totals) =
             foreign_prefill(scrape, earlier, known, engine.ledger.total_sent_prefill_tokens());
 
-        let gauges =
-            Gauges { running: scrape.running, waiting: scrape.waiting, has_counters: scrape.tokens_total.is_some() };
+        let gauges = Gauges {
+            running: scrape.running,
+            waiting: scrape.waiting,
+            has_counters: scrape.tokens_total.is_some(),
+            kv_usage: usage,
+        };
         let earlier_census = earlier.map(|earlier| earlier.census).unwrap_or_default();
         let census = earlier_census.after(gauges, &engine.ledger, now);
         let activity = Activity {

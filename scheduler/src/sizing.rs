@@ -92,7 +92,8 @@ impl Sizing {
         let scale = (self.offered + work.waiting as f64 / MINUTE) / self.granted.max(1e-9);
         let least_scale = if is_working { 1.0 } else { 0.0 };
         let scale = scale.clamp(least_scale, MAX_SCALE);
-        let has_demand = work.offered != last.work.offered || work.waiting > 0;
+        // Background work counts for no more than one engine, but it must wake a pool that has none.
+        let has_demand = work.offered != last.work.offered || pool.waiters.any_from(i32::MIN);
 
         for role in Role::ALL {
             let engines = Vec::from_iter(candidates.iter().map(|it| &**it).filter(|it| it.role == role));

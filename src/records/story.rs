@@ -63,11 +63,13 @@ const REASONS: [(&str, &str); 13] = [
     ("split", "prefill cost less there than on the replica that answers"),
 ];
 
-const ENDS: [(&str, &str); 9] = [
+const ENDS: &[(&str, &str)] = &[
     ("completed", "completed"),
     ("left", "was left by the client"),
     ("gave_way_memory", "gave way to higher tiers' need for KV memory"),
     ("gave_way_steps", "gave way to a higher tier's TPOT target"),
+    ("gave_way_sequences", "gave way to higher tiers' need for a place among the running sequences"),
+    ("gave_way_adapter", "gave way to a higher tier's need for an adapter's slot"),
     ("replica_unreachable", "could not connect"),
     ("replica_failed", "broke off or sent no answer"),
     ("replica_timeout", "fell silent"),
@@ -305,7 +307,7 @@ fn attempt(attempt: &LineAttempt) -> String {
     if !course.is_empty() {
         course += "and ";
     }
-    course += words_or_name(&ENDS, &attempt.end);
+    course += words_or_name(ENDS, &attempt.end);
     if let Some(Count(status)) = attempt.status
         && status != 200
     {

@@ -75,7 +75,8 @@ fn assert_keeps_running(gateway: &Gateway, stops: f64) {
 #[test]
 fn a_stream_that_can_be_continued_gives_way_and_its_client_sees_one_answer() {
     let mock = Mock::start();
-    let gateway = start(&mock, "resume = true", "");
+    // The pause may outlast `max_queue`.
+    let gateway = start(&mock, "resume = true", "[tiers.flex]\nmax_queue = '0s'");
     let mut patient = gateway.send_as("silver", COMPLETIONS, &flex_work(true));
     let mut background = mock.next().begin_stream();
     background.event(piece("One"));
@@ -84,6 +85,7 @@ fn a_stream_that_can_be_continued_gives_way_and_its_client_sees_one_answer() {
     let _client = gateway.send_as("gold", COMPLETIONS, &urgent(1));
     let foreground = mock.next();
     background.connection.expect_close();
+    gateway.await_status("/pools/p/waiting", 1);
     foreground.answer();
     let mut rest = mock.next().begin_stream();
     assert!(rest.request.json()["prompt"].as_str().unwrap().ends_with("wordOne"));
@@ -99,6 +101,71 @@ fn a_stream_that_can_be_continued_gives_way_and_its_client_sees_one_answer() {
     let record = flex_record(&gateway, 2);
     assert_eq!([&record["input_tokens"], &record["output_tokens"]], [3_000, 2]);
     assert_eq!(gateway.metric("resumes_total{pool=\"p\"}"), 0.0);
+}
+
+#[test]
+fn a_request_that_cannot_start_takes_room_from_background_work_on_another_gateway() {
+    let (mock, redis) = (Mock::start(), Redis::start());
+    let quota = format!("[quota]\nredis = '{}'", redis.url());
+    let [night, day] = [(); 2].map(|()| start(&mock, "", &quota));
+    let _patient = night.send_as("silver", COMPLETIONS, &flex_work(false));
+    let mut background = mock.next();
+    day.await_status("/pools/p/replicas/0/other_gateways/sequences", 1);
+
+    let mut client = day.send_as("gold", COMPLETIONS, &completion(0..8_000, json!({"max_tokens": 1})));
+    background.connection.expect_close();
+    let mut next = mock.next();
+    // The other gateway may start its work again before it hears that the room is taken.
+    while next.request.json()["service_tier"] == "flex" {
+        next = mock.next();
+    }
+    next.answer();
+    assert_eq!(client.reply().status(), 200);
+}
+
+#[test]
+fn background_work_leaves_places_free_in_an_engine_that_runs_few_sequences() {
+    let fleet = simulate(|settings| settings.max_running = Some(8));
+    let gateway = Gateway::start(&format!("{}{TIERS}{}", pool(&fleet.urls()), tenant("gold", "tier = 'gold'")));
+    let long = json!({"max_tokens": 20_000, "ignore_eos": true, "service_tier": "flex"});
+    let _flood = [(); 12].map(|()| gateway.send_as("gold", COMPLETIONS, &completion(0..10, long.clone())));
+    gateway.await_status("/pools/p/waiting", 5);
+    assert_eq!(gateway.post_as("gold", COMPLETIONS, &completion(0..10, json!({"max_tokens": 1}))).status(), 200);
+}
+
+#[test]
+fn background_work_gives_up_an_adapters_slot() {
+    let fleet = simulate(|settings| settings.max_loras = 1);
+    let adapters = "adapter_slots = 1
+        adapters.x = { path = '/x', tenants = ['gold'] }
+        adapters.y = { path = '/y', tenants = ['gold'] }\n";
+    let gold = tenant("gold", "tier = 'gold'");
+    let gateway = Gateway::start(&format!("{}{adapters}{TIERS}{gold}", pool(&fleet.urls())));
+    let long = json!({"model": "x", "max_tokens": 20_000, "ignore_eos": true, "service_tier": "flex"});
+    let _patient = gateway.send_as("gold", COMPLETIONS, &completion(0..10, long));
+    gateway.await_status("/pools/p/replicas/0/ledger/sequences", 1);
+    let other = completion(0..10, json!({"model": "y", "max_tokens": 1}));
+    assert_eq!(gateway.post_as("gold", COMPLETIONS, &other).status(), 200);
+    assert_eq!(gateway.metric(GAVE_WAY), 1.0);
+}
+
+#[test]
+fn background_work_waits_for_its_own_pool_and_wakes_one_that_has_no_replica() {
+    let gateway = Gateway::start(&pool(&[""; 0]));
+    let _patient = gateway.send(COMPLETIONS, &flex_work(false));
+    gateway.await_status("/pools/p/replicas_wanted", 1);
+
+    let (mock, spare) = (Mock::start(), Mock::start());
+    let alias = "[aliases.both]\npools = { p = 1 }\nfallback = ['spare']";
+    let gateway = start(&mock, "", &format!("[pools.spare]\nmodel = 'spare'\nreplicas = ['{}']\n{alias}", spare.url));
+    let _client = gateway.send_as("gold", COMPLETIONS, &urgent(1));
+    let _foreground = mock.next();
+    let mut work = flex_work(false);
+    work["model"] = "both".into();
+    let _patient = gateway.send_as("silver", COMPLETIONS, &work);
+    gateway.await_status("/pools/p/waiting", 1);
+    assert_keeps_running(&gateway, 0.0);
+    assert!(spare.is_untouched());
 }
 
 #[test]
@@ -119,8 +186,11 @@ fn a_stream_that_cannot_be_continued_is_not_stopped() {
 #[test]
 fn a_request_or_a_key_may_lower_its_tier_and_pays_that_tiers_price() {
     let mock = Mock::start();
-    let prices =
-        "[usage.prices]\npools.p = { input = 1e6, output = 0 }\ntiers.flex.pools.p = { input = 1e5, output = 0 }";
+    let prices = "[usage.prices]
+        pools.p = { input = 1e6, output = 0 }
+        tiers.flex.pools.p = { input = 1e5, output = 0 }
+        tenants.silver.pools.p = { input = 9e5, output = 0 }
+        tenants.silver.tiers.flex.pools.p = { input = 1e4, output = 0 }";
     let gateway = start(&mock, "", prices);
     let added: Value = serde_json::from_str(&gateway.must("key add --tenant gold --tier silver --json")).unwrap();
     let lower_key = added["key"].as_str().unwrap();
@@ -129,6 +199,7 @@ fn a_request_or_a_key_may_lower_its_tier_and_pays_that_tiers_price() {
         ("gold", json!("flex"), "flex"),
         ("silver", json!("priority"), "silver"),
         ("silver", json!("gold"), "silver"),
+        ("silver", json!("flex"), "flex"),
         (lower_key, json!("auto"), "silver"),
         (lower_key, json!("flex"), "flex"),
     ];
@@ -146,11 +217,12 @@ fn a_request_or_a_key_may_lower_its_tier_and_pays_that_tiers_price() {
     let mut usage = expediter();
     usage.args(["usage", "--format", "json", "--by", "tier", "--config"]);
     let report: Value = serde_json::from_str(&run(usage.arg(gateway.folder.path().join("expediter.toml"))).1).unwrap();
-    assert_eq!([&report["totals"][0]["tier"], &report["totals"][0]["amount"]], ["flex", "1.40"]);
+    assert_eq!([&report["totals"][0]["tier"], &report["totals"][0]["amount"]], ["flex", "1.47"]);
     assert_eq!(report["bills"][0]["amount"], "15.40");
-    assert_eq!(gateway.metric("tier_tokens_total{pool=\"p\",tier=\"flex\"}"), 20.0);
+    assert_eq!(report["bills"][1]["amount"], "12.67");
+    assert_eq!(gateway.metric("tier_tokens_total{pool=\"p\",tier=\"flex\"}"), 30.0);
     let tiers = &gateway.status()["pools"]["p"]["tiers"];
-    assert_eq!([&tiers[0]["name"], &tiers[0]["share"]], [&json!("flex"), &json!(1.0 / 3.0)]);
+    assert_eq!([&tiers[0]["name"], &tiers[0]["share"]], [&json!("flex"), &json!(3.0 / 7.0)]);
 }
 
 #[test]

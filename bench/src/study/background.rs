@@ -104,6 +104,10 @@ fn work_of(record: &Record) -> f64 {
     record.served().map_or(0.0, |served| f64::from(record.prompt_tokens + 2 * served.output_tokens))
 }
 
+fn refused_chats(outcome: &Outcome) -> f64 {
+    outcome.records.iter().filter(|record| is_chat(record) && !record.is_served()).count() as f64
+}
+
 fn percent_thrown_away(outcome: &Outcome) -> f64 {
     let background = || outcome.records.iter().filter(|record| !is_chat(record));
     100.0 * background().map(|record| record.discarded_work as f64).sum::<f64>()
@@ -138,19 +142,19 @@ fn chat_arrives(work: Work, gateways: usize, seeds: &[u64]) -> [Target; 4] {
         let mut chats = Vec::from_iter(beside.records.iter().filter(|record| is_chat(record)));
         chats.sort_by_key(|record| record.at);
         let first_late = chats.iter().take(20).filter(|record| !record.is_in_time(beside.standard.goals)).count();
-        let refused = chats.iter().filter(|record| !record.is_served()).count();
         let lost = 100.0 * (alone.in_time(is_chat) - beside.in_time(is_chat));
-        [lost, first_late as f64, refused as f64, percent_thrown_away(&beside)]
+        [lost, first_late as f64, refused_chats(&beside), percent_thrown_away(&beside)]
     })
 }
 
-fn a_day(work: Work, seeds: &[u64]) -> [Target; 7] {
+fn a_day(work: Work, seeds: &[u64]) -> [Target; 8] {
     const REPLICAS: usize = 4;
     let chat_alone = Scenario { requests: 8_000, ..Run::new(work, REPLICAS, 1, seeds[0]).scenario };
     let peak = chat_alone.capacity(30.0);
     let targets = [
         ("points of chat in time that are lost", Bound::AtMost(1.0)),
         ("chats refused", Bound::AtMost(0.0)),
+        ("chats refused with chat alone", Bound::None),
         ("% of the background thrown away", Bound::Under(5.0)),
         ("tokens ÷ chat's alone", Bound::AtLeast(2.0)),
         ("million tokens a GPU-hour", Bound::None),
@@ -168,7 +172,8 @@ fn a_day(work: Work, seeds: &[u64]) -> [Target; 7] {
         };
         [
             100.0 * (alone.in_time(is_chat) - beside.in_time(is_chat)),
-            beside.records.iter().filter(|record| is_chat(record) && !record.is_served()).count() as f64,
+            refused_chats(&beside),
+            refused_chats(&alone),
             percent_thrown_away(&beside),
             millions(&beside) / millions(&alone),
             millions(&beside),

@@ -190,8 +190,9 @@ impl Gateway {
     fn check_room(&mut self, job: JobId, now: Time) {
         let open = self.job(job);
         let can_stop = !open.has_output && open.second_leg.is_none() && open.lease.is_none();
-        if can_stop && open.attempt.take_if(|attempt| attempt.check_room(now).is_some()).is_some() {
-            open.request.note_stop(now);
+        if can_stop && let Some(attempt) = open.attempt.take_if(|attempt| attempt.check_room(now).is_some()) {
+            open.request.note_stop(attempt.age(now));
+            drop(attempt);
             self.decisions.push((job, Decision::Withdraw));
             self.admit(job, now);
         }

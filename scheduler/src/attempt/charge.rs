@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::Time;
 use crate::adapters::Slot;
+use crate::background::BackgroundWeight;
 use crate::engine::Engine;
 use crate::ledger::Load;
 use crate::scheduler::Scheduler;
@@ -21,7 +22,7 @@ pub(crate) struct Charge {
     /// Whether the engine's gauges should count the request.
     is_open: bool,
     /// The part of `held` that was counted as background work.
-    background: Option<Load>,
+    background: Option<BackgroundWeight>,
 }
 
 impl Charge {
@@ -41,9 +42,15 @@ impl Charge {
         (charge, before)
     }
 
-    pub fn count_as_background(&mut self, now: Time) {
-        self.background = Some(self.held);
-        self.engine.ledger.add_background(self.held, now);
+    pub fn count_as_background(&mut self, is_fixed: bool, now: Time) {
+        let all = self.held.weight() as u64;
+        let weight = BackgroundWeight { all, fixed: if is_fixed { all } else { 0 } };
+        self.background = Some(weight);
+        self.engine.ledger.add_background(weight, self.held.prefill_tokens, now);
+    }
+
+    pub fn has_adapter_slot(&self) -> bool {
+        self.slot.is_some()
     }
 
     pub fn await_first_token(&mut self, due: Time) {
@@ -82,8 +89,8 @@ impl Drop for Charge {
             self.engine.ledger.end_awaited(due);
         }
         self.engine.ledger.subtract(self.held);
-        if let Some(load) = self.background {
-            self.engine.ledger.subtract_background(load);
+        if let Some(weight) = self.background {
+            self.engine.ledger.subtract_background(weight);
         }
         if let Some(slot) = self.slot.take() {
             self.engine.slots.release(slot);

@@ -175,8 +175,13 @@ impl Attempt {
             return None;
         }
         self.next_room_check = now + CHECK_INTERVAL;
-        let Engine { ledger, weight_limit, .. } = &**self.engine();
-        weight_limit.shortage(ledger.total_load().weight(), now.saturating_sub(self.tag.sent), now)
+        let Engine { ledger, weight_limits, .. } = &**self.engine();
+        let mut shortages = weight_limits.shortages(ledger.total_load().weight(), self.age(now), now);
+        shortages.find(|shortage| *shortage != Shortage::AdapterSlot || self.charge.has_adapter_slot())
+    }
+
+    pub fn age(&self, now: Time) -> Duration {
+        now.saturating_sub(self.tag.sent)
     }
 
     /// The attempt can no longer be stopped.

@@ -6,6 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::adapters::AdapterId;
+use crate::background::{BackgroundWeight, Limit};
 use crate::engine::{EngineKey, Rotation};
 use crate::ledger::Load;
 use crate::others::{Claim, Pressure, Totals};
@@ -45,8 +46,10 @@ pub(super) struct EngineReport {
     /// A running total.
     pub sent_prefill_tokens: u64,
     /// These two are the parts of those that are background work.
-    pub background_weight: u32,
+    pub background: BackgroundWeight,
     pub sent_background_tokens: u64,
+    /// While a request in the sender's queue waits for background work to give way.
+    pub limit: Option<Limit>,
     pub lateness_ms: u32,
     pub rotation: Rotation,
     /// With the running requests of each.

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::bulletin::{EngineReport, SenderId};
 use crate::Time;
 use crate::adapters::{AdapterId, Slot};
+use crate::background::BackgroundWeight;
 use crate::candidate::Candidate;
 use crate::engine::{Engine, Rotation};
 use crate::ledger::Load;
@@ -14,6 +15,8 @@ use crate::prefix::PrefixMap;
 
 /// Bounds what a report can claim to have sent since the one before.
 const MAX_PREFILL_TOKENS: u64 = 1 << 24;
+/// Keeps a sum of reports from overflowing.
+const MAX_WEIGHT: u64 = 1 << 32;
 /// Lateness is told in steps of this many milliseconds, so that not every tick is news.
 const LATENESS_STEP_MS: u32 = 20;
 
@@ -66,8 +69,9 @@ impl SharedEngine {
             key: candidate.key,
             load: load.into(),
             sent_prefill_tokens: ledger.sent_prefill_tokens(),
-            background_weight: ledger.own_background_weight().try_into().unwrap_or(u32::MAX),
+            background: ledger.own_background(),
             sent_background_tokens: ledger.sent_background_tokens(),
+            limit: self.engine.weight_limits.by_queue.get(),
             lateness_ms: lateness_ms - lateness_ms % LATENESS_STEP_MS,
             rotation: candidate.rotation,
             adapters: if candidate.adapter_slots.is_some() && load.sequences > 0 {
@@ -147,12 +151,13 @@ impl SharedEngine {
 
     fn publish(&mut self) {
         let mut load = Load::default();
-        let mut background_weight = 0;
+        let mut background = BackgroundWeight::default();
         let mut lateness_ms = 0;
         let mut adapters = Vec::<(AdapterId, u32)>::new();
         for Heard { report, .. } in self.heard.values() {
             load = load + report.load.into();
-            background_weight += u64::from(report.background_weight);
+            background.all += report.background.all.min(MAX_WEIGHT);
+            background.fixed += report.background.fixed.min(MAX_WEIGHT);
             lateness_ms = lateness_ms.max(report.lateness_ms);
             for &(adapter, users) in &report.adapters {
                 match adapters.iter_mut().find(|(known, _)| *known == adapter) {
@@ -162,8 +167,17 @@ impl SharedEngine {
             }
         }
         self.engine.ledger.set_others(load, lateness_ms.into());
-        self.engine.ledger.set_others_background(background_weight);
+        self.engine.ledger.set_others_background(background);
+        self.pass_on_limit();
         self.hold_slots(adapters);
+    }
+
+    fn pass_on_limit(&self) {
+        let limits = self.heard.values().filter_map(|heard| Some((heard.report.limit?, heard.at)));
+        match limits.min_by_key(|(limit, _)| limit.weight) {
+            Some((limit, heard_at)) => self.engine.weight_limits.by_others.set(limit, heard_at),
+            None => self.engine.weight_limits.by_others.lift(),
+        }
     }
 
     /// An adapter that stays in use keeps its slot throughout. One that finds none tries again with the next report.

@@ -14,6 +14,7 @@ mod held;
 mod lane;
 mod lasting;
 mod pace;
+mod reclaim;
 mod tenants;
 #[cfg(test)]
 mod tests;
@@ -28,6 +29,7 @@ use held::{Rank, Waiting};
 use lane::Lane;
 use lasting::{Counts, Growth, Shedding};
 use pace::GrantPace;
+use reclaim::Reclaims;
 use tenants::{Elsewhere, Standings, TenantRates};
 
 use crate::Time;
@@ -70,6 +72,7 @@ pub struct Queue<T> {
     deadlines: BTreeSet<(Time, TicketId)>,
     outcomes: Vec<Settled<T>>,
     pace: GrantPace,
+    reclaims: Reclaims,
     tenant_rates: TenantRates,
     /// As of the last poll.
     elsewhere: Elsewhere,
@@ -118,6 +121,7 @@ impl<T> Queue<T> {
             deadlines: BTreeSet::new(),
             outcomes: Vec::new(),
             pace: GrantPace::default(),
+            reclaims: Reclaims::default(),
             tenant_rates: TenantRates::default(),
             elsewhere: Elsewhere::default(),
             shedding: Default::default(),
@@ -205,6 +209,7 @@ impl<T> Queue<T> {
         let max_blocked = if is_retry { MAX_BLOCKED } else { MAX_BLOCKED_BETWEEN };
         self.elsewhere = Elsewhere::of(&self.pool.others.picture().claims);
         self.serve(candidates, max_blocked, now);
+        self.reclaims.lift_unasked();
         self.serve_held(candidates, now);
         while let Some(&(deadline, id)) = self.deadlines.first()
             && deadline <= now
@@ -261,7 +266,7 @@ impl<T> Queue<T> {
                     }
                     Placement::Refused(refusal) => self.settle(id, Err(refusal)),
                     Placement::Turn => self.hold_if_cold(id, candidates, now),
-                    Placement::Blocked { reserve, obstacle } => {
+                    Placement::Blocked { reserve, obstacle, reclaim } => {
                         ticket.obstacle = obstacle;
                         ticket.placeable_since = None;
                         if is_overloaded && request.waits_by_targets() {
@@ -269,6 +274,11 @@ impl<T> Queue<T> {
                             continue;
                         }
                         blocked += 1;
+                        if let Some((engine, shortage)) = reclaim
+                            && let Some(candidate) = candidates.iter().find(|it| it.engine.id == engine)
+                        {
+                            self.reclaims.ask(&candidate.engine, shortage, now);
+                        }
                         ticket.reserved = None;
                         if let Some(engine) = reserve
                             && ticket.may_reserve(now)
@@ -325,10 +335,12 @@ impl<T> Queue<T> {
     }
 
     /// By priority, except that lanes which have been passed over too often go first. One that must yield to a
-    /// higher tier would only use up the poll.
+    /// higher tier would only use up the poll, and background work never goes first.
     fn lane_order(&self, now: Time) -> Vec<Reverse<i32>> {
-        let is_promoted =
-            |key: &Reverse<i32>| self.lanes[key].passed_over >= MAX_PASSED_OVER && !self.pool.refuses_above(key.0, now);
+        let is_promoted = |key: &Reverse<i32>| {
+            let lane = &self.lanes[key];
+            !lane.is_background && lane.passed_over >= MAX_PASSED_OVER && !self.pool.refuses_above(key.0, now)
+        };
         let mut keys = Vec::from_iter(self.lanes.keys().copied());
         keys.sort_by_cached_key(|key| (!is_promoted(key), *key));
         keys
@@ -470,6 +482,9 @@ impl<T> Queue<T> {
     fn publish(&mut self) {
         self.lanes.retain(|_, lane| !lane.is_empty());
         self.held.retain(|_, lane| !lane.is_empty());
+        if self.lanes.is_empty() {
+            self.reclaims.lift_all();
+        }
         let work = self.lanes.values().filter(|lane| !lane.is_background).map(Lane::waiting_tokens).sum();
         let highest_priority = self.lanes.keys().next().map(|priority| priority.0);
         self.pool.waiters.set(highest_priority, work);

@@ -92,6 +92,17 @@ fn a_low_tier_is_not_starved() {
 }
 
 #[test]
+fn background_work_never_goes_before_a_higher_tier() {
+    let mut full = Full::new(100);
+    let tier = Tier { yields_to: Some(Default::default()), ..Tier::default() };
+    full.queue.handle_ticket(Request { tier, ..request(0..60_000) }, "background", ms(0));
+    for _ in 0..40 {
+        full.push("high", 5, 2, 60_000);
+    }
+    assert_eq!(full.drain().iter().position(|&name| name == "background"), Some(40));
+}
+
+#[test]
 fn small_requests_do_not_take_the_room_that_a_large_one_waits_for() {
     let mut full = Full::new(100);
     full.holder = None;

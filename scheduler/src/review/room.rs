@@ -1,7 +1,7 @@
 //! Finds the engines on which [background work](crate::background) has taken too much.
 
 use crate::Time;
-use crate::background::Shortage;
+use crate::background::{Limit, Shortage};
 use crate::candidate::Candidate;
 use crate::router::{MAX_PREFILL_SHARE, reaches_tpot};
 use crate::scheduler::Scheduler;
@@ -10,10 +10,12 @@ use crate::scheduler::Scheduler;
 const HEADROOM_SHARE: f64 = 0.5;
 /// It may slow a higher tier's tokens to this share of their target.
 const TPOT_SHARE: f64 = 0.9;
+/// It may take this share of the sequences that an engine can run.
+const SEQUENCES_SHARE: f64 = 0.92;
 
 pub(super) fn limit_background(pool: &Scheduler, candidate: &Candidate, now: Time) {
     let ledger = &candidate.engine.ledger;
-    let limit = &candidate.engine.weight_limit;
+    let limit = &candidate.engine.weight_limits.by_review;
     if ledger.background_weight() == 0 {
         return limit.lift();
     }
@@ -37,11 +39,16 @@ pub(super) fn limit_background(pool: &Scheduler, candidate: &Candidate, now: Tim
         _ => 0.0,
     };
 
-    let excess = over_memory.max(over_steps);
-    if excess > 0.0 {
-        let shortage = if over_memory >= over_steps { Shortage::Memory } else { Shortage::Steps };
-        limit.set((load.weight() - excess).max(0.0), shortage, now);
-    } else {
-        limit.lift();
+    let sequences = (load.sequences + foreign.sequences) as f64;
+    let over_sequences = match observed.and_then(|observed| observed.census.max_running) {
+        Some(most) => (sequences - (SEQUENCES_SHARE * most as f64).floor().max(1.0)) * load.weight() / sequences,
+        None => 0.0,
+    };
+
+    let excesses =
+        [(over_memory, Shortage::Memory), (over_steps, Shortage::Steps), (over_sequences, Shortage::Sequences)];
+    match excesses.into_iter().filter(|(excess, _)| *excess > 0.0).max_by(|a, b| a.0.total_cmp(&b.0)) {
+        Some((excess, shortage)) => limit.set(Limit { weight: (load.weight() - excess) as u64, shortage }, now),
+        None => limit.lift(),
     }
 }

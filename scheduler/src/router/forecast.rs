@@ -19,6 +19,10 @@ pub(crate) const MAX_PREFILL_SHARE: f64 = 0.9;
 const POPULAR: u32 = 3;
 /// Keeps the ledger's sums from overflowing, whatever `n` a client asks for.
 const MAX_SEQUENCES: u64 = 1 << 20;
+/// Background work is admitted up to this share of the sequences that an engine can run.
+const BACKGROUND_SEQUENCES: f64 = 0.85;
+/// Requests that have used up their stops get this share of a KV cache, so that most room can always be taken back.
+const FIXED_SHARE: f64 = 0.2;
 
 #[derive(Clone, Copy, Debug, serde::Serialize)]
 pub struct Forecast {
@@ -56,6 +60,9 @@ pub struct Forecast {
     pub(super) has_queue: bool,
     #[serde(skip)]
     pub(super) has_background: bool,
+    /// The request is background work, and would take what is kept for higher tiers.
+    #[serde(skip)]
+    pub(super) would_encroach: bool,
     /// Sessions of a higher tier have the engine's cache nearly full.
     #[serde(skip)]
     pub(super) would_evict_sessions: bool,
@@ -209,8 +216,28 @@ impl<'a> Question<'a> {
             must_load_adapter: adapter.is_some_and(|id| !candidate.adapters.contains(&id)),
             has_queue: max_attempts.is_some_and(|most| engine.ledger.open_attempts() >= most),
             has_background: background_weight > 0,
+            would_encroach: self.request.is_background() && self.encroaches(candidate, load, added),
             would_evict_sessions: candidate.filled_by > Some(self.request.tier.priority),
         }
+    }
+
+    #[cold]
+    fn encroaches(&self, candidate: &Candidate, load: Load, added: Load) -> bool {
+        let engine = &candidate.engine;
+        if engine.weight_limits.is_awaited() {
+            return true;
+        }
+        if let Some(observed) = candidate.observed_at(self.now)
+            && let Some(most) = observed.census.max_running
+        {
+            let sequences = load.sequences + observed.foreign.sequences + added.sequences;
+            if sequences as f64 > BACKGROUND_SEQUENCES * most as f64 {
+                return true;
+            }
+        }
+        let fixed = engine.ledger.fixed_weight() as f64;
+        let room = candidate.capacity.map_or(f64::INFINITY, |capacity| FIXED_SHARE * capacity.kv_tokens as f64);
+        self.request.has_used_its_stops() && fixed > 0.0 && fixed + added.weight() > room
     }
 }
 

@@ -5,6 +5,7 @@
 
 use super::choice::{Choice, Obstacle};
 use super::forecast::{Forecast, Question};
+use super::leeway::Leeway;
 use super::survey::Survey;
 use crate::adapters::Residency;
 use crate::attempt::GRACE;
@@ -35,11 +36,6 @@ const LONG_WAIT: f64 = 2.0;
 const MAX_DETOUR: f64 = 0.27;
 /// While a higher tier has traffic, background work is admitted up to this share of its TPOT target.
 const BACKGROUND_LIMIT: f64 = 0.7;
-/// Background work starts only behind less prefill than this share of a higher tier's TTFT target.
-const BACKGROUND_BACKLOG: f64 = 0.1;
-/// A background stream that cannot be stopped starts only in a KV cache that it leaves less full than this.
-/// Simulated: chat that arrives at such streams loses no point of its share in time, and 14 to 27 without this.
-const UNSTOPPABLE_KV_USAGE: f64 = 0.78;
 /// The share of the headroom that higher tiers may use while background work gives way.
 const RECLAIMED_HEADROOM: f64 = 0.8;
 /// In empty steps. If a client's timeout asks for less than this, it is not load that makes its answers late.
@@ -84,15 +80,6 @@ pub(super) struct Gate {
     reclaimed_kv_usage: f64,
 }
 
-/// What background work must leave for higher tiers, even while they send nothing.
-struct Leeway {
-    max_backlog: f64,
-    max_step: f64,
-    max_kv_usage: f64,
-    /// Less than half of the pool is in a long prefill.
-    may_stall: bool,
-}
-
 pub(crate) fn reaches_tpot(empty_step: f64, target: f64) -> bool {
     empty_step * REACH_MARGIN <= target
 }
@@ -112,25 +99,6 @@ fn find_detours(choices: &mut [Choice]) {
         if choice.obstacle.is_none() && choice.own_cost() > limit && choice.forecast.sequences() > 0.0 {
             choice.obstacle = Some(Obstacle::Detour);
         }
-    }
-}
-
-impl Leeway {
-    fn new(Targets { ttft, tpot }: Targets, can_stop: bool, survey: &Survey) -> Self {
-        let tpot = tpot.map(|target| target.as_secs_f64()).filter(|target| reaches_tpot(survey.usual_step, *target));
-        Self {
-            max_backlog: ttft.map_or(f64::INFINITY, |target| BACKGROUND_BACKLOG * target.as_secs_f64()),
-            max_step: tpot.map_or(f64::INFINITY, |target| OVERLOAD_LIMIT * target),
-            max_kv_usage: if can_stop { 1.0 } else { UNSTOPPABLE_KV_USAGE },
-            may_stall: ttft.is_none() || survey.stalled_share < 0.5,
-        }
-    }
-
-    fn allows(&self, forecast: &Forecast) -> bool {
-        forecast.backlog <= self.max_backlog
-            && forecast.step <= self.max_step
-            && forecast.kv_usage.is_none_or(|usage| usage <= self.max_kv_usage)
-            && (self.may_stall || !forecast.is_long())
     }
 }
 
@@ -165,7 +133,11 @@ impl Gate {
             ttft_margin: if is_overload { overload.ttft_margin() } else { 1.0 },
             takes_long_prefill: !(is_overload && overload.has_just_refused(pool.attempts())),
             yields_to_higher_tier: !request.is_retry && pool.refuses_above(request.tier.priority, now),
-            leeway: request.tier.yields_to.map(|targets| Leeway::new(targets, request.can_always_stop, survey)),
+            leeway: request.tier.yields_to.map(|Targets { ttft, tpot }| {
+                let tpot =
+                    tpot.map(|target| target.as_secs_f64()).filter(|target| reaches_tpot(survey.usual_step, *target));
+                Leeway::new(ttft, tpot, request.can_always_stop, survey)
+            }),
             reclaimed_kv_usage: if request.is_background() { 0.0 } else { RECLAIMED_HEADROOM * pool.headroom() },
         }
     }

@@ -9,7 +9,6 @@ use super::grounds::{Grounds, Reason};
 use super::split::Prefiller;
 use crate::adapters::Residency;
 use crate::attempt::{Attempt, Booking, Charge, Outlook};
-use crate::background::MAX_STOPS;
 use crate::candidate::Candidate;
 use crate::feedback::{AttemptTag, Fetch, TpotTarget};
 use crate::mix;
@@ -61,7 +60,7 @@ pub(super) fn grant(
     }
     pool.note_grant(request);
     if request.is_background() {
-        charge.count_as_background(now);
+        charge.count_as_background(request.has_used_its_stops(), now);
     }
     charge.turn = open_turn(question, candidate, forecast);
 
@@ -170,7 +169,7 @@ fn outlook(question: &Question, gate: &Gate, candidate: &Candidate, forecast: &F
         tpot_target: gate.reachable_tpot().map(|seconds| TpotTarget { seconds, class: request.class() }),
         is_streamed: request.is_streamed,
         hides_start: request.hides_start,
-        may_give_way: request.is_background() && request.stops < MAX_STOPS,
+        may_give_way: request.is_background() && !request.has_used_its_stops(),
         preparation: if is_ready { request.preparation } else { request.preparation + ADAPTER_WAIT },
         expected_output: question.output_tokens,
     }

@@ -12,6 +12,7 @@ mod gate;
 mod grant;
 mod grounds;
 mod home;
+mod leeway;
 mod split;
 mod survey;
 #[cfg(test)]
@@ -35,6 +36,7 @@ use split::Prefiller;
 use survey::Survey;
 
 use crate::Time;
+use crate::background::Shortage;
 use crate::candidate::Candidate;
 use crate::engine::{EngineId, Role, Rotation};
 use crate::request::{Request, TTFT_PROMPT_TOKENS, Tier};
@@ -116,6 +118,8 @@ pub(crate) enum Placement {
     Blocked {
         reserve: Option<EngineId>,
         obstacle: Option<Obstacle>,
+        /// Where background work is in the request's way.
+        reclaim: Option<(EngineId, Shortage)>,
     },
     /// Sessions fill the caches, and the request may be one's turn. Only the queue can look that up.
     Turn,
@@ -178,7 +182,8 @@ pub(crate) fn place(
         let Some(best) = tested.or(cheapest) else {
             let obstacle = unreserved().min_by(Choice::by_cost).and_then(|choice| choice.obstacle);
             let worth_keeping = unreserved().filter(|it| home.is_none() || it.obstacle != Some(Obstacle::Detour));
-            return Placement::Blocked { reserve: to_reserve(worth_keeping), obstacle };
+            let reclaim = if request.is_background() { None } else { to_reclaim(unreserved()) };
+            return Placement::Blocked { reserve: to_reserve(worth_keeping), obstacle, reclaim };
         };
 
         let reason = if tested.is_some() { Reason::Test } else { grounds::reason(best, &choices) };
@@ -189,7 +194,7 @@ pub(crate) fn place(
         }
         return Placement::Granted(grant);
     }
-    Placement::Blocked { reserve: None, obstacle: None }
+    Placement::Blocked { reserve: None, obstacle: None, reclaim: None }
 }
 
 /// Whether [`place`] would grant the request now, or refuse it for good.
@@ -238,7 +243,7 @@ fn is_due_a_test(choice: &Choice, question: &Question, gate: &Gate, turns: u64) 
 fn without_engine(eligibility: &Eligibility, candidates: &[Candidate], request: &Request) -> Placement {
     match eligibility.refusal(candidates) {
         Refusal::NoHealthyReplica if request.awaits_engine => {
-            Placement::Blocked { reserve: None, obstacle: Some(Obstacle::NoEngine) }
+            Placement::Blocked { reserve: None, obstacle: Some(Obstacle::NoEngine), reclaim: None }
         }
         refusal => Placement::Refused(refusal),
     }
@@ -250,4 +255,25 @@ fn to_reserve<'a>(choices: impl Iterator<Item = &'a Choice<'a>>) -> Option<Engin
     let fullness = |choice: &Choice| choice.forecast.kv_usage.unwrap_or(0.0);
     let emptiest = choices.min_by(|a, b| fullness(a).total_cmp(&fullness(b)))?;
     lacks_room(emptiest).then_some(emptiest.candidate.engine.id)
+}
+
+/// The cheapest engine that less background work would open, and what it lacks.
+fn to_reclaim<'a>(choices: impl Iterator<Item = &'a Choice<'a>>) -> Option<(EngineId, Shortage)> {
+    let with_shortage = choices.filter_map(|choice| Some((choice, shortage_of(choice)?)));
+    let (cheapest, shortage) = with_shortage.min_by(|(a, _), (b, _)| Choice::by_cost(a, b))?;
+    Some((cheapest.candidate.engine.id, shortage))
+}
+
+fn shortage_of(choice: &Choice) -> Option<Shortage> {
+    let ledger = &choice.candidate.engine.ledger;
+    if ledger.background_weight() <= ledger.fixed_weight() {
+        return None;
+    }
+    match choice.obstacle? {
+        Obstacle::KvRoom => Some(Shortage::Memory),
+        Obstacle::AdapterSlot => Some(Shortage::AdapterSlot),
+        Obstacle::Saturated if choice.forecast.has_queue => Some(Shortage::Sequences),
+        Obstacle::Saturated | Obstacle::Tpot => Some(Shortage::Steps),
+        _ => None,
+    }
 }

@@ -157,7 +157,9 @@ impl Scheduler {
 
     /// The request would have come here, if the pool had been up.
     pub fn note_diversion(&self, request: &Request) {
-        self.traffic.note_offered(self.work_of(request));
+        if !request.is_background() {
+            self.traffic.note_offered(self.work_of(request));
+        }
     }
 
     pub(crate) fn note_grant(&self, request: &Request) {

@@ -1,6 +1,7 @@
 //! How a [`Relay`] stops background work whose room a higher tier needs, and has it run again.
 
 use scheduler::Time;
+use scheduler::request::{MAX_WAIT, Splitting};
 
 use super::answer::Answer;
 use super::machine::{OpenAttempt, Relay};
@@ -23,16 +24,20 @@ impl Relay<'_> {
         if was_streaming {
             self.note_work(&answer, 0, attempt.cached_share());
         }
+        let ran = attempt.age(now);
         drop(attempt);
 
         let Some(plan) = &mut self.plan else { return false };
+        plan.request.note_stop(ran);
         if was_streaming {
             let story = &mut self.account.story;
             let sent_tokens = story.bill().usage.output_tokens;
             story.work = Some(story.work.unwrap_or_default().resumed_after(sent_tokens));
             plan.ask_for_rest(sent_tokens, now);
+            // `max_queue` is for a start. A stream that has begun should pause, and not end in an error.
+            plan.request.tier.max_queue = plan.request.tier.max_queue.max(Some(MAX_WAIT));
+            plan.request.splitting = Splitting::Never;
         }
-        plan.request.note_stop(now);
         self.admit(now);
         true
     }

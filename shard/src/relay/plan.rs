@@ -60,9 +60,10 @@ impl Plan {
     }
 
     /// What the queue is asked. With another pool to go to, the request keeps half its TTFT for that one.
+    /// Background work is meant to wait, and a fallback may cost more.
     pub fn ticket(&self, now: Time) -> Box<Request> {
         let mut request = Box::new(self.request.clone());
-        if self.resume.is_none() && self.order.can_move(Lack::Full, now) {
+        if self.resume.is_none() && !request.is_background() && self.order.can_move(Lack::Full, now) {
             let brief = self.brief_wait();
             request.tier.max_queue = Some(request.tier.max_queue.map_or(brief, |own| own.min(brief)));
         }

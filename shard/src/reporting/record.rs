@@ -146,6 +146,8 @@ impl AttemptEnd {
             Self::Left => "left",
             Self::GaveWay(Shortage::Memory) => "gave_way_memory",
             Self::GaveWay(Shortage::Steps) => "gave_way_steps",
+            Self::GaveWay(Shortage::Sequences) => "gave_way_sequences",
+            Self::GaveWay(Shortage::AdapterSlot) => "gave_way_adapter",
             Self::Failed(code) => code.name(),
         }
     }
