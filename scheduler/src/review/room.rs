@@ -10,6 +10,8 @@ use crate::scheduler::Scheduler;
 const HEADROOM_SHARE: f64 = 0.5;
 /// It may slow a higher tier's tokens to this share of their target.
 const TPOT_SHARE: f64 = 0.9;
+/// A higher tier's prefill takes seconds to show in its rate, so it is taken to need this share from its first request.
+const LEAST_PREFILL_SHARE: f64 = 0.2;
 /// It may take this share of the sequences that an engine can run.
 const SEQUENCES_SHARE: f64 = 0.92;
 
@@ -32,7 +34,8 @@ pub(super) fn limit_background(pool: &Scheduler, candidate: &Candidate, now: Tim
     let target = pool.strictest_tpot(None, now).map(|target| target.as_secs_f64());
     let over_steps = match target {
         Some(target) if reaches_tpot(speed.step_base, target) => {
-            let prefill_share = (ledger.foreground_prefill_rate(now) * speed.prefill_per_token).min(MAX_PREFILL_SHARE);
+            let prefill_share = ledger.foreground_prefill_rate(now) * speed.prefill_per_token;
+            let prefill_share = prefill_share.clamp(LEAST_PREFILL_SHARE, MAX_PREFILL_SHARE);
             let longest_step = TPOT_SHARE * target * (1.0 - prefill_share);
             (speed.step(load.weight() + foreign.weight()) - longest_step) / speed.step_per_weight.max(1e-12)
         }
