@@ -22,6 +22,8 @@ const AGE_GROWTH: f64 = 3.0;
 const URGENT_INTERVAL: Duration = Duration::from_millis(80);
 /// A request that has given way this often is left to finish.
 pub(crate) const MAX_STOPS: u8 = 2;
+/// Background work does not fill an engine that runs no more sequences than this.
+pub(crate) const FEW_SEQUENCES: u64 = 4;
 const NO_LIMIT: u64 = u64::MAX;
 
 /// What a background attempt gives way for.
@@ -145,6 +147,21 @@ mod tests {
         assert_eq!(shortage(101.0, 60_000, 2_000), Some(Shortage::Memory));
         limits.by_review.lift();
         assert_eq!(shortage(101.0, 0, 2_000), None);
+    }
+
+    #[test]
+    fn a_target_is_out_of_reach_only_once_that_has_been_seen_without_background_work() {
+        let pool = pool();
+        let mut fleet = fleet(1);
+        let tier = Tier { yields_to: Some(Targets { ttft: None, tpot: Some(ms(50)) }), ..BACKGROUND };
+        let background = Request { tier, can_always_stop: true, ..request(0..10) };
+        let mut first = granted(&pool, &fleet, &background);
+        first.attempt.handle_event(1, ms(0));
+        // As a fit has it that has only seen a full engine.
+        fleet[0].speed.step_base = 0.06;
+        assert!(matches!(admit(&pool, &fleet, &background, ms(0)), Admission::Wait));
+        fleet[0].engine.unfilled_step.set(0.06);
+        granted(&pool, &fleet, &background);
     }
 
     #[test]

@@ -90,6 +90,12 @@ impl Candidate {
         self.healthy = healthy;
     }
 
+    /// The empty step, as far as that has been seen. A fit that knows only an engine full of background work may put
+    /// any share of the time down to the empty step, and higher tiers' targets would then seem out of reach.
+    pub(crate) fn proven_step(&self) -> f64 {
+        self.speed.step_base.min(self.engine.unfilled_step.get())
+    }
+
     /// Whether the engine gets requests, if only on trial.
     pub fn is_serving(&self) -> bool {
         self.healthy && self.rotation != Rotation::Ejected

@@ -10,6 +10,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::Time;
 use crate::adapters::Slots;
 use crate::background::WeightLimits;
+use crate::estimate::Estimate;
 use crate::failings::Failings;
 use crate::ledger::Ledger;
 use crate::speed::Speed;
@@ -45,6 +46,8 @@ pub struct Engine {
     pub(crate) slots: Slots,
     pub(crate) hearsay: Hearsay,
     pub(crate) weight_limits: WeightLimits,
+    /// The seconds of its latest step that background work did not slow, or 0.
+    pub(crate) unfilled_step: Estimate,
 }
 
 impl Engine {
@@ -60,6 +63,7 @@ impl Engine {
             slots: Slots::default(),
             hearsay: Hearsay::default(),
             weight_limits: WeightLimits::default(),
+            unfilled_step: Estimate::default(),
         })
     }
 

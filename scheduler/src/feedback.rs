@@ -102,6 +102,8 @@ pub(crate) struct Steps {
     pub prefill_tokens: f64,
     /// Prefill that was under way at either end, of which an unknown part fell within.
     pub unsure_tokens: f64,
+    /// Background work may have slowed them.
+    pub was_filled: bool,
 }
 
 impl Steps {

@@ -19,7 +19,7 @@ pub(crate) use silence::GRACE;
 pub use silence::Silence;
 
 use crate::Time;
-use crate::background::{CHECK_INTERVAL, Shortage};
+use crate::background::{CHECK_INTERVAL, FEW_SEQUENCES, Shortage};
 use crate::blocks::BLOCK_TOKENS;
 use crate::engine::{Engine, EngineId};
 use crate::failings::Failing;
@@ -114,6 +114,7 @@ struct Mark {
     weight: f64,
     pending_prefill_tokens: u64,
     done_prefill_tokens: u64,
+    is_filled: bool,
 }
 
 /// Room on an engine for a request that has not been sent there yet.
@@ -420,6 +421,7 @@ impl Attempt {
             weight: load.weight() + self.outlook.foreign_weight,
             pending_prefill_tokens: load.prefill_tokens,
             done_prefill_tokens: ledger.done_prefill_tokens(),
+            is_filled: load.sequences > FEW_SEQUENCES && ledger.background_weight() > 0,
         }
     }
 }
@@ -432,6 +434,7 @@ impl Steps {
             weight: from.weight.midpoint(to.weight),
             prefill_tokens: to.done_prefill_tokens.wrapping_sub(from.done_prefill_tokens) as f64,
             unsure_tokens: from.pending_prefill_tokens.max(to.pending_prefill_tokens) as f64,
+            was_filled: from.is_filled || to.is_filled,
         }
     }
 }

@@ -136,6 +136,7 @@ impl Review {
                     let Some(tracked) = self.engines.get_mut(&tag.engine) else { continue };
                     let candidate = &mut *candidates[tracked.index];
                     tracked.learner.handle_finding(&mut candidate.speed, finding);
+                    room::note_steps(candidate, finding);
                     self.record_outcome(candidate, tag, finding);
                 }
             }

@@ -3,6 +3,7 @@
 use crate::Time;
 use crate::background::{Limit, Shortage};
 use crate::candidate::Candidate;
+use crate::feedback::Finding;
 use crate::router::{MAX_PREFILL_SHARE, reaches_tpot};
 use crate::scheduler::Scheduler;
 
@@ -14,6 +15,14 @@ const TPOT_SHARE: f64 = 0.9;
 const LEAST_PREFILL_SHARE: f64 = 0.2;
 /// It may take this share of the sequences that an engine can run.
 const SEQUENCES_SHARE: f64 = 0.92;
+
+pub(super) fn note_steps(candidate: &Candidate, finding: Finding) {
+    if let Finding::Decoded { steps, .. } | Finding::Completed { steps: Some(steps), .. } = finding
+        && !steps.was_filled
+    {
+        candidate.engine.unfilled_step.set(steps.seconds / steps.count);
+    }
+}
 
 pub(super) fn limit_background(pool: &Scheduler, candidate: &Candidate, now: Time) {
     let ledger = &candidate.engine.ledger;
@@ -33,7 +42,7 @@ pub(super) fn limit_background(pool: &Scheduler, candidate: &Candidate, now: Tim
     let speed = candidate.speed;
     let target = pool.strictest_tpot(None, now).map(|target| target.as_secs_f64());
     let over_steps = match target {
-        Some(target) if reaches_tpot(speed.step_base, target) => {
+        Some(target) if reaches_tpot(candidate.proven_step(), target) => {
             let prefill_share = ledger.foreground_prefill_rate(now) * speed.prefill_per_token;
             let prefill_share = prefill_share.clamp(LEAST_PREFILL_SHARE, MAX_PREFILL_SHARE);
             let longest_step = TPOT_SHARE * target * (1.0 - prefill_share);

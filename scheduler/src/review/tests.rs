@@ -237,7 +237,7 @@ fn teach(reviewed: &mut Reviewed, truth: Speed, streams: std::ops::Range<u32>, s
             FirstToken { seconds, is_as_promised: None, own: Default::default(), prefill_tokens, streams, weight };
         reviewed.report_new(0, 0, Finding::Started(Some(first)));
         let count = noise() / truth.step(weight);
-        let steps = Steps { seconds: 1.0, count, weight, prefill_tokens: 0.0, unsure_tokens: 0.0 };
+        let steps = Steps { seconds: 1.0, count, weight, prefill_tokens: 0.0, unsure_tokens: 0.0, was_filled: false };
         reviewed.report_new(0, 0, Finding::Decoded { steps, tpot_target: None });
     }
 }
@@ -309,8 +309,14 @@ fn one_wild_sample_changes_little_and_none_breaks_the_fit() {
             weight: any(),
         };
         reviewed.report_new(0, 0, Finding::Started(Some(first)));
-        let steps =
-            Steps { seconds: any(), count: any().max(1.0), weight: any(), prefill_tokens: any(), unsure_tokens: any() };
+        let steps = Steps {
+            seconds: any(),
+            count: any().max(1.0),
+            weight: any(),
+            prefill_tokens: any(),
+            unsure_tokens: any(),
+            was_filled: false,
+        };
         reviewed.report_new(0, 0, Finding::Decoded { steps, tpot_target: None });
     }
     teach(&mut reviewed, H200, 0..10, 600);

@@ -9,6 +9,7 @@ use super::leeway::Leeway;
 use super::survey::Survey;
 use crate::adapters::Residency;
 use crate::attempt::GRACE;
+use crate::candidate::Candidate;
 use crate::engine::Rotation;
 use crate::request::{Targets, Tier};
 
@@ -84,6 +85,10 @@ pub(crate) fn reaches_tpot(empty_step: f64, target: f64) -> bool {
     empty_step * REACH_MARGIN <= target
 }
 
+fn usual_proven_step(candidates: &[Candidate]) -> f64 {
+    crate::median(&mut Vec::from_iter(candidates.iter().map(Candidate::proven_step))).unwrap_or(0.0)
+}
+
 fn is_saturated(forecast: &Forecast) -> bool {
     let is_past_knee =
         forecast.step > LEAST_SATURATED_STEP && forecast.speed.step_base < SATURATED_SHARE * forecast.step;
@@ -115,7 +120,9 @@ impl Gate {
 
         let least_tpot = if is_implied { LEAST_IMPLIED_TPOT * survey.usual_step } else { 0.0 };
         let tpot = request.tier.tpot.map(|target| target.as_secs_f64().max(least_tpot));
-        let is_protected = |target| tpot.is_none_or(|own| own > target) && reaches_tpot(survey.usual_step, target);
+        let empty_step =
+            if request.is_background() { usual_proven_step(question.candidates) } else { survey.usual_step };
+        let is_protected = |target| tpot.is_none_or(|own| own > target) && reaches_tpot(empty_step, target);
         let tpot_limit = match strictest_tpot {
             Some(target) if request.is_background() && is_protected(target) => Some(target * BACKGROUND_LIMIT),
             Some(target) if is_protected(target) => Some(target * OVERLOAD_LIMIT),
@@ -134,8 +141,7 @@ impl Gate {
             takes_long_prefill: !(is_overload && overload.has_just_refused(pool.attempts())),
             yields_to_higher_tier: !request.is_retry && pool.refuses_above(request.tier.priority, now),
             leeway: request.tier.yields_to.map(|Targets { ttft, tpot }| {
-                let tpot =
-                    tpot.map(|target| target.as_secs_f64()).filter(|target| reaches_tpot(survey.usual_step, *target));
+                let tpot = tpot.map(|target| target.as_secs_f64()).filter(|target| reaches_tpot(empty_step, *target));
                 Leeway::new(ttft, tpot, request.can_always_stop, survey)
             }),
             reclaimed_kv_usage: if request.is_background() { 0.0 } else { RECLAIMED_HEADROOM * pool.headroom() },
