@@ -1,6 +1,9 @@
 //! Gateways that share a Redis share their picture of the fleet.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use rustix::process::Signal;
+use scheduler::gossip::Bulletin;
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -51,6 +54,19 @@ fn await_hearing(sender: &Gateway, reader: &Gateway) {
     });
 }
 
+/// The number of engines whose prefix maps have been sent after the entry `mark`.
+fn maps_sent(redis: &Redis, mark: &str) -> usize {
+    let entries: Vec<(String, BTreeMap<String, Vec<u8>>)> = redis.run(&format!("XRANGE {STREAM} {mark} +"));
+    let mut engines = BTreeSet::new();
+    for packed in entries.iter().filter_map(|(_, fields)| fields.get("bulletins.1")) {
+        for bulletin in rmp_serde::from_slice::<Vec<Bulletin>>(packed).unwrap() {
+            let answers = json!(bulletin)["answers"].take();
+            engines.extend(answers.as_array().unwrap().iter().map(|answer| answer["engine"].to_string()));
+        }
+    }
+    engines.len()
+}
+
 #[test]
 fn a_conversation_finds_its_cache_through_any_gateway_and_through_a_new_one() {
     let fleet = simulate(|settings| settings.replicas = 6);
@@ -74,11 +90,8 @@ fn a_conversation_finds_its_cache_through_any_gateway_and_through_a_new_one() {
 
     let mark: String = redis.run(&format!("XADD {STREAM} * mark 1"));
     let c = start("c", &pool(&fleet.urls()), &url_of(&redis));
-    // The answer to its question is by far the largest entry.
-    eventually("an older gateway has sent it the maps", || {
-        let entries: Vec<(String, Vec<Vec<u8>>)> = redis.run(&format!("XRANGE {STREAM} {mark} +"));
-        entries.iter().any(|(_, fields)| fields.concat().len() > 2_000).then_some(())
-    });
+    // It may ask for some of the maps later than for others.
+    eventually("an older gateway has sent it every map", || (maps_sent(&redis, &mark) == 6).then_some(()));
     c.await_status("/other_gateways/1/name", "b");
     await_hearing(&b, &c);
     assert_eq!(hits(&c, 2_200), [2_352; 6]);
