@@ -129,7 +129,7 @@ fn background_work_leaves_places_free_in_an_engine_that_runs_few_sequences() {
     let gateway = Gateway::start(&format!("{}{TIERS}{}", pool(&fleet.urls()), tenant("gold", "tier = 'gold'")));
     let long = json!({"max_tokens": 20_000, "ignore_eos": true, "service_tier": "flex"});
     let _flood = [(); 12].map(|()| gateway.send_as("gold", COMPLETIONS, &completion(0..10, long.clone())));
-    gateway.await_status("/pools/p/waiting", 5);
+    eventually("a place is free", || (gateway.status()["pools"]["p"]["waiting"].as_u64() > Some(4)).then_some(()));
     assert_eq!(gateway.post_as("gold", COMPLETIONS, &completion(0..10, json!({"max_tokens": 1}))).status(), 200);
 }
 

@@ -49,7 +49,7 @@ fn await_hearing(sender: &Gateway, reader: &Gateway) {
         (reader.status()["other_gateways"]
             .as_array()?
             .iter()
-            .any(|other| other["pools"]["p"]["load"]["kv_tokens"] != 0))
+            .any(|other| other["pools"]["p"]["load"]["kv_tokens"].as_u64() > Some(0)))
         .then_some(())
     });
 }

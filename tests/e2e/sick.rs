@@ -242,9 +242,9 @@ fn a_request_goes_where_its_context_fits() {
 fn unrelated_requests_are_spread_over_idle_replicas() {
     let fleet = simulate(|settings| settings.replicas = 4);
     let gateway = Gateway::start(&format!("{}{JOURNAL}", pool(&fleet.urls())));
-    // The second forty are too short for a block.
+    // The second forty are too short for a block. No answer shows a replica's speed, so a busy host makes none look faster.
     for (number, tokens) in (0..80).map(|number| (number, if number < 40 { 300 } else { 5 })) {
-        let request = completion(number * 300..number * 300 + tokens, json!({"stream": true, "max_tokens": 9}));
+        let request = completion(number * 300..number * 300 + tokens, json!({"max_tokens": 7}));
         assert_eq!(gateway.post(COMPLETIONS, &request).status(), 200);
     }
     for records in gateway.records(80).chunks(40) {
