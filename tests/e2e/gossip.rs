@@ -54,14 +54,19 @@ fn await_hearing(sender: &Gateway, reader: &Gateway) {
     });
 }
 
-/// The number of engines whose prefix maps have been sent after the entry `mark`.
-fn maps_sent(redis: &Redis, mark: &str) -> usize {
-    let entries: Vec<(String, BTreeMap<String, Vec<u8>>)> = redis.run(&format!("XRANGE {STREAM} {mark} +"));
+/// The number of engines whose prefix maps have been sent to the gateway of this name.
+fn maps_sent_to(name: &str, redis: &Redis) -> usize {
+    let entries: Vec<(String, BTreeMap<String, Vec<u8>>)> = redis.run(&format!("XRANGE {STREAM} - +"));
+    let mut id = Value::Null;
     let mut engines = BTreeSet::new();
-    for packed in entries.iter().filter_map(|(_, fields)| fields.get("bulletins.1")) {
-        for bulletin in rmp_serde::from_slice::<Vec<Bulletin>>(packed).unwrap() {
-            let answers = json!(bulletin)["answers"].take();
-            engines.extend(answers.as_array().unwrap().iter().map(|answer| answer["engine"].to_string()));
+    for (_, fields) in &entries {
+        for bulletin in rmp_serde::from_slice::<Vec<Bulletin>>(&fields["bulletins.1"]).unwrap() {
+            let bulletin = json!(bulletin);
+            if fields["name"] == name.as_bytes() {
+                id = bulletin["sender"].clone();
+            }
+            let answers = bulletin["answers"].as_array().unwrap().iter().filter(|answer| answer["to"] == id);
+            engines.extend(answers.map(|answer| answer["engine"].to_string()));
         }
     }
     engines.len()
@@ -88,10 +93,8 @@ fn a_conversation_finds_its_cache_through_any_gateway_and_through_a_new_one() {
     assert_eq!(hits(&b, 2_100), [2_304; 6]);
     eventually("every hit was foreseen", || (predicted(&b) == 6.0 * 2_304.0).then_some(()));
 
-    let mark: String = redis.run(&format!("XADD {STREAM} * mark 1"));
     let c = start("c", &pool(&fleet.urls()), &url_of(&redis));
-    // It may ask for some of the maps later than for others.
-    eventually("an older gateway has sent it every map", || (maps_sent(&redis, &mark) == 6).then_some(()));
+    eventually("an older gateway has sent it every map", || (maps_sent_to("c", &redis) == 6).then_some(()));
     c.await_status("/other_gateways/1/name", "b");
     await_hearing(&b, &c);
     assert_eq!(hits(&c, 2_200), [2_352; 6]);
