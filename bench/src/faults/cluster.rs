@@ -81,8 +81,7 @@ impl<'a> Cluster<'a> {
     /// Loses one replica, adds `trouble`, and mends both.
     pub fn suffer(&mut self, loss: Loss, trouble: Trouble, rng: &mut Rng) -> Result<()> {
         let longest = if matches!(loss, Loss::Sick(_)) { 2_500 } else { 6_000 };
-        let victim =
-            if self.prefillers > 0 && rng.bool() { rng.usize(..self.prefillers) } else { self.busiest_replica()? };
+        let victim = self.choose_victim(loss, rng)?;
         let outage = Duration::from_millis(rng.u64(500..longest));
         println!("  replica {victim} is {loss:?} for {outage:.1?}, with {trouble:?}");
         let process = self.replicas[victim].child.process();
@@ -118,6 +117,18 @@ impl<'a> Cluster<'a> {
 
     pub fn replica_urls(&self) -> Vec<String> {
         urls(&self.replicas)
+    }
+
+    fn choose_victim(&self, loss: Loss, rng: &mut Rng) -> Result<usize> {
+        match loss {
+            _ if self.prefillers == 0 => self.busiest_replica(),
+            // A second leg is soon past its first token, so chance alone may never fail one before that.
+            Loss::Sick(Sickness::Errors | Sickness::Nonsense | Sickness::Silent) => {
+                Ok(rng.usize(self.prefillers..REPLICAS))
+            }
+            _ if rng.bool() => Ok(rng.usize(..self.prefillers)),
+            _ => self.busiest_replica(),
+        }
     }
 
     /// The one whose loss hurts most.
@@ -216,10 +227,10 @@ fn config(rig: &Rig, urls: &[String], prefillers: &[String], redis: &Redis, resu
     pool.insert("replicas".to_owned(), Vec::from_iter(urls.iter().map(with_role)).into());
     config.extend(redis.table());
     // Small sockets let a stall reach the replica. A frozen one is given up in 4 s. A cured one never
-    // finishes what it had dropped, which only the silence timeout ends.
+    // finishes what it had dropped, which only the silence timeout ends. A busy host is not among the faults.
     config.extend(toml! {
         pools = { main = pool }
-        shards = { socket_send_buffer = "8KiB" }
+        shards = { socket_send_buffer = "8KiB", max_backlog = "60s" }
         limits = { silence_timeout = "8s" }
         poller = { interval = "250ms", timeout = "1s" }
     });

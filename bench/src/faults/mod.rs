@@ -55,6 +55,9 @@ pub struct Args {
     /// The gateways that share the requests and a Redis
     #[arg(long, value_name = "N", default_value = "3")]
     gateways: NonZeroUsize,
+    /// Run only the half with resume off, or with it on
+    #[arg(long, value_name = "BOOL")]
+    resume: Option<bool>,
     /// Make two replicas prefill for the others, and lose one of each kind in turn
     #[arg(long)]
     split: bool,
@@ -70,7 +73,7 @@ pub fn run(args: &Args) -> Result<()> {
     let mut violations = Vec::new();
     let mut succeeded = 0;
     let mut wanted = 0;
-    for resume in [false, true] {
+    for resume in args.resume.map_or(vec![false, true], |only| vec![only]) {
         let mode = if resume { "Resume on" } else { "Resume off" };
         println!("{mode}");
         let (tally, found) = run_acts(args, &rig, resume, &mut rng)?;

@@ -16,6 +16,7 @@ use crate::rig::{self, GatewayProcess};
 const REST: Duration = Duration::from_secs(6);
 /// Longer than a lease in Redis, and than the longest ejection.
 const SETTLING_TIMEOUT: Duration = Duration::from_secs(50);
+const FIRST_COUNTS: usize = 3;
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// One for each of its probes. How many it keeps depends on which of them have overlapped lately.
 const POLLER_CONNECTIONS: usize = 3;
@@ -33,7 +34,12 @@ pub struct Footprint {
 impl Footprint {
     pub fn at_rest(cluster: &Cluster) -> Result<Self> {
         thread::sleep(REST);
-        let footprint = Self::now(cluster)?;
+        let mut footprint = Self::now(cluster)?;
+        // On a busy host, a connection to Redis may have timed out and not be back yet.
+        for _ in 0..FIRST_COUNTS {
+            thread::sleep(Duration::from_secs(1));
+            footprint.other_descriptors = footprint.other_descriptors.max(Self::now(cluster)?.other_descriptors);
+        }
         println!("  at first: {footprint}");
         Ok(footprint)
     }
