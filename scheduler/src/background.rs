@@ -150,6 +150,17 @@ mod tests {
     }
 
     #[test]
+    fn background_work_keeps_off_an_idle_engine_whose_cache_higher_tiers_sessions_fill() {
+        let pool = pool();
+        let mut fleet = fleet(1);
+        let background = Request { tier: BACKGROUND, ..request(0..10) };
+        granted(&pool, &fleet, &background);
+        fleet[0].filled_by = Some(BACKGROUND.priority + 1);
+        assert!(matches!(admit(&pool, &fleet, &background, ms(0)), Admission::Wait));
+        granted(&pool, &fleet, &request(0..10));
+    }
+
+    #[test]
     fn a_target_is_out_of_reach_only_once_that_has_been_seen_without_background_work() {
         let pool = pool();
         let mut fleet = fleet(1);
