@@ -7,7 +7,6 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use rustix::time::{ClockId, clock_gettime};
 use shard::api::error::{ApiError, Code};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
@@ -48,8 +47,7 @@ impl Turns {
             let outcome = work();
             drop(worker);
             let _ = sender.send(outcome);
-            let cpu_time = Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
-            std::thread::sleep(MIN_REST.max(cpu_time * REST_FACTOR));
+            std::thread::sleep(MIN_REST.max(process::cpu_time() * REST_FACTOR));
             drop(turn);
         });
         started.map_err(|_| busy())?;

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
-use std::time::Instant;
 
 use futures_channel::mpsc::UnboundedReceiver;
 use scheduler::candidate::Candidate;
@@ -20,11 +19,12 @@ use super::probe::Access;
 use super::queue::{self, QueueGauge};
 use super::replica::{ReplicaSpec, ReplicaState};
 use crate::config::{PollerConfig, PoolConfig};
-use crate::process::Task;
+use crate::process::{Task, cpu_time};
 
 /// About what a 64-replica pool serves in half a minute.
 const DEFAULT_MAX_WAITING: usize = 10_000;
-/// After making a snapshot, the poller lets changes gather for this many times as long as that took.
+/// After making a snapshot, the poller lets changes gather for this many times its CPU time. By the clock, one
+/// moment in which the core was taken away would leave shards with stale loads for seconds.
 const REST_PER_SNAPSHOT: u32 = 50;
 
 pub struct PoolState {
@@ -156,16 +156,23 @@ impl PoolState {
         self.update_all(|replica| replica.is_drained = drained.iter().any(|name| replica.is_called(name)));
     }
 
-    /// Changes one replica's state. Shards see that with the next snapshot, which a large pool makes for many changes.
+    /// Changes one replica's state. Shards see at once that it leaves or enters rotation. They see anything else with
+    /// the next snapshot, which a large pool makes for many changes.
     pub fn update<T>(
         &self,
         find: impl FnOnce(&mut [ReplicaState]) -> Option<&mut ReplicaState>,
         change: impl FnOnce(&mut ReplicaState) -> T,
     ) -> Option<T> {
-        self.is_stale.notify_one();
         let mut inner = self.lock();
         let replica = find(&mut inner.replicas)?;
-        Some(self.logging_change(replica, change))
+        let healthy_before = replica.healthy_engines();
+        let output = self.logging_change(replica, change);
+        if replica.healthy_engines() == healthy_before {
+            self.is_stale.notify_one();
+        } else {
+            self.publish(&mut inner);
+        }
+        Some(output)
     }
 
     pub fn hand_over(&self) -> Handover {
@@ -279,10 +286,10 @@ async fn keep_reviewing(pool: Weak<PoolState>) {
 async fn keep_publishing(pool: Weak<PoolState>, is_stale: Arc<Notify>) {
     loop {
         is_stale.notified().await;
-        let started = Instant::now();
+        let before = cpu_time();
         if let Some(pool) = pool.upgrade() {
             pool.publish(&mut pool.lock());
         }
-        tokio::time::sleep(started.elapsed() * REST_PER_SNAPSHOT).await;
+        tokio::time::sleep((cpu_time() - before) * REST_PER_SNAPSHOT).await;
     }
 }

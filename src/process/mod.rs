@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use host::process::Process;
+use rustix::time::{ClockId, clock_gettime};
 
 static HAS_PREDECESSOR: AtomicBool = AtomicBool::new(false);
 static FATAL_HOOK: OnceLock<Box<dyn Fn() + Send + Sync>> = OnceLock::new();
@@ -58,6 +59,11 @@ pub fn spawn_modest(name: &str, work: impl FnOnce() + Send + 'static) -> std::io
         let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), NICENESS);
         work();
     })
+}
+
+/// What the calling thread has used so far.
+pub fn cpu_time() -> Duration {
+    Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default()
 }
 
 /// A background task, which stops when dropped. If it panics the process ends, rather than serve on from a table that

@@ -133,6 +133,10 @@ impl ReplicaState {
         }
     }
 
+    pub fn healthy_engines(&self) -> usize {
+        self.engines.iter().filter(|engine| engine.candidate.healthy).count()
+    }
+
     /// Of the pool's model.
     pub fn card(&self) -> Option<&ModelCard> {
         self.models.iter().flatten().find(|card| card.id == self.spec.model)
