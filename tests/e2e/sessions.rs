@@ -17,11 +17,11 @@ fn answer(exchange: Exchange, mut client: Connection) {
     assert_eq!(client.reply().status(), 200);
 }
 
-/// Three sessions have had two turns each, and fill a cache of 3,200 tokens.
+/// Three sessions have had three turns each, and fill a cache of 3,200 tokens.
 fn crowded(config: &str, mock: &Mock) -> Gateway {
     let gateway = Gateway::start(&format!("{}kv_tokens = 3200\n{config}", pool(&[&mock.url])));
     gateway.await_status("/pools/p/replicas/0/sessions/remembered_tokens", 3_200);
-    for tokens in [900, 1_000] {
+    for tokens in [800, 900, 1_000] {
         for session in 0..3 {
             let client = gateway.send(COMPLETIONS, &turn(session, tokens));
             answer(mock.next(), client);
@@ -53,7 +53,7 @@ fn a_cold_turn_is_held_with_signs_of_life_while_a_chat_goes_past() {
     exchange.end_stream(1, 1);
     let id = head.header("x-request-id").unwrap().to_owned();
     assert_eq!(held.finish(head).events().last(), Some(&"[DONE]"));
-    gateway.records(9);
+    gateway.records(12);
     assert!(gateway.must(&format!("explain {id}")).contains("It was held"));
 }
 
@@ -77,7 +77,7 @@ fn another_gateway_knows_the_sessions() {
     for gateway in &gateways {
         eventually("they hear each other", || (gateway.metric("gossip_gateways") == 1.0).then_some(()));
     }
-    for (gateway, tokens) in gateways.iter().zip([900, 1_000]) {
+    for (gateway, tokens) in gateways.iter().cycle().zip([800, 900, 1_000]) {
         let client = gateway.send(COMPLETIONS, &turn(0, tokens));
         answer(mock.next(), client);
     }

@@ -5,7 +5,8 @@ use std::time::Duration;
 use clap::ValueEnum;
 use loadgen::engine::{Profile, Sickness, Surprise};
 use loadgen::load::Goals;
-use loadgen::workload::{Agents, Mix, Size};
+use loadgen::workload::{Agents, Mix, Popularity, Size};
+use scheduler::request::Tier;
 
 use super::agents::Run;
 use super::job::Limits;
@@ -224,6 +225,13 @@ fn agents_keep_their_caches_where_a_hash_of_the_session_loses_them() {
     assert!(ours.tokens_per_second > 1.5 * hash.tokens_per_second && ours.cache_hits > 0.75);
     assert!(ours.failed == 0 && ours.longest_wait < 300.0 && ours.replicas_wanted > 1.5);
     assert!(agents_on_one_replica(20).by(Policy::Gate).measure().cache_hits > hash.cache_hits);
+}
+
+#[test]
+fn questions_about_more_documents_than_fit_are_not_held_like_agents() {
+    let documents = Mix { system_prompts: 100, system_tokens: 25_000, popularity: Popularity::Even, ..Mix::shared() };
+    let scenario = Scenario { tier: Tier::default(), ..small(400).with_fleet(Profile::H200, 1).with_mix(documents) };
+    assert!(scenario.run(0.8).quantile_ms(0.99, Record::is_served, |served| served.ttft) < 10_000.0);
 }
 
 #[test]

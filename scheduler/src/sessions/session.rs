@@ -12,6 +12,9 @@ use crate::request::TenantId;
 
 /// A session that has been idle for longer is no longer expected back. Four in five recorded pauses are shorter.
 const LEASE: Duration = Duration::from_secs(70);
+/// Each turn of a session is its longest so far. Questions about one document have the same marks too, and by chance
+/// one may be the longest, but seldom this many in a row. Holding others back for those would only leave engines idle.
+const TELLING_GROWTHS: u8 = 2;
 /// A gateway that has died reports no end of a wait or a turn, so those end after this long too.
 const LONGEST_STATE: Duration = Duration::from_secs(600);
 
@@ -25,8 +28,10 @@ pub(super) struct Session {
     pub marks: Vec<BlockHash>,
     pub home: Option<EngineKey>,
     pub state: State,
-    /// Whether it has had a second turn. Many long prompts never do.
-    pub has_returned: bool,
+    /// The most tokens of any turn with this history.
+    longest: u32,
+    /// The turns in a row that have each been the longest.
+    growths: u8,
     pub sent_number: u64,
     /// Of the last turn's start or end.
     pub used_number: u64,
@@ -67,7 +72,8 @@ impl Session {
             marks: turn.marks,
             home: None,
             state: State::Idle,
-            has_returned: false,
+            longest: turn.tokens,
+            growths: 0,
             sent_number: number,
             used_number: number,
             idle: Duration::ZERO,
@@ -77,9 +83,22 @@ impl Session {
     }
 
     pub fn handle_sent(&mut self, turn: Turn, engine: EngineKey, number: u64) {
-        let is_back_home = self.home == Some(engine) && self.is_continued_by(&turn);
+        let is_return = self.home.is_some() && self.is_continued_by(&turn);
+        let is_back_home = is_return && self.home == Some(engine);
         let state = State::Running { returned_from: is_back_home.then_some((self.position, self.tokens)) };
-        *self = Self { home: Some(engine), state, has_returned: self.home.is_some(), ..Self::new(turn, number) };
+        let mut next = Self { home: Some(engine), state, ..Self::new(turn, number) };
+        if is_return {
+            next.longest = next.tokens.max(self.longest);
+            if next.tokens > self.longest {
+                next.growths = self.growths.saturating_add(1);
+            }
+        }
+        *self = next;
+    }
+
+    /// Whether it is a conversation that goes on. Most long prompts are not.
+    pub fn is_growing(&self) -> bool {
+        self.growths >= TELLING_GROWTHS
     }
 
     pub fn handle_end(&mut self, number: u64) {

@@ -60,7 +60,7 @@ fn add(working_set: &mut WorkingSet, session: &Session, reach: &Reach) {
         return;
     }
     working_set.depth = working_set.depth.max(depth + own_tokens);
-    if session.has_returned {
+    if session.is_growing() {
         working_set.sessions += 1;
         working_set.tokens += own_tokens;
         working_set.highest_priority = working_set.highest_priority.max(Some(session.priority));

@@ -72,7 +72,7 @@ impl Table {
         };
         let lost_tokens = session.position.lost_by(reach.tokens());
         if !session.is_continued_by(turn) {
-            let is_resident = session.has_returned && session.is_expected() && lost_tokens == 0;
+            let is_resident = session.is_growing() && session.is_expected() && lost_tokens == 0;
             // Only a history that has shrunk much does, so that a name cannot keep the place for ever.
             let keeps_place = is_resident && turn.tokens <= session.tokens / 2;
             return Recall { keeps_place, ..Recall::default() };
@@ -120,6 +120,8 @@ impl Table {
         let Some(id) = self.find(&turn).or_else(|| self.add(&turn)) else { return };
         let session = self.sessions.get_mut(&id).expect("it was just found");
         match turn.stage {
+            // A second request with this history must not send the first to the back.
+            Stage::Held if session.is_held() => {}
             Stage::Held => session.state = State::Held { waited: Duration::ZERO, number },
             Stage::Left if session.is_held() => session.state = State::Idle,
             Stage::Left => {}

@@ -31,14 +31,14 @@ fn turn(session: u32, tokens: u32) -> Request {
 }
 
 impl Rig {
-    /// Each of the first sessions has had two turns.
+    /// Each of the first sessions has had three turns.
     fn with_sessions(engines: usize, sessions: u32) -> Self {
         let pool = testing::pool();
         let queue = Queue::new(Arc::clone(&pool), 100);
         let mut rig =
             Self { pool, fleet: fleet(engines), review: Review::default(), queue, settled: Vec::new(), now: ms(0) };
         rig.pass(ms(100));
-        for tokens in [HISTORY - 500, HISTORY] {
+        for tokens in [HISTORY - 1_000, HISTORY - 500, HISTORY] {
             for session in 0..sessions {
                 rig.serve(turn(session, tokens), None);
             }
@@ -99,7 +99,7 @@ impl Rig {
 #[test]
 fn sessions_are_known_by_their_prefix_and_a_shared_one_counts_once() {
     let mut rig = Rig::with_sessions(1, 0);
-    for tokens in [1_000, 1_500] {
+    for tokens in [500, 1_000, 1_500] {
         for session in 1..=3 {
             let own = session * 1_000_000..session * 1_000_000 + 4_000 + tokens;
             let mut request = turn(0, 1);
@@ -110,6 +110,28 @@ fn sessions_are_known_by_their_prefix_and_a_shared_one_counts_once() {
     assert_eq!(rig.pool.sessions.counts().resident, 3);
     assert_eq!(rig.pool.sessions.report_on(&rig.fleet[0]).unwrap().working_set_tokens, 16_384 + 3 * 5_500);
     assert!(!rig.pool.sessions.may_hold(&turn(9, HISTORY)), "they fit");
+}
+
+#[test]
+fn questions_about_documents_are_no_sessions_whatever_their_names() {
+    let mut rig = Rig::with_sessions(1, 0);
+    for (round, question) in (0..).zip([100, 200, 200, 50, 150, 180, 300]) {
+        for document in 0..3 {
+            rig.serve(turn(document, HISTORY + question), None);
+        }
+        // Each turn of this chat brings other documents.
+        rig.serve(Request { session: Some(7), ..turn(10 + round, HISTORY + 100 * round) }, None);
+        assert_eq!(rig.pool.sessions.counts().resident, 0);
+    }
+}
+
+#[test]
+fn a_held_turn_stays_next_when_its_prompt_comes_again() {
+    let mut rig = Rig::crowded();
+    for (label, session) in [(1, 51), (2, 52), (3, 51)] {
+        assert!(rig.offer(label, turn(session, HISTORY)).is_none());
+    }
+    assert_eq!(rig.next_outcome().0, 1);
 }
 
 #[test]
