@@ -150,6 +150,8 @@ fn a_client_that_stops_reading_and_leaves_is_billed_what_the_engine_had_made() {
     // It writes until every buffer on the way has been full for a moment, and then makes no more.
     let socket = exchange.connection.0.get_mut();
     socket.set_write_timeout(Some(Duration::from_millis(300))).unwrap();
+    // Otherwise the backlog is megabytes, which an unoptimised gateway cannot read in the time that it allows.
+    rustix::net::sockopt::set_socket_send_buffer_size(&*socket, 65_536).unwrap();
     let mut made = 0;
     loop {
         let event = format!("data: {}\n\n", counted(json!({"delta": {"content": "a".repeat(4_000)}}), 900, made + 1));

@@ -25,8 +25,8 @@ use crate::table::pool::{AdapterNeed, Peer};
 const ACK_SETTING_INTERVAL: Duration = Duration::from_secs(1);
 /// An answer that is over so soon has too few packets to be worth the system call.
 const SHORT_ANSWER: Duration = Duration::from_millis(50);
-/// A backlog comes in large reads that follow each other at once. New tokens come in small ones.
-const BACKLOG_GAP: Duration = Duration::from_millis(5);
+/// A backlog comes in large reads, of which the last may wait 40 ms for a delayed ACK. New tokens come in small ones.
+const BACKLOG_GAP: Duration = Duration::from_millis(50);
 const LEAST_BACKLOG_BYTES: usize = 1024;
 const MAX_CATCH_UP: Duration = Duration::from_secs(2);
 
