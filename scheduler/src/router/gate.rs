@@ -4,6 +4,7 @@
 //! engine's last requests really took.
 
 use super::choice::{Choice, Obstacle};
+use super::cost::PREFILL_WEIGHT;
 use super::forecast::{Forecast, Question};
 use super::leeway::Leeway;
 use super::survey::Survey;
@@ -35,6 +36,8 @@ const LONG_WAIT: f64 = 2.0;
 /// away from their caches adds prefill, which fills the pool, which sends more away.
 /// Simulated capacity on *Shared*: 53.4 requests/s, and 49.6 without this.
 const MAX_DETOUR: f64 = 0.27;
+/// An engine with this share of another's load has little to do beside it.
+const LIGHT_LOAD: f64 = 0.5;
 /// While a higher tier has traffic, background work is admitted up to this share of its TPOT target.
 const BACKGROUND_LIMIT: f64 = 0.7;
 /// The share of the headroom that higher tiers may use while background work gives way.
@@ -102,6 +105,24 @@ fn find_detours(choices: &mut [Choice]) {
     let limit = least + MAX_DETOUR;
     for choice in choices {
         if choice.obstacle.is_none() && choice.own_cost() > limit && choice.forecast.sequences() > 0.0 {
+            choice.obstacle = Some(Obstacle::Detour);
+        }
+    }
+}
+
+/// With no target, what counts is how much the pool gets done. So the request waits for a full engine that has its
+/// prefix, unless another has so little to do that the prefix is worth a copy.
+/// Simulated, 6,000 requests of *Shared* at once: 146 s, and 175 without this.
+fn keep_to_cache(choices: &mut [Choice]) {
+    let is_full = |choice: &&Choice| matches!(choice.obstacle, Some(Obstacle::KvRoom | Obstacle::Saturated));
+    let cached_tokens = |choice: &Choice| choice.forecast.added.cached_tokens;
+    let Some(home) = choices.iter().filter(is_full).max_by_key(|choice| cached_tokens(choice)) else { return };
+    let home_tokens = cached_tokens(home);
+    let light_weight = LIGHT_LOAD * home.forecast.weight();
+    for choice in choices {
+        let lost_tokens = home_tokens.saturating_sub(cached_tokens(choice));
+        let cost = PREFILL_WEIGHT * lost_tokens as f64 * choice.forecast.speed.prefill_per_token;
+        if cost > MAX_DETOUR && choice.forecast.weight() > light_weight {
             choice.obstacle = Some(Obstacle::Detour);
         }
     }
@@ -198,8 +219,13 @@ impl Gate {
             let is_on_trial = has_proven && candidate.rotation == Rotation::Trial;
             *obstacle = if is_on_trial { Some(Obstacle::Trial) } else { self.obstacle(forecast) };
         }
-        if self.tpot_limit.is_some() && !self.is_out_of_reach && self.strictness != Strictness::LastChance {
+        if self.is_out_of_reach || self.strictness == Strictness::LastChance {
+            return;
+        }
+        if self.tpot_limit.is_some() {
             find_detours(choices);
+        } else if self.ttft.is_none() {
+            keep_to_cache(choices);
         }
     }
 

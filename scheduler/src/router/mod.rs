@@ -181,7 +181,7 @@ pub(crate) fn place(
         let tested = unreserved().find(|choice| is_due_a_test(choice, &question, &gate, turns));
         let Some(best) = tested.or(cheapest) else {
             let obstacle = unreserved().min_by(Choice::by_cost).and_then(|choice| choice.obstacle);
-            let worth_keeping = unreserved().filter(|it| home.is_none() || it.obstacle != Some(Obstacle::Detour));
+            let worth_keeping = unreserved().filter(|it| it.obstacle != Some(Obstacle::Detour));
             let reclaim = if request.is_background() { None } else { to_reclaim(unreserved()) };
             return Placement::Blocked { reserve: to_reserve(worth_keeping), obstacle, reclaim };
         };

@@ -125,6 +125,24 @@ fn the_headroom_holds_except_on_an_idle_engine() {
 }
 
 #[test]
+fn with_no_tier_a_request_waits_for_its_cache_unless_another_engine_has_little_to_do() {
+    let pool = pool();
+    let fleet = fleet(2);
+    let on = |index: usize, tokens| {
+        let tried = vec![fleet[1 - index].engine.id];
+        granted(&pool, &fleet, &Request { tried, ..request(tokens) })
+    };
+    drop(on(0, 0..10_000));
+    let _fills_home = on(0, 100_000..180_000);
+    let _light = on(1, 200_000..210_000);
+    let busy = on(1, 300_000..350_000);
+    assert!(waits(&pool, &fleet, &request(0..10_100)));
+    assert_eq!(place_of(&granted(&pool, &fleet, &request(400_000..410_100)), &fleet), 1);
+    drop(busy);
+    assert_eq!(place_of(&granted(&pool, &fleet, &request(0..10_100)), &fleet), 1);
+}
+
+#[test]
 fn racing_shards_never_overfill_an_engine_and_every_charge_returns() {
     let pool = pool();
     let fleet = fleet(1);
