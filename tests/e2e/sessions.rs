@@ -7,7 +7,7 @@ use crate::support::*;
 const SESSIONS: &str = "/pools/p/sessions";
 
 fn turn(session: u32, tokens: u32) -> Value {
-    completion(session * 10_000..session * 10_000 + tokens, json!({"stream": true}))
+    completion(session..session + tokens, json!({"stream": true}))
 }
 
 fn answer(exchange: Exchange, mut client: Connection) {
@@ -17,14 +17,24 @@ fn answer(exchange: Exchange, mut client: Connection) {
     assert_eq!(client.reply().status(), 200);
 }
 
-/// Three sessions have had three turns each, and fill a cache of 3,200 tokens.
+/// A replica whose cache three long histories mostly fill.
+fn replica() -> (Mock, String) {
+    let mock = Mock::start();
+    mock.set_page("/v1/models", 200, &json!({"data": [{"id": "m", "max_model_len": 200_000}]}).to_string());
+    let config = format!("{}kv_tokens = 400_000\n", pool(&[&mock.url]));
+    (mock, config)
+}
+
+/// Three sessions have had four turns each, whose prefill would take longer than a minute with no cache.
 fn crowded(config: &str, mock: &Mock) -> Gateway {
-    let gateway = Gateway::start(&format!("{}kv_tokens = 3200\n{config}", pool(&[&mock.url])));
-    gateway.await_status("/pools/p/replicas/0/sessions/remembered_tokens", 3_200);
-    for tokens in [800, 900, 1_000] {
+    let gateway = Gateway::start(config);
+    gateway.await_status("/pools/p/replicas/0/sessions/remembered_tokens", 400_000);
+    for tokens in [97_000, 98_000, 99_000, 100_000] {
         for session in 0..3 {
-            let client = gateway.send(COMPLETIONS, &turn(session, tokens));
-            answer(mock.next(), client);
+            // An answer that is not streamed does not show how quick the mock is.
+            let mut client = gateway.send(COMPLETIONS, &completion(session..session + tokens, json!({})));
+            mock.next().answer();
+            assert_eq!(client.reply().status(), 200);
         }
     }
     gateway.await_status(&format!("{SESSIONS}/resident"), 3);
@@ -33,11 +43,11 @@ fn crowded(config: &str, mock: &Mock) -> Gateway {
 
 #[test]
 fn a_cold_turn_is_held_with_signs_of_life_while_a_chat_goes_past() {
-    let mock = Mock::start();
-    let gateway = crowded(&format!("{JOURNAL}[limits]\nkeep_alive_interval = '200ms'\n"), &mock);
-    let first = gateway.send(COMPLETIONS, &turn(7, 800));
+    let (mock, config) = replica();
+    let gateway = crowded(&format!("{config}{JOURNAL}[limits]\nkeep_alive_interval = '200ms'\n"), &mock);
+    let first = gateway.send(COMPLETIONS, &turn(7, 20_000));
     let prefilling = mock.next();
-    let mut held = gateway.send(COMPLETIONS, &turn(8, 801));
+    let mut held = gateway.send(COMPLETIONS, &turn(8, 20_001));
     let head = held.head();
     assert!(head.status() == 200 && held.chunk().unwrap().starts_with(':'));
     gateway.await_status(&format!("{SESSIONS}/waiting"), 1);
@@ -53,15 +63,15 @@ fn a_cold_turn_is_held_with_signs_of_life_while_a_chat_goes_past() {
     exchange.end_stream(1, 1);
     let id = head.header("x-request-id").unwrap().to_owned();
     assert_eq!(held.finish(head).events().last(), Some(&"[DONE]"));
-    gateway.records(12);
+    gateway.records(15);
     assert!(gateway.must(&format!("explain {id}")).contains("It was held"));
 }
 
 #[test]
 fn sessions_outlast_a_reload_and_an_upgrade() {
-    let mock = Mock::start();
-    let gateway = crowded("", &mock);
-    gateway.reload(&format!("{}kv_tokens = 3200\naliases = ['other']\n", pool(&[&mock.url])));
+    let (mock, config) = replica();
+    let gateway = crowded(&config, &mock);
+    gateway.reload(&format!("{config}aliases = ['other']\n"));
     let _successor = gateway.upgrade();
     eventually("the successor serves", || (gateway.status()["process_id"] != gateway.process.id()).then_some(()));
     gateway.await_status("/pools/p/replicas/0/sessions/resident", 3);
@@ -77,12 +87,14 @@ fn another_gateway_knows_the_sessions() {
     for gateway in &gateways {
         eventually("they hear each other", || (gateway.metric("gossip_gateways") == 1.0).then_some(()));
     }
-    for (gateway, tokens) in gateways.iter().cycle().zip([800, 900, 1_000]) {
-        let client = gateway.send(COMPLETIONS, &turn(0, tokens));
-        answer(mock.next(), client);
+    for (session, gateway) in (0..).zip(&gateways) {
+        for tokens in [800, 900, 1_000] {
+            let client = gateway.send(COMPLETIONS, &turn(session, tokens));
+            answer(mock.next(), client);
+        }
     }
     for gateway in &gateways {
-        gateway.await_status(&format!("{SESSIONS}/resident"), 1);
+        gateway.await_status(&format!("{SESSIONS}/resident"), 2);
     }
 }
 

@@ -101,11 +101,13 @@ fn open_turn(question: &Question, candidate: &Candidate, forecast: &Forecast) ->
     let Question { pool, request, .. } = *question;
     // A split request's own forecast has no prefill, but its KV evicts as much.
     let uncached_tokens = question.uncached_tokens(forecast);
-    let prefill_tokens = forecast.speed.weigh_prefill(uncached_tokens, forecast.added.cached_tokens);
+    let speed = forecast.speed;
+    let seconds = |tokens, cached| (speed.weigh_prefill(tokens, cached) as f64 * speed.prefill_per_token) as f32;
     let stage = Stage::Sent {
         engine: candidate.key,
         uncached_tokens: uncached_tokens.try_into().unwrap_or(u32::MAX),
-        prefill_seconds: (prefill_tokens as f64 * forecast.speed.prefill_per_token) as f32,
+        prefill_seconds: seconds(uncached_tokens, forecast.added.cached_tokens),
+        cold_seconds: seconds(question.prompt_tokens, 0),
     };
     let turn = pool.sessions.turn(request, stage)?;
     pool.report_turn(turn.clone());

@@ -9,6 +9,10 @@ use super::turn::Outcome;
 
 /// The most seconds of cold prefill that an engine is held to account for.
 const MAX_DEBT: f64 = 20.0;
+/// An engine that could prefill every turn in this share of its time needs no cache to keep up, so nobody waits for one.
+/// Simulated, long chats at two thirds of that time: the p99 wait is 3 s, and 74 without this.
+const AFFORDABLE_LOAD: f64 = 0.75;
+const LOAD_MEMORY_SECONDS: f64 = 60.0;
 /// What runs when a cache is this full still has its answer to write.
 const FILLED_SHARE: f64 = 0.7;
 const LOAD_GAIN: f64 = 1.0 / 8.0;
@@ -19,6 +23,8 @@ const COURTESY: Duration = Duration::from_secs(2);
 pub(crate) struct Cache {
     pub(super) reach: Reach,
     pub(super) working_set: WorkingSet,
+    /// The share of the engine's time that its turns would take with nothing cached.
+    cold_load: f64,
     /// The seconds of cold prefill that time has not yet made up for.
     debt: f64,
     /// For how long that has been zero.
@@ -49,9 +55,9 @@ pub struct CacheReport {
 }
 
 impl Cache {
-    /// Whether sessions fill so much of the GPU that a cold prefill may push one out.
+    /// Whether sessions fill so much of the GPU that a cold prefill may push one out, and the engine depends on them.
     pub(super) fn is_crowded(&self) -> bool {
-        2 * self.working_set.tokens > self.reach.gpu_tokens
+        2 * self.working_set.tokens > self.reach.gpu_tokens && self.cold_load > AFFORDABLE_LOAD
     }
 
     /// Whether the cache is crowded with sessions that a request of this priority must not push out.
@@ -75,6 +81,13 @@ impl Cache {
         self.clear_for >= COURTESY || (is_next && (fits || self.debt == 0.0))
     }
 
+    pub(super) fn note_turn(&mut self, cold_seconds: f64) {
+        // Another gateway's figure may be anything.
+        if (0.0..3_600.0).contains(&cold_seconds) {
+            self.cold_load += cold_seconds / LOAD_MEMORY_SECONDS;
+        }
+    }
+
     pub(super) fn note_cold_prefill(&mut self, tokens: u64, seconds: f64) {
         self.working_set.depth += tokens;
         self.debt = (self.debt + seconds.max(0.0)).min(MAX_DEBT);
@@ -94,7 +107,8 @@ impl Cache {
     }
 
     /// `share` of the time that has `elapsed` was for cold prefills.
-    pub(super) fn forgive(&mut self, share: f64, elapsed: Duration) {
+    pub(super) fn handle_time(&mut self, share: f64, elapsed: Duration) {
+        self.cold_load *= (-elapsed.as_secs_f64() / LOAD_MEMORY_SECONDS).exp();
         if self.debt == 0.0 {
             self.clear_for += elapsed;
         }

@@ -125,12 +125,12 @@ impl Table {
             Stage::Held => session.state = State::Held { waited: Duration::ZERO, number },
             Stage::Left if session.is_held() => session.state = State::Idle,
             Stage::Left => {}
-            Stage::Sent { engine, uncached_tokens, prefill_seconds } => {
+            Stage::Sent { engine, uncached_tokens, prefill_seconds, cold_seconds } => {
                 session.handle_sent(turn, engine, number);
                 self.index.extend(session.keys().map(|key| (key, id)));
-                if let Some(cache) = self.caches.get_mut(&engine)
-                    && u64::from(uncached_tokens) > cold_tokens
-                {
+                let Some(cache) = self.caches.get_mut(&engine) else { return };
+                cache.note_turn(cold_seconds.into());
+                if u64::from(uncached_tokens) > cold_tokens {
                     cache.note_cold_prefill(uncached_tokens.into(), prefill_seconds.into());
                 }
             }
@@ -225,7 +225,7 @@ impl Table {
         let longest_wait = self.sessions.values().map(Session::waited).max().unwrap_or_default();
         let share = LEAST_SWAP_SHARE + longest_wait.div_duration_f64(WAIT_FOR_ALL_TIME);
         for cache in self.caches.values_mut() {
-            cache.forgive(share, elapsed);
+            cache.handle_time(share, elapsed);
         }
     }
 

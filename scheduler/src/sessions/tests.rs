@@ -1,7 +1,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::PATIENCE;
+use super::{PATIENCE, Stage, Turn};
 use crate::attempt::Usage;
 use crate::candidate::Candidate;
 use crate::kv_events::{Event, Mirror};
@@ -31,8 +31,21 @@ fn turn(session: u32, tokens: u32) -> Request {
 }
 
 impl Rig {
-    /// Each of the first sessions has had three turns.
+    /// Its engines have more work than they could do with no cache.
     fn with_sessions(engines: usize, sessions: u32) -> Self {
+        let mut rig = Self::with_quiet_sessions(engines, sessions);
+        for (mark, candidate) in (0..).zip(&rig.fleet) {
+            let stage =
+                Stage::Sent { engine: candidate.key, uncached_tokens: 0, prefill_seconds: 0.0, cold_seconds: 3_000.0 };
+            let turn = Turn { tenant: TenantId(9), name: None, priority: 0, tokens: 0, marks: vec![mark], stage };
+            rig.pool.sessions.handle_turn(turn);
+        }
+        rig.pass(ms(600));
+        rig
+    }
+
+    /// Each of the first sessions has had three turns.
+    fn with_quiet_sessions(engines: usize, sessions: u32) -> Self {
         let pool = testing::pool();
         let queue = Queue::new(Arc::clone(&pool), 100);
         let mut rig =
@@ -123,6 +136,13 @@ fn questions_about_documents_are_no_sessions_whatever_their_names() {
         rig.serve(Request { session: Some(7), ..turn(10 + round, HISTORY + 100 * round) }, None);
         assert_eq!(rig.pool.sessions.counts().resident, 0);
     }
+}
+
+#[test]
+fn nothing_is_held_while_the_engines_could_do_without_their_caches() {
+    let may_hold = |rig: Rig| rig.pool.sessions.may_hold(&turn(9, HISTORY));
+    assert!(may_hold(Rig::with_sessions(1, 4)));
+    assert!(!may_hold(Rig::with_quiet_sessions(1, 4)));
 }
 
 #[test]
@@ -219,11 +239,11 @@ fn a_history_in_host_memory_is_not_cold() {
 fn a_tenant_that_floods_the_table_loses_only_its_own_entries() {
     let rig = Rig::with_sessions(1, 3);
     let mut fleet = rig.fleet;
-    let stage = super::Stage::Sent { engine: fleet[0].key, uncached_tokens: 0, prefill_seconds: 0.0 };
+    let stage = Stage::Sent { engine: fleet[0].key, uncached_tokens: 0, prefill_seconds: 0.0, cold_seconds: 0.0 };
     for round in 0..20 {
         for number in 0..1_000 {
             let marks = vec![round * 1_000 + number];
-            let turn = super::Turn { tenant: TenantId(1), name: None, priority: 0, tokens: 1, marks, stage };
+            let turn = Turn { tenant: TenantId(1), name: None, priority: 0, tokens: 1, marks, stage };
             rig.pool.sessions.handle_turn(turn);
         }
         rig.pool.sessions.handle_tick(&mut Vec::from_iter(&mut fleet), rig.now + ms(600 * (round + 1)));

@@ -33,6 +33,8 @@ pub(crate) enum Stage {
         engine: EngineKey,
         uncached_tokens: u32,
         prefill_seconds: f32,
+        /// What its prefill would take with nothing cached.
+        cold_seconds: f32,
     },
     Ended(Outcome),
 }
