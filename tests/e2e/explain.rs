@@ -158,19 +158,22 @@ fn a_late_request_names_who_filled_its_pool_through_any_gateway_but_only_to_an_o
     let config = format!("{}{}{}{JOURNAL}", pool(&[&mock.url]), tenant("job", ""), tenant("chat", ""));
     let (gateway, other) = (Gateway::start(&config), Gateway::start(&config));
     let request = chat(json!({"stream": true}));
-    let begin = |gateway: &Gateway, key| (gateway.send_as(key, CHAT, &request), mock.next());
-    let end = |(mut client, exchange): (Connection, Exchange)| {
-        let mut stream = exchange.begin_stream();
+    let begin = |gateway: &Gateway, key, first_token_after| {
+        let client = gateway.send_as(key, CHAT, &request);
+        let mut stream = mock.next().begin_stream();
+        std::thread::sleep(first_token_after);
         stream.event(Exchange::token("Hi"));
+        (client, stream)
+    };
+    let end = |(mut client, stream): (Connection, Exchange)| {
         stream.end_stream(900, 1);
         client.reply()
     };
-    let jobs = [begin(&gateway, "job"), begin(&other, "job"), begin(&other, "job")];
+    // Jobs that had yet to start would be in the forecast, and then the chat would be no later than that.
+    let jobs = [&gateway, &other, &other].map(|gateway| begin(gateway, "job", Duration::ZERO));
     // A record's times are cut to the millisecond.
     std::thread::sleep(Duration::from_millis(20));
-    let late = begin(&gateway, "chat");
-    std::thread::sleep(Duration::from_millis(300));
-    let reply = end(late);
+    let reply = end(begin(&gateway, "chat", Duration::from_secs(1)));
     assert!(!reply.text().contains("job"));
 
     let explain = |place: &[&str]| {

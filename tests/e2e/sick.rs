@@ -114,7 +114,7 @@ fn a_replica_whose_answers_are_far_too_slow_leaves() {
 fn a_conversation_does_not_hang_twice_on_one_replica() {
     let mocks = Mock::serving(4);
     let gateway = Gateway::start(&pool(&Vec::from_iter(mocks.iter().map(|mock| &mock.url))));
-    let conversation = completion(0..2_000, json!({"stream": true}));
+    let conversation = completion(0..1_000, json!({"stream": true}));
     let (client, silent) = (gateway.send(COMPLETIONS, &conversation), mocks[0].next());
     let index = mocks.iter().position(|mock| mock.url == silent.replica()).unwrap();
     gateway.await_status(&format!("/pools/p/replicas/{index}/failures"), 1);

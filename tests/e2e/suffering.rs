@@ -19,6 +19,9 @@ const TIMEOUT: Duration = Duration::from_secs(7);
 const TIERS: &str = "[tiers.both]\nttft = '1s'\ntpot = '40ms'\n[tiers.one]\nttft = '1s'\n";
 /// A time this close to its target may be on either side of it for the client and for the gateway.
 const MARGIN: f64 = 1.25;
+/// A load generator that sends this late was kept off its core, so its times are not the gateway's doing.
+const STALL_MS: f64 = 100.0;
+const MOST_RUNS: usize = 3;
 /// Each has twelve pools under load.
 const GATEWAYS_AT_ONCE: usize = 5;
 
@@ -44,6 +47,14 @@ struct Case {
     targets: Targets,
     troubled: usize,
     replicas: [Fleet; 2],
+}
+
+struct Finding {
+    /// Whether the case's clients surely did.
+    has_suffered: bool,
+    was_stalled: bool,
+    /// What is wrong with the verdict.
+    flaw: Option<String>,
 }
 
 impl Trouble {
@@ -119,8 +130,7 @@ impl Case {
         }
     }
 
-    /// Gives whether its clients surely suffered, and what is wrong with the verdict.
-    fn run(&self, gateway: &Gateway) -> (bool, Option<String>) {
+    fn run(&self, gateway: &Gateway) -> Finding {
         let before = self.load(gateway, 4);
         if let Trouble::Sickness(sickness) = self.trouble {
             for url in &self.urls()[..self.troubled] {
@@ -166,12 +176,12 @@ impl Case {
         let describe = |flaw| {
             format!("{:?}, {}: {flaw}. Lateness {lateness:.2}, {:?}, {why}", self.trouble, self.name, after.errors)
         };
-        (has_suffered, flaw.map(describe))
+        let was_stalled = [&before, &after].iter().any(|it| it.send_lag_ms.is_some_and(|lag| lag.max > STALL_MS));
+        Finding { has_suffered, was_stalled, flaw: flaw.map(describe) }
     }
 }
 
-/// Gives the cases in which clients suffered, and the verdicts' flaws.
-fn try_trouble(trouble: Trouble) -> (usize, Vec<String>) {
+fn try_trouble(trouble: Trouble) -> Vec<Finding> {
     let mut cases = Vec::new();
     for is_streamed in [true, false] {
         for targets in [Targets::Both, Targets::One, Targets::None] {
@@ -180,9 +190,19 @@ fn try_trouble(trouble: Trouble) -> (usize, Vec<String>) {
     }
     let config = Gateway::full_config(&(String::from_iter(cases.iter().map(Case::config)) + TIERS));
     let gateway = Gateway::start_exactly(&config.replace("'100ms'", "'500ms'"), &mut expediter());
-    let results = in_parallel(&cases, |case| case.run(&gateway));
-    let suffered = results.iter().filter(|(has_suffered, _)| *has_suffered).count();
-    (suffered, results.into_iter().filter_map(|(_, flaw)| flaw).collect())
+    in_parallel(&cases, |case| case.run(&gateway))
+}
+
+/// A flaw beside a stall of the host shows nothing, so such a run is repeated.
+fn try_without_stall(trouble: Trouble) -> Vec<Finding> {
+    for _ in 1..MOST_RUNS {
+        let findings = try_trouble(trouble);
+        let is_void = findings.iter().any(|it| it.was_stalled) && findings.iter().any(|it| it.flaw.is_some());
+        if !is_void {
+            return findings;
+        }
+    }
+    try_trouble(trouble)
 }
 
 fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
@@ -198,9 +218,10 @@ fn the_verdict_is_what_clients_got() {
     troubles.extend(Sickness::value_variants().iter().copied().map(Trouble::Sickness));
     troubles.extend(Surprise::value_variants().iter().copied().map(Trouble::Surprise));
     let batches = troubles.chunks(GATEWAYS_AT_ONCE);
-    let results = Vec::from_iter(batches.flat_map(|batch| in_parallel(batch, |&trouble| try_trouble(trouble))));
-    let suffered: usize = results.iter().map(|(suffered, _)| suffered).sum();
-    let flaws = Vec::from_iter(results.into_iter().flat_map(|(_, flaws)| flaws));
+    let results = Vec::from_iter(batches.flat_map(|batch| in_parallel(batch, |&trouble| try_without_stall(trouble))));
+    let findings = Vec::from_iter(results.into_iter().flatten());
+    let suffered = findings.iter().filter(|finding| finding.has_suffered).count();
+    let flaws = Vec::from_iter(findings.into_iter().filter_map(|finding| finding.flaw));
     assert!(flaws.is_empty(), "{}", flaws.join("\n"));
     assert!((50..150).contains(&suffered), "{suffered} of 180 cases show too little of one side");
 }

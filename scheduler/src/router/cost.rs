@@ -75,7 +75,7 @@ pub(super) fn price(choices: &mut [Choice], question: &Question, survey: &Survey
             *collision_cost = COLLISION;
             *cost += COLLISION;
         }
-        // A second for each failure is enough to outweigh a cached prefix.
+        // A second for each failure outweighs a cached prefix, unless its prefill costs more than a second attempt.
         *cost += f64::from(candidate.failures);
         if is_preferred {
             let unseen = (question.usual_hit() - forecast.added.cached_tokens as f64).max(0.0);
