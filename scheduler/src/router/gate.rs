@@ -173,7 +173,9 @@ impl Gate {
         if self.leeway.is_some() && forecast.would_evict_sessions {
             return Some(Obstacle::Sessions);
         }
-        if forecast.sequences() == 0.0 {
+        // Two shards that charge at once may each come first on one of the ledger's counters.
+        let is_idle = forecast.sequences() == 0.0 && forecast.load.kv_tokens == 0;
+        if is_idle {
             return None;
         }
         let reclaimed = if forecast.has_background { self.reclaimed_kv_usage } else { 0.0 };

@@ -143,6 +143,13 @@ fn with_no_tier_a_request_waits_for_its_cache_unless_another_engine_has_little_t
 }
 
 #[test]
+fn an_engine_that_another_shard_has_half_charged_is_not_idle() {
+    let fleet = fleet(1);
+    fleet[0].engine.ledger.add(crate::ledger::Load { kv_tokens: 60_000, ..Default::default() }, ms(0));
+    assert!(waits(&pool(), &fleet, &request(0..60_000)));
+}
+
+#[test]
 fn racing_shards_never_overfill_an_engine_and_every_charge_returns() {
     let pool = pool();
     let fleet = fleet(1);
