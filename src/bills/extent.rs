@@ -151,6 +151,7 @@ pub mod tests {
         assert!(!holds(&[(FIRST, "1\n"), (LAST, "2\n")]));
         assert!(!holds(&[(LAST, "2\n3\n"), (&FIRST.replace("gw-1", "gw-2"), "4\n")]));
         assert!(!holds(&[(FIRST, "1\n")]));
+        assert!(!holds(&[(FIRST, ""), (LAST, "2\n3\n")]));
     }
 
     #[test]

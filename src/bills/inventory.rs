@@ -56,9 +56,11 @@ impl Inventory {
         self.folders.iter().any(|folder| folder_id(folder).is_ok_and(|found| found == id))
     }
 
+    /// One that has been emptied to make room is as good as deleted.
     pub fn segments_of(&self, gateway: &str) -> impl Iterator<Item = (&String, &SegmentCopies)> {
         let label = segment::label_for(gateway);
-        self.segments.iter().filter(move |(name, _)| segment::label_in(name) == Some(&label))
+        let own = self.segments.iter().filter(move |(name, _)| segment::label_in(name) == Some(&label));
+        own.filter(|(_, copies)| copies.has_at_least(1))
     }
 }
 
