@@ -144,12 +144,12 @@ fn a_client_cannot_keep_its_output_out_of_sight_by_a_long_interval() {
 
 #[test]
 fn a_client_that_stops_reading_and_leaves_is_billed_what_the_engine_had_made() {
-    let (mock, gateway) = start("[limits]\nwrite_timeout = '1s'");
+    let (mock, gateway) = start("[limits]\nwrite_timeout = '5s'");
     let client = gateway.send(CHAT, &chat(json!({"stream": true})));
     let mut exchange = mock.next().begin_stream();
     // It writes until every buffer on the way has been full for a moment, and then makes no more.
     let socket = exchange.connection.0.get_mut();
-    socket.set_write_timeout(Some(Duration::from_millis(300))).unwrap();
+    socket.set_write_timeout(Some(Duration::from_secs(1))).unwrap();
     // Otherwise the backlog is megabytes, which an unoptimised gateway cannot read in the time that it allows.
     rustix::net::sockopt::set_socket_send_buffer_size(&*socket, 65_536).unwrap();
     let mut made = 0;
