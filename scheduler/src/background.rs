@@ -126,14 +126,6 @@ mod tests {
     use crate::router::{Admission, admit};
     use crate::testing::*;
 
-    const BACKGROUND: Tier = Tier {
-        priority: 0,
-        ttft: None,
-        tpot: None,
-        max_queue: None,
-        yields_to: Some(Targets { ttft: None, tpot: None }),
-    };
-
     #[test]
     fn the_youngest_give_way_first_and_older_ones_while_that_is_not_enough() {
         let limits = WeightLimits::default();

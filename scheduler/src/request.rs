@@ -218,6 +218,11 @@ impl Request {
         self.since.saturating_add(self.longest_wait(expected_output))
     }
 
+    /// When it has waited for half as long as it may.
+    pub(crate) fn halfway(&self, expected_output: u32) -> Time {
+        self.since.saturating_add(self.longest_wait(expected_output) / 2)
+    }
+
     fn longest_wait(&self, expected_output: u32) -> Duration {
         if !self.waits_by_targets() {
             return self.tier.max_queue.unwrap_or(MAX_WAIT);

@@ -8,13 +8,15 @@ use crate::blocks::hash_tokens;
 use crate::candidate::Candidate;
 use crate::demand::{Demand, Prompt};
 use crate::engine::{Capacity, Engine};
-use crate::request::{Request, Tier};
+use crate::request::{Request, Targets, Tier};
 use crate::review::Review;
 use crate::router::{Admission, Grant, admit};
 use crate::scheduler::Scheduler;
 
 pub const INTERACTIVE: Tier =
     Tier { priority: 10, ttft: Some(ms(400)), tpot: Some(ms(50)), max_queue: None, yields_to: None };
+pub const BACKGROUND: Tier =
+    Tier { priority: 0, ttft: None, tpot: None, max_queue: None, yields_to: Some(Targets { ttft: None, tpot: None }) };
 pub const CAPACITY: Capacity = Capacity { kv_tokens: 100_000, block_size: 16 };
 
 pub const fn ms(milliseconds: u64) -> Duration {

@@ -246,6 +246,8 @@ impl<T> Queue<T> {
                 let strictness = if is_overloaded { Strictness::Overload } else { Strictness::Calm };
                 if self.leaves_room_to_others(id, candidates, strictness, now) {
                     blocked += 1;
+                    let kept = self.tickets[&id].reserved;
+                    reserved.extend(candidates.iter().find(|it| Some(it.key) == kept).map(|it| it.engine.id));
                     continue;
                 }
                 let mut closed = self.reserved_elsewhere(id, candidates, now);

@@ -8,6 +8,7 @@ use super::cost::PREFILL_WEIGHT;
 use super::forecast::{Forecast, Question};
 use super::leeway::Leeway;
 use super::survey::Survey;
+use crate::Time;
 use crate::adapters::Residency;
 use crate::attempt::GRACE;
 use crate::candidate::Candidate;
@@ -110,22 +111,36 @@ fn find_detours(choices: &mut [Choice]) {
     }
 }
 
+/// Background work takes what is left over, and a session's turn has [its own rule](super::home).
+fn may_await_cache(&Question { request, output_tokens, now, .. }: &Question) -> bool {
+    let has_time = now < request.halfway(output_tokens);
+    has_time && request.tier.ttft.is_none() && !request.is_background() && request.recall.is_none()
+}
+
 /// With no target, what counts is how much the pool gets done. So the request waits for a full engine that has its
 /// prefix, unless another has so little to do that the prefix is worth a copy.
 /// Simulated, 6,000 requests of *Shared* at once: 146 s, and 175 without this.
-fn keep_to_cache(choices: &mut [Choice]) {
-    let is_full = |choice: &&Choice| matches!(choice.obstacle, Some(Obstacle::KvRoom | Obstacle::Saturated));
+fn keep_to_cache(choices: &mut [Choice], now: Time) {
     let cached_tokens = |choice: &Choice| choice.forecast.added.cached_tokens;
-    let Some(home) = choices.iter().filter(is_full).max_by_key(|choice| cached_tokens(choice)) else { return };
+    let homes = choices.iter().filter(|choice| will_have_room(choice, now));
+    let Some(home) = homes.max_by_key(|choice| cached_tokens(choice)) else { return };
     let home_tokens = cached_tokens(home);
     let light_weight = LIGHT_LOAD * home.forecast.weight();
-    for choice in choices {
+    for choice in choices.iter_mut().filter(|choice| !choice.is_split) {
         let lost_tokens = home_tokens.saturating_sub(cached_tokens(choice));
         let cost = PREFILL_WEIGHT * lost_tokens as f64 * choice.forecast.speed.prefill_per_token;
-        if cost > MAX_DETOUR && choice.forecast.weight() > light_weight {
+        let foreground_weight = choice.forecast.weight() - choice.candidate.engine.ledger.background_weight() as f64;
+        if cost > MAX_DETOUR && foreground_weight > light_weight {
             choice.obstacle = Some(Obstacle::Detour);
         }
     }
+}
+
+/// Whether the engine is full, mostly of requests that will end and that the queue can keep others from replacing.
+fn will_have_room(Choice { candidate, forecast, obstacle, .. }: &Choice, now: Time) -> bool {
+    let is_full = matches!(obstacle, Some(Obstacle::KvRoom | Obstacle::Saturated));
+    let is_ours = forecast.load.weight() > forecast.foreign.weight();
+    is_full && is_ours && candidate.is_sound(now) && candidate.failures == 0
 }
 
 impl Gate {
@@ -215,7 +230,7 @@ impl Gate {
     }
 
     /// Sets the obstacle of every choice.
-    pub fn find_obstacles(&self, choices: &mut [Choice]) {
+    pub fn find_obstacles(&self, choices: &mut [Choice], question: &Question) {
         let has_proven = choices.iter().any(|choice| choice.candidate.rotation == Rotation::In);
         for Choice { candidate, forecast, obstacle, .. } in choices.iter_mut() {
             let is_on_trial = has_proven && candidate.rotation == Rotation::Trial;
@@ -226,8 +241,8 @@ impl Gate {
         }
         if self.tpot_limit.is_some() {
             find_detours(choices);
-        } else if self.ttft.is_none() {
-            keep_to_cache(choices);
+        } else if may_await_cache(question) {
+            keep_to_cache(choices, question.now);
         }
     }
 

@@ -169,7 +169,7 @@ pub(crate) fn place(
         }
         // Usually the cheapest is open, and the gate need not look at the rest.
         if request.explain || home.is_some() || !reserved.is_empty() || !is_cheapest_open(&choices, &gate) {
-            gate.find_obstacles(&mut choices);
+            gate.find_obstacles(&mut choices, &question);
         }
         if let Some(home) = &home {
             home.close_others(&mut choices, &question);

@@ -124,22 +124,40 @@ fn the_headroom_holds_except_on_an_idle_engine() {
     granted(&pool, &fleet, &request(200_000..236_000));
 }
 
-#[test]
-fn with_no_tier_a_request_waits_for_its_cache_unless_another_engine_has_little_to_do() {
+/// The first engine has `0..10_000` cached and is full. The second has room, and `other` running.
+fn with_full_home(other: Request) -> (Arc<Scheduler>, Vec<Candidate>, [Grant; 2]) {
     let pool = pool();
     let fleet = fleet(2);
-    let on = |index: usize, tokens| {
-        let tried = vec![fleet[1 - index].engine.id];
-        granted(&pool, &fleet, &Request { tried, ..request(tokens) })
+    let on = |index: usize, request: Request| {
+        granted(&pool, &fleet, &Request { tried: vec![fleet[1 - index].engine.id], ..request })
     };
-    drop(on(0, 0..10_000));
-    let _fills_home = on(0, 100_000..180_000);
-    let _light = on(1, 200_000..210_000);
-    let busy = on(1, 300_000..350_000);
-    assert!(waits(&pool, &fleet, &request(0..10_100)));
-    assert_eq!(place_of(&granted(&pool, &fleet, &request(400_000..410_100)), &fleet), 1);
-    drop(busy);
-    assert_eq!(place_of(&granted(&pool, &fleet, &request(0..10_100)), &fleet), 1);
+    drop(on(0, request(0..10_000)));
+    let running = [on(0, request(100_000..180_000)), on(1, other)];
+    (pool, fleet, running)
+}
+
+#[test]
+fn with_no_tier_a_request_waits_for_its_cache_while_that_pays() {
+    let cached = request(0..10_100);
+    let (pool, mut fleet, _running) = with_full_home(request(200_000..260_000));
+    assert!(waits(&pool, &fleet, &cached));
+    assert!(!waits(&pool, &fleet, &request(400_000..410_100)));
+    let hurried = Request { tier: Tier { max_queue: Some(ms(2_000)), ..Tier::default() }, ..cached.clone() };
+    assert!(matches!(admit(&pool, &fleet, &hurried, ms(900)), Admission::Wait));
+    fleet[0].failures = 1;
+    assert!(!waits(&pool, &fleet, &cached));
+
+    let (pool, fleet, _running) = with_full_home(request(200_000..260_000));
+    assert!(matches!(admit(&pool, &fleet, &hurried, ms(1_000)), Admission::Granted(_)));
+}
+
+#[test]
+fn no_request_waits_for_its_cache_beside_an_engine_that_has_little_but_background_work() {
+    let background = Request { tier: BACKGROUND, can_always_stop: true, ..request(200_000..260_000) };
+    for other in [request(200_000..210_000), background] {
+        let (pool, fleet, _running) = with_full_home(other);
+        assert_eq!(place_of(&granted(&pool, &fleet, &request(0..10_100)), &fleet), 1);
+    }
 }
 
 #[test]
