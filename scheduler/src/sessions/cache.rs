@@ -25,6 +25,8 @@ pub(crate) struct Cache {
     pub(super) working_set: WorkingSet,
     /// The share of the engine's time that its turns would take with nothing cached.
     cold_load: f64,
+    /// The KV of all open requests, as of the last survey.
+    pub(super) running_tokens: u64,
     /// The seconds of cold prefill that time has not yet made up for.
     debt: f64,
     /// For how long that has been zero.
@@ -57,7 +59,10 @@ pub struct CacheReport {
 impl Cache {
     /// Whether sessions fill so much of the GPU that a cold prefill may push one out, and the engine depends on them.
     pub(super) fn is_crowded(&self) -> bool {
-        2 * self.working_set.tokens > self.reach.gpu_tokens && self.cold_load > AFFORDABLE_LOAD
+        let half = self.reach.gpu_tokens / 2;
+        // Beside much other work, an engine falls behind at a lower load. Its open requests then pile up.
+        let keeps_up = self.cold_load <= AFFORDABLE_LOAD && self.running_tokens <= half;
+        self.working_set.tokens > half && !keeps_up
     }
 
     /// Whether the cache is crowded with sessions that a request of this priority must not push out.

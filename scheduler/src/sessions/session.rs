@@ -1,5 +1,6 @@
 //! One session, as the table keeps it. *Numbers* are the table's, and rise with each report.
 
+use std::cmp::Ordering;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -30,7 +31,7 @@ pub(super) struct Session {
     pub state: State,
     /// The most tokens of any turn with this history.
     longest: u32,
-    /// The turns in a row that have each been the longest.
+    /// Rises with each turn that is the longest so far, and falls with each that is shorter.
     growths: u8,
     pub sent_number: u64,
     /// Of the last turn's start or end.
@@ -89,9 +90,12 @@ impl Session {
         let mut next = Self { home: Some(engine), state, ..Self::new(turn, number) };
         if is_return {
             next.longest = next.tokens.max(self.longest);
-            if next.tokens > self.longest {
-                next.growths = self.growths.saturating_add(1);
-            }
+            next.growths = match next.tokens.cmp(&self.longest) {
+                Ordering::Greater => self.growths.saturating_add(1).min(2 * TELLING_GROWTHS),
+                // A retry.
+                Ordering::Equal => self.growths,
+                Ordering::Less => self.growths.saturating_sub(1),
+            };
         }
         *self = next;
     }

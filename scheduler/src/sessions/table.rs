@@ -179,6 +179,7 @@ impl Table {
             let mut cache = self.caches.remove(&candidate.key).unwrap_or_default();
             cache.reach.gpu_tokens = capacity.kv_tokens;
             cache.reach.offloaded_tokens = candidate.prefixes.offloaded_tokens();
+            cache.running_tokens = candidate.engine.ledger.total_load().kv_tokens;
             let sessions = by_home.remove(&Some(candidate.key)).unwrap_or_default();
             cache.working_set = stack(sessions, &candidate.prefixes, &cache.reach, unit_tokens, self.last_number);
             candidate.is_crowded = cache.is_crowded();

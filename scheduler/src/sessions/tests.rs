@@ -143,6 +143,20 @@ fn nothing_is_held_while_the_engines_could_do_without_their_caches() {
     let may_hold = |rig: Rig| rig.pool.sessions.may_hold(&turn(9, HISTORY));
     assert!(may_hold(Rig::with_sessions(1, 4)));
     assert!(!may_hold(Rig::with_quiet_sessions(1, 4)));
+
+    let mut behind = Rig::with_quiet_sessions(1, 4);
+    let _open = [0, 1, 2].map(|session| behind.offer(session, turn(session, HISTORY + 500)).unwrap());
+    behind.pass(ms(600));
+    assert!(may_hold(behind));
+}
+
+#[test]
+fn a_session_stays_resident_through_retries_and_a_shorter_turn() {
+    let mut rig = Rig::with_sessions(1, 1);
+    for added in [0, 0, 500, 400, 900] {
+        rig.serve(turn(0, HISTORY + added), None);
+        assert_eq!(rig.pool.sessions.counts().resident, 1);
+    }
 }
 
 #[test]
