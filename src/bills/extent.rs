@@ -152,6 +152,7 @@ pub mod tests {
         assert!(!holds(&[(LAST, "2\n3\n"), (&FIRST.replace("gw-1", "gw-2"), "4\n")]));
         assert!(!holds(&[(FIRST, "1\n")]));
         assert!(!holds(&[(FIRST, ""), (LAST, "2\n3\n")]));
+        assert!(!holds(&[(&format!("{FIRST}.zst"), ""), (LAST, "2\n3\n")]));
     }
 
     #[test]

@@ -90,9 +90,10 @@ pub fn is_plain(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension == "jsonl")
 }
 
-/// A segment is compressed only once it is whole.
+/// A segment is compressed only once it is whole, and a part of the result cannot be read.
 fn fullness_of(path: &Path) -> u64 {
-    if is_plain(path) { length_of(path) } else { u64::MAX }
+    let length = length_of(path);
+    if is_plain(path) || length == 0 { length } else { u64::MAX }
 }
 
 pub fn length_of(path: &Path) -> u64 {

@@ -80,12 +80,14 @@ impl Archive {
         let Some(opened) = segment::opened_at(file_name) else { return Ok(()) };
         let path = self.folder.join(file_name);
         let opened = SystemTime::try_from(opened).unwrap_or(SystemTime::UNIX_EPOCH);
-        let closed = fs::metadata(&path)?.modified()?.max(opened);
+        let metadata = fs::metadata(&path)?;
+        let closed = metadata.modified()?.max(opened);
         let age = closed.elapsed().unwrap_or_default();
         let is_past_keeping = self.keep.is_some_and(|keep| age > keep);
         let is_expired = is_past_keeping && (!self.is_shipping || is_shipped(&self.folder, name));
         let is_plain = name == file_name;
-        let is_due = is_plain && age > COMPRESS_AFTER;
+        // Once compressed, a segment that somebody has emptied would pass for a whole one.
+        let is_due = is_plain && age > COMPRESS_AFTER && metadata.len() > 0;
         if !is_expired && !is_due {
             return Ok(());
         }
