@@ -15,6 +15,7 @@ use hyper_util::server::graceful::{GracefulShutdown, Watcher};
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 use tokio_rustls::TlsAcceptor;
 
@@ -66,10 +67,18 @@ impl Client {
     async fn serve_http(self, stream: impl AsyncRead + AsyncWrite + Unpin + 'static) {
         let Self { peer, routes, shutdown } = self;
         let routes = TowerToHyperService::new(routes);
-        let service = service_fn(move |mut request| {
+        let first_request = Notify::new();
+        let service = service_fn(|mut request| {
+            first_request.notify_one();
             request.extensions_mut().insert(peer);
             routes.call(request)
         });
-        let _ = shutdown.watch(http1::Builder::new().serve_connection(TokioIo::new(stream), service)).await;
+        let mut connection = http1::Builder::new().serve_connection(TokioIo::new(stream), service);
+        // A shutdown closes a connection at once if its first request has yet to come.
+        tokio::select! {
+            _ = &mut connection => return,
+            () = first_request.notified() => {}
+        }
+        let _ = shutdown.watch(connection).await;
     }
 }

@@ -9,28 +9,35 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use crossbeam::atomic::AtomicCell;
 use futures_util::FutureExt;
 use host::process::Process;
+use rustix::process::Signal;
 use rustix::time::{ClockId, clock_gettime};
 
-static HAS_PREDECESSOR: AtomicBool = AtomicBool::new(false);
+static PREDECESSOR: AtomicCell<Option<Process>> = AtomicCell::new(None);
 static FATAL_HOOK: OnceLock<Box<dyn Fn() + Send + Sync>> = OnceLock::new();
 static IS_HANDING_OVER: AtomicBool = AtomicBool::new(false);
 
 /// Watches the gateway that this one replaces, so that its end is seen before its id can be used again.
 pub fn watch_predecessor(predecessor: Process) {
-    HAS_PREDECESSOR.store(true, Relaxed);
+    PREDECESSOR.store(Some(predecessor));
     tokio::spawn(async move {
         while predecessor.is_running() {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
-        HAS_PREDECESSOR.store(false, Relaxed);
+        PREDECESSOR.store(None);
     });
 }
 
 /// Whether the process that this one replaced is still finishing requests, which we cannot count.
 pub fn has_predecessor() -> bool {
-    HAS_PREDECESSOR.load(Relaxed)
+    PREDECESSOR.load().is_some()
+}
+
+/// Has that process read the file again too. Says whether there is one.
+pub fn reload_predecessor() -> bool {
+    PREDECESSOR.load().is_some_and(|predecessor| predecessor.signal(Signal::HUP).is_ok())
 }
 
 pub fn set_handing_over(is_handing_over: bool) {

@@ -7,14 +7,16 @@ mod stops;
 mod systemd;
 mod upgrade;
 
+use std::convert::Infallible;
 use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use listenfd::ListenFd;
 use shard::Phase;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
 pub use self::server::Server;
 pub use self::stops::Stops;
@@ -26,6 +28,9 @@ use crate::fleet::tokenizer_source;
 use crate::process::{self, Task};
 use crate::table::{EarlyHandover, Running, discover, listings};
 use crate::tenants::Actor;
+
+/// The process that this one replaced gets this long to take a new file, before the reload is acknowledged.
+const PREDECESSOR_RELOAD: Duration = Duration::from_millis(300);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -142,7 +147,11 @@ async fn serve(
         }
         if is_replaced {
             server.admin_task = None;
-            return server.drain(Phase::Replaced, stops.next()).await;
+            let running = Arc::clone(&server.running);
+            return tokio::select! {
+                outcome = server.drain(Phase::Replaced, stops.next()) => outcome,
+                never = follow_successor(&running, invocation, &mut hangups) => match never {},
+            };
         }
     }
 
@@ -151,6 +160,18 @@ async fn serve(
     server.running.gateway.enter(Phase::Unready);
     let _ = tokio::time::timeout(server.running.config().server.drain_delay.0, stops.next()).await;
     server.drain(Phase::Draining, stops.next()).await
+}
+
+/// Idle connections still bring requests to a process that has been replaced, so it takes each file that its successor does.
+async fn follow_successor(running: &Running, invocation: &Invocation, hangups: &mut Signal) -> Infallible {
+    loop {
+        if invocation.config_path.is_some()
+            && let Err(error) = reload(running, invocation).await
+        {
+            tracing::warn!(error = format!("{error:#}"), "the old process keeps its old settings to its end");
+        }
+        hangups.recv().await;
+    }
 }
 
 async fn start(
@@ -234,6 +255,9 @@ async fn reload(running: &Running, invocation: &Invocation) -> Result<String> {
     let unapplied = config.keep_fixed_parts(&before);
     let changes = config.outline.changes_since(&before.outline);
     running.apply(config).await?;
+    if process::reload_predecessor() {
+        tokio::time::sleep(PREDECESSOR_RELOAD).await;
+    }
 
     let mut report = format!("reloaded {}: {changes}", std::path::absolute(path)?.display());
     if !unapplied.is_empty() {

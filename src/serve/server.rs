@@ -156,8 +156,8 @@ impl Server {
         let is_grace_over = || total(ShardHandle::connections) == 0 || started.elapsed() > grace;
         // The successor watches only this process, which must therefore outlive those before it.
         let is_oldest = || phase != Phase::Replaced || !crate::process::has_predecessor();
-        // The pause lets each shard take the connections that had queued.
-        tokio::time::sleep(2 * CHECK_INTERVAL).await;
+        // The pause lets each shard take the connections that had queued, and the admin port answer its last ones.
+        tokio::time::sleep(if phase == Phase::Replaced { FIRST_REQUEST_GRACE } else { 2 * CHECK_INTERVAL }).await;
         tokio::select! {
             () = until(|| is_oldest() && is_idle() && is_grace_over()) => {}
             () = tokio::time::sleep(running.config().server.drain_timeout.0) => {}

@@ -43,6 +43,7 @@ impl Tenants {
         disk.with(move |database| database.merge(&to_write, true)).await.map_err(Rejection::Failed)?;
         self.merge(entries, EntryOrigin::Disk);
         drop(turn);
+        self.await_other_process().await;
         Ok(self.await_others().await)
     }
 
@@ -65,6 +66,7 @@ impl Tenants {
             tracing::error!("{error:#}");
             return Err(Rejection::Failed(error).into());
         }
+        self.await_other_process().await;
         Ok(shared)
     }
 

@@ -51,6 +51,14 @@ impl Tenants {
         }
     }
 
+    /// Without Redis, the other process of an upgrade learns of a change from the disk.
+    pub(super) async fn await_other_process(&self) {
+        let is_in_upgrade = process::has_predecessor() || process::is_handing_over();
+        if is_in_upgrade && *self.sharing.borrow() == Sharing::Alone {
+            tokio::time::sleep(INTERVAL * HEARD_AFTER as u32).await;
+        }
+    }
+
     /// A disk that keeps failing is logged once.
     fn note_disk_outcome(&self, outcome: Result<()>) {
         let mut inner = self.lock();

@@ -226,6 +226,50 @@ fn an_upgrade_closes_no_idle_connection_early() {
 }
 
 #[test]
+fn a_key_that_has_gone_opens_no_connection_of_the_old_process() {
+    let fleet = quick(1);
+    let config = |names: &[&str]| {
+        let tenants = String::from_iter(names.iter().map(|name| tenant(name, "")));
+        format!("{STATE}{}{tenants}", pool(&fleet.urls()))
+    };
+    let gateway = Gateway::start(&config(&["kept", "until_upgrade", "until_reload"]));
+    let [revoked, id] = gateway.add_key("--tenant kept");
+    let models = |key: &str| format!("GET /v1/models HTTP/1.1\r\nHost: a\r\n{}\r\n", bearer(key));
+    let mut idle = Vec::from_iter((0..200).map(|_| gateway.connect()));
+    for connection in &mut idle {
+        assert_eq!(connection.send(models("kept")).reply().status(), 200);
+    }
+    let mut await_on_old_process = |key: &str, status| {
+        while idle.pop().expect("the old process has not changed").send(models(key)).reply().status() != status {
+            std::thread::sleep(Duration::from_millis(100));
+        }
+    };
+
+    gateway.rewrite(&config(&["kept", "until_reload"]));
+    let _successor = gateway.upgrade();
+    await_on_old_process("until_upgrade", 401);
+    await_on_old_process("until_reload", 200);
+    gateway.reload(&config(&["kept"]));
+    await_on_old_process("until_reload", 401);
+
+    let began = Instant::now();
+    assert_eq!(gateway.call("DELETE", &format!("/keys/{id}"), "").status(), 200);
+    assert!(began.elapsed() >= Duration::from_millis(300), "the old process was given no time to read the disk");
+    await_on_old_process(&revoked, 401);
+}
+
+#[test]
+fn an_upgrade_closes_no_admin_connection_before_its_first_request() {
+    let mock = Mock::start();
+    let gateway = Gateway::start(&pool(&[&mock.url]));
+    let _keeps_old_process = open_stream(&gateway, &mock);
+    let mut probe = Connection::open(&gateway.admin);
+    let _successor = gateway.upgrade();
+    assert_eq!(probe.send("GET /readyz HTTP/1.1\r\nHost: a\r\n\r\n").reply().status(), 200);
+    probe.expect_close();
+}
+
+#[test]
 fn a_drain_waits_for_a_stream_from_two_upgrades_ago() {
     let mock = Mock::start();
     let gateway = Gateway::start(&pool(&[&mock.url]));
