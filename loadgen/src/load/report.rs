@@ -102,6 +102,7 @@ impl Report {
         let offered_seconds = seconds(offered_until);
         let elapsed_seconds = seconds(offered_until.max(tally.last_end));
         let per = |count: u64, whole: f64| (whole > 0.0).then(|| count as f64 / whole);
+        let unjudged = if offered_seconds > 0.0 { tally.open.requests - tally.open.overdue } else { 0 };
         let errors = tally.failures.iter().map(|(cause, (count, example))| Errors {
             cause: cause.to_string(),
             count: *count,
@@ -117,7 +118,7 @@ impl Report {
             seed: plan.workload.seed,
             offered_seconds,
             elapsed_seconds,
-            offered_per_second: per(tally.requests.offered, offered_seconds).unwrap_or(0.0),
+            offered_per_second: per(tally.requests.offered + unjudged, offered_seconds).unwrap_or(0.0),
             completed_per_second: per(tally.requests.completed, elapsed_seconds).unwrap_or(0.0),
             output_tokens_per_second: per(tally.tokens.output, elapsed_seconds).unwrap_or(0.0),
             requests: tally.requests,

@@ -141,7 +141,7 @@ impl Tally {
         let miss = match outcome {
             Ok(_) if request.at < plan.warm_up => None,
             Ok(reply) => {
-                let tpot = self.record_reply(request, &reply);
+                let tpot = self.record_reply(plan, request, &reply);
                 lateness(plan, request, &reply, tpot)
             }
             Err(Failure { cause, detail, .. }) => {
@@ -157,6 +157,7 @@ impl Tally {
     pub fn record_open(&mut self, plan: &Plan, request: &Request, silence: Duration) {
         let is_overdue = silence > plan.ttft_allowed(request);
         self.open += Open { requests: 1, overdue: is_overdue.into(), longest_silence_seconds: silence.as_secs_f64() };
+        self.last_due = self.last_due.max(request.at);
         if is_overdue {
             self.count(plan, request, false, Some(Miss::Overdue));
         }
@@ -184,8 +185,8 @@ impl Tally {
         }
     }
 
-    /// Returns the reply's TPOT, which takes two tokens to measure.
-    fn record_reply(&mut self, request: &Request, reply: &Reply) -> Option<Duration> {
+    /// Returns the reply's TPOT, which takes two streamed tokens to measure.
+    fn record_reply(&mut self, plan: &Plan, request: &Request, reply: &Reply) -> Option<Duration> {
         let prompt = reply.usage.map_or(request.prompt_tokens(), |usage| usage.prompt_tokens);
         let output = reply.usage.map_or(reply.output_events, |usage| usage.completion_tokens);
         let cached = reply.usage.and_then(|usage| usage.cached_tokens());
@@ -199,7 +200,8 @@ impl Tally {
         self.last_end = self.last_end.max(request.at + reply.end);
         self.ttft.record(reply.first_output);
         self.end_to_end.record(reply.end);
-        let tpot = (reply.last_output - reply.first_output).checked_div(output.saturating_sub(1));
+        let gaps = if plan.is_streamed { output.saturating_sub(1) } else { 0 };
+        let tpot = (reply.last_output - reply.first_output).checked_div(gaps);
         if let Some(tpot) = tpot {
             self.tpot.record(tpot);
         }

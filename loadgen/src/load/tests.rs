@@ -209,6 +209,24 @@ fn agents_whose_turns_hang_to_the_end_are_not_left_out() {
 }
 
 #[test]
+fn agents_that_are_refused_to_the_end_have_not_hung() {
+    let refusal = reply(429, r#"{"error":{"message":"no budget"}}"#).replacen("\r\n", "\r\nRetry-After: 50\r\n", 1);
+    let server = Server::start(move |_| refusal.clone());
+    let recordings = crate::workload::Agents::synthetic_recordings().into();
+    let agents = Some(Agents { recordings, count: 2, max_pause: Duration::ZERO, seed: 1 });
+    let report = Plan { agents, duration: Duration::from_secs(4), ..server.plan("") }.run(&Arc::default()).unwrap();
+    assert!(report.verdict.text.contains("2 failed (HTTP 429: no budget)"), "{report}");
+    assert!(report.generator_cpu_share > 0.0);
+}
+
+#[test]
+fn a_whole_answer_has_no_tpot() {
+    let body = r#"{"choices":[{"message":{"content":"a"}}],"usage":{"prompt_tokens":5,"completion_tokens":9}}"#;
+    let report = Server::start(|_| reply(200, body)).run("--unstreamed");
+    assert!(report.requests.completed > 0 && report.tpot_ms.is_none(), "{report}");
+}
+
+#[test]
 fn a_verdict_names_what_kept_requests_from_being_in_time() {
     let refusing = Server::start(|_| reply(429, r#"{"error":{"message":"slow down"}}"#));
     let serving = Server::start(|_| success());

@@ -54,7 +54,9 @@ async fn send(worker: &Worker, flight: &Flight, session: u64) -> Result<Reply, F
             return Err(failure);
         }
         let told = failure.retry_after.filter(|wait| *wait <= MAX_RETRY_AFTER);
+        flight.failure.set(Some(failure));
         tokio::time::sleep(told.unwrap_or(Agents::backoff(retries))).await;
+        flight.failure.set(None);
         retries += 1;
     }
 }

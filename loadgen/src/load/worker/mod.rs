@@ -52,6 +52,8 @@ struct Flight {
     sent: Cell<Duration>,
     /// When its last output came.
     heard: Cell<Duration>,
+    /// Why its last try failed, while it waits to try again.
+    failure: Cell<Option<Failure>>,
 }
 
 /// Runs the `index`th worker of the plan on the calling thread.
@@ -67,13 +69,14 @@ pub fn run(plan: Plan, index: usize, start: Instant, timeline: Timeline, progres
 
 impl Worker {
     async fn send_all(self: Rc<Self>, index: usize) -> io::Result<()> {
+        let began = Instant::now();
         if let Some(agents) = &self.plan.agents {
             agent::run_all(&self, agents, index).await;
+            self.note_cpu(began);
             return Ok(());
         }
         let alarm = Alarm::new()?;
         let workers = self.plan.cpus.len();
-        let began = Instant::now();
         let mut ended_early = true;
         for (serial, request) in self.plan.workload.requests().skip(index).step_by(workers).enumerate() {
             if request.at >= self.plan.end() {
@@ -99,8 +102,7 @@ impl Worker {
                 task::yield_now().await;
             }
         }
-        let cpu = Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
-        self.tally.borrow_mut().busiest_cpu = cpu.div_duration_f64(began.elapsed().max(CHECK_INTERVAL));
+        self.note_cpu(began);
         self.tally.borrow_mut().ended_early = ended_early;
         while !self.flights.borrow().is_empty() && !self.progress.is_stopped() {
             tokio::time::sleep(CHECK_INTERVAL).await;
@@ -108,8 +110,14 @@ impl Worker {
         Ok(())
     }
 
+    fn note_cpu(&self, began: Instant) {
+        let cpu = Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+        self.tally.borrow_mut().busiest_cpu = cpu.div_duration_f64(began.elapsed().max(CHECK_INTERVAL));
+    }
+
     fn open(&self, number: usize, request: Request) -> Rc<Flight> {
-        let flight = Rc::new(Flight { request, sent: Cell::default(), heard: Cell::default() });
+        let flight =
+            Rc::new(Flight { request, sent: Cell::default(), heard: Cell::default(), failure: Cell::default() });
         self.flights.borrow_mut().insert(number, Rc::clone(&flight));
         flight
     }
@@ -119,8 +127,12 @@ impl Worker {
         let mut tally = self.tally.take();
         tally.is_stopped = self.progress.is_stopped();
         for flight in self.flights.borrow().values() {
+            let request = self.as_counted(&flight.request);
             let silence = self.since_due(&flight.request).saturating_sub(flight.heard.get());
-            tally.record_open(&self.plan, &self.as_counted(&flight.request), silence);
+            match flight.failure.take() {
+                Some(failure) => tally.record(&self.plan, &request, Err(failure)),
+                None => tally.record_open(&self.plan, &request, silence),
+            }
         }
         tally
     }
