@@ -57,14 +57,19 @@ pub fn run(args: Args) -> Result<()> {
     };
     let sources = Sources::new(args.journals, args.gateways)?;
     let mut lines = Vec::new();
+    let mut is_partial = false;
     for round in filter.rounds() {
-        lines = sources.search(&round)?;
+        (lines, is_partial) = sources.search(&round)?;
         lines.retain(|line| filter.matches(line));
         if !lines.is_empty() {
             break;
         }
     }
     filter.keep_best(&mut lines);
+    ensure!(
+        !lines.is_empty() || !is_partial,
+        "not every gateway could be asked, and the request was not found elsewhere"
+    );
     ensure!(
         !lines.is_empty(),
         "no such request was found. A request is recorded when it ends, and a gateway with no journal keeps only its latest. \
@@ -109,8 +114,10 @@ impl Sources {
         Ok(Self { gateways, journals, own_journal })
     }
 
-    fn search(&self, filter: &Filter) -> Result<Vec<Line<'static>>> {
+    /// Also says whether a gateway could not be asked.
+    fn search(&self, filter: &Filter) -> Result<(Vec<Line<'static>>, bool)> {
         let mut lines = Vec::new();
+        let mut is_partial = false;
         let mut journals = self.journals.clone();
         if let Some(gateways) = &self.gateways {
             let route = format!("requests?{}", query(filter));
@@ -120,16 +127,15 @@ impl Sources {
                 lines.append(&mut found);
             }
             // A gateway that is down has left its journal.
-            if outcome.is_err()
-                && let Some(journal) = &self.own_journal
-            {
+            is_partial = outcome.is_err();
+            if is_partial && let Some(journal) = &self.own_journal {
                 journals.push(journal.clone());
             }
         }
         if !journals.is_empty() && !filter.is_answered_by(&lines) {
             lines.append(&mut find::search(&journals, filter, None)?);
         }
-        Ok(lines)
+        Ok((lines, is_partial))
     }
 
     /// From journals or from gateways but not both, since they may hold the same records.

@@ -53,6 +53,8 @@ fn a_retried_request_is_found_by_any_of_its_ids_on_any_gateway_and_in_its_journa
         }
     }
     assert!(gateway.order(&["explain", "nothing"]).1.contains("no such request"));
+    let unasked = run(expediter().args(["explain", "nothing", "--admin", &gateway.address])).1;
+    assert!(unasked.contains("not every gateway could be asked"), "{unasked}");
 }
 
 #[test]
