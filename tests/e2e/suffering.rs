@@ -19,8 +19,8 @@ const TIMEOUT: Duration = Duration::from_secs(7);
 const TIERS: &str = "[tiers.both]\nttft = '1s'\ntpot = '40ms'\n[tiers.one]\nttft = '1s'\n";
 /// A time this close to its target may be on either side of it for the client and for the gateway.
 const MARGIN: f64 = 1.25;
-/// A load generator that sends this late was kept off its core, so its times are not the gateway's doing.
-const STALL_MS: f64 = 100.0;
+/// A load generator that sends this late was kept off its core. With as much on the way back, that uses up the margin.
+const STALL_MS: f64 = 50.0;
 const MOST_RUNS: usize = 3;
 /// Each has twelve pools under load.
 const GATEWAYS_AT_ONCE: usize = 5;

@@ -15,7 +15,7 @@ const GENTLE: [(&str, &str); 8] = [
     ("--prompt-tokens", "120"),
     ("--token-rate", "200"),
     ("--stream-tokens", "10"),
-    ("--duration", "500ms"),
+    ("--duration", "1s"),
     ("--rounds", "1"),
     ("--replicas", "2"),
     ("--bound", "15s"),
