@@ -71,6 +71,7 @@ impl Server {
         };
         let workers = Workers::start(threads.min(MAX_WORKERS), move || {
             let _ = cpus::pin(&worker_cpus);
+            shard::prompt::prepare_thread();
         })?;
         let running = Running::new(Arc::new(Gateway::new(shards, workers)), &config, handover)?;
         running.apply(config).await?;
@@ -118,6 +119,7 @@ impl Server {
             };
             let run = || {
                 cpus::pin(&[cpu])?;
+                shard::prompt::prepare_thread();
                 shard::serve::run(gateway, index, listener, &on_start)
             };
             if let Err(error) = run() {

@@ -34,6 +34,11 @@ thread_local! {
     static CACHE: RefCell<TokenCache> = RefCell::new(TokenCache::new(CACHE_TOKENS));
 }
 
+/// Makes the calling thread's cache now, and not in the middle of some later request.
+pub fn prepare_thread() {
+    CACHE.with(|_| {});
+}
+
 pub struct Encoder {
     pipeline: PipelineTokenizer,
     /// Present if the pipeline cannot split text by itself.

@@ -29,6 +29,7 @@ mod turns;
 
 pub use scheduler::demand::Prompt;
 
+pub use self::encoder::prepare_thread;
 pub use self::measure::measure;
 pub use self::recording::recording_seconds;
 pub use self::size::{Fallback, Measured, Settings, TooLong};
