@@ -138,25 +138,45 @@ pub fn judge_requests(
     for (kind, (count, example)) in found {
         violations.push(format!("{count} {kind}, such as {example}"));
     }
-    let Tally { broke, resumed, .. } = Tally::new(endings, records);
-    if broke + resumed == 0 {
+    if !Tally::new(endings, records).has_hit_a_stream() {
         violations.push("no fault hit a stream, so the run shows nothing".to_owned());
     }
     violations
 }
 
+/// Whether faults have hit a stream and, if requests are split, each of their legs.
+pub fn has_shown_enough(endings: &[(Purchase, Ending)], records: &[AuditedRecord], are_split: bool) -> bool {
+    let has_hit_legs = !are_split || PARTS.iter().all(|part| Legs::count(records, part).failed > 0);
+    has_hit_legs && Tally::new(endings, records).has_hit_a_stream()
+}
+
 /// Prints how the legs of split requests ended before any output. A run that spared either leg shows nothing.
 pub fn judge_splits(records: &[AuditedRecord]) -> Option<String> {
     let mut was_one_spared = false;
-    for part in ["prefill", "decode"] {
-        let legs = || records.iter().flat_map(|record| &record.tries).filter(|leg| leg.part.as_deref() == Some(part));
-        let early = || legs().filter(|leg| leg.first_token_ms.is_none() && leg.end != "completed");
-        let left = early().filter(|leg| leg.end == "left").count();
-        let failed = early().count() - left;
-        println!("  of {} {part} legs, {failed} failed and {left} were left before any output", legs().count());
+    for part in PARTS {
+        let Legs { all, failed, left } = Legs::count(records, part);
+        println!("  of {all} {part} legs, {failed} failed and {left} were left before any output");
         was_one_spared |= failed == 0;
     }
     was_one_spared.then(|| "no fault hit one of the two legs, so the run shows nothing".to_owned())
+}
+
+const PARTS: [&str; 2] = ["prefill", "decode"];
+
+struct Legs {
+    all: usize,
+    /// These two ended before any output.
+    failed: usize,
+    left: usize,
+}
+
+impl Legs {
+    fn count(records: &[AuditedRecord], part: &str) -> Self {
+        let legs = || records.iter().flat_map(|record| &record.tries).filter(|leg| leg.part.as_deref() == Some(part));
+        let early = || legs().filter(|leg| leg.first_token_ms.is_none() && leg.end != "completed");
+        let left = early().filter(|leg| leg.end == "left").count();
+        Self { all: legs().count(), failed: early().count() - left, left }
+    }
 }
 
 pub struct Tally {
@@ -179,6 +199,10 @@ impl Tally {
             retried: records.iter().filter(|record| record.was_retried() && !record.was_resumed()).count(),
             resumed: records.iter().filter(|record| record.was_resumed()).count(),
         }
+    }
+
+    fn has_hit_a_stream(&self) -> bool {
+        self.broke + self.resumed > 0
     }
 
     /// Requests whose clients stayed for the answer.

@@ -126,15 +126,18 @@ impl<'a> Cluster<'a> {
             Loss::Sick(Sickness::Errors | Sickness::Nonsense | Sickness::Silent) => {
                 Ok(rng.usize(self.prefillers..REPLICAS))
             }
+            // A prefill replica has no stream to break.
+            Loss::Sick(Sickness::Breaks | Sickness::Aborts | Sickness::Stalls) => self.busiest_replica(),
             _ if rng.bool() => Ok(rng.usize(..self.prefillers)),
             _ => self.busiest_replica(),
         }
     }
 
-    /// The one whose loss hurts most.
+    /// Of those that answer, the one whose loss hurts most.
     fn busiest_replica(&self) -> Result<usize> {
         let status = self.gateway.status()?;
-        let busiest = replica_rows(&status).max_by_key(|row| row["ledger"]["kv_tokens"].as_u64());
+        let answering = replica_rows(&status).filter(|row| row["role"] != "prefill");
+        let busiest = answering.max_by_key(|row| row["ledger"]["kv_tokens"].as_u64());
         let name = busiest.and_then(|row| row["name"].as_str()).context("the gateway lists no replica")?;
         let position = self.replica_urls().iter().position(|url| rig::address(url) == rig::address(name));
         position.with_context(|| format!("the gateway lists {name}, which is none of its replicas"))

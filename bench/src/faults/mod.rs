@@ -35,6 +35,13 @@ const FIRST_ACT: [(Loss, Trouble); 5] = [
     (Loss::Frozen, Trouble::Reload),
 ];
 const LAST_ACT: [(Loss, Trouble); 2] = [(Loss::Killed, Trouble::Upgrade), (Loss::Frozen, Trouble::Upgrade)];
+/// At a low rate, chance may spare every stream or one leg of every split. These are then repeated until it does not.
+const ENCORE: [(Loss, Trouble); 3] = [
+    (Loss::Killed, Trouble::Reload),
+    (Loss::Sick(Sickness::Breaks), Trouble::Reload),
+    (Loss::Sick(Sickness::Errors), Trouble::Reload),
+];
+const MAX_ENCORES: usize = 12;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -104,16 +111,19 @@ fn run_acts(args: &Args, rig: &Rig, resume: bool, rng: &mut Rng) -> Result<(Tall
     let first = play(&mut cluster, &mut traffic, FIRST_ACT.to_vec(), half * 4 / 5 - half / 20, rng)?;
     // A frozen engine is what the first act's frozen process is.
     let sicknesses = Sickness::value_variants().iter().filter(|&&sickness| sickness != Sickness::Frozen);
-    let sick =
+    let mut sick =
         play(&mut cluster, &mut traffic, sicknesses.map(|&it| (Loss::Sick(it), Trouble::Reload)).collect(), 0, rng)?;
+    for _ in 0..MAX_ENCORES {
+        if audit::has_shown_enough(&traffic.endings, &read_journals(&cluster)?, args.split) {
+            break;
+        }
+        sick = play(&mut cluster, &mut traffic, ENCORE.to_vec(), 0, rng)?;
+    }
     let mut violations = rest::leftovers(&cluster, at_first, args.max_growth)?;
     play(&mut cluster, &mut traffic, LAST_ACT.to_vec(), half / 5, rng)?;
     violations.extend(rest::leftovers(&cluster, at_first, args.max_growth)?);
 
-    let mut records = Vec::new();
-    for gateway in cluster.gateways() {
-        records.extend(audit::read_journal(&gateway.journal_folder())?);
-    }
+    let records = read_journals(&cluster)?;
     violations.extend(audit::judge_requests(&traffic.endings, &records, resume, traffic.prompt_tokens));
     if args.split
         && let Some(violation) = audit::judge_splits(&records)
@@ -130,6 +140,14 @@ fn run_acts(args: &Args, rig: &Rig, resume: bool, rng: &mut Rng) -> Result<(Tall
         violations.push("sick replicas failed more than one replica's share".to_owned());
     }
     Ok((Tally::new(&traffic.endings, &records), violations))
+}
+
+fn read_journals(cluster: &Cluster) -> Result<Vec<audit::AuditedRecord>> {
+    let mut records = Vec::new();
+    for gateway in cluster.gateways() {
+        records.extend(audit::read_journal(&gateway.journal_folder())?);
+    }
+    Ok(records)
 }
 
 /// Goes on until `requests` more are sent and each fault has had its turn. Gives the count of all requests so far.

@@ -20,11 +20,14 @@ const FIRST_COUNTS: usize = 3;
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// One for each of its probes. How many it keeps depends on which of them have overlapped lately.
 const POLLER_CONNECTIONS: usize = 3;
+/// They are counted apart, since on a busy host one may have timed out when the first count is taken.
+const REDIS_CONNECTIONS: usize = 4;
 
 #[derive(Clone, Copy)]
 pub struct Footprint {
     process: Process,
     replica_connections: usize,
+    redis_connections: usize,
     other_descriptors: usize,
     resident_bytes: u64,
     /// Only a debug build counts them.
@@ -35,7 +38,7 @@ impl Footprint {
     pub fn at_rest(cluster: &Cluster) -> Result<Self> {
         thread::sleep(REST);
         let mut footprint = Self::now(cluster)?;
-        // On a busy host, a connection to Redis may have timed out and not be back yet.
+        // Counts race with connections that open and close.
         for _ in 0..FIRST_COUNTS {
             thread::sleep(Duration::from_secs(1));
             footprint.other_descriptors = footprint.other_descriptors.max(Self::now(cluster)?.other_descriptors);
@@ -50,13 +53,15 @@ impl Footprint {
         let mut counts = Vec::new();
         for _ in 0..3 {
             let to_replicas = connections(process, &cluster.replica_urls())?;
-            counts.push((process.descriptors()?.saturating_sub(to_replicas), to_replicas));
+            let to_redis = connections(process, &[format!("http://127.0.0.1:{}", cluster.redis.port)])?;
+            counts.push((process.descriptors()?.saturating_sub(to_replicas + to_redis), to_replicas, to_redis));
         }
         counts.sort_unstable();
-        let (other_descriptors, replica_connections) = counts[1];
+        let (other_descriptors, replica_connections, redis_connections) = counts[1];
         Ok(Self {
             process,
             replica_connections,
+            redis_connections,
             other_descriptors,
             resident_bytes: process.resident_bytes()?,
             allocated_bytes: cluster.gateway.status()?["allocated_bytes"].as_u64(),
@@ -64,8 +69,10 @@ impl Footprint {
     }
 
     fn has_outgrown(self, first: Self, allowed_bytes: u64) -> bool {
-        let has_more_connections = self.replica_connections > POLLER_CONNECTIONS * REPLICAS;
-        let has_more_descriptors = self.other_descriptors > first.other_descriptors;
+        let has_more_connections =
+            self.replica_connections > POLLER_CONNECTIONS * REPLICAS || self.redis_connections > REDIS_CONNECTIONS;
+        // Two sound starts can differ by one. Each trouble but a gateway's death comes twice or more, and so would its leak.
+        let has_more_descriptors = self.other_descriptors > first.other_descriptors + 1;
         // A successor's memory tells nothing: two starts differ by more than the allowance.
         let has_more_memory = self.process == first.process && self.memory() > first.memory() + allowed_bytes;
         has_more_connections || has_more_descriptors || has_more_memory
@@ -79,8 +86,9 @@ impl Footprint {
 
 impl fmt::Display for Footprint {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { replica_connections, other_descriptors, .. } = self;
-        write!(f, "{replica_connections} connections to replicas, {other_descriptors} other descriptors, ")?;
+        let Self { replica_connections, redis_connections, other_descriptors, .. } = self;
+        write!(f, "{replica_connections} connections to replicas, {redis_connections} to Redis, ")?;
+        write!(f, "{other_descriptors} other descriptors, ")?;
         write!(f, "{:.1} MB resident", self.resident_bytes as f64 / 1e6)?;
         if let Some(bytes) = self.allocated_bytes {
             write!(f, ", {:.2} MB allocated", bytes as f64 / 1e6)?;
