@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use jiff::{SignedDuration, Timestamp};
 use reqwest::Method;
 
@@ -56,20 +56,19 @@ pub fn run(args: Args) -> Result<()> {
         limit: Some(args.limit.into()),
     };
     let sources = Sources::new(args.journals, args.gateways)?;
-    let mut lines = Vec::new();
-    let mut is_partial = false;
+    let mut found = Found::default();
     for round in filter.rounds() {
-        (lines, is_partial) = sources.search(&round)?;
-        lines.retain(|line| filter.matches(line));
-        if !lines.is_empty() {
+        found = sources.search(&round)?;
+        found.lines.retain(|line| filter.matches(line));
+        if !found.lines.is_empty() {
             break;
         }
     }
+    if found.lines.is_empty() && found.lacks_a_gateway {
+        bail!("not every gateway could be asked, and the request was not found elsewhere");
+    }
+    let mut lines = found.lines;
     filter.keep_best(&mut lines);
-    ensure!(
-        !lines.is_empty() || !is_partial,
-        "not every gateway could be asked, and the request was not found elsewhere"
-    );
     ensure!(
         !lines.is_empty(),
         "no such request was found. A request is recorded when it ends, and a gateway with no journal keeps only its latest. \
@@ -98,6 +97,13 @@ pub fn run(args: Args) -> Result<()> {
     })
 }
 
+#[derive(Default)]
+struct Found {
+    lines: Vec<Line<'static>>,
+    /// One could not be asked.
+    lacks_a_gateway: bool,
+}
+
 /// Where to look for records.
 struct Sources {
     gateways: Option<AdminClient>,
@@ -114,10 +120,9 @@ impl Sources {
         Ok(Self { gateways, journals, own_journal })
     }
 
-    /// Also says whether a gateway could not be asked.
-    fn search(&self, filter: &Filter) -> Result<(Vec<Line<'static>>, bool)> {
+    fn search(&self, filter: &Filter) -> Result<Found> {
         let mut lines = Vec::new();
-        let mut is_partial = false;
+        let mut lacks_a_gateway = false;
         let mut journals = self.journals.clone();
         if let Some(gateways) = &self.gateways {
             let route = format!("requests?{}", query(filter));
@@ -126,16 +131,16 @@ impl Sources {
             for (_, mut found) in received {
                 lines.append(&mut found);
             }
+            lacks_a_gateway = outcome.is_err();
             // A gateway that is down has left its journal.
-            is_partial = outcome.is_err();
-            if is_partial && let Some(journal) = &self.own_journal {
+            if lacks_a_gateway && let Some(journal) = &self.own_journal {
                 journals.push(journal.clone());
             }
         }
         if !journals.is_empty() && !filter.is_answered_by(&lines) {
             lines.append(&mut find::search(&journals, filter, None)?);
         }
-        Ok((lines, is_partial))
+        Ok(Found { lines, lacks_a_gateway })
     }
 
     /// From journals or from gateways but not both, since they may hold the same records.
